@@ -1,0 +1,100 @@
+// The C ABI of every native back end. ringattn_nn/backends/abi.py mirrors it field by field.
+//
+// A kernel attends a set of queries to one block of keys. It knows no rank, layout or causal flag: each query sees one
+// interval of the block. It allocates no memory that grows with the input, keeps no state between calls, may be called
+// from several threads at once, and lets no C++ exception out.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define RA_EXPORT __attribute__((visibility("default")))
+
+enum { RA_ABI_VERSION = 1 };
+enum { RA_MAX_TOKENS = 1 << 28, RA_MAX_BATCH = 65535, RA_MAX_HEADS = 4096 };
+
+typedef enum { RA_FLOAT32, RA_BFLOAT16, RA_FLOAT16 } ra_dtype;
+typedef enum { RA_OK, RA_BAD_ARGUMENT, RA_OUT_OF_MEMORY, RA_FAILED } ra_status;
+
+// [batch, tokens, heads, head_dim]. Strides count elements and may be 0; head_dim has stride 1.
+typedef struct {
+  void* data;
+  int64_t batch_stride, token_stride, head_stride;
+  int64_t dtype;
+} ra_tensor;
+
+// Row i sees the columns [lo[i], hi[i]). Both bounds never decrease, and 0 <= lo <= hi <= columns.
+// With no tables it is a band: lo[i] = clamp(i + lo_shift, 0, columns), and the same for hi.
+typedef struct {
+  const int32_t *lo, *hi;
+  int64_t batch_stride;  // 0 when all batch rows share one table
+  int64_t lo_shift, hi_shift;
+} ra_intervals;
+
+// score = softcap * tanh(scale * q.k / softcap) - slope * |query position - key position|
+typedef struct {
+  double scale;                    // any finite value
+  double softcap;                  // 0 for none
+  double dropout;                  // in [0, 1); drops weights after the softmax, so lse does not see it
+  const float* slopes;             // [heads], or null
+  const float* sinks;              // [heads], or null: the lse that a forward pass starts from
+  const int64_t* seed;             // one value in the tensors' memory; set when dropout > 0
+  const int32_t* query_positions;  // [queries], global, may be negative; set with slopes or dropout
+  const int32_t* key_positions;    // [keys], likewise
+} ra_scores;
+
+// What all entry points share. No size is 0.
+typedef struct {
+  int64_t batch, queries, keys, heads, key_heads, head_dim;
+  int64_t group, first_head;  // local head h uses key head (first_head + h) / group - first_head / group
+  ra_tensor q, k, v;
+  ra_intervals keys_of_query;
+  ra_scores scores;
+  void* scratch;    // ra_*_scratch_bytes() of uninitialised memory, aligned to 64 bytes, for this call alone
+  void* stream;     // the CUstream or sycl::queue* to run on; null on the CPU
+  int64_t device;   // the GPU's index
+  int64_t threads;  // the most CPU threads to use
+} ra_block;
+
+// Merges a block into the running softmax. A query that has seen no key has output 0, and lse -inf or its sink.
+typedef struct {
+  ra_block block;
+  ra_tensor previous;  // fp32 output so far. Null data starts a pass: then lse is written without being read
+  ra_tensor out;       // fp32 (may be `previous` itself) or the dtype of q; holds every query's output afterwards
+  float* lse;          // [batch, heads, queries], natural logarithm, updated in place
+} ra_forward_args;
+
+// A backward pass is ra_backward_start, ra_backward once per block, then ra_backward_finish. The first and the last
+// read neither the keys nor the intervals. A masked pair adds exactly 0, even where its products overflow.
+typedef struct {
+  ra_block block;
+  ra_intervals queries_of_key;  // the transpose of keys_of_query
+  ra_tensor out, dout;          // the dtype of q
+  const float* lse;             // [batch, heads, queries], over all blocks
+  const float* dlse;            // the same shape, or null
+  float* delta;                 // the same shape: ra_backward_start writes rowsum(out * dout) - dlse
+  void* query_state;            // ra_query_state_bytes(), aligned to 64: the back end's fp32 dq, in its own order
+  ra_tensor dk, dv;             // contiguous, fp32 or the dtype of q: ra_backward writes all of them, for this block
+  ra_tensor dq;                 // contiguous, the dtype of q: ra_backward_finish writes it
+  int64_t deterministic;        // the same bits on every run
+} ra_backward_args;
+
+RA_EXPORT int32_t ra_abi_version(void);
+// Why the calling thread's last call did not return RA_OK.
+RA_EXPORT const char* ra_last_error(void);
+
+RA_EXPORT int64_t ra_forward_scratch_bytes(const ra_forward_args* args);
+RA_EXPORT ra_status ra_forward(const ra_forward_args* args);
+
+RA_EXPORT int64_t ra_query_state_bytes(const ra_backward_args* args);
+RA_EXPORT int64_t ra_backward_scratch_bytes(const ra_backward_args* args);  // for ra_backward; the others get none
+RA_EXPORT ra_status ra_backward_start(const ra_backward_args* args);
+RA_EXPORT ra_status ra_backward(const ra_backward_args* args);
+RA_EXPORT ra_status ra_backward_finish(const ra_backward_args* args);
+
+#ifdef __cplusplus
+}
+#endif

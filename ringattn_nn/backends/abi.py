@@ -1,0 +1,70 @@
+"""The structures and entry points of kernels/ringattn_kernels.h, for ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import c_double, c_int64, c_void_p
+
+import torch
+
+VERSION = 1
+MAX_TOKENS, MAX_BATCH, MAX_HEADS = 1 << 28, 65535, 4096
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+ERRORS: dict[int, type[Exception]] = {1: ValueError, 2: MemoryError, 3: RuntimeError}
+
+
+def _fields(*groups: tuple[str, type]) -> list[tuple[str, type]]:
+    return [(name, kind) for names, kind in groups for name in names.split()]
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = _fields(("data", c_void_p), ("batch_stride token_stride head_stride dtype", c_int64))
+
+
+class Intervals(ctypes.Structure):
+    _fields_ = _fields(("lo hi", c_void_p), ("batch_stride lo_shift hi_shift", c_int64))
+
+
+class Scores(ctypes.Structure):
+    _fields_ = _fields(
+        ("scale softcap dropout", c_double), ("slopes sinks seed query_positions key_positions", c_void_p)
+    )
+
+
+class Block(ctypes.Structure):
+    _fields_ = _fields(
+        ("batch queries keys heads key_heads head_dim group first_head", c_int64),
+        ("q k v", Tensor),
+        ("keys_of_query", Intervals),
+        ("scores", Scores),
+        ("scratch stream", c_void_p),
+        ("device threads", c_int64),
+    )
+
+
+class ForwardArgs(ctypes.Structure):
+    _fields_ = _fields(("block", Block), ("previous out", Tensor), ("lse", c_void_p))
+
+
+class BackwardArgs(ctypes.Structure):
+    _fields_ = _fields(
+        ("block", Block),
+        ("queries_of_key", Intervals),
+        ("out dout", Tensor),
+        ("lse dlse delta query_state", c_void_p),
+        ("dk dv dq", Tensor),
+        ("deterministic", c_int64),
+    )
+
+
+def declare(library: ctypes.CDLL) -> None:
+    """Give the entry points their types."""
+    library.ra_last_error.restype = ctypes.c_char_p
+    for args, sizes, launches in (
+        (ForwardArgs, ["forward_scratch"], ["forward"]),
+        (BackwardArgs, ["query_state", "backward_scratch"], ["backward_start", "backward", "backward_finish"]),
+    ):
+        results = {f"ra_{name}_bytes": c_int64 for name in sizes} | {f"ra_{name}": ctypes.c_int for name in launches}
+        for name, result in results.items():
+            function = getattr(library, name)
+            function.argtypes, function.restype = [ctypes.POINTER(args)], result

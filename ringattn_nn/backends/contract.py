@@ -1,0 +1,132 @@
+"""What the ring asks of a back end. Tensors are `[batch, tokens, heads, head_dim]`, and none is empty."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Intervals:
+    """Row `i` sees the columns `[lo[i], hi[i])`. Neither bound ever decreases.
+
+    `table` is contiguous int32 `[2, batch or 1, rows]`. Without it the bounds are `i + band[0]` and `i + band[1]`,
+    clamped to the columns, which needs no memory and no kernel launch.
+    """
+
+    rows: int
+    columns: int
+    table: Tensor | None = None
+    band: tuple[int, int] = (0, 0)
+
+    def bounds(self, device: torch.device) -> Tensor:
+        """The table, written out if this is a band."""
+        if self.table is not None:
+            return self.table
+        row = torch.arange(self.rows, dtype=torch.int32, device=device)
+        return torch.stack([row + shift for shift in self.band]).clamp_(0, self.columns)[:, None]
+
+    @cached_property
+    def transposed(self) -> Intervals:
+        """The rows that see each column."""
+        if self.table is None:
+            return Intervals(self.columns, self.rows, band=(1 - self.band[1], 1 - self.band[0]))
+        column = torch.arange(self.columns, dtype=torch.int32, device=self.table.device)
+        column = column.expand(*self.table.shape[:2], -1).contiguous()
+        table = torch.searchsorted(self.table.flip(0), column, right=True, out_int32=True)
+        return Intervals(self.columns, self.rows, table)
+
+
+class Block(NamedTuple):
+    """How the queries relate to one block of keys."""
+
+    keys_of_query: Intervals
+    # Global positions, int32 `[queries]` and `[keys]`. Present when `Scores.needs_positions`.
+    query_positions: Tensor | None = None
+    key_positions: Tensor | None = None
+
+
+class Scores(NamedTuple):
+    """How a query and a key become a weight. Slopes and sinks are `[local heads]`, in the accumulator's dtype."""
+
+    scale: float
+    group: int  # query heads per key head
+    first_head: int = 0  # the global index of local head 0
+    softcap: float | None = None
+    dropout: float = 0.0
+    seed: Tensor | None = None  # int64 `[1]`, on the tensors' device
+    slopes: Tensor | None = None
+    sinks: Tensor | None = None
+
+    @property
+    def needs_positions(self) -> bool:
+        return self.slopes is not None or self.dropout > 0
+
+
+class Softmax(NamedTuple):
+    """Attention over the blocks seen so far. Both tensors are contiguous."""
+
+    out: Tensor
+    lse: Tensor  # `[batch, heads, queries]`
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def nothing_seen(q: Tensor, sinks: Tensor | None, dtype: torch.dtype) -> Softmax:
+    """The softmax before any key: output 0, and `lse` -inf or the sink."""
+    batch, queries, heads, _ = q.shape
+    lse = q.new_full((batch, heads, queries), -torch.inf, dtype=accumulator_dtype(q.dtype))
+    if sinks is not None:
+        lse.copy_(sinks[:, None])
+    return Softmax(q.new_zeros(q.shape, dtype=dtype), lse)
+
+
+class BackwardPass(ABC):
+    """The gradients of one set of queries, block of keys by block of keys."""
+
+    delta: Tensor  # `[batch, heads, queries]`: rowsum(out * dout) - dlse
+
+    @abstractmethod
+    def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor) -> None:
+        """Add this block's part to dq, and overwrite `dk` and `dv` (contiguous; accumulator or input dtype)."""
+
+    @abstractmethod
+    def finish(self) -> Tensor:
+        """dq, contiguous, in the dtype of q."""
+
+
+class Backend(ABC):
+    name: str
+
+    @abstractmethod
+    def why_unavailable(self) -> str | None:
+        """What keeps it from running on this machine, with the remedy; None if it can run."""
+
+    @abstractmethod
+    def why_unsuited(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+        """What keeps it from taking such tensors; None if it takes them. Loads nothing."""
+
+    def describe(self) -> str:
+        """What it runs on here, in a few words. Asked only when it is available."""
+        return "available"
+
+    @abstractmethod
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, so_far: Softmax | None, final: bool
+    ) -> Softmax:
+        """Merge one block into `so_far`, which is used up; None starts from the sinks.
+
+        The output has the dtype of q if `final`, else the accumulator's.
+        """
+
+    @abstractmethod
+    def backward(
+        self, q: Tensor, result: Softmax, dout: Tensor, dlse: Tensor | None, scores: Scores, deterministic: bool
+    ) -> BackwardPass: ...
