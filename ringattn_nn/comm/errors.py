@@ -1,0 +1,9 @@
+"""What can go wrong between ranks."""
+
+
+class CommunicationError(RuntimeError):
+    """An exchange failed or took too long. The group cannot be used afterwards."""
+
+
+class LaunchError(RuntimeError):
+    """The ranks cannot be brought together. The message says what to set or install."""

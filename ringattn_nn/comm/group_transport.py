@@ -1,0 +1,113 @@
+"""The transport over real ranks. It checks the tensors, and picks the wire for their device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from .exchange import Exchange, Purpose, Route
+from .transport import Done, Pending, Transport
+from .wire import Message, Request
+
+# Sends and receives are reported to hang in several releases of these.
+SHIFTS_BY_COLLECTIVE = ("xccl", "ccl")
+
+# The device types on which each group has made its first collective. Many configs may share a group.
+_warmed_up: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
+
+
+class GroupTransport(Transport):
+    def __init__(self, group: object, routes: Mapping[str, Route], home: torch.device, ring_exchange: str) -> None:
+        """`routes` is keyed by device type. `home` carries what starts on the host."""
+        self.rank, self.size = routes[home.type].rank, len(routes[home.type].rank_names)
+        self._routes, self._home, self._ring_exchange = routes, home, ring_exchange
+        self._warmed_up = _warmed_up.setdefault(group, set())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> GroupTransport:
+        return self
+
+    def shift(self, send: Tensor, receive: Tensor, distance: int, label: str) -> Pending:
+        if distance % self.size == 0:
+            raise ValueError(f"{label}: a shift by {distance} in a group of {self.size} would go to the sender")
+        send, receive = _flat(send, label), _flat(receive, label)
+        if send.is_meta:
+            return Done()
+        route = self._route(send.device, label)
+        destination, source = (self.rank + distance) % self.size, (self.rank - distance) % self.size
+        post: Callable[[], list[Request]]
+        if self._shifts_by_collective(route, send.device):
+            send_counts, receive_counts = [0] * self.size, [0] * self.size
+            send_counts[destination], receive_counts[source] = len(send), len(receive)
+            post = partial(route.wire.all_to_all, send, send_counts, receive, receive_counts, label)
+        elif len(send) or len(receive):
+            post = partial(route.wire.send_and_receive, Message(send, destination), Message(receive, source), label)
+        else:
+            return Done()
+        return Exchange(route, Purpose("ring shift", label, (source, destination)), (send, receive), post)
+
+    def all_to_all(
+        self, send: Tensor, send_counts: Sequence[int], receive: Tensor, receive_counts: Sequence[int], label: str
+    ) -> Pending:
+        send, receive = _flat(send, label), _flat(receive, label)
+        for tensor, counts in ((send, send_counts), (receive, receive_counts)):
+            if len(counts) != self.size or sum(counts) != len(tensor):
+                raise ValueError(f"{label}: want {self.size} counts that sum to {len(tensor)}, got {list(counts)}")
+        if send.is_meta:
+            return Done()
+        route = self._route(send.device, label)
+        post = partial(route.wire.all_to_all, send, send_counts, receive, receive_counts, label)
+        return Exchange(route, Purpose("all-to-all", label, range(self.size)), (send, receive), post)
+
+    def all_gather(self, tensor: Tensor, label: str) -> Tensor:
+        gathered = tensor.new_empty((self.size, *tensor.shape))
+        send, receive = _flat(tensor, label), _flat(gathered, label)
+        if len(send) and not send.is_meta:
+            route = self._route(send.device, label)
+            post = partial(route.wire.all_gather, send, receive, label)
+            Exchange(route, Purpose("all-gather", label, range(self.size)), (send, receive), post).wait()
+        return gathered
+
+    def all_reduce(self, tensor: Tensor, label: str) -> None:
+        tensor = _flat(tensor, label)
+        if len(tensor) and not tensor.is_meta:
+            self._sum(self._route(tensor.device, label), tensor, "all-reduce", label)
+
+    def all_gather_bytes(self, message: bytes, label: str) -> list[bytes]:
+        mine = torch.tensor(list(message), dtype=torch.uint8, device=self._home)
+        return [bytes(row) for row in self.all_gather(mine, label).tolist()]
+
+    def _sum(self, route: Route, tensor: Tensor, operation: str, label: str) -> None:
+        for post in route.wire.all_reduce_rounds(tensor, label):
+            Exchange(route, Purpose(operation, label, range(self.size)), (tensor,), post).wait()
+
+    def _route(self, device: torch.device, label: str) -> Route:
+        route = self._routes.get(device.type)
+        if route is None:
+            carried = " and ".join(f"{kind} tensors ({route.wire.backend})" for kind, route in self._routes.items())
+            raise ValueError(
+                f"{label}: the tensors are on {device}, but the group carries only {carried}. Move them, or make the "
+                "group with their device's back end (gloo for cpu, nccl for cuda, xccl for xpu)"
+            )
+        if route.wire.needs_warm_up and device.type not in self._warmed_up:
+            self._sum(route, torch.zeros(1, dtype=torch.float32, device=device), "group's first all-reduce", label)
+            self._warmed_up.add(device.type)
+        return route
+
+    def _shifts_by_collective(self, route: Route, device: torch.device) -> bool:
+        if self._ring_exchange == "auto":
+            return route.wire.backend in SHIFTS_BY_COLLECTIVE
+        if self._ring_exchange == "send_recv" and route.wire.backend == "ccl" and device.type == "cpu":
+            raise ValueError('ring_exchange="send_recv": ccl cannot send CPU tensors; use "auto" or "all_to_all"')
+        return self._ring_exchange == "all_to_all"
+
+
+def _flat(tensor: Tensor, label: str) -> Tensor:
+    # gloo would silently fill a strided tensor in the wrong order.
+    if not tensor.is_contiguous():
+        raise ValueError(f"{label}: want a contiguous tensor, got shape {tuple(tensor.shape)} with {tensor.stride()}")
+    return tensor.detach().view(-1)

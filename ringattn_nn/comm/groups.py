@@ -1,0 +1,118 @@
+"""From what a user calls a group to a transport, and from degrees to groups."""
+
+from __future__ import annotations
+
+import math
+from datetime import timedelta
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .communicator import CommunicatorWire, is_communicator
+from .exchange import Route
+from .gloo import GlooWire
+from .group_transport import GroupTransport
+from .process_group import BatchedWire, CclWire, GlooCollectivesWire, NcclWire
+from .solo import SoloTransport
+from .transport import Transport
+from .wire import Wire
+
+RING_EXCHANGES = ("auto", "send_recv", "all_to_all")
+LONGEST_TIMEOUT_SECONDS = 20 * 24 * 3600  # the libraries count milliseconds in 32 bits
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is None:
+        return
+    if isinstance(timeout, bool) or not isinstance(timeout, Real):
+        raise TypeError(f"timeout must be a number of seconds or None, got {timeout!r}")
+    if math.isnan(timeout) or not 0 < timeout <= LONGEST_TIMEOUT_SECONDS:
+        raise ValueError(f"timeout must be above 0 and at most {LONGEST_TIMEOUT_SECONDS} seconds, got {timeout!r}")
+
+
+def transport_for(group: Any, *, timeout: float | None, ring_exchange: str = "auto") -> Transport:
+    """The transport over None (a group of one), a process group or a torchcomms communicator. Sends nothing."""
+    check_timeout(timeout)
+    if ring_exchange not in RING_EXCHANGES:
+        raise ValueError(f"ring_exchange must be one of {', '.join(map(repr, RING_EXCHANGES))}, got {ring_exchange!r}")
+    if isinstance(group, Transport):
+        return group
+    if group is None:
+        return SoloTransport()
+    if is_communicator(group):
+        home = torch.device(group.get_device())
+        routes = {home.type: Route(CommunicatorWire(group), group.get_rank(), range(group.get_size()), timeout)}
+    elif isinstance(group, dist.ProcessGroup):
+        rank_names = dist.get_process_group_ranks(group)
+        routes = {
+            device_type: Route(_wire(group, backend, timeout, ring_exchange), group.rank(), rank_names, timeout)
+            for device_type, backend in backends_of(group).items()
+        }
+        home = torch.device("cpu" if "cpu" in routes else next(iter(routes)))
+    elif isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("this rank is not a member of the group: give each rank the group that it belongs to")
+    else:
+        raise TypeError(
+            "a group must be None, a torch.distributed.ProcessGroup or a torchcomms communicator, got "
+            f"{type(group).__name__} (for degrees use SPConfig.from_degrees, for a DeviceMesh SPConfig.from_mesh)"
+        )
+    transport = GroupTransport(group, routes, home, ring_exchange)
+    return transport if transport.size > 1 else SoloTransport()
+
+
+def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
+    """The back end for each device type, but for gloo on an accelerator, which would stage through the host."""
+    pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
+    backends = {device_type: name for device_type, name in pairs if name != "gloo" or device_type == "cpu"}
+    if not backends:
+        raise ValueError("gloo would stage this group's tensors through the host: use nccl for cuda, xccl for xpu")
+    return backends
+
+
+def _wire(group: dist.ProcessGroup, backend: str, timeout: float | None, ring_exchange: str) -> Wire:
+    if backend == "gloo":
+        return GlooCollectivesWire(group, timeout) if ring_exchange == "all_to_all" else GlooWire(group)
+    return {"nccl": NcclWire, "ccl": CclWire}.get(backend, BatchedWire)(group, backend)
+
+
+def make_groups(
+    ring: int, ulysses: int, timeout: float | None
+) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
+    """This rank's ring and Ulysses groups, None for a degree of 1. Every rank of the world must call it.
+
+    Ulysses ranks are neighbours, and what is left of the world is data parallel. Without `timeout` the groups take
+    the world's.
+    """
+    check_timeout(timeout)
+    for name, degree in (("ring", ring), ("ulysses", ulysses)):
+        if isinstance(degree, bool) or not isinstance(degree, int):
+            raise TypeError(f"{name} must be a whole number of ranks, got {degree!r}")
+        if degree < 1:
+            raise ValueError(f"{name} must be at least 1, got {degree}")
+    if ring * ulysses == 1:
+        return None, None
+    needs = f"ring={ring} x ulysses={ulysses} needs {ring * ulysses} ranks"
+    if not dist.is_initialized():
+        raise RuntimeError(f"{needs}, but torch.distributed is not initialised: call ringattn_nn.init_distributed()")
+    world_size = dist.get_world_size()
+    if world_size % (ring * ulysses):
+        raise ValueError(f"{needs} or a multiple of that, but the world has {world_size}")
+    ranks = torch.arange(world_size, device="cpu").view(-1, ring, ulysses)
+    limit = _world_timeout() if timeout is None else timedelta(seconds=timeout)
+    return _own_group(ranks.mT.reshape(-1, ring), limit), _own_group(ranks.reshape(-1, ulysses), limit)
+
+
+def _own_group(members: torch.Tensor, timeout: timedelta | None) -> dist.ProcessGroup | None:
+    if members.shape[1] == 1:
+        return None
+    own, _ = dist.new_subgroups_by_enumeration(members.tolist(), timeout=timeout)
+    return own
+
+
+def _world_timeout() -> timedelta | None:
+    """torch gives a new group its default, however short the world's timeout is, and has no public way to read it."""
+    world: Any = dist.group.WORLD
+    backend = world._get_backend(world._device_types[0]) if world._device_types else None
+    return getattr(getattr(backend, "options", None), "_timeout", None)

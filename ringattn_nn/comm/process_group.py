@@ -1,0 +1,91 @@
+"""Wires over a `torch.distributed` process group, one for each back end's ordering rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .wire import Message, Request, Wire
+
+
+class BatchedWire(Wire):
+    """xccl, and any back end that runs a batch's sends and receives together."""
+
+    def __init__(self, group: dist.ProcessGroup, backend: str) -> None:
+        self.group, self.backend = group, backend
+        self.world_ranks = dist.get_process_group_ranks(group)
+
+    def send_and_receive(self, send: Message, receive: Message, label: str) -> list[Request]:
+        # xccl needs every send listed before any receive.
+        batch = [
+            dist.P2POp(operation, message.tensor, self.world_ranks[message.peer], self.group)
+            for operation, message in ((dist.isend, send), (dist.irecv, receive))
+            if message.tensor.numel()
+        ]
+        return [Request(work) for work in dist.batch_isend_irecv(batch)]
+
+    def all_to_all(
+        self, send: Tensor, send_counts: Sequence[int], receive: Tensor, receive_counts: Sequence[int], label: str
+    ) -> list[Request]:
+        work = dist.all_to_all_single(receive, send, list(receive_counts), list(send_counts), self.group, async_op=True)
+        return [Request(work)]
+
+    def all_gather(self, send: Tensor, receive: Tensor, label: str) -> list[Request]:
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
+        return [Request(gather(receive, send, self.group, async_op=True))]
+
+    def all_reduce_rounds(self, tensor: Tensor, label: str) -> list[Callable[[], list[Request]]]:
+        return [lambda: [Request(dist.all_reduce(tensor, group=self.group, async_op=True))]]
+
+
+class NcclWire(BatchedWire):
+    def has_failed(self) -> bool:
+        get_error = getattr(self.group._get_backend(torch.device("cuda")), "get_error", None)  # from torch 2.7
+        return get_error is not None and get_error().name != "SUCCESS"
+
+
+class CclWire(BatchedWire):
+    """The older oneCCL bindings, which run operations one by one: a send blocks until it is matched."""
+
+    def send_and_receive(self, send: Message, receive: Message, label: str) -> list[Request]:
+        operations = [(self.group.send, send), (self.group.recv, receive)]
+        if not _sends_first(self.group.rank(), send.peer, self.group.size()):
+            operations.reverse()
+        return [
+            Request(operation([message.tensor], message.peer, 0), message.peer)
+            for operation, message in operations
+            if message.tensor.numel()
+        ]
+
+
+def _sends_first(rank: int, destination: int, size: int) -> bool:
+    """True for every other rank along a shift's cycle. A rank's own parity would deadlock at even distances."""
+    distance = (destination - rank) % size
+    cycles = math.gcd(distance, size)
+    length = size // cycles
+    place_in_cycle = rank // cycles * pow(distance // cycles, -1, length) % length
+    return place_in_cycle % 2 == 0
+
+
+class GlooCollectivesWire(BatchedWire):
+    """gloo's own collectives, for a job that asks for no sends and receives."""
+
+    waits_on_host = True
+    needs_warm_up = False
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float | None) -> None:
+        super().__init__(group, "gloo")
+        self._timeout = timeout
+
+    def all_to_all(
+        self, send: Tensor, send_counts: Sequence[int], receive: Tensor, receive_counts: Sequence[int], label: str
+    ) -> list[Request]:
+        options = dist.AllToAllOptions()
+        if self._timeout is not None:
+            options.timeout = timedelta(seconds=self._timeout)
+        return [Request(self.group.alltoall_base(receive, send, list(receive_counts), list(send_counts), options))]
