@@ -1,0 +1,72 @@
+"""The two CPU back ends: one tile source, launched by SYCL or by OpenMP, in one library per instruction set."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+import torch
+
+from . import abi, sycl_runtime
+from .library import Unavailable, library_path, open_library
+from .native import NativeBackend
+
+MAX_HEAD_DIM = 256
+ISA_VARIABLE = "RINGATTN_CPU_ISA"
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+
+
+def usable_instruction_sets() -> tuple[str, ...]:
+    """The builds that this processor runs, slowest first. Like torch, it honours `ATEN_CPU_CAPABILITY`."""
+    best = torch.backends.cpu.get_cpu_capability().lower()
+    return INSTRUCTION_SETS[: INSTRUCTION_SETS.index(best) + 1 if best in INSTRUCTION_SETS else 1]
+
+
+class _CpuBackend(NativeBackend):
+    def __init__(self, isa: str | None = None) -> None:
+        super().__init__()
+        self._isa = isa
+
+    def open_build(self, launcher: str) -> ctypes.CDLL:
+        usable = usable_instruction_sets()
+        self._isa = self._isa or os.environ.get(ISA_VARIABLE) or usable[-1]
+        if self._isa not in usable:
+            raise Unavailable(f"{ISA_VARIABLE} is {self._isa!r}; this processor runs {', '.join(usable)}")
+        return open_library(library_path(f"{launcher}_{self._isa}", self.name))
+
+    def why_unsuited(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+        if device.type != "cpu":
+            return f"it runs on the CPU, and the tensors are on {device}"
+        if dtype not in abi.DTYPES:
+            return f"it takes float32, bfloat16 and float16, not {dtype}"
+        if head_dim > MAX_HEAD_DIM:
+            return f"it takes head sizes up to {MAX_HEAD_DIM}, not {head_dim}"
+        return None
+
+    def describe(self) -> str:
+        return f"{self._isa} build, threads: {torch.get_num_threads()}"
+
+
+class OpenMpBackend(_CpuBackend):
+    name = "openmp"
+
+    def load(self) -> ctypes.CDLL:
+        return self.open_build("openmp")
+
+
+class SyclCpuBackend(_CpuBackend):
+    name = "sycl-cpu"
+
+    def load(self) -> ctypes.CDLL:
+        library_path("sycl_portable", self.name)  # a build without SYCL is a better reason than a missing runtime
+        with sycl_runtime.cpu_runtime():
+            library = self.open_build("sycl")
+            if library.ra_cpu_start():
+                raise Unavailable(f"{_why_no_device()} ({library.ra_last_error().decode()})")
+        return library
+
+
+def _why_no_device() -> str:
+    if selector := os.environ.get("ONEAPI_DEVICE_SELECTOR"):
+        return f"SYCL finds no CPU under ONEAPI_DEVICE_SELECTOR={selector}: add ';opencl:cpu' to it"
+    return f"SYCL cannot start Intel's OpenCL driver for the CPU: {sycl_runtime.INSTALL_HINT}"
