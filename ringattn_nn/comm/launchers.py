@@ -16,13 +16,7 @@ LOOPBACK = "127.0.0.1"
 JOB_PORTS = range(20000, 29500)
 LARGEST_PORT = 65535
 # What tells two jobs on one host apart, and is the same on all ranks of each.
-JOB_VARIABLES = (
-    "PBS_JOBID",
-    "PALS_APID",
-    "SLURM_JOB_ID",
-    "PMIX_NAMESPACE",
-    "I_MPI_HYDRA_UUID",
-)
+JOB_VARIABLES = ("PBS_JOBID", "PALS_APID", "SLURM_JOB_ID", "PMIX_NAMESPACE")
 
 
 class Launcher(NamedTuple):
@@ -104,8 +98,12 @@ def meeting_point(launch: Launch, environment: Mapping[str, str]) -> tuple[str, 
 
 
 def _job_port(launch: Launch, environment: Mapping[str, str]) -> int:
+    names = list(JOB_VARIABLES)
     # Under an MPI, Slurm's step is that of the MPI's daemons, which the first node may lack.
-    names = (*JOB_VARIABLES, "SLURM_STEP_ID") if launch.launcher == "Slurm" else JOB_VARIABLES
+    if launch.launcher == "Slurm":
+        names.append("SLURM_STEP_ID")
+    if launch.size == launch.local_size:
+        names.append("I_MPI_HYDRA_UUID")  # not promised to be the same on all hosts
     job = " ".join(environment.get(name, "") for name in names)
     return JOB_PORTS[zlib.crc32(job.encode()) % len(JOB_PORTS)]
 

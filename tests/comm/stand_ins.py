@@ -1,0 +1,200 @@
+"""Stand-ins for xccl, ccl and torchcomms. They keep each library's documented rules, and move real data over gloo.
+
+Like a device's stream, each runs its operations late, in order, one at a time, and a send blocks until it is matched.
+Tags are ignored, and what was received shows only after `wait()`.
+"""
+
+import contextlib
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from ringattn_nn.comm import transport_for
+from ringattn_nn.comm.exchange import Route
+from ringattn_nn.comm.group_transport import GroupTransport
+from ringattn_nn.comm.process_group import CclWire
+
+LATENESS_SECONDS = 0.001
+UNTIL_DEADLOCK = timedelta(seconds=20)
+
+
+class Work:
+    def __init__(self, future, deliveries):
+        self._future, self._deliveries = future, deliveries
+
+    def is_completed(self):
+        return self._future.done()
+
+    def wait(self):
+        self._future.result()
+        with torch.no_grad():
+            for target, landed in self._deliveries:
+                target.copy_(landed)
+
+
+class Stream:
+    def __init__(self, patience=UNTIL_DEADLOCK):
+        self._gloo = dist.new_group(backend="gloo", timeout=patience)
+        self._thread = ThreadPoolExecutor(1)
+        self.rank, self.size = self._gloo.rank(), self._gloo.size()
+        self.calls = []
+
+    def _post(self, name, inputs, outputs, run):
+        assert all(tensor.is_contiguous() for tensor in (*inputs, *outputs))
+        self.calls.append(name)
+        landing = [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in outputs]
+
+        def run_late():
+            time.sleep(LATENESS_SECONDS)
+            with torch.inference_mode():
+                for work in run(*landing):
+                    work.wait()
+
+        return Work(self._thread.submit(run_late), list(zip(outputs, landing, strict=True)))
+
+    def batch(self, sends, receives):
+        """Lists of (tensor, rank in the group)."""
+        assert self.calls, "a group's first call must be a collective"
+        assert sends or receives, "an empty batch"
+
+        def run(*landing):
+            works = [self._gloo.send([tensor], peer, 0) for tensor, peer in sends]
+            return works + [self._gloo.recv([got], peer, 0) for got, (_, peer) in zip(landing, receives, strict=True)]
+
+        return self._post("batch", [tensor for tensor, _ in sends], [tensor for tensor, _ in receives], run)
+
+    def all_to_all(self, receive, send, receive_counts, send_counts):
+        def run(got):
+            return [dist.all_to_all_single(got, send, receive_counts, send_counts, self._gloo, async_op=True)]
+
+        return self._post("all_to_all", [send], [receive], run)
+
+    def all_gather(self, receive, send):
+        def run(got):
+            return [dist.all_gather(list(got.chunk(self.size)), send, self._gloo, async_op=True)]
+
+        return self._post("all_gather", [send], [receive], run)
+
+    def all_reduce(self, tensor):
+        def run(total):
+            return [dist.all_reduce(total.copy_(tensor), group=self._gloo, async_op=True)]
+
+        return self._post("all_reduce", [tensor], [tensor], run)
+
+
+class OneCclGroup(dist.ProcessGroup):
+    """Sends and receives are separate operations, as in "ccl". See `_xccl_batch` for "xccl"."""
+
+    def __init__(self, backend, stream):
+        super().__init__(stream.rank, stream.size)
+        self.stream = stream
+        world = dist.distributed_c10d._world
+        world.pg_backend_config[self] = f"cpu:{backend}"
+        world.pg_group_ranks[self] = {rank: rank for rank in range(stream.size)}
+
+    def send(self, tensors, peer, tag):
+        return self.stream.batch([(tensors[0], peer)], [])
+
+    def recv(self, tensors, peer, tag):
+        return self.stream.batch([], [(tensors[0], peer)])
+
+    def all_to_all_single(self, receive, send, receive_counts, send_counts, options):
+        return self.stream.all_to_all(receive, send, receive_counts, send_counts)
+
+    def all_gather_single(self, receive, send, options):
+        return self.stream.all_gather(receive, send)
+
+    def allreduce(self, tensors, options):
+        return self.stream.all_reduce(tensors[0])
+
+    alltoall_base, _allgather_base = all_to_all_single, all_gather_single  # their names before torch 2.13
+
+
+def _xccl_batch(operations):
+    is_receive = [operation.op is dist.irecv for operation in operations]
+    assert is_receive == sorted(is_receive), "every send must be listed before any receive"
+    sends, receives = ([(o.tensor, o.peer) for o in operations if o.op is kind] for kind in (dist.isend, dist.irecv))
+    return [operations[0].group.stream.batch(sends, receives)]
+
+
+class TorchComm:
+    """`async_op` has no default anywhere."""
+
+    def __init__(self, stream):
+        self.stream = stream
+
+    def get_rank(self):
+        return self.stream.rank
+
+    def get_size(self):
+        return self.stream.size
+
+    def get_device(self):
+        return torch.device("cpu")
+
+    def get_backend(self):
+        return "nccl"
+
+    def batch_op_create(self):
+        sends, receives = [], []
+        return SimpleNamespace(
+            send=lambda tensor, peer: sends.append((tensor, peer)),
+            recv=lambda tensor, peer: receives.append((tensor, peer)),
+            issue=lambda async_op: self.stream.batch(sends, receives),
+        )
+
+    def all_to_all_v_single(self, output, input, output_split_sizes, input_split_sizes, async_op):
+        return self.stream.all_to_all(output, input, output_split_sizes, input_split_sizes)
+
+    def all_gather_single(self, output, input, async_op):
+        return self.stream.all_gather(output, input)
+
+    def all_reduce(self, tensor, op, async_op):
+        assert op == "sum"
+        return self.stream.all_reduce(tensor)
+
+
+@contextlib.contextmanager
+def group_of(library, timeout=None):
+    """All ranks as a group of "gloo", "xccl", "ccl", "ccl on a GPU" or "torchcomms"."""
+    if library == "gloo":
+        yield dist.new_group(backend="gloo")
+    elif library == "torchcomms":
+        sys.modules["torchcomms"] = SimpleNamespace(TorchComm=TorchComm, ReduceOp=SimpleNamespace(SUM="sum"))
+        try:
+            yield TorchComm(Stream())
+        finally:
+            del sys.modules["torchcomms"]
+    elif library == "ccl on a GPU":
+        # Only there does ccl send and receive. Another name keeps the transport from refusing these CPU tensors.
+        group = OneCclGroup("ccl", Stream())
+        route = Route(CclWire(group, library), group.rank(), range(group.size()), timeout)
+        yield GroupTransport(group, {"cpu": route}, torch.device("cpu"), "send_recv")
+    else:
+        with mock.patch.object(dist, "batch_isend_irecv", _xccl_batch):
+            yield OneCclGroup(library, Stream())
+
+
+@contextlib.contextmanager
+def transport_of(library, ring_exchange="auto", timeout=None):
+    with group_of(library, timeout) as group:
+        yield transport_for(group, timeout=timeout, ring_exchange=ring_exchange)
+
+
+# Every way in which a ring shift can travel.
+ROUTES = [
+    ("gloo", "send_recv"),
+    ("gloo", "all_to_all"),
+    ("xccl", "send_recv"),
+    ("xccl", "all_to_all"),
+    ("ccl", "auto"),
+    ("ccl on a GPU", "send_recv"),
+    ("torchcomms", "send_recv"),
+    ("torchcomms", "all_to_all"),
+]

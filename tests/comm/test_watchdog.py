@@ -1,0 +1,56 @@
+"""The timekeeping for exchanges that end on a device. The stand-ins in test_faults.py show it ending a process."""
+
+import queue
+import threading
+import time
+
+import pytest
+
+from ringattn_nn.comm import watchdog
+from ringattn_nn.comm.watchdog import Watch, Watchdog
+
+
+@pytest.fixture
+def last_words(monkeypatch):
+    messages = queue.Queue()
+
+    def end_thread(message):
+        messages.put(message)
+        raise SystemExit
+
+    monkeypatch.setattr(watchdog, "_end_process", end_thread)
+    monkeypatch.setattr(threading, "excepthook", lambda _: None)
+    yield messages
+    join_watchdogs()
+
+
+def join_watchdogs():
+    for thread in threading.enumerate():
+        if thread.name == "ringattn-watchdog":
+            thread.join(30)
+            assert not thread.is_alive()
+
+
+def watch(name, timeout, has_ended=lambda: False, has_failed=lambda: False):
+    return Watch(timeout, lambda cause: f"{name}: {cause}", has_failed, has_ended)
+
+
+def test_a_queue_longer_than_the_timeout_is_healthy_while_it_moves(last_words):
+    keeper, start = Watchdog(), time.monotonic()
+    for step in range(1, 5):
+        keeper.add(watch("step", 0.5, lambda step=step: time.monotonic() > start + 0.2 * step))
+    join_watchdogs()
+    assert last_words.empty()
+
+
+def test_the_oldest_open_exchange_is_blamed(last_words):
+    keeper = Watchdog()
+    keeper.add(watch("ended", 10)).cancel()
+    keeper.add(watch("stalled", 0.2))
+    keeper.add(watch("queued behind it", 0.01))
+    assert last_words.get(timeout=30) == "stalled: no answer within 0.2 s"
+
+
+def test_a_failed_library_is_reported_before_the_timeout(last_words):
+    Watchdog().add(watch("step", 3600, has_failed=lambda: True))
+    assert last_words.get(timeout=30) == "step: the library reported an error"
