@@ -1,0 +1,111 @@
+// The forward pass for few queries against many keys, as in decoding. Keys lie along the vector lanes.
+#pragma once
+
+#include "forward_tasks.h"
+
+namespace ra::cpu {
+
+class FewQueries {
+ public:
+  struct Query {
+    RunningSoftmax softmax;  // the same in all lanes
+    LaneIntervals sees;
+    QueryTraits traits;
+    Floats shrink;
+  };
+
+  struct Workspace {
+    Storage<kFewRowsKeyBlock, kRowStride> block;  // the keys, then the values: both would not fit L1
+    Storage<kFewRows, kRowStride> queries, sums;
+    Storage<kFewRows, kFewRowsKeyBlock> weights;
+    Query rows[kFewRows];
+  };
+
+  FewQueries(const ForwardTasks& call, Workspace* workspaces) : call_(call), workspaces_(workspaces) {}
+
+  RA_INLINE void operator()(int64_t task, int worker) const {
+    Workspace& space = workspaces_[worker];
+    const QueryTile tile = call_.tile(task);
+    const Rows block = space.block.view(), sums = space.sums.view();
+    start(space, tile);
+    for (int first_key = tile.keys.begin; first_key < tile.keys.end; first_key += kFewRowsKeyBlock) {
+      const Range keys{first_key, least(first_key + kFewRowsKeyBlock, tile.keys.end)};
+      call_.k.read({tile.batch, first_key, tile.key_head}, keys.size(), block);
+      clear_rows(block, {keys.size(), kFewRowsKeyBlock}, call_.head_dim);
+      weigh(space, tile.rows, keys);
+      call_.v.read({tile.batch, first_key, tile.key_head}, keys.size(), block);
+      for (int column = 0; column < call_.head_dim; column += kPanel)
+        product(space.weights.view(), block.from(0, column), tile.rows, keys.size(),
+                [&](int row, int part, Floats sum) RA_INLINE_LAMBDA {
+                  Floats& so_far = sums.from(row, column).vector(0, part);
+                  so_far = so_far * space.rows[row].shrink + sum;
+                });
+    }
+    for (int row = 0; row < tile.rows; ++row) {
+      const RunningSoftmax& softmax = space.rows[row].softmax;
+      call_.finish_row(tile, row, sums.row(row), softmax.normaliser()[0], softmax.lse(0));
+    }
+  }
+
+ private:
+  static constexpr int kParts = kFewRowsKeyBlock / kLanes;
+
+  RA_INLINE void start(Workspace& space, const QueryTile& tile) const {
+    clear_rows(space.sums.view(), {0, tile.rows}, call_.head_dim);
+    for (int row = 0; row < tile.rows; ++row) {
+      const Token query = tile.query(row);
+      call_.q.read(query, space.queries.view().row(row));
+      if (call_.state.previous.present()) call_.state.previous.read(query, space.sums.view().row(row));
+      const Range sees = intersect(tile.keys, call_.keys_of_query.of_row(tile.batch, query.index));
+      space.rows[row] = {{splat(call_.state.first_lse(call_, query)), splat(1.f)},
+                         {splat(sees.begin), splat(sees.end)},
+                         call_.rule.traits(query),
+                         Floats{}};
+    }
+  }
+
+  // One query times kLanes keys.
+  RA_INLINE Floats dot_products(Rows query, Rows keys) const {
+    Floats sums[kLanes];
+    RA_UNROLL
+    for (int key = 0; key < kLanes; ++key) sums[key] = Floats{};
+    for (int part = 0; part * kLanes < call_.head_dim; ++part) {
+      RA_UNROLL
+      for (int key = 0; key < kLanes; ++key) sums[key] += query.vector(0, part) * keys.vector(key, part);
+    }
+    return sum_each(sums);
+  }
+
+  RA_INLINE void weigh(Workspace& space, int rows, Range keys) const {
+    const ScoreRule& rule = call_.rule;
+    Ints lane_index{};
+    RA_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) lane_index[lane] = lane;
+    Words positions[kParts] = {};
+    for (int key = 0; !rule.plain && key < keys.size(); ++key)
+      positions[key / kLanes][key % kLanes] = rule.key_position(keys.begin + key);
+
+    for (int row = 0; row < rows; ++row) {
+      Query& query = space.rows[row];
+      const auto weights = space.weights.view().from(row);
+      Floats highest = query.softmax.maximum, total{};
+      for (int part = 0; part < kParts; ++part) {
+        Floats score = dot_products(space.queries.view().from(row), space.block.view().from(part * kLanes));
+        score = rule.score(score * rule.product_scale, query.traits, positions[part]).value;
+        weights.vector(0, part) = query.sees.select(lane_index + keys.begin + part * kLanes, score, splat(-kInfinity));
+        highest = most(highest, weights.vector(0, part));
+      }
+      query.shrink = query.softmax.raise_to(most_of_lanes(highest));
+      for (int part = 0; part < kParts; ++part) {
+        total += weights.vector(0, part) = exp(weights.vector(0, part) - query.softmax.shift());
+        if (rule.drops()) weights.vector(0, part) *= rule.keep(query.traits, positions[part]);
+      }
+      query.softmax.total += sum_of_lanes(total);
+    }
+  }
+
+  ForwardTasks call_;
+  Workspace* workspaces_;
+};
+
+}  // namespace ra::cpu

@@ -1,0 +1,145 @@
+// The forward pass. Queries lie along the vector lanes, so the softmax needs no step across lanes.
+#pragma once
+
+#include "forward_tasks.h"
+
+namespace ra::cpu {
+
+class Forward {
+ public:
+  struct QueryLanes {
+    RunningSoftmax softmax;
+    LaneIntervals sees;
+    QueryTraits traits;
+  };
+
+  struct Workspace {
+    Storage<kKeyBlock, kRowStride> keys, values;
+    Storage<kKeyBlock, kPanel> scores;
+    Storage<kQueryTileFloats / kPanel, kPanel> queries, sums;  // panel after panel, each [padded head_dim, kPanel]
+    QueryLanes lanes[kMaxQueryTile / kPanel][kPanelVectors];
+    TileSpan spans[kMaxQueryTile / kPanel];
+  };
+
+  Forward(const ForwardTasks& call, Workspace* workspaces) : call_(call), workspaces_(workspaces) {}
+
+  RA_INLINE void operator()(int64_t task, int worker) const {
+    Workspace& space = workspaces_[worker];
+    const QueryTile tile = call_.tile(task);
+    const int panels = ceil_div(tile.rows, kPanel);
+    for (int panel = 0; panel < panels; ++panel) start_panel(space, tile, panel);
+    for (int first_key = tile.keys.begin; first_key < tile.keys.end; first_key += kKeyBlock) {
+      const Range block{first_key, least(first_key + kKeyBlock, tile.keys.end)};
+      call_.k.read({tile.batch, first_key, tile.key_head}, block.size(), space.keys.view());
+      call_.v.read({tile.batch, first_key, tile.key_head}, block.size(), space.values.view());
+      for (int panel = 0; panel < panels; ++panel) {
+        const Range keys = intersect(block, space.spans[panel].visible);
+        if (!keys.empty()) attend(space, panel, keys, keys.begin - first_key);
+      }
+    }
+    for (int panel = 0; panel < panels; ++panel) finish_panel(space, tile, panel);
+  }
+
+ private:
+  static_assert(kKeyBlock >= kPanel, "the block of keys doubles as room for transposing a panel");
+
+  RA_INLINE Panel panel_of(Panel all, int panel) const { return all.from(panel * padded(call_.head_dim)); }
+
+  RA_INLINE void start_panel(Workspace& space, const QueryTile& tile, int panel) const {
+    const int first_row = panel * kPanel, rows = least(kPanel, tile.rows - first_row), width = padded(call_.head_dim);
+    const Rows queries = space.keys.view(), previous = space.values.view();
+    const bool resumes = call_.state.previous.present();
+    for (QueryLanes& lanes : space.lanes[panel]) lanes = {{Floats{}, splat(1.f)}, LaneIntervals(), QueryTraits()};
+    for (int row = 0; row < rows; ++row) {
+      const Token query = tile.query(first_row + row);
+      call_.q.read(query, queries.row(row));
+      if (resumes) call_.state.previous.read(query, previous.row(row));
+      QueryLanes& lanes = space.lanes[panel][row / kLanes];
+      const int lane = row % kLanes;
+      lanes.softmax.maximum[lane] = call_.state.first_lse(call_, query);
+      lanes.sees.set(lane, call_.keys_of_query.of_row(tile.batch, query.index));
+      if (call_.rule.plain) continue;
+      const QueryTraits traits = call_.rule.traits(query);
+      lanes.traits.slope[lane] = traits.slope[0];
+      lanes.traits.position[lane] = traits.position[0];
+      lanes.traits.stream[lane] = traits.stream[0];
+    }
+    space.spans[panel] = tile.span(call_.keys_of_query, first_row, rows);
+    clear_rows(queries, {rows, kPanel}, call_.head_dim);
+    transpose(queries, panel_of(space.queries.view(), panel), kPanel, width);
+    if (resumes) {
+      clear_rows(previous, {rows, kPanel}, call_.head_dim);
+      transpose(previous, panel_of(space.sums.view(), panel), kPanel, width);
+    } else {
+      clear_panel(panel_of(space.sums.view(), panel), {0, width});
+    }
+  }
+
+  // `keys` start at row `packed_row` of the packed block.
+  RA_INLINE void attend(Workspace& space, int panel, Range keys, int packed_row) const {
+    const Panel scores = space.scores.view(), sums = panel_of(space.sums.view(), panel);
+    multiply(scores, space.keys.view().from(packed_row), panel_of(space.queries.view(), panel), keys.size(),
+             call_.head_dim, call_.rule.product_scale);
+    Floats shrink[kPanelVectors];
+    for (int part = 0; part < kPanelVectors; ++part) {
+      QueryLanes& lanes = space.lanes[panel][part];
+      const Panel column = scores.from(0, part * kLanes);
+      if (!call_.rule.plain) adjust(column, lanes.traits, keys);
+      if (space.spans[panel].needs_mask(keys.begin, keys.end)) mask(column, lanes.sees, keys);
+      shrink[part] = to_weights(column, lanes.softmax, keys.size());
+      if (call_.rule.drops()) drop(column, lanes.traits, keys);
+    }
+    product(space.values.view().from(packed_row).transposed(), scores, call_.head_dim, keys.size(),
+            [&](int row, int part, Floats sum)
+                RA_INLINE_LAMBDA { sums.vector(row, part) = sums.vector(row, part) * shrink[part] + sum; });
+  }
+
+  RA_INLINE void adjust(Panel scores, const QueryTraits traits, Range keys) const {
+    for (int key = keys.begin; key < keys.end; ++key) {
+      Floats& score = scores.vector(key - keys.begin, 0);
+      score = call_.rule.score(score, traits, splat(call_.rule.key_position(key))).value;
+    }
+  }
+
+  RA_INLINE static void mask(Panel scores, const LaneIntervals sees, Range keys) {
+    for (int key = keys.begin; key < keys.end; ++key) {
+      Floats& score = scores.vector(key - keys.begin, 0);
+      score = sees.select(key, score, splat(-kInfinity));
+    }
+  }
+
+  // Returns the factor by which the earlier sums shrink.
+  RA_INLINE static Floats to_weights(Panel scores, RunningSoftmax& softmax, int keys) {
+    Floats highest = softmax.maximum;
+    int key = 0;
+    for (; key + 4 <= keys; key += 4)  // a tree, since one chain would wait for each comparison
+      highest = most(highest, most(most(scores.vector(key, 0), scores.vector(key + 1, 0)),
+                                   most(scores.vector(key + 2, 0), scores.vector(key + 3, 0))));
+    for (; key < keys; ++key) highest = most(highest, scores.vector(key, 0));
+    const Floats shrink = softmax.raise_to(highest), shift = softmax.shift();
+    Floats total{};
+    for (key = 0; key < keys; ++key) total += scores.vector(key, 0) = exp(scores.vector(key, 0) - shift);
+    softmax.total += total;
+    return shrink;
+  }
+
+  RA_INLINE void drop(Panel weights, const QueryTraits traits, Range keys) const {
+    for (int key = keys.begin; key < keys.end; ++key)
+      weights.vector(key - keys.begin, 0) *= call_.rule.keep(traits, splat(call_.rule.key_position(key)));
+  }
+
+  RA_INLINE void finish_panel(Workspace& space, const QueryTile& tile, int panel) const {
+    const Rows sums = space.values.view();
+    transpose(panel_of(space.sums.view(), panel), sums, padded(call_.head_dim), kPanel);
+    for (int row = 0; row < least(kPanel, tile.rows - panel * kPanel); ++row) {
+      const RunningSoftmax& softmax = space.lanes[panel][row / kLanes].softmax;
+      const int lane = row % kLanes;
+      call_.finish_row(tile, panel * kPanel + row, sums.row(row), softmax.normaliser()[lane], softmax.lse(lane));
+    }
+  }
+
+  ForwardTasks call_;
+  Workspace* workspaces_;
+};
+
+}  // namespace ra::cpu

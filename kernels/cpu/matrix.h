@@ -1,0 +1,115 @@
+// Packed fp32 matrices, and the one product that all passes use.
+#pragma once
+
+#include "vector.h"
+
+namespace ra::cpu {
+
+template <int kStride>
+struct Transposed {
+  const float* data;
+
+  RA_INLINE float operator()(int row, int column) const { return data[int64_t(column) * kStride + row]; }
+  RA_INLINE Transposed from(int row, int column) const { return {data + column * kStride + row}; }
+};
+
+// A row-major view. Vectors are aligned wherever the view's first column is a multiple of kLanes.
+template <int kStride>
+struct Matrix {
+  float* data;
+
+  RA_INLINE float* row(int index) const { return data + int64_t(index) * kStride; }
+  RA_INLINE float operator()(int index, int column) const { return row(index)[column]; }
+  RA_INLINE Floats& vector(int index, int part) const { return reinterpret_cast<Floats*>(row(index))[part]; }
+  RA_INLINE Matrix from(int index, int column = 0) const { return {row(index) + column}; }
+  RA_INLINE Transposed<kStride> transposed() const { return {data}; }
+};
+
+template <int kRows, int kStride>
+struct Storage {
+  alignas(kCacheLine) float data[kRows * kStride];
+
+  RA_INLINE Matrix<kStride> view() { return {data}; }
+};
+
+using Rows = Matrix<kRowStride>;  // one token per row
+using Panel = Matrix<kPanel>;     // one token per column
+
+// Packed rows are filled up with zeros to whole panels.
+RA_INLINE int padded(int head_dim) { return round_up(head_dim, kPanel); }
+
+template <class Source, class Target>
+RA_INLINE void transpose(Source source, Target target, int rows, int columns) {
+  for (int row = 0; row < rows; row += kLanes)
+    for (int column = 0; column < columns; column += kLanes) {
+      Floats square[kLanes];
+      RA_UNROLL
+      for (int line = 0; line < kLanes; ++line) square[line] = source.from(row, column).vector(line, 0);
+      transpose(square);
+      RA_UNROLL
+      for (int line = 0; line < kLanes; ++line) target.from(column, row).vector(line, 0) = square[line];
+    }
+}
+
+template <int kStride>
+RA_INLINE void clear_panel(Matrix<kStride> panel, Range rows) {
+  for (int row = rows.begin; row < rows.end; ++row) {
+    RA_UNROLL
+    for (int part = 0; part < kPanelVectors; ++part) panel.vector(row, part) = Floats{};
+  }
+}
+
+template <int kRows, class Left, class Right, class Emit>
+RA_INLINE void product_rows(Left left, Right right, int first_row, int inner, Emit emit) {
+  Floats sums[kRows][kPanelVectors];
+  RA_UNROLL
+  for (int sum = 0; sum < kRows * kPanelVectors; ++sum) sums[sum / kPanelVectors][sum % kPanelVectors] = Floats{};
+  left = left.from(first_row, 0);
+  _Pragma("GCC unroll 2") for (int step = 0; step < inner; ++step) {
+    Floats vectors[kPanelVectors];
+    RA_UNROLL
+    for (int part = 0; part < kPanelVectors; ++part) vectors[part] = right.vector(0, part);
+    RA_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Floats factor = splat(left(row, 0));
+      RA_UNROLL
+      for (int part = 0; part < kPanelVectors; ++part) sums[row][part] += factor * vectors[part];
+    }
+    left = left.from(0, 1);
+    right = right.from(1);
+  }
+  RA_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    RA_UNROLL
+    for (int part = 0; part < kPanelVectors; ++part) emit(first_row + row, part, sums[row][part]);
+  }
+}
+
+// left [rows, inner] times right [inner, kPanel]. Each vector of the result goes to emit(row, part, vector).
+template <class Left, class Right, class Emit>
+RA_INLINE void product(Left left, Right right, int rows, int inner, Emit emit) {
+  // A third of the registers cannot hide the latency of the sums, so four thirds are done as two and two.
+  constexpr int kThird = kProductRows / 3;
+  int row = 0;
+  for (; rows - row >= kProductRows && rows - row != 4 * kThird; row += kProductRows)
+    product_rows<kProductRows>(left, right, row, inner, emit);
+  for (; rows - row >= 2 * kThird; row += 2 * kThird) product_rows<2 * kThird>(left, right, row, inner, emit);
+  for (; rows - row >= kThird; row += kThird) product_rows<kThird>(left, right, row, inner, emit);
+  for (; row < rows; ++row) product_rows<1>(left, right, row, inner, emit);
+}
+
+// result = scale * left * right
+template <class Left, class Right, class Result>
+RA_INLINE void multiply(Result result, Left left, Right right, int rows, int inner, float scale) {
+  product(left, right, rows, inner,
+          [=](int row, int part, Floats sum) RA_INLINE_LAMBDA { result.vector(row, part) = sum * scale; });
+}
+
+// result += left * right
+template <class Left, class Right, class Result>
+RA_INLINE void multiply_add(Result result, Left left, Right right, int rows, int inner) {
+  product(left, right, rows, inner,
+          [=](int row, int part, Floats sum) RA_INLINE_LAMBDA { result.vector(row, part) += sum; });
+}
+
+}  // namespace ra::cpu

@@ -1,0 +1,148 @@
+// What all passes know about a call: its sizes, its tensors, and how a product of q and k becomes a weight.
+#pragma once
+
+#include <cfloat>
+
+#include "../common/dropout.h"
+#include "../common/intervals.h"
+#include "tensor.h"
+
+namespace ra::cpu {
+
+// One query per lane, or one query in all lanes.
+struct QueryTraits {
+  Floats slope;
+  Words position, stream;
+};
+
+class ScoreRule {
+ public:
+  explicit ScoreRule(const ra_block& block)
+      : plain(is_plain(block.scores)),
+        scale(float(block.scores.scale)),
+        product_scale(block.scores.softcap > 0
+                          ? float(clamp<double>(block.scores.scale / block.scores.softcap, -FLT_MAX, FLT_MAX))
+                          : scale),
+        capped_(block.scores.softcap > 0),
+        drops_(block.scores.dropout > 0),
+        softcap_(float(block.scores.softcap)),
+        keep_scale_(float(1 / (1 - block.scores.dropout))),
+        threshold_(dropout::threshold(block.scores.dropout)),
+        first_head_(uint32_t(block.first_head)),
+        seed_(drops_ ? *block.scores.seed : 0),
+        slopes_(block.scores.slopes),
+        query_positions_(block.scores.query_positions),
+        key_positions_(block.scores.key_positions) {}
+
+  const bool plain;  // the scaled product is the score, and no weight is dropped
+  const float scale, product_scale;
+
+  RA_INLINE bool drops() const { return drops_; }
+  RA_INLINE uint32_t key_position(int key) const { return slopes_ || drops_ ? key_positions_[key] : 0; }
+
+  RA_INLINE QueryTraits traits(Token query) const {
+    const uint32_t position = slopes_ || drops_ ? query_positions_[query.index] : 0;
+    const uint32_t of_head = drops_ ? dropout::head_stream(seed_, query.batch, first_head_ + query.head) : 0;
+    return {splat(slopes_ ? slopes_[query.head] : 0.f), splat(position),
+            splat(dropout::query_stream(of_head, position))};
+  }
+
+  struct Score {
+    Floats value, derivative;  // by scale * q.k
+  };
+
+  // `product` is product_scale * q.k.
+  RA_INLINE Score score(Floats product, const QueryTraits& query, Words key_position) const {
+    Score result{product, splat(1.f)};
+    if (capped_) {
+      const Floats bounded = tanh(product);
+      result = {softcap_ * bounded, 1.f - bounded * bounded};
+    }
+    if (slopes_)
+      result.value -= query.slope * magnitude(__builtin_convertvector(Ints(query.position - key_position), Floats));
+    return result;
+  }
+
+  // What dropout multiplies a weight by.
+  RA_INLINE Floats keep(const QueryTraits& query, Words key_position) const {
+    return dropout::draw(query.stream, key_position) >= threshold_ ? splat(keep_scale_) : Floats{};
+  }
+
+ private:
+  bool capped_, drops_;
+  float softcap_, keep_scale_;
+  uint32_t threshold_, first_head_;
+  int64_t seed_;
+  const float* slopes_;
+  const int32_t *query_positions_, *key_positions_;
+};
+
+// The intervals of one token per lane.
+struct LaneIntervals {
+  Ints lo, hi;
+
+  RA_INLINE void set(int lane, Range range) { lo[lane] = range.begin, hi[lane] = range.end; }
+
+  template <class Index>
+  RA_INLINE Floats select(Index index, Floats inside, Floats outside) const {
+    return Words(index - lo) < Words(most(lo, hi) - lo) ? inside : outside;
+  }
+};
+
+struct Shape {
+  int batch, queries, heads, head_dim;
+
+  explicit Shape(const ra_block& block)
+      : batch(int(block.batch)), queries(int(block.queries)), heads(int(block.heads)), head_dim(int(block.head_dim)) {}
+
+  // The order of lse and delta: [batch, heads, queries].
+  RA_INLINE int64_t rows() const { return int64_t(batch) * heads * queries; }
+  RA_INLINE int64_t row_of(Token query) const {
+    return (int64_t(query.batch) * heads + query.head) * queries + query.index;
+  }
+
+  // For passes over all rows: tasks of kRowsPerTask, in the order of the tensors' memory.
+  int64_t row_tasks() const { return ceil_div<int64_t>(rows(), kRowsPerTask); }
+
+  template <class Visit>
+  RA_INLINE void for_each_row(int64_t task, Visit visit) const {
+    const int64_t first = task * kRowsPerTask;
+    Token query{int(first / heads / queries), int(first / heads % queries), int(first % heads)};
+    for (int64_t left = least<int64_t>(kRowsPerTask, rows() - first); left > 0; --left) {
+      visit(query);
+      if (++query.head < heads) continue;
+      query.head = 0;
+      if (++query.index == queries) query.index = 0, ++query.batch;
+    }
+  }
+};
+
+struct Problem : Shape {
+  int keys, key_heads;
+  HeadGroups groups;
+  Tensor q, k, v;
+  ScoreRule rule;
+
+  explicit Problem(const ra_block& block)
+      : Shape(block),
+        keys(int(block.keys)),
+        key_heads(int(block.key_heads)),
+        groups(block),
+        q(block.q, head_dim),
+        k(block.k, head_dim),
+        v(block.v, head_dim),
+        rule(block) {}
+
+  RA_INLINE int64_t key_rows() const { return int64_t(batch) * key_heads; }
+  RA_INLINE int largest_group() const { return least(groups.group, heads); }
+
+  // The tokens per tile, in whole panels: what fits the cache, or fewer if threads would go short of tasks.
+  int tile_size(int64_t tokens, int cached_floats, int limit, int64_t threads) const {
+    const int64_t panels = ceil_div<int64_t>(tokens, kPanel);
+    const int64_t fitting = least(cached_floats / padded(head_dim), limit) / kPanel;
+    const int64_t wanted_tiles = threads > 1 ? ceil_div(threads * kTasksPerThread, key_rows()) : 1;
+    return int(ceil_div(panels, most(wanted_tiles, ceil_div(panels, fitting)))) * kPanel;
+  }
+};
+
+}  // namespace ra::cpu

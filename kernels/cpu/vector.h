@@ -1,0 +1,142 @@
+// Explicit vectors in the dialect that GCC, Clang and SYCL share, and the arithmetic of the softmax on them.
+#pragma once
+
+#include <utility>
+
+#include "../common/basics.h"
+#include "tile_sizes.h"
+
+#define RA_UNROLL _Pragma("GCC unroll 32")
+#define RA_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace ra::cpu {
+
+// A cast between two of the 32-bit types keeps the bits.
+using Floats = float __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+using HalfWords = uint16_t __attribute__((vector_size(kLanes * 2)));
+
+constexpr uint32_t kSignBit = 0x80000000u;
+constexpr int kMantissaBits = 23, kExponentBias = 127;
+
+template <class Scalar>
+RA_INLINE constexpr Scalar least(Scalar first, Scalar second) {
+  return second < first ? second : first;
+}
+
+// Also for vectors. A NaN in `second` is ignored.
+template <class Value>
+RA_INLINE constexpr Value most(Value first, Value second) {
+  return second > first ? second : first;
+}
+
+RA_INLINE Range intersect(Range first, Range second) {
+  return {most(first.begin, second.begin), least(first.end, second.end)};
+}
+
+RA_INLINE Floats splat(float value) { return value - Floats{}; }
+RA_INLINE Ints splat(int32_t value) { return value + Ints{}; }
+RA_INLINE Words splat(uint32_t value) { return value + Words{}; }
+
+RA_INLINE Floats magnitude(Floats values) { return Floats(Words(values) & ~kSignBit); }
+
+// Interleaves the lower (kHalf = 0) or upper halves of two vectors.
+template <int kHalf, int... kLane>
+RA_INLINE Floats zip(Floats even, Floats odd, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(even, odd, (kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(even, odd, Ints{(kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
+}
+
+template <int kHalf>
+RA_INLINE Floats zip(Floats even, Floats odd) {
+  return zip<kHalf>(even, odd, std::make_integer_sequence<int, kLanes>{});
+}
+
+RA_INLINE void transpose(Floats (&square)[kLanes]) {
+  RA_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) {
+    Floats zipped[kLanes];
+    RA_UNROLL
+    for (int row = 0; row < kLanes / 2; ++row) {
+      zipped[2 * row] = zip<0>(square[row], square[row + kLanes / 2]);
+      zipped[2 * row + 1] = zip<1>(square[row], square[row + kLanes / 2]);
+    }
+    RA_UNROLL
+    for (int row = 0; row < kLanes; ++row) square[row] = zipped[row];
+  }
+}
+
+// Lane i of the result is the sum of the lanes of rows[i]. Uses up `rows`.
+template <int kRows = kLanes>
+RA_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
+  if constexpr (kRows == 1) {
+    return rows[0];
+  } else {
+    RA_UNROLL
+    for (int row = 0; row < kRows / 2; ++row)
+      rows[row] = zip<0>(rows[row], rows[row + kRows / 2]) + zip<1>(rows[row], rows[row + kRows / 2]);
+    return sum_each<kRows / 2>(rows);
+  }
+}
+
+// These two leave their result in every lane.
+RA_INLINE Floats sum_of_lanes(Floats values) {
+  RA_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) values = zip<0>(values, values) + zip<1>(values, values);
+  return values;
+}
+
+RA_INLINE Floats most_of_lanes(Floats values) {
+  RA_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) values = most(zip<0>(values, values), zip<1>(values, values));
+  return values;
+}
+
+// e^x for x <= 0, within 3e-7. Keeps NaN. Gives 0 for weights that no sum would notice, since their products would be
+// subnormal numbers, which cost a hundred cycles each.
+RA_INLINE Floats exp(Floats x) {
+  constexpr float kNegligible = -64;
+  constexpr float kRounder = (3 << (kMantissaBits - 1)) + kExponentBias;  // leaves a biased integer in the low bits
+  constexpr float kPower2[] = {1, 0.69314700f, 0.24022242f, 0.055507338f, 0.0096715126f, 0.0013264727f};  // on +-0.5
+  const Floats rounded = x * kLog2E + kRounder;
+  const Floats whole = rounded - kRounder;
+  const Floats fraction = x * kLog2E - whole;
+  Floats power = fraction * kPower2[5] + kPower2[4];
+  RA_UNROLL
+  for (int term = 3; term >= 0; --term) power = power * fraction + kPower2[term];
+  return x < kNegligible ? Floats{} : power * Floats(Words(rounded) << kMantissaBits);
+}
+
+RA_INLINE Floats tanh(Floats x) {
+  constexpr float kSeriesBelow = 0.25f;  // where 1 - e^(-2x) would cancel
+  const Floats size = magnitude(x), square = x * x, decay = exp(-2.f * size);
+  const Floats series = (((square * (62.f / 2835) - 17.f / 315) * square + 2.f / 15) * square - 1.f / 3) * square + 1.f;
+  const Floats ratio = Floats(Words((1.f - decay) / (1.f + decay)) | (Words(x) & kSignBit));
+  return size < kSeriesBelow ? x * series : ratio;
+}
+
+// The softmax so far of one query per lane: `total` sums e^(score - maximum).
+struct RunningSoftmax {
+  Floats maximum, total;
+
+  // What to subtract from scores. While all are masked it is 0, since -inf - -inf is NaN.
+  RA_INLINE Floats shift() const { return maximum == -kInfinity ? Floats{} : maximum; }
+
+  // Returns the factor by which everything summed so far shrinks.
+  RA_INLINE Floats raise_to(Floats candidate) {
+    const Floats before = maximum;
+    maximum = most(maximum, candidate);
+    const Floats factor = exp(before - shift());
+    total *= factor;
+    return factor;
+  }
+
+  RA_INLINE Floats normaliser() const { return total == 0.f ? Floats{} : 1.f / total; }
+  RA_INLINE float lse(int lane) const { return maximum[lane] + __builtin_logf(total[lane]); }
+};
+
+}  // namespace ra::cpu
