@@ -1,0 +1,140 @@
+"""The "xmx" back end: SYCL `joint_matrix` kernels for Intel GPUs, which a Xeon with AMX can run too."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from . import abi, sycl_runtime
+from .contract import Scores
+from .library import Unavailable, built_file, library_path, open_library
+from .native import NativeBackend
+
+MAX_HEAD_DIM = 256
+_AMX_FLAGS = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}
+_REBUILD = (
+    "`source <oneAPI {}.{}>/setvars.sh && pip install --force-reinstall --no-deps --no-cache-dir "
+    "--no-binary ringattn_nn <the ringattn_nn source>`"
+)
+
+
+class XmxBackend(NativeBackend):
+    name = "xmx"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._cpu_queue: int | None = None
+        self._verdicts: dict[tuple[torch.device, torch.dtype], str | None] = {}
+        self._asking = threading.RLock()
+
+    def load(self) -> ctypes.CDLL:
+        path = library_path("xmx", self.name)
+        if not _has_gpu() and _AMX_FLAGS[torch.bfloat16] not in _cpu_flags():
+            raise Unavailable("torch sees no Intel GPU, and this CPU has no AMX")
+        # An XPU build of torch has loaded its own SYCL runtime, and a second one beside it would crash.
+        torch_runtime = getattr(torch.version, "xpu", None)
+        if torch_runtime and (mismatch := runtime_mismatch(_compiler_version(), str(torch_runtime))):
+            raise Unavailable(mismatch)
+        with nullcontext() if torch_runtime else sycl_runtime.cpu_runtime():
+            library = open_library(path)
+            library.ra_xmx_check_device.argtypes = [ctypes.c_void_p, ctypes.c_int64]
+            library.ra_xmx_wait.argtypes = [ctypes.c_void_p]
+            if not _has_gpu():
+                self._cpu_queue = _make_cpu_queue(library)
+        return library
+
+    def describe(self) -> str:
+        return torch.xpu.get_device_name() if _has_gpu() else 'AMX, for CPU tensors with backend="xmx"'
+
+    def why_unsuited(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+        if device.type not in ("xpu", "cpu"):
+            return f"it takes XPU tensors, or CPU tensors on a Xeon with AMX, not {device.type} tensors"
+        if dtype not in _AMX_FLAGS:
+            return f"matrix units take bfloat16 and float16, not {dtype}: cast q, k and v, or use autocast"
+        if head_dim > MAX_HEAD_DIM:
+            return f"it takes head sizes up to {MAX_HEAD_DIM}, not {head_dim}"
+        if device.type == "cpu" and not self._cpu_multiplies(dtype):
+            return f"this CPU has no AMX for {dtype}, which needs a Xeon with the flag {_AMX_FLAGS[dtype]}"
+        # Only the driver knows a GPU's matrix shapes, so this one question does load the library.
+        return self._device_verdict(device, dtype) if device.type == "xpu" and not self.why_unavailable() else None
+
+    def stream(self, device: torch.device) -> int | None:
+        if device.type == "xpu":
+            return int(torch.xpu.current_stream(device).sycl_queue)
+        library = self.library
+        with self._asking:
+            if self._cpu_queue is None:
+                self._cpu_queue = _make_cpu_queue(library)
+            return self._cpu_queue
+
+    def query_side(self, q: torch.Tensor, scores: Scores) -> abi.Block:
+        if reason := self._device_verdict(q.device, q.dtype):
+            raise ValueError(f'back end "{self.name}": {reason}')
+        return super().query_side(q, scores)
+
+    def launch(self, entry: str, args: ctypes.Structure) -> None:
+        """On a GPU this only submits. Nothing else orders the CPU's queue with torch, so there it also waits."""
+        try:
+            super().launch(entry, args)
+        finally:
+            if args.block.stream == self._cpu_queue and self.library.ra_xmx_wait(self._cpu_queue):
+                raise RuntimeError(f'back end "{self.name}": {self.library.ra_last_error().decode()}')
+
+    def _cpu_multiplies(self, dtype: torch.dtype) -> bool:
+        return _AMX_FLAGS[dtype] in _cpu_flags()
+
+    def _device_verdict(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        with self._asking:
+            if (device, dtype) not in self._verdicts:
+                refused = self.library.ra_xmx_check_device(self.stream(device), abi.DTYPES[dtype])
+                self._verdicts[device, dtype] = self.library.ra_last_error().decode() if refused else None
+            return self._verdicts[device, dtype]
+
+
+def runtime_mismatch(compiler: str, torch_runtime: str) -> str | None:
+    """Why a library from that compiler cannot use torch's SYCL runtime, if so. Both are written as 20250302.
+
+    A runtime serves libraries from its own release and from earlier ones of the same year.
+    """
+    built, loaded = _release(compiler), _release(torch_runtime)
+    if built[0] == loaded[0] and built <= loaded:
+        return None
+    return (
+        f"it was built with oneAPI {built[0]}.{built[1]}, but this torch runs on the SYCL runtime of oneAPI "
+        f"{loaded[0]}.{loaded[1]}. Rebuild it with that release's icpx: {_REBUILD.format(*loaded)}"
+    )
+
+
+def _release(version: str) -> tuple[int, int]:
+    return int(version[:4]), int(version[4:6])
+
+
+def _compiler_version() -> str:
+    if record := built_file("xmx.compiler"):
+        return record.read_text().strip()
+    raise Unavailable("the record of its compiler, lib/xmx.compiler, is missing: install the package again")
+
+
+def _has_gpu() -> bool:
+    return torch.xpu.is_available()
+
+
+@cache
+def _cpu_flags() -> frozenset[str]:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return frozenset()
+    return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
+
+
+def _make_cpu_queue(library: ctypes.CDLL) -> int | None:
+    queue = ctypes.c_void_p()
+    if library.ra_xmx_make_cpu_queue(ctypes.byref(queue)):
+        raise Unavailable(f"SYCL finds no CPU device ({library.ra_last_error().decode()}): {sycl_runtime.INSTALL_HINT}")
+    return queue.value
