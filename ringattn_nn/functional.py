@@ -1,0 +1,52 @@
+"""`attention`: the same kernels and options on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .arguments import check_flag, read_inputs, read_options
+from .backends import Backend
+from .parallel import jobs, operators
+from .parallel.autograd import Attention
+from .plan.masks import Window
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    attention_mask: Tensor | None = None,
+    document_ids: Tensor | None = None,
+    cu_seqlens: Tensor | Sequence[int] | None = None,
+    backend: str | Backend = "auto",
+    deterministic: bool = False,
+) -> Any:
+    """Attention over `[batch, tokens, heads, head_dim]` tensors. Returns the output, or `(output, lse)`.
+
+    The options are those of `HybridSPAttention` and `SPConfig.plan`. With unequal lengths the last query stands at the
+    last key, and `attention_mask` covers the keys alone. Dropout applies whenever it is above 0.
+    """
+    check_flag("deterministic", deterministic)
+    options = read_options(causal, window, scale, softcap, dropout)
+    inputs = read_inputs(q, k, v, alibi_slopes, sinks)
+    masks = jobs.Masks(attention_mask, document_ids, cu_seqlens)
+    if isinstance(backend, str) and (torch.compiler.is_compiling() or q.is_meta):
+        out, lse = operators.local_attention(inputs, options, masks, backend, deterministic)
+    else:
+        seed = jobs.draw_seed(q.device) if options.dropout else None
+        job = jobs.local_job(inputs, options, masks, backend, deterministic, seed)
+        out, lse = Attention.apply(job, inputs.q, inputs.k, inputs.v, inputs.sinks)
+    return (out, lse.float()) if return_lse else out

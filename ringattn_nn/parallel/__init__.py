@@ -1,0 +1,1 @@
+"""Attention across ranks: the ring, the Ulysses exchange around it, and their gradients."""

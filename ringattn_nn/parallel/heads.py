@@ -1,0 +1,45 @@
+"""Which Ulysses rank computes which heads, and in which stage."""
+
+from __future__ import annotations
+
+import functools
+from itertools import pairwise
+from typing import NamedTuple
+
+
+class Stage(NamedTuple):
+    """One exchange's heads, by rank. A range may be empty, and ranks may share a key head."""
+
+    query_heads: tuple[range, ...]
+    key_heads: tuple[range, ...]
+
+
+@functools.cache
+def split_heads(heads: int, key_heads: int, ranks: int, most_stages: int) -> tuple[Stage, ...]:
+    """Share the query heads as evenly as they go, each rank with only the key heads that its own use.
+
+    Stages cut between key heads, so none is sent to a rank twice.
+    """
+    group, largest_share = heads // key_heads, -(-heads // ranks)
+
+    def keys_of(queries: range) -> range:
+        return range(queries.start // group, -(-queries.stop // group)) if queries else range(0)
+
+    spread = [rank * heads // ranks for rank in range(ranks + 1)]
+    packed = [min(rank * largest_share, heads) for rank in range(ranks + 1)]
+    # Both keep the slowest rank equally busy, but they cut through different groups.
+    options = ([range(*ends) for ends in pairwise(cuts)] for cuts in (spread, packed))
+    shares = min(options, key=lambda option: sum(len(keys_of(share)) for share in option))
+    count = min(most_stages, *(len(keys_of(share)) for share in shares if share))
+
+    def part(share: range, stage: int) -> range:
+        keys = keys_of(share)
+        begin, end = (keys.start + len(keys) * cut // count for cut in (stage, stage + 1))
+        return range(max(share.start, begin * group), min(share.stop, end * group)) if share else range(0)
+
+    parts = (tuple(part(share, stage) for share in shares) for stage in range(count))
+    return tuple(Stage(queries, tuple(map(keys_of, queries))) for queries in parts)
+
+
+def shares_key_heads(stages: tuple[Stage, ...], key_heads: int) -> bool:
+    return sum(len(each) for stage in stages for each in stage.key_heads) > key_heads

@@ -1,0 +1,90 @@
+"""The ring: queries stay, and blocks of keys and values visit. One loop each way, for every layout and mask."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends.contract import Backend, BackwardPass, Scores, Softmax, accumulator_dtype, nothing_seen
+from ..comm import Pending, Transport
+from ..plan.schedule import Schedule
+from .tracing import traced
+
+
+class Ring(NamedTuple):
+    transport: Transport
+    schedule: Schedule
+    backend: Backend
+
+
+def ring_forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Softmax, Tensor | None]:
+    """Attend to every rank's keys. Also returns the last visitor, from which the backward pass starts."""
+    steps = len(ring.schedule)
+    final = max((step for step, block in enumerate(ring.schedule) if block is not None), default=None)
+    visitors: Iterable[Tensor | tuple[Tensor, Tensor]] = [(k, v)]
+    if steps > 1:
+        visitors = _travel(ring.transport, torch.stack([k, v]), range(steps), "forward", reuse_first=True)
+    result = None
+    for step, (block, visitor) in enumerate(zip(ring.schedule, visitors, strict=True)):
+        if block is not None:
+            with traced("compute", "forward", step):
+                result = ring.backend.forward(q, visitor[0], visitor[1], block, scores, result, step == final)
+    return result or nothing_seen(q, scores.sinks, q.dtype), visitor if isinstance(visitor, Tensor) else None
+
+
+def ring_backward(
+    ring: Ring, gradients: BackwardPass, k: Tensor, v: Tensor, last_visitor: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Add every block to `gradients`, and return `[dk, dv]` of this rank's own block in `dtype`.
+
+    It retraces the forward pass from its end. So each block's sums reach their owner while the owner computes its own
+    step, and no message is left to wait for at either end.
+    """
+    steps = range(len(ring.schedule) - 1, -1, -1)
+    visitors: Iterable[Tensor | tuple[Tensor, Tensor]] = [(k, v)]
+    mine = sent = arriving = k.new_empty((2, *k.shape), dtype=dtype if len(steps) == 1 else accumulator_dtype(k.dtype))
+    if len(steps) > 1:
+        assert last_visitor is not None
+        visitors = chain(_travel(ring.transport, last_visitor, steps[:-1], "backward", reuse_first=False), visitors)
+        sent, arriving = torch.empty_like(mine), torch.empty_like(mine)
+    pending = None
+    for step, visitor in zip(steps, visitors, strict=True):
+        block = ring.schedule[step]
+        if block is not None:
+            with traced("compute", "backward", step):
+                gradients.add_block(visitor[0], visitor[1], block, mine[0], mine[1])
+        if pending is not None:
+            _wait(pending, "gradients", step)
+            mine, arriving = (arriving, mine) if block is None else (mine.add_(arriving), arriving)
+        elif block is None:
+            mine.zero_()
+        if step > 0:
+            mine, sent = sent, mine
+            pending = _shift(ring.transport, sent, arriving, -1, "gradients", step)
+    return mine.to(dtype)
+
+
+def _travel(transport: Transport, held: Tensor, steps: range, phase: str, reuse_first: bool) -> Iterator[Tensor]:
+    """Yield the `[k, v]` of each step. The next one travels while the caller computes, in two buffers."""
+    spare = None
+    for step in steps[:-1]:
+        arriving = torch.empty_like(held) if spare is None else spare
+        pending = _shift(transport, held, arriving, steps.step, phase, step)
+        yield held
+        _wait(pending, phase, step)
+        held, spare = arriving, held if reuse_first or step != steps[0] else None
+    yield held
+
+
+def _shift(transport: Transport, send: Tensor, receive: Tensor, distance: int, phase: str, step: int) -> Pending:
+    with traced("exchange", phase, step):
+        return transport.shift(send, receive, distance, f"ring {phase}, step {step}")
+
+
+def _wait(pending: Pending, phase: str, step: int) -> None:
+    with traced("wait", phase, step):
+        pending.wait()

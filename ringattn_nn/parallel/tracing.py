@@ -1,0 +1,17 @@
+"""Named ranges in a torch.profiler timeline."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+
+from torch.autograd import profiler
+
+PREFIX = "ringattn_nn"
+
+
+def traced(activity: str, phase: str, step: int) -> AbstractContextManager[object]:
+    """`activity` is "compute", "exchange" (posting one) or "wait"."""
+    # A range costs about 10 microseconds even when nothing records it.
+    if not getattr(profiler, "_is_profiler_enabled", True):
+        return nullcontext()
+    return profiler.record_function(f"{PREFIX}.{activity} {phase} {step}")

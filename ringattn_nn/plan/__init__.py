@@ -1,0 +1,1 @@
+"""Layouts, masks and ring schedules: integer arithmetic that needs no other rank."""
