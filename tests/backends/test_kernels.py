@@ -1,0 +1,213 @@
+"""The kernel contract, on every back end that is present."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ringattn_nn as ra
+from ringattn_nn.arguments import read_inputs, read_options
+from ringattn_nn.backends.contract import Block, Intervals, accumulator_dtype
+from ringattn_nn.parallel.jobs import Masks, draw_seed, local_job
+from ringattn_nn.plan.layouts import LAYOUTS, deal
+from tests.support.backends import EVERY_BACKEND, target_of
+from tests.support.cases import Case, assert_exact, on_one_device, padding_mask
+from tests.support.strategies import HEAD_DIMS, cases, examples
+
+GENERAL = {"softcap": 20.0, "alibi": True, "dropout": 0.25, "sinks": True}
+variants = pytest.mark.parametrize("variant", [{}, GENERAL], ids=["plain", "general"])
+
+
+@pytest.fixture(params=EVERY_BACKEND, scope="module")
+def target(request):
+    return target_of(request.param)
+
+
+def cases_for(target):
+    head_dims = [size for size in (64, 128, *HEAD_DIMS) if target.takes(target.dtypes[0], size)]
+    return cases(target.dtypes, head_dims, longest=260 if target.device.type == "cpu" else 900)
+
+
+def check(target, inputs=None, **fields):
+    case = Case(**{"dtype": target.dtypes[0]} | fields)
+    results = on_one_device(case, *target, inputs)
+    assert_exact(case, results, inputs)
+    return results
+
+
+def block_by_block(case, backend, device, layout, blocks, head_cut):
+    """What a ring does around a Ulysses cut: the keys come in several blocks, and the heads in two parts."""
+    inputs = case.inputs(device)
+    q, k, v, dout, dlse = (inputs[name] for name in ("q", "k", "v", "dout", "dlse"))
+    masks = case.masks(device) if case.keys is None else {"attention_mask": padding_mask(case.key_padding, case.keys)}
+    torch.manual_seed(case.seed)
+    job = local_job(
+        read_inputs(q, k, v, inputs["alibi_slopes"], inputs["sinks"]),
+        read_options(**case.options()),
+        Masks(*map(masks.get, Masks._fields)),
+        backend,
+        False,
+        draw_seed(device) if case.dropout else None,
+    )
+    whole, steps = job.ring.schedule[0], []
+    for held in deal(layout, blocks, -(-case.key_count // blocks)).to(device):
+        if len(held := held[held < case.key_count]):
+            table = torch.searchsorted(held, whole.keys_of_query.bounds(device).contiguous(), out_int32=True)
+            steps.append((held, Block(Intervals(case.queries, len(held), table), whole.query_positions, held)))
+
+    wide, group = accumulator_dtype(case.dtype), job.scores.group
+    parts, dkv = [], torch.zeros((2, *k.shape), dtype=wide, device=device)
+    for heads in (slice(0, head_cut), slice(head_cut, case.heads)):
+        if heads.start == heads.stop:
+            continue
+        key_heads = slice(heads.start // group, -(-heads.stop // group))
+        slopes, sinks = (None if each is None else each[heads] for each in (job.scores.slopes, job.scores.sinks))
+        scores, result = job.scores._replace(first_head=heads.start, slopes=slopes, sinks=sinks), None
+        for held, block in steps:
+            keys = k[:, held, key_heads], v[:, held, key_heads]
+            result = backend.forward(q[:, :, heads], *keys, block, scores, result, held is steps[-1][0])
+        part_dlse = None if dlse is None else dlse[:, heads].to(wide)
+        gradients = backend.backward(q[:, :, heads], result, dout[:, :, heads], part_dlse, scores, case.seed % 2 == 1)
+        for held, block in steps:
+            keys = k[:, held, key_heads], v[:, held, key_heads]
+            written = torch.full((2, *keys[0].shape), torch.nan, dtype=wide, device=device)
+            gradients.add_block(*keys, block, *written)
+            dkv[:, :, held, key_heads] += written
+        dsinks = None if sinks is None else -((sinks[:, None] - result.lse).exp() * gradients.delta).sum((0, 2))
+        parts.append((*result, gradients.finish(), dsinks))
+    out, lse, dq, dsinks = zip(*parts, strict=True)
+    results = {"out": torch.cat(out, 2), "lse": torch.cat(lse, 1), "dq": torch.cat(dq, 2)}
+    results |= {"dk": dkv[0].to(case.dtype), "dv": dkv[1].to(case.dtype)}
+    return results | ({"dsinks": torch.cat(dsinks)} if case.sinks else {})
+
+
+@examples(40)
+@given(data=st.data())
+def test_any_call_matches_the_oracle(target, data):
+    case = data.draw(cases_for(target))
+    assert_exact(case, on_one_device(case, *target, deterministic=data.draw(st.booleans())))
+
+
+@examples(25)
+@given(data=st.data())
+def test_blocks_of_keys_add_up_to_the_whole(target, data):
+    case = data.draw(cases_for(target))
+    split = data.draw(st.tuples(st.sampled_from(LAYOUTS), st.integers(2, 4), st.integers(0, case.heads)))
+    assert_exact(case, block_by_block(case, *target, *split))
+
+
+@pytest.mark.parametrize("first_is_high", [True, False])
+def test_K1_scores_far_apart(target, first_is_high):
+    case = Case(queries=8, causal=False, dtype=target.dtypes[0])
+    inputs = case.inputs(target.device)
+    inputs["q"][..., 0], inputs["k"][..., 0] = 40, 0
+    inputs["k"][:, slice(0, 4) if first_is_high else slice(4, 8), :, 0] = 40  # 40 * 40 / 8 = 200
+    check(target, inputs, queries=8, causal=False)
+
+
+@pytest.mark.parametrize("masks", [{"keys": 0}, {"keys": 5, "key_padding": ((5, 0),)}, {"padding": ((0, 4),)}])
+def test_K2_no_keys(target, masks):
+    results = check(target, queries=4, lse_gradient=True, **masks)
+    assert (results.pop("lse") == -torch.inf).all()
+    assert not any(tensor.any() for tensor in results.values())
+
+
+def test_K2_two_empty_blocks_in_a_row(target):
+    case = Case(queries=4, keys=16, key_padding=((9, 4),), causal=False, dtype=target.dtypes[0])
+    assert_exact(case, block_by_block(case, *target, "contiguous", 4, 0))
+
+
+@pytest.mark.parametrize("empty", [{"queries": 0}, {"queries": 0, "keys": 5}, {"batch": 0}])
+def test_K3_empty_inputs(target, empty):
+    assert check(target, **empty, sinks=True)["out"].numel() == 0
+
+
+def test_K4_slices_of_one_buffer_and_a_gradient_of_stride_0(target):
+    inputs = Case(queries=37, batch=2, dtype=target.dtypes[0]).inputs(target.device)
+    packed = torch.stack([inputs[name].transpose(1, 2) for name in "qkv"], 3)
+    inputs |= {name: packed[:, :, :, index].transpose(1, 2) for index, name in enumerate("qkv")}
+    check(target, inputs | {"dout": packed.new_ones(()).expand(inputs["q"].shape)}, queries=37, batch=2)
+
+
+def test_keys_shared_by_all_rows_through_stride_0(target):
+    inputs = Case(queries=37, batch=2, dtype=target.dtypes[0]).inputs(target.device)
+    check(target, inputs | {name: inputs[name][:1].expand(2, -1, -1, -1) for name in "kv"}, queries=37, batch=2)
+
+
+def test_K5_empty_documents_and_nine_heads(target):
+    check(target, queries=6, documents=((0, 1, 0, 5),), as_cu_seqlens=True, heads=9, key_heads=3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("keys", [1024, 2048, 4096])
+def test_K6_few_queries_and_many_keys(target, keys, dtype):
+    if not target.takes(dtype):
+        pytest.skip(f'"{target.backend.name}" does not take {dtype} here')
+    check(target, queries=128, keys=keys, head_dim=128, heads=2, key_heads=1, dtype=dtype)
+
+
+@variants
+@pytest.mark.parametrize("queries", [1, 3])
+def test_decoding_shapes(target, queries, variant):
+    padding = ((0, 0), (1700, 3))
+    check(target, queries=queries, keys=2100, batch=2, key_padding=padding, heads=8, key_heads=2, **variant)
+
+
+@variants
+def test_nan_stays_in_its_batch_row(target, variant):
+    case = Case(queries=70, batch=3, key_heads=2, dtype=target.dtypes[0], **variant | {"sinks": False})
+    inputs = case.inputs(target.device)
+    clean = on_one_device(case, *target, inputs, deterministic=True)
+    for name, poison in (("q", torch.nan), ("k", torch.inf), ("v", torch.nan), ("dout", -torch.inf)):
+        inputs[name][1] = poison
+    for name, found in on_one_device(case, *target, inputs, deterministic=True).items():
+        assert torch.equal(found[::2], clean[name][::2]), name
+
+
+def test_nan_in_a_real_token_shows_in_the_output(target):
+    case = Case(queries=70, dtype=target.dtypes[0])
+    for name in "qkv":
+        inputs = case.inputs(target.device)
+        inputs[name][0, 40] = torch.nan
+        assert on_one_device(case, *target, inputs)["out"][0, 40].isnan().all(), name
+
+
+@variants
+@pytest.mark.parametrize("causal", [True, False])
+def test_huge_padding_reaches_no_real_token(target, causal, variant):
+    padding = ((37, 0), (0, 90), (3, 5))
+    case = Case(150, batch=3, key_heads=2, padding=padding, causal=causal, dtype=target.dtypes[0], **variant)
+    inputs = case.inputs(target.device)
+    padded = ~padding_mask(padding, case.queries, target.device)
+    for name in ("q", "k", "v", "dout"):
+        inputs[name][padded] = inputs[name][padded].sign() * torch.finfo(case.dtype).max
+    assert_exact(case, on_one_device(case, *target, inputs))
+
+
+@variants
+def test_deterministic_gradients_repeat_bit_for_bit(target, variant):
+    length = 300 if target.device.type == "cpu" else 3000
+    case = Case(length, heads=4, key_heads=1, dtype=target.dtypes[0], **variant)
+    first, *others = (on_one_device(case, *target, deterministic=True) for _ in range(3))
+    assert all(torch.equal(first[name], other[name]) for other in others for name in first)
+
+
+def test_two_threads_at_once(target):
+    jobs = [replace(Case(150, dtype=target.dtypes[0]), seed=seed) for seed in range(6)]
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda case: on_one_device(case, *target), jobs))
+    for case, found in zip(jobs, results, strict=True):
+        assert_exact(case, found)
+
+
+def test_dropout_drops_its_share_and_differs_everywhere(target):
+    q = torch.zeros(2, 256, 2, 64, dtype=target.dtypes[0], device=target.device)
+    v = torch.eye(64).to(q)[None, :, None].expand(2, -1, 2, -1)
+    torch.manual_seed(0)
+    first, second = (ra.attention(q, v, v, dropout=0.25, backend=target.backend) == 0 for _ in range(2))
+    assert abs(first.float().mean() - 0.25) < 0.01
+    neighbours = [second, *(first.roll(1, dim) for dim in range(4))]
+    assert all(abs((first & other).float().mean() - 0.25**2) < 0.006 for other in neighbours)
