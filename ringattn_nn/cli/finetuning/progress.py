@@ -1,0 +1,65 @@
+"""The progress bar and the loss plot."""
+
+from __future__ import annotations
+
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+from transformers import TrainerCallback, TrainerState, TrainingArguments
+
+GIB = 2**30
+BAR = "{desc} {bar} {n_fmt}/{total_fmt} [{elapsed}<{remaining}]{postfix}"
+
+
+class Progress(TrainerCallback):
+    """For one rank only. Tokens are those of all ranks, without padding; memory is this rank's."""
+
+    def __init__(self, backend: str) -> None:
+        self.backend = backend
+        self.seconds = 0.0
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        self.tokens_before = state.num_input_tokens_seen
+        self.bar = tqdm(desc=self.backend, total=state.max_steps, initial=state.global_step, bar_format=BAR)
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        self.step_start = time.perf_counter()
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        if "loss" in kwargs["logs"]:
+            self.seconds += time.perf_counter() - self.step_start
+            rate = (state.num_input_tokens_seen - self.tokens_before) / self.seconds
+            self.speed = f"{rate:,.0f} tokens/s, peak memory {peak_memory(args.device) / GIB:.1f} GiB"
+            self.bar.set_postfix_str(f"loss {kwargs['logs']['loss']:.3f}, {self.speed}", refresh=False)
+            self.bar.update()
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        self.bar.close()
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.get_device_module(device).max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def write_losses(state: TrainerState, folder: Path) -> list[float]:
+    """Writes loss.csv and loss.png."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    losses = {entry["step"]: entry["loss"] for entry in state.log_history if "loss" in entry}
+    (folder / "loss.csv").write_text("step,loss\n" + "".join(f"{step},{loss}\n" for step, loss in losses.items()))
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(list(losses), list(losses.values()), marker=".")
+    axes.set(xlabel="step", ylabel="training loss")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.3)
+    figure.savefig(folder / "loss.png", dpi=120)
+    return list(losses.values())

@@ -1,0 +1,29 @@
+"""Sequence parallelism for HuggingFace causal language models. See docs/finetuning.md."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+try:
+    import transformers  # noqa: F401
+except ImportError as error:
+    raise ImportError("ringattn_nn.hf needs transformers: pip install 'ringattn_nn[hf]'") from error
+
+from ringattn_nn.hf.adapter import disable, enable
+from ringattn_nn.hf.batch import count_targets, shard_batch
+from ringattn_nn.hf.loss import backward
+from ringattn_nn.hf.verification import Verification, verify
+
+if TYPE_CHECKING:
+    from ringattn_nn.hf.trainer import SPTrainer
+
+__all__ = ["SPTrainer", "Verification", "backward", "count_targets", "disable", "enable", "shard_batch", "verify"]
+
+
+def __getattr__(name: str) -> Any:
+    # transformers.Trainer takes seconds to import, and a plain training loop has no use for it.
+    if name == "SPTrainer":
+        from ringattn_nn.hf.trainer import SPTrainer
+
+        return SPTrainer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,176 @@
+"""From the whole batch that a collator gives to this rank's part of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ringattn_nn.config import SPConfig
+from ringattn_nn.hf.mask import ShardedMask
+
+IGNORE_INDEX = -100
+# Enough to tell tokens apart. A checksum of whole embeddings would copy gigabytes to the host.
+COMPARED_FEATURES = 8
+LABEL_KEYS = ("labels", "shift_labels")
+# These describe the whole sequence. The plan takes their place.
+PLAN_KEYS = ("attention_mask", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+def shard_batch(
+    batch: Mapping[str, Any],
+    config: SPConfig,
+    *,
+    layout: str = "auto",
+    num_items_in_batch: Tensor | int | None = None,
+) -> dict[str, Any]:
+    """This rank's keyword arguments for an enabled model. Every rank of the group passes the same whole batch.
+
+    The model's loss is then this rank's summed loss over `num_items_in_batch`, by default `count_targets(batch)`.
+    """
+    whole = WholeBatch(batch)
+    documents = whole.documents()
+    plan = config.plan(whole.seq_len, layout=layout, attention_mask=whole.real, document_ids=documents)
+    per_token = {**whole.per_token(), "position_ids": whole.positions(documents)}
+    local = {name: value for name, value in whole.items.items() if name not in PLAN_KEYS}
+
+    targets = whole.targets()
+    if targets is not None:
+        per_token = {"labels": targets, **per_token, "shift_labels": targets}
+        count = local.get("num_items_in_batch") if num_items_in_batch is None else num_items_in_batch
+        local["num_items_in_batch"] = loss_divisor(count_targets(batch) if count is None else count)
+
+    for name, tensor in per_token.items():
+        plan.compare_also(**{name: tensor if tensor.ndim == 2 else tensor[..., :COMPARED_FEATURES]})
+        local[name] = plan.shard(tensor, fill=IGNORE_INDEX if name in LABEL_KEYS else 0).contiguous()
+    return {**local, "attention_mask": ShardedMask(plan, whole.batch_size), "sp_plan": plan}
+
+
+def count_targets(batch: Mapping[str, Any]) -> Tensor:
+    """How many tokens of a whole batch count towards the loss."""
+    targets = WholeBatch(batch).targets()
+    if targets is None:
+        raise ValueError(f"the batch has no labels to count; its keys are {sorted(batch)}")
+    return (targets != IGNORE_INDEX).sum()
+
+
+def loss_divisor(count: Tensor | int) -> Tensor | int:
+    """A batch with no target at all has a loss of 0, not NaN."""
+    if isinstance(count, Tensor):
+        return count.masked_fill(count == 0, 1)
+    if count < 0:
+        raise ValueError(f"num_items_in_batch must not be negative, got {count}")
+    return count or 1
+
+
+class WholeBatch:
+    """A collator's batch, checked, and what follows from it before any sharding."""
+
+    def __init__(self, batch: Mapping[str, Any]) -> None:
+        if not isinstance(batch, Mapping):
+            raise TypeError(f"batch must be a mapping such as {{'input_ids': ...}}, got {type(batch).__name__}")
+        self.items = {name: value for name, value in batch.items() if value is not None}
+        if "sp_plan" in self.items:
+            raise ValueError("batch already has an sp_plan; pass the whole batch, and shard it once")
+        if ("input_ids" in self.items) == ("inputs_embeds" in self.items):
+            raise ValueError(f"batch must have one of input_ids and inputs_embeds; its keys are {sorted(self.items)}")
+        keep = self.items.get("logits_to_keep", 0)
+        if isinstance(keep, Tensor) or keep != 0:
+            raise ValueError("logits_to_keep cannot be sharded; gather the logits with sp_plan.gather and slice those")
+
+        name, dims = ("input_ids", 2) if "input_ids" in self.items else ("inputs_embeds", 3)
+        tokens = self.items[name]
+        if not isinstance(tokens, Tensor) or tokens.ndim != dims or tokens.numel() == 0:
+            wanted = "[batch, tokens]" if name == "input_ids" else "[batch, tokens, hidden]"
+            raise ValueError(f"{name} must be a tensor of shape {wanted} and not empty, got {describe(tokens)}")
+        self.batch_size, self.seq_len = tokens.shape[:2]
+        self.device = tokens.device
+        mask = self.one_per_token("attention_mask")
+        self.real = None if mask is None else mask != 0
+
+    def one_per_token(self, name: str) -> Tensor | None:
+        value = self.items.get(name)
+        if value is None:
+            return None
+        shape = (self.batch_size, self.seq_len)
+        if isinstance(value, Tensor):
+            if name == "attention_mask" and value.ndim == 4:
+                raise ValueError(
+                    "a 4D attention_mask cannot be sharded; give padding as a [batch, tokens] mask, and packed "
+                    "documents as position_ids or cu_seq_lens_q"
+                )
+            if value.shape == shape or (name == "position_ids" and value.shape == (1, self.seq_len)):
+                return value.to(self.device).expand(shape)
+        raise ValueError(f"{name} must be a tensor of shape [batch, tokens] = {list(shape)}, got {describe(value)}")
+
+    def per_token(self) -> dict[str, Tensor]:
+        """The tensors to shard as they are."""
+        found = {}
+        for name, value in self.items.items():
+            if name in (*PLAN_KEYS, "position_ids") or not isinstance(value, Tensor) or value.ndim < 2:
+                continue
+            if value.shape[:2] != (self.batch_size, self.seq_len):
+                raise ValueError(
+                    f"{name} cannot be sharded: it has shape {list(value.shape)}, which does not start with "
+                    f"[batch, tokens] = {[self.batch_size, self.seq_len]}"
+                )
+            found[name] = value
+        return found
+
+    def targets(self) -> Tensor | None:
+        """The token that each position predicts. Padding neither predicts nor is predicted."""
+        labels, targets = map(self.one_per_token, LABEL_KEYS)
+        if targets is None:
+            if labels is None:
+                return None
+            targets = pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+        if self.real is None:
+            return targets
+        next_is_real = pad(self.real[:, 1:], (0, 1), value=True)
+        return targets.masked_fill(~(self.real & next_is_real), IGNORE_INDEX)
+
+    def documents(self) -> Tensor | None:
+        """An id per token that changes where a document starts; None if the batch says nothing of documents."""
+        if "cu_seq_lens_q" in self.items or "cu_seq_lens_k" in self.items:
+            return self.documents_from_offsets()
+        if "seq_idx" in self.items:
+            return self.one_per_token("seq_idx")
+        positions = self.one_per_token("position_ids")
+        if positions is None:
+            return None
+        if self.real is None:
+            starts = positions.diff() != 1  # transformers' own rule
+        else:  # positions at padding are arbitrary, so compare with the last real token
+            last_real = (self.token_index() * self.real).cummax(1).values[:, :-1]
+            starts = self.real[:, 1:] & (positions[:, 1:] <= positions.gather(1, last_real))
+        return pad(starts, (1, 0)).cumsum(1)
+
+    def documents_from_offsets(self) -> Tensor:
+        given = [torch.as_tensor(self.items[name]) for name in ("cu_seq_lens_q", "cu_seq_lens_k") if name in self.items]
+        offsets, total = given[0].tolist(), self.batch_size * self.seq_len
+        if given[-1].tolist() != offsets:
+            raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be equal, as queries and keys are the same tokens")
+        if given[0].ndim != 1 or offsets[:1] != [0] or offsets[-1] != total or offsets != sorted(offsets):
+            raise ValueError(f"cu_seq_lens_q must rise from 0 to batch * tokens = {total}, got {given[0]}")
+        flat_index = torch.arange(total, device=self.device)
+        return torch.bucketize(flat_index, given[0].to(flat_index), right=True).view(self.batch_size, self.seq_len)
+
+    def positions(self, documents: Tensor | None) -> Tensor:
+        """The batch's own position_ids, or else a count from the start of each document."""
+        positions = self.one_per_token("position_ids")
+        if positions is not None:
+            return positions
+        index = self.token_index()
+        if documents is None:
+            return index
+        return index - (index * pad(documents.diff() != 0, (1, 0))).cummax(1).values
+
+    def token_index(self) -> Tensor:
+        return torch.arange(self.seq_len, device=self.device).expand(self.batch_size, -1)
+
+
+def describe(value: Any) -> str:
+    return f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

@@ -1,0 +1,44 @@
+"""What a sharded call passes as `attention_mask`."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from ringattn_nn.plan.sequence import SequencePlan
+
+NOT_A_TENSOR = (
+    "this batch is sharded, and the model tried to read its attention_mask as a tensor. Call "
+    "ringattn_nn.hf.enable(model, config) first. If you did, the model uses the mask outside attention, "
+    "which cannot be sharded"
+)
+
+
+class ShardedMask:
+    """Carries the plan, which holds padding and documents, through a model's mask code to its attention layers.
+
+    A model that was never enabled would ignore `sp_plan` and attend within its shard. Reading this stops it instead.
+    It is a plain class because FSDP2's mixed precision copies dataclasses.
+    """
+
+    ndim = 2
+
+    def __init__(self, plan: SequencePlan, batch_size: int, window: int | None = None) -> None:
+        self.plan = plan
+        self.shape = (batch_size, plan.local_len)
+        self.window = window  # as transformers counts it: with the query itself
+
+    def to(self, *args: Any, **kwargs: Any) -> ShardedMask:
+        return self
+
+    def __repr__(self) -> str:
+        return f"ShardedMask(shape={self.shape}, window={self.window})"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(NOT_A_TENSOR)
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise ValueError(NOT_A_TENSOR)
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(NOT_A_TENSOR)

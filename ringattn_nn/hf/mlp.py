@@ -1,0 +1,43 @@
+"""An MLP computed in slices of the sequence, so that its wide activations exist for one slice at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+def find_mlps(decoder: nn.Module) -> list[nn.Module]:
+    mlps = [module for name, module in decoder.named_modules() if name.rpartition(".")[2] in ("mlp", "feed_forward")]
+    if not mlps:
+        raise ValueError(f"mlp_slice needs layers named mlp or feed_forward, and {type(decoder).__name__} has none")
+    return mlps
+
+
+class SlicedForward:
+    """Stands in for an MLP's `forward`. Each slice is computed again in the backward pass."""
+
+    def __init__(self, mlp: nn.Module, tokens: int) -> None:
+        self.mlp = mlp
+        self.tokens = tokens
+        self.replaced = vars(mlp).get("forward")
+        self.whole = mlp.forward
+        mlp.forward = self
+
+    def remove(self) -> None:
+        del self.mlp.forward
+        if self.replaced is not None:
+            self.mlp.forward = self.replaced
+
+    def __call__(self, hidden: Tensor) -> Any:
+        slices = hidden.reshape(1, -1, hidden.shape[-1]).split(self.tokens, dim=1)
+        if len(slices) == 1:
+            return self.whole(hidden)
+        results = [checkpoint(self.whole, piece, use_reentrant=False) for piece in slices]
+        if isinstance(results[0], Tensor):
+            return torch.cat(results, dim=1).view_as(hidden)
+        # A mixture of experts also returns its router's scores, a row per token.
+        output, *scores = (torch.cat(pieces, dim=-2) for pieces in zip(*results, strict=True))
+        return output.view_as(hidden), *scores
