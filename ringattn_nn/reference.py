@@ -56,12 +56,12 @@ def dense_attention(
     batch, queries, heads, head_dim = q.shape
     keys = k.shape[1]
     k, v = (each.repeat_interleave(heads // k.shape[2], dim=2) for each in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (head_dim**-0.5 if scale is None else scale)
+    scores = _product("bqhd,bkhd->bhqk", q, k) * (head_dim**-0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if alibi_slopes is not None:
         distance = (torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]).abs().to(q.device)
-        scores = scores - (alibi_slopes[:, None, None] * distance).to(q.dtype)
+        scores = scores - (alibi_slopes.to(_at_least_fp32(q))[:, None, None] * distance).to(q.dtype)
     visible = visible.to(q.device)[:, None]
     # One more column takes the sink's weight. A row with nothing at all puts its weight there too, to avoid 0 / 0.
     blind = ~visible.any(-1, keepdim=True) & (sinks is None)
@@ -72,4 +72,14 @@ def dense_attention(
     weights = logits.softmax(-1)[..., :keys]
     if weight_factors is not None:
         weights = weights * weight_factors.to(weights)
-    return torch.einsum("bhqk,bkhd->bqhd", weights, v), logits.logsumexp(-1).masked_fill(blind[..., 0], -torch.inf)
+    return _product("bhqk,bkhd->bqhd", weights, v), logits.logsumexp(-1).masked_fill(blind[..., 0], -torch.inf)
+
+
+def _product(equation: str, left: Tensor, right: Tensor) -> Tensor:
+    """What a half-precision matrix product gives (fp32 sums, rounded once), without its slowness on most CPUs."""
+    wide = _at_least_fp32(left)
+    return torch.einsum(equation, left.to(wide), right.to(wide)).to(left.dtype)
+
+
+def _at_least_fp32(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

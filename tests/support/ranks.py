@@ -10,6 +10,7 @@ from multiprocessing.connection import wait
 from pickle import dumps, loads
 
 import torch
+import torch.distributed as dist
 
 import ringattn_nn as ra
 from ringattn_nn.comm.launchers import LOOPBACK
@@ -27,6 +28,22 @@ def config_of(ring=1, ulysses=1, **options):
         plain = config_of(ring, ulysses)
         return ra.SPConfig(plain.ring_group, plain.ulysses_group, **options)
     return ra.SPConfig.from_degrees(ring, ulysses, timeout=SECONDS_PER_CALL)
+
+
+def group_of(ring, ulysses, **options):
+    """A config over the first ranks of the world, which its size need not divide. None on the other ranks."""
+    size = ring * ulysses
+    if dist.get_world_size() % size == 0:
+        config = config_of(ring, ulysses, **options)
+    else:
+        group = _first_ranks(size)
+        config = dist.get_rank() < size and ra.SPConfig(*((group, None) if ring > 1 else (None, group)), **options)
+    return config if dist.get_rank() < size else None
+
+
+@functools.cache
+def _first_ranks(count):
+    return dist.new_group(list(range(count)))
 
 
 def free_port():
