@@ -67,12 +67,17 @@ class Backward {
 
     for (int panel = 0; panel < panels; ++panel) start_panel(space, first_key, keys, panel);
     for (int block = end_block - 1; block >= visible.begin / kQueryBlock; --block) {
-      const Range queries = intersect(visible, {block * kQueryBlock, (block + 1) * kQueryBlock});
+      const Range queries = queries_of(block, visible);
       for (int head = heads.begin; head < heads.end; ++head) {
         const Token first_query{first_key.batch, queries.begin, head};
-        const Range seen_keys = add_key_gradients(space, first_query, queries, panels);
+        const bool last_head = head + 1 == heads.end;
+        const Range next_queries = queries_of(block - last_head, visible);
+        const Token next{first_key.batch, next_queries.begin, last_head ? heads.begin : head + 1};
+        Lookahead ahead(call_.dq.memory(first_query, queries.size()), call_.q.memory(next, next_queries.size()),
+                        call_.dout.memory(next, next_queries.size()));
+        const Range seen_keys = add_key_gradients(space, first_query, queries, panels, ahead);
         if (task_before >= 0) wait_until_above(steps_done_[task_before], step);
-        add_query_gradient(space, first_query, queries.size(), intersect(seen_keys, {0, keys}));
+        add_query_gradient(space, first_query, queries.size(), intersect(seen_keys, {0, keys}), ahead);
         publish(steps_done_[task], ++step);
       }
     }
@@ -83,6 +88,10 @@ class Backward {
  private:
   static_assert(kQueryBlock >= kPanel, "the block of queries doubles as room for transposing a panel");
   using ScoreGradients = Matrix<kMaxKeyTile + kLineFloats>;
+
+  RA_INLINE static Range queries_of(int block, Range visible) {
+    return intersect(visible, {block * kQueryBlock, (block + 1) * kQueryBlock});
+  }
 
   RA_INLINE Panel panel_of(Panel all, int panel) const { return all.from(panel * padded(call_.head_dim)); }
 
@@ -108,7 +117,8 @@ class Backward {
   }
 
   // Adds to dk and dv, and leaves the gradient of the scores for the keys of the tile that it returns.
-  RA_INLINE Range add_key_gradients(Workspace& space, Token first_query, Range block, int panels) const {
+  RA_INLINE Range add_key_gradients(Workspace& space, Token first_query, Range block, int panels,
+                                    Lookahead& ahead) const {
     call_.q.read(first_query, block.size(), space.queries.view());
     call_.dout.read(first_query, block.size(), space.dout.view());
     Range seen_keys{panels * kPanel, 0};
@@ -128,16 +138,16 @@ class Backward {
       const Panel weights = space.weights.view();
       const ScoreGradients dscores = of_block.from(skipped);
       const Token query{first_query.batch, queries.begin, first_query.head};
-      multiply(weights, q, panel_of(space.keys.view(), panel), count, head_dim, call_.rule.product_scale);
-      multiply(dscores, dout, panel_of(space.values.view(), panel), count, head_dim, 1.f);
+      multiply(weights, q, panel_of(space.keys.view(), panel), count, head_dim, call_.rule.product_scale, ahead);
+      multiply(dscores, dout, panel_of(space.values.view(), panel), count, head_dim, 1.f, ahead);
       if (call_.rule.plain)
         differentiate<true>(weights, dscores, space.lanes[panel], query, count);
       else
         differentiate<false>(weights, dscores, space.lanes[panel], query, count);
       if (space.spans[panel].needs_mask(queries.begin, queries.end))
         mask(weights, dscores, space.lanes[panel], queries);
-      multiply_add(panel_of(space.dv.view(), panel), dout.transposed(), weights, head_dim, count);
-      multiply_add(panel_of(space.dk.view(), panel), q.transposed(), dscores, head_dim, count);
+      multiply_add(panel_of(space.dv.view(), panel), dout.transposed(), weights, head_dim, count, ahead);
+      multiply_add(panel_of(space.dk.view(), panel), q.transposed(), dscores, head_dim, count, ahead);
     }
     return seen_keys;
   }
@@ -179,14 +189,15 @@ class Backward {
     }
   }
 
-  RA_INLINE void add_query_gradient(Workspace& space, Token first_query, int queries, Range keys) const {
+  RA_INLINE void add_query_gradient(Workspace& space, Token first_query, int queries, Range keys,
+                                    Lookahead& ahead) const {
     Floats* const dq = reinterpret_cast<Floats*>(call_.dq.of(first_query));
     const int row_vectors = padded(call_.head_dim) / kLanes;
     const int share = ceil_div(keys.size(), most(1, ceil_div(keys.size(), kKeysPerQueryGradient)));
     for (int key = keys.begin; key < keys.end; key += share)
       for (int column = 0; column < call_.head_dim; column += kPanel)
         product(space.dscores.view().from(0, key), space.key_rows.view().from(key, column), queries,
-                least(share, keys.end - key), [=](int row, int part, Floats sum) RA_INLINE_LAMBDA {
+                least(share, keys.end - key), ahead, [=](int row, int part, Floats sum) RA_INLINE_LAMBDA {
                   dq[row * row_vectors + column / kLanes + part] += sum;
                 });
   }

@@ -30,12 +30,15 @@ class FewQueries {
     start(space, tile);
     for (int first_key = tile.keys.begin; first_key < tile.keys.end; first_key += kFewRowsKeyBlock) {
       const Range keys{first_key, least(first_key + kFewRowsKeyBlock, tile.keys.end)};
-      call_.k.read({tile.batch, first_key, tile.key_head}, keys.size(), block);
+      const Token first{tile.batch, first_key, tile.key_head}, next{tile.batch, keys.end, tile.key_head};
+      Lookahead ahead(call_.v.memory(first, keys.size()),
+                      call_.k.memory(next, least(kFewRowsKeyBlock, tile.keys.end - keys.end)));
+      pack(call_.k, first, keys.size(), block, ahead);
       clear_rows(block, {keys.size(), kFewRowsKeyBlock}, call_.head_dim);
       weigh(space, tile.rows, keys);
-      call_.v.read({tile.batch, first_key, tile.key_head}, keys.size(), block);
+      pack(call_.v, first, keys.size(), block, ahead);
       for (int column = 0; column < call_.head_dim; column += kPanel)
-        product(space.weights.view(), block.from(0, column), tile.rows, keys.size(),
+        product(space.weights.view(), block.from(0, column), tile.rows, keys.size(), ahead,
                 [&](int row, int part, Floats sum) RA_INLINE_LAMBDA {
                   Floats& so_far = sums.from(row, column).vector(0, part);
                   so_far = so_far * space.rows[row].shrink + sum;
@@ -61,6 +64,14 @@ class FewQueries {
                          {splat(sees.begin), splat(sees.end)},
                          call_.rule.traits(query),
                          Floats{}};
+    }
+  }
+
+  // The products are too short to hide the memory's latency, so the packing fetches ahead too.
+  RA_INLINE static void pack(const Tensor& tensor, Token token, int count, Rows block, Lookahead& ahead) {
+    for (int row = 0; row < count; ++row, ++token.index) {
+      ahead.fetch_a_row();
+      tensor.read(token, block.row(row));
     }
   }
 

@@ -32,9 +32,12 @@ class Forward {
       const Range block{first_key, least(first_key + kKeyBlock, tile.keys.end)};
       call_.k.read({tile.batch, first_key, tile.key_head}, block.size(), space.keys.view());
       call_.v.read({tile.batch, first_key, tile.key_head}, block.size(), space.values.view());
+      const Token next{tile.batch, block.end, tile.key_head};
+      const int next_keys = least(kKeyBlock, tile.keys.end - block.end);
+      Lookahead ahead(call_.k.memory(next, next_keys), call_.v.memory(next, next_keys));
       for (int panel = 0; panel < panels; ++panel) {
         const Range keys = intersect(block, space.spans[panel].visible);
-        if (!keys.empty()) attend(space, panel, keys, keys.begin - first_key);
+        if (!keys.empty()) attend(space, panel, keys, keys.begin - first_key, ahead);
       }
     }
     for (int panel = 0; panel < panels; ++panel) finish_panel(space, tile, panel);
@@ -76,10 +79,10 @@ class Forward {
   }
 
   // `keys` start at row `packed_row` of the packed block.
-  RA_INLINE void attend(Workspace& space, int panel, Range keys, int packed_row) const {
+  RA_INLINE void attend(Workspace& space, int panel, Range keys, int packed_row, Lookahead& ahead) const {
     const Panel scores = space.scores.view(), sums = panel_of(space.sums.view(), panel);
     multiply(scores, space.keys.view().from(packed_row), panel_of(space.queries.view(), panel), keys.size(),
-             call_.head_dim, call_.rule.product_scale);
+             call_.head_dim, call_.rule.product_scale, ahead);
     Floats shrink[kPanelVectors];
     for (int part = 0; part < kPanelVectors; ++part) {
       QueryLanes& lanes = space.lanes[panel][part];
@@ -89,7 +92,7 @@ class Forward {
       shrink[part] = to_weights(column, lanes.softmax, keys.size());
       if (call_.rule.drops()) drop(column, lanes.traits, keys);
     }
-    product(space.values.view().from(packed_row).transposed(), scores, call_.head_dim, keys.size(),
+    product(space.values.view().from(packed_row).transposed(), scores, call_.head_dim, keys.size(), ahead,
             [&](int row, int part, Floats sum)
                 RA_INLINE_LAMBDA { sums.vector(row, part) = sums.vector(row, part) * shrink[part] + sum; });
   }

@@ -1,6 +1,7 @@
 // Packed fp32 matrices, and the one product that all passes use.
 #pragma once
 
+#include "lookahead.h"
 #include "vector.h"
 
 namespace ra::cpu {
@@ -60,7 +61,8 @@ RA_INLINE void clear_panel(Matrix<kStride> panel, Range rows) {
 }
 
 template <int kRows, class Left, class Right, class Emit>
-RA_INLINE void product_rows(Left left, Right right, int first_row, int inner, Emit emit) {
+RA_INLINE void product_rows(Left left, Right right, int first_row, int inner, Lookahead& ahead, Emit emit) {
+  ahead.fetch_a_row();
   Floats sums[kRows][kPanelVectors];
   RA_UNROLL
   for (int sum = 0; sum < kRows * kPanelVectors; ++sum) sums[sum / kPanelVectors][sum % kPanelVectors] = Floats{};
@@ -87,28 +89,28 @@ RA_INLINE void product_rows(Left left, Right right, int first_row, int inner, Em
 
 // left [rows, inner] times right [inner, kPanel]. Each vector of the result goes to emit(row, part, vector).
 template <class Left, class Right, class Emit>
-RA_INLINE void product(Left left, Right right, int rows, int inner, Emit emit) {
+RA_INLINE void product(Left left, Right right, int rows, int inner, Lookahead& ahead, Emit emit) {
   // A third of the registers cannot hide the latency of the sums, so four thirds are done as two and two.
   constexpr int kThird = kProductRows / 3;
   int row = 0;
   for (; rows - row >= kProductRows && rows - row != 4 * kThird; row += kProductRows)
-    product_rows<kProductRows>(left, right, row, inner, emit);
-  for (; rows - row >= 2 * kThird; row += 2 * kThird) product_rows<2 * kThird>(left, right, row, inner, emit);
-  for (; rows - row >= kThird; row += kThird) product_rows<kThird>(left, right, row, inner, emit);
-  for (; row < rows; ++row) product_rows<1>(left, right, row, inner, emit);
+    product_rows<kProductRows>(left, right, row, inner, ahead, emit);
+  for (; rows - row >= 2 * kThird; row += 2 * kThird) product_rows<2 * kThird>(left, right, row, inner, ahead, emit);
+  for (; rows - row >= kThird; row += kThird) product_rows<kThird>(left, right, row, inner, ahead, emit);
+  for (; row < rows; ++row) product_rows<1>(left, right, row, inner, ahead, emit);
 }
 
 // result = scale * left * right
 template <class Left, class Right, class Result>
-RA_INLINE void multiply(Result result, Left left, Right right, int rows, int inner, float scale) {
-  product(left, right, rows, inner,
+RA_INLINE void multiply(Result result, Left left, Right right, int rows, int inner, float scale, Lookahead& ahead) {
+  product(left, right, rows, inner, ahead,
           [=](int row, int part, Floats sum) RA_INLINE_LAMBDA { result.vector(row, part) = sum * scale; });
 }
 
 // result += left * right
 template <class Left, class Right, class Result>
-RA_INLINE void multiply_add(Result result, Left left, Right right, int rows, int inner) {
-  product(left, right, rows, inner,
+RA_INLINE void multiply_add(Result result, Left left, Right right, int rows, int inner, Lookahead& ahead) {
+  product(left, right, rows, inner, ahead,
           [=](int row, int part, Floats sum) RA_INLINE_LAMBDA { result.vector(row, part) += sum; });
 }
 

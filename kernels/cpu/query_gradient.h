@@ -14,6 +14,11 @@ struct QueryGradient : Shape {
 
   int64_t bytes() const { return rows() * padded(head_dim) * int64_t(sizeof(float)); }
   RA_INLINE float* of(Token query) const { return sums + row_of(query) * padded(head_dim); }
+
+  RA_INLINE MemoryRows memory(Token first, int count) const {
+    const int row_bytes = padded(head_dim) * sizeof(float);
+    return {reinterpret_cast<uint64_t>(of(first)), row_bytes, row_bytes, count};
+  }
 };
 
 class BackwardStart {

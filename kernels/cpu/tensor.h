@@ -83,6 +83,12 @@ class Tensor {
     for (int row = 0; row < count; ++row) read({first.batch, first.index + row, first.head}, rows.row(row));
   }
 
+  RA_INLINE MemoryRows memory(Token first, int count) const {
+    const int size = source_.dtype == RA_FLOAT32 ? sizeof(float) : sizeof(uint16_t);
+    return {reinterpret_cast<uint64_t>(source_.data) + offset(first) * size, source_.token_stride * size,
+            head_dim_ * size, count};
+  }
+
   RA_INLINE void write(Token token, const float* row, float factor) const {
     const Floats* packed = reinterpret_cast<const Floats*>(row);
     const int whole = head_dim_ / kLanes, rest = head_dim_ % kLanes;
@@ -106,10 +112,13 @@ class Tensor {
   typedef Floats LooseFloats __attribute__((aligned(sizeof(float))));
   typedef HalfWords LooseHalves __attribute__((aligned(sizeof(uint16_t))));
 
+  RA_INLINE int64_t offset(Token token) const {
+    return token.batch * source_.batch_stride + token.index * source_.token_stride + token.head * source_.head_stride;
+  }
+
   template <class Element>
   RA_INLINE Element* address(Token token) const {
-    return static_cast<Element*>(source_.data) + token.batch * source_.batch_stride +
-           token.index * source_.token_stride + token.head * source_.head_stride;
+    return static_cast<Element*>(source_.data) + offset(token);
   }
 
   RA_INLINE Floats widen(HalfWords halves) const {

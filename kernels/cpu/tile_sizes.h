@@ -18,15 +18,18 @@ constexpr int kProductRows = kLanes == 16 ? 12 : 6;
 // which spreads a column over all sets of the cache.
 constexpr int kRowStride = kMaxHeadDim + kLineFloats;
 
-// Forward. A tile's queries and outputs (2 x 256 KiB) stay in L2; a panel's scores for a block of keys stay in L1.
-constexpr int kQueryTileFloats = 64 * 1024;
+// Processors with AVX-512 have 1 MiB of L2 cache or more, and the others often half of that.
+constexpr int kL2Floats = (kLanes == 16 ? 256 : 128) * 1024;
+
+// Forward. A tile's queries and outputs fill half of L2; a panel's scores for a block of keys stay in L1.
+constexpr int kQueryTileFloats = kL2Floats / 4;
 constexpr int kMaxQueryTile = 768;
 constexpr int kKeyBlock = 96;
 
-// Backward. A tile's keys (twice), values and both gradients (5 x 96 KiB) stay in L2.
-constexpr int kKeyTileFloats = 24 * 1024;
+// Backward. A tile's keys (twice), values and both gradients fill five eighths of L2.
+constexpr int kKeyTileFloats = kL2Floats / 8;
 constexpr int kMaxKeyTile = 384;
-constexpr int kQueryBlock = 96;
+constexpr int kQueryBlock = 48;
 constexpr int kKeysPerQueryGradient = 128;  // one panel of their columns fills at most half of L1
 
 // Up to this many rows (queries times the heads of a group), a panel would be mostly empty.

@@ -25,7 +25,7 @@ using SharedCount = sycl::atomic_ref<int64_t, sycl::memory_order::acq_rel, sycl:
 RA_INLINE int64_t take_next(int64_t& count) { return SharedCount(count).fetch_add(1); }
 RA_INLINE void publish(int64_t& count, int64_t value) { SharedCount(count).store(value); }
 RA_INLINE void wait_until_above(int64_t& count, int64_t value) {
-  while (SharedCount(count).load() <= value) continue;
+  while (SharedCount(count).load() <= value) asm volatile("pause");
 }
 
 #else
