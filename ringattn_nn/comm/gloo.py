@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 
 import torch.distributed as dist
 from torch import Tensor
@@ -63,6 +64,22 @@ class GlooWire(Wire):
                     except RuntimeError as error:
                         raise PeerLost(peer, error) from error
         return requests
+
+
+class GlooCollectivesWire(GlooWire):
+    """gloo's own all-to-all, for a ring of collectives only."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float | None) -> None:
+        super().__init__(group)
+        self._timeout = timeout
+
+    def all_to_all(
+        self, send: Tensor, send_counts: Sequence[int], receive: Tensor, receive_counts: Sequence[int], label: str
+    ) -> list[Request]:
+        options = dist.AllToAllOptions()
+        if self._timeout is not None:
+            options.timeout = timedelta(seconds=self._timeout)
+        return [Request(self._group.alltoall_base(receive, send, list(receive_counts), list(send_counts), options))]
 
 
 def _tag(tensor: Tensor, label: str) -> int:

@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from .communicator import CommunicatorWire, is_communicator
 from .exchange import Route
-from .gloo import GlooWire
+from .gloo import GlooCollectivesWire, GlooWire
 from .group_transport import GroupTransport
-from .process_group import BatchedWire, CclWire, GlooCollectivesWire, NcclWire
+from .process_group import BatchedWire, CclWire, NcclWire
 from .solo import SoloTransport
 from .transport import Transport
 from .wire import Wire
@@ -78,12 +78,12 @@ def _wire(group: dist.ProcessGroup, backend: str, timeout: float | None, ring_ex
 
 
 def make_groups(
-    ring: int, ulysses: int, timeout: float | None
+    ring: int, ulysses: int, timeout: float | None, *, ulysses_neighbours: bool = True
 ) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
     """This rank's ring and Ulysses groups, None for a degree of 1. Every rank of the world must call it.
 
-    Ulysses ranks are neighbours, and what is left of the world is data parallel. Without `timeout` the groups take
-    the world's.
+    Ulysses ranks are neighbours (or else the ring's are), and what is left of the world is data parallel. Without
+    `timeout` the groups take the world's.
     """
     check_timeout(timeout)
     for name, degree in (("ring", ring), ("ulysses", ulysses)):
@@ -99,7 +99,8 @@ def make_groups(
     world_size = dist.get_world_size()
     if world_size % (ring * ulysses):
         raise ValueError(f"{needs} or a multiple of that, but the world has {world_size}")
-    ranks = torch.arange(world_size, device="cpu").view(-1, ring, ulysses)
+    ranks = torch.arange(world_size, device="cpu")
+    ranks = ranks.view(-1, ring, ulysses) if ulysses_neighbours else ranks.view(-1, ulysses, ring).mT
     limit = _world_timeout() if timeout is None else timedelta(seconds=timeout)
     return _own_group(ranks.mT.reshape(-1, ring), limit), _own_group(ranks.reshape(-1, ulysses), limit)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -70,22 +69,3 @@ def _sends_first(rank: int, destination: int, size: int) -> bool:
     length = size // cycles
     place_in_cycle = rank // cycles * pow(distance // cycles, -1, length) % length
     return place_in_cycle % 2 == 0
-
-
-class GlooCollectivesWire(BatchedWire):
-    """gloo's own collectives, for a job that asks for no sends and receives."""
-
-    waits_on_host = True
-    needs_warm_up = False
-
-    def __init__(self, group: dist.ProcessGroup, timeout: float | None) -> None:
-        super().__init__(group, "gloo")
-        self._timeout = timeout
-
-    def all_to_all(
-        self, send: Tensor, send_counts: Sequence[int], receive: Tensor, receive_counts: Sequence[int], label: str
-    ) -> list[Request]:
-        options = dist.AllToAllOptions()
-        if self._timeout is not None:
-            options.timeout = timedelta(seconds=self._timeout)
-        return [Request(self.group.alltoall_base(receive, send, list(receive_counts), list(send_counts), options))]

@@ -52,9 +52,9 @@ def _keep_world(backend: str | None, device: str | torch.device | None, launch: 
     if backend is not None and not _names(backend) <= set(backends.values()):
         raise ValueError(f"backend={backend!r}, but torch.distributed is already initialised with {backends}")
     if device is None:
-        device = next((kind for kind in DEVICE_TYPES if kind in backends and _is_present(kind)), "cpu")
+        device = next((kind for kind in DEVICE_TYPES if kind in backends and is_present(kind)), "cpu")
     device = torch.device(device)
-    if device.type != "cpu" and device.index is None and _is_present(device.type):
+    if device.type != "cpu" and device.index is None and is_present(device.type):
         current = torch.get_device_module(device).current_device()
         # Device 0 is also what a program that has chosen nothing is on.
         device = torch.device(device.type, current) if current else device
@@ -65,7 +65,7 @@ def _names(backend: str) -> set[str]:
     return {entry.split(":")[-1].lower() for entry in backend.split(",")}
 
 
-def _is_present(device_type: str) -> bool:
+def is_present(device_type: str) -> bool:
     if device_type == "xpu" and intel_extensions.torch_needs_ipex():
         intel_extensions.IPEX.load()
     return torch.get_device_module(device_type).is_available()
@@ -73,7 +73,7 @@ def _is_present(device_type: str) -> bool:
 
 def _default_device_type(backend: str | None) -> str:
     only_device = {"gloo": "cpu", "nccl": "cuda", "xccl": "xpu"}.get(backend or "")
-    return only_device or next(kind for kind in DEVICE_TYPES if _is_present(kind))
+    return only_device or next(kind for kind in DEVICE_TYPES if is_present(kind))
 
 
 def _claim_device(wanted: str | torch.device, launch: Launch) -> torch.device:
@@ -82,7 +82,7 @@ def _claim_device(wanted: str | torch.device, launch: Launch) -> torch.device:
     device = torch.device(wanted)
     if device.type == "cpu":
         return torch.device("cpu")
-    if not _is_present(device.type):
+    if not is_present(device.type):
         raise LaunchError(f"torch {torch.__version__} sees no {device.type} device here")
     module = torch.get_device_module(device)
     count = module.device_count()
@@ -104,20 +104,20 @@ def _claim_device(wanted: str | torch.device, launch: Launch) -> torch.device:
 def _default_backend(device: torch.device, launch: Launch) -> str:
     if device.type != "xpu":
         return "nccl" if device.type == "cuda" else "gloo"
-    if _is_built("xccl"):
+    if is_built("xccl"):
         return "xccl"
     return "ccl" if launch.size > 1 else "gloo"  # a world of one sends nothing, so it needs no bindings
 
 
-def _is_built(backend: str) -> bool:
+def is_built(backend: str) -> bool:
     is_available = getattr(dist, f"is_{backend}_available", None)
     return is_available() if is_available else backend != "xccl" and backend in dist.Backend.backend_list
 
 
 def _check_backend(backend: str) -> None:
     for name in _names(backend):
-        if not _is_built(name):
-            built = ", ".join(other for other in ("gloo", "nccl", "xccl") if _is_built(other))
+        if not is_built(name):
+            built = ", ".join(other for other in ("gloo", "nccl", "xccl") if is_built(other))
             raise LaunchError(f"backend={name!r} is not in this torch {torch.__version__}, which has {built}")
 
 

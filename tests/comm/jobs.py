@@ -15,7 +15,7 @@ from ringattn_nn.comm.launchers import LOOPBACK
 
 JOB_SECONDS = 60
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "pytest", "ringattn_nn.comm"])
+CONTEXT.set_forkserver_preload(["torch", "pytest", "ringattn_nn"])
 
 
 class Outcome(NamedTuple):

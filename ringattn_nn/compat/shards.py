@@ -1,0 +1,76 @@
+"""yunchang's helpers that cut one rank's shard out of a whole `[batch, tokens, ...]` tensor."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+import torch.distributed as dist
+from einops import rearrange
+from torch import Tensor
+
+from ..config import SPConfig
+from .groups import PROCESS_GROUP, current_groups
+
+
+def basic_extract_local(value: Tensor, rank: int, world_size: int, rd: int = 1, ud: int = 1) -> Tensor:
+    """The degrees do not change this order."""
+    _warn_of_misplaced_shard(rank, world_size)
+    return _pieces(value, world_size, 1)[rank].detach().clone()
+
+
+def stripe_extract_local(value: Tensor, rank: int, world_size: int, rd: int, ud: int) -> Tensor:
+    _check_degrees(world_size, rd, ud)
+    _warn_of_misplaced_shard(rank, world_size)
+    _check_length(value, world_size, 1)
+    by_ring_rank = rearrange(value, "batch (turn ring) ... -> batch (ring turn) ...", ring=rd)
+    return by_ring_rank.chunk(world_size, 1)[rank].contiguous()
+
+
+def zigzag_extract_local(value: Tensor, rank: int, world_size: int, rd: int, ud: int, dim: int = 1) -> Tensor:
+    """This process's shard: as in yunchang, its place comes from the groups."""
+    _check_degrees(world_size, rd, ud)
+    place = SPConfig(*current_groups()).rank
+    if rank not in (place, dist.get_rank(), dist.get_rank() % world_size):
+        raise ValueError(f"rank={rank}, but zigzag_extract_local gives only this process's shard ({dist.get_rank()})")
+    ring_rank, ulysses_rank = divmod(place, ud)
+    chunks = _pieces(value, 2 * rd, dim)
+    return _pieces(torch.cat([chunks[ring_rank], chunks[-1 - ring_rank]], dim), ud, dim)[ulysses_rank].contiguous()
+
+
+def _check_length(value: Tensor, count: int, dim: int) -> None:
+    if value.shape[dim] % count:
+        raise ValueError(f"{value.shape[dim]} tokens do not make {count} equal pieces; SPConfig.plan takes any length")
+
+
+def _pieces(value: Tensor, count: int, dim: int) -> tuple[Tensor, ...]:
+    _check_length(value, count, dim)
+    return value.chunk(count, dim)
+
+
+def _check_degrees(world_size: int, rd: int, ud: int) -> None:
+    config = SPConfig(*current_groups())
+    ring, ulysses = config.ring_size, config.ulysses_size
+    if (world_size, rd, ud) != (ring * ulysses, ring, ulysses):
+        raise ValueError(f"got world_size={world_size}, rd={rd}, ud={ud}, but the groups are {ring} x {ulysses} ranks")
+
+
+def _warn_of_misplaced_shard(rank: int, world_size: int) -> None:
+    if PROCESS_GROUP.RING_PG is None or not dist.is_initialized():
+        return
+    config = SPConfig(*current_groups())
+    if world_size == config.size and rank == dist.get_rank() % world_size != config.rank:
+        warnings.warn(
+            f"with use_ulysses_low=False, attention takes this rank's shard for number {config.rank} of the sequence, "
+            f"but rank={rank} cuts another: causal masks and windows will be wrong",
+            stacklevel=3,
+        )
+
+
+EXTRACT_FUNC_DICT = {
+    "basic": basic_extract_local,
+    "basic_pytorch": basic_extract_local,
+    "basic_flashinfer": basic_extract_local,
+    "strip": stripe_extract_local,
+    "zigzag": zigzag_extract_local,
+}
