@@ -1,0 +1,130 @@
+// The backward kernel's single threads: one finds work, one loads it, and one per computing group adds dq to memory.
+#pragma once
+
+#include "backward_layout.h"
+
+namespace ra::hopper::backward {
+
+// In the deterministic mode even a key tile that nobody sees takes its turn, so that the chain has no gap.
+RA_INLINE Range query_tiles(const BackwardParams& params, Range visible) {
+  if (visible.empty() && !params.turns) return {0, 0};
+  return {int(uint32_t(visible.begin) / kQueries), int(ceil_div<uint32_t>(visible.end, kQueries))};
+}
+
+// An item without steps still needs its zeros written.
+RA_INLINE bool describe(const BackwardParams& params, WorkOrder::Position position, Item& item) {
+  item.batch = uint32_t(position.stream) / params.sizes.key_heads;
+  item.key_head = uint32_t(position.stream) % params.sizes.key_heads;
+  item.part = position.part;
+  item.first_key = position.tile * kKeys;
+  item.heads = params.head_groups.heads_of(item.key_head);
+
+  item.tiles_of_predecessor = {0, 0};
+  if (params.turns && item.first_key > 0) {
+    const TileSpan before = params.queries_of_key.of_tile(item.batch, item.first_key - kKeys, kKeys);
+    item.tiles_of_predecessor = query_tiles(params, before.visible);
+  }
+  const TileSpan span = params.queries_of_key.of_tile(item.batch, item.first_key, kKeys);
+  // Keys past the end load as zeros, but their weights could overflow.
+  item.unmasked = item.first_key + kKeys <= params.sizes.keys ? span.unmasked : Range{0, 0};
+
+  // A part takes the tiles whose index leaves its remainder.
+  const Range tiles = query_tiles(params, span.visible);
+  const uint32_t parts = params.order.parts, lead = parts - 1 - item.part;
+  const Range own = {int((tiles.begin + lead) / parts), int((tiles.end + lead) / parts)};
+  item.last_tile = (own.end - 1) * parts + item.part;
+  item.steps = own.size() * item.heads.size();
+  return true;
+}
+
+class Loader {
+ public:
+  RA_INLINE Loader(const BackwardParams& params, const BackwardParams* maps, Shared& shared)
+      : params_(params), maps_(maps), shared_(shared) {}
+
+  RA_INLINE void run() {
+    for (uint32_t received = 0;; ++received) {
+      const Item& item = shared_.items.receive(received);
+      if (item.steps == kNoMoreItems) return;
+      Step step(item);
+      RA_NO_UNROLL for (int index = 0; index < item.steps; ++index, step.advance(item, params_.order.parts)) {
+        load_queries(item, step);
+        // After the first queries, since the keys' buffer becomes free later than theirs.
+        if (index == 0) load_keys(item);
+      }
+      shared_.items.release_as_thread(received);
+      shared_.items.ask_for_next();
+    }
+  }
+
+ private:
+  RA_INLINE void load_keys(const Item& item) {
+    ptx::Barrier& done = shared_.keys.begin_load(key_use_++, 2 * Shared::KeyTile::kBytes);
+    shared_.k.load(&maps_->k, item.batch, item.first_key, item.key_head, done);
+    shared_.v.load(&maps_->v, item.batch, item.first_key, item.key_head, done);
+  }
+
+  RA_INLINE void load_queries(const Item& item, Step step) {
+    const int stage = Shared::QueryPipeline::stage(query_use_), query = step.tile * kQueries;
+    shared_.queries.wait_until_empty(query_use_);
+    shared_.notes[stage] = {query, step.head, query < item.unmasked.begin || query + kQueries > item.unmasked.end};
+    ptx::Barrier& done = shared_.queries.full(query_use_++);
+    done.arrive_expecting(2 * Shared::QueryTile::kBytes + sizeof(Statistics));
+    shared_.q[stage].load(&maps_->q, item.batch, query, step.head, done);
+    shared_.dout[stage].load(&maps_->dout, item.batch, query, step.head, done);
+    const auto* statistics = reinterpret_cast<const Statistics*>(params_.state.statistics);
+    const int64_t index = params_.state.index(params_.sizes, item.batch, step.head, step.tile);
+    ptx::load_bytes(&shared_.statistics[stage], statistics + index, sizeof(Statistics), done);
+  }
+
+  const BackwardParams& params_;
+  const BackwardParams* maps_;
+  Shared& shared_;
+  uint32_t query_use_ = 0, key_use_ = 0;
+};
+
+// In the deterministic mode, key tiles add to a tile of dq in their order. The one that is waited for was claimed
+// earlier, by a work-group that is running, so the wait ends.
+class DqWriter {
+ public:
+  RA_INLINE DqWriter(const BackwardParams& params, Shared& shared, int group)
+      : params_(params), shared_(shared), group_(group) {}
+
+  RA_INLINE void run() {
+    for (uint32_t received = 0;; ++received) {
+      const Item& item = shared_.items.receive(received);
+      if (item.steps == kNoMoreItems) return ptx::wait_until_added();
+      Step step(item);
+      RA_NO_UNROLL for (int left = item.steps; left > 0; --left, step.advance(item, params_.order.parts)) {
+        add(item, step);
+      }
+      shared_.items.release_as_thread(received);
+    }
+  }
+
+ private:
+  RA_INLINE void add(const Item& item, Step step) {
+    const uint32_t share = params_.state.index(params_.sizes, item.batch, step.head, step.tile) * kGroups + group_;
+    if (params_.turns && item.tiles_of_predecessor.contains(step.tile)) {
+      while (ptx::load_acquire(params_.turns + share) < uint32_t(item.first_key)) continue;
+      ptx::fence_bulk_global();
+    }
+    Pipeline<1>& ready = shared_.dq_ready[group_];
+    ready.wait_until_full(use_);
+    ptx::start_adding(reinterpret_cast<DqPieces*>(params_.state.dq) + share, &shared_.dq[group_], sizeof(DqPieces));
+    ptx::wait_until_source_read();
+    ready.empty(use_++).arrive();
+    if (params_.turns) {
+      ptx::wait_until_added();
+      ptx::fence_bulk_global();
+      ptx::raise_release(params_.turns + share, item.first_key + kKeys);
+    }
+  }
+
+  const BackwardParams& params_;
+  Shared& shared_;
+  const int group_;
+  uint32_t use_ = 0;
+};
+
+}  // namespace ra::hopper::backward

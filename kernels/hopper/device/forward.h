@@ -1,0 +1,217 @@
+// The forward kernel. Each computing warp group multiplies the next tile's scores and the last tile's values while it
+// takes a softmax, and the groups take turns at the matrix units, so that one's softmax hides behind another's
+// products.
+#pragma once
+
+#include "forward_loader.h"
+#include "rows.h"
+#include "scores.h"
+#include "softmax.h"
+
+namespace ra::hopper::forward {
+
+class Turns {
+ public:
+  RA_INLINE Turns(int group, int groups)
+      : own_(kFirstBarrier + group), next_(group + 1 == groups ? kFirstBarrier : own_ + 1), alone_(groups == 1) {
+    if (next_ == kFirstBarrier) pass();
+  }
+  RA_INLINE void wait() const {
+    if (!alone_) ptx::wait_for_group(own_);
+  }
+  RA_INLINE void pass() const {
+    if (!alone_) ptx::signal_group(next_);
+  }
+
+ private:
+  static constexpr int kFirstBarrier = 1;
+  int own_, next_;
+  bool alone_;
+};
+
+// What a row of the tile stands for. One that stands for nothing is computed like the tile's first, and not stored.
+struct Row {
+  int query, head;
+  bool exists;
+};
+
+class ComputingGroup {
+ public:
+  RA_INLINE ComputingGroup(const ForwardParams& params, Shared& shared, int group)
+      : params_(params), shared_(shared), group_(group), turns_(group, params.active_groups) {}
+
+  RA_INLINE void run() {
+    for (uint32_t received = 0;; ++received) {
+      const Item& item = shared_.items.receive(received);
+      const int steps = uniform(item.steps);
+      if (steps == kNoMoreItems) return;
+      Accumulator<kHeadDim> out;
+      out.clear();
+      Softmax softmax;
+      if (steps > 0) attend(item, steps, softmax, out);
+      RA_UNROLL for (int row = 0; row < kThreadRows; ++row) merge_and_store(item, row, softmax, out);
+      shared_.items.release_as_warp(received);
+    }
+  }
+
+ private:
+  using Scores = Accumulator<kForward.keys>;
+  using Weights = RegisterOperand<kForward.keys>;
+
+  RA_INLINE Row locate(const Item& item, int row) const {
+    const uint32_t index = group_ * kGroupRows + row_in_group(row);
+    const int offset = index / params_.tile_heads, head = item.heads.begin + index % params_.tile_heads;
+    const int query = item.first_query + offset;
+    const bool exists = offset < params_.tile_queries && query < params_.sizes.queries && head < item.heads.end;
+    return {exists ? query : item.first_query, exists ? head : item.heads.begin, exists};
+  }
+
+  RA_INLINE void attend(const Item& item, int steps, Softmax& softmax, Accumulator<kHeadDim>& out) {
+    begin_rows(item);
+    int key = uniform(item.first_key);
+    Scores scores;
+    Weights weights;
+
+    start_scores(key_use_, scores);
+    ptx::wait_for_products<0>();
+    scores.pin();
+    shared_.keys.release(key_use_);
+    if (kForward.queries_in_registers) shared_.queries.release(query_use_++);
+    weigh(key, softmax, scores);
+    weights.round_from(scores);
+
+    RA_NO_UNROLL for (int tile = 1; tile < steps; ++tile, ++key_use_) {
+      key += kForward.keys;
+      turns_.wait();
+      start_scores(key_use_ + 1, scores);
+      start_output(key_use_, weights, out);
+      turns_.pass();
+      ptx::wait_for_products<1>();
+      scores.pin();
+      shared_.keys.release(key_use_ + 1);
+      weigh(key, softmax, scores);
+      scores.pin();
+      softmax.pin();
+      shared_.values.split_block(key_use_);
+      ptx::wait_for_products<0>();
+      out.pin();
+      shared_.values.release(key_use_);
+      weights.round_from(scores);
+      softmax.correct(out);
+    }
+
+    if (!kForward.queries_in_registers) shared_.queries.release(query_use_++);
+    start_output(key_use_, weights, out);
+    ptx::wait_for_products<0>();
+    out.pin();
+    shared_.values.release(key_use_++);
+  }
+
+  RA_INLINE void begin_rows(const Item& item) {
+    unmasked_ = {uniform(item.unmasked.begin), uniform(item.unmasked.end)};
+    RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      const Row located = locate(item, row);
+      seen_[row] = params_.keys_of_query.of_row(item.batch, located.query);
+      if (kGeneral) rules_.set_row(params_.rules, row, item.batch, located.query, located.head);
+      if (params_.state.previous.data) prefetch_previous(item.batch, located);
+    }
+    shared_.queries.wait_until_full(query_use_);
+    if (kForward.queries_in_registers) shared_.q.read_rows(group_ * kGroupRows, queries_);
+  }
+
+  RA_INLINE void prefetch_previous(int batch, Row row) const {
+    constexpr int kLineFloats = 32;
+    const ra_tensor& previous = params_.state.previous;
+    const float* start = elements_at<float>(previous, row_offset(previous, batch, row.query, row.head));
+    RA_UNROLL for (int line = 0; line * kLineFloats < kHeadDim; line += kRowLanes) {
+      const int column = (line + lane_index() % kRowLanes) * kLineFloats;
+      if (column < params_.sizes.head_dim) ptx::prefetch_line(start + column);
+    }
+    ptx::prefetch_line(params_.state.lse + statistic_offset(params_.sizes, batch, row.query, row.head));
+  }
+
+  RA_INLINE void start_scores(uint32_t use, Scores& scores) {
+    const auto keys = shared_.k[Shared::KeyPipeline::stage(use)].rows_from(0);
+    shared_.keys.wait_until_full(use);
+    scores.reserve();
+    ptx::begin_products();
+    if (kForward.queries_in_registers)
+      multiply<kHeadDim>(scores, queries_, keys, Sum::kOverwrite);
+    else
+      multiply<kHeadDim>(scores, shared_.q.rows_from(group_ * kGroupRows), keys, Sum::kOverwrite);
+    ptx::commit_products();
+  }
+
+  RA_INLINE void start_output(uint32_t use, const Weights& weights, Accumulator<kHeadDim>& out) {
+    shared_.values.wait_until_full(use);
+    out.pin();
+    ptx::begin_products();
+    multiply<kForward.keys>(out, weights, shared_.v[Shared::KeyPipeline::stage(use)].columns_from(0), Sum::kAdd);
+    ptx::commit_products();
+  }
+
+  RA_INLINE void weigh(int key, Softmax& softmax, Scores& scores) const {
+    const ScoreRules& rules = params_.rules;
+    const Positions positions = {rules.key_positions, key, params_.sizes.keys};
+    if (kGeneral) rules_.score(rules, positions, scores);
+    if (key < unmasked_.begin || key + kForward.keys > unmasked_.end) {
+      RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+        scores.fill_outside(row, {seen_[row].begin - key, seen_[row].end - key}, -kInfinity);
+      }
+    }
+    softmax.weigh(scores, kGeneral ? 1 : rules.scale_log2);
+    if (kGeneral) rules_.drop(rules, positions, scores);
+  }
+
+  RA_INLINE void merge_and_store(const Item& item, int row, const Softmax& softmax, Accumulator<kHeadDim>& out) const {
+    const RunningState& state = params_.state;
+    const Row located = locate(item, row);
+    const int batch = item.part * params_.sizes.batch + item.batch;
+    const float sum = softmax.sum(row);
+    const bool changes = located.exists && !(params_.in_place && sum == 0);
+    const int columns = changes ? params_.sizes.head_dim : 0;
+    const int64_t lse_offset = statistic_offset(params_.sizes, batch, located.query, located.head);
+    const Merge merge(changes ? earlier_lse(state, lse_offset, located.head) : 0, softmax.maximum(row), sum);
+
+    out.scale_row(row, kGeneral ? merge.newer_factor * params_.rules.kept_scale : merge.newer_factor);
+    if (state.previous.data) {
+      const int64_t offset = row_offset(state.previous, batch, located.query, located.head);
+      add_row(elements_at<float>(state.previous, offset), merge.earlier_factor, out, row, columns);
+    }
+    store_row(state.out, row_offset(state.out, batch, located.query, located.head), out, row, columns);
+    sync_warp();  // all lanes of the row have read the old lse
+    if (changes && first_column() == 0) state.lse[lse_offset] = merge.lse;
+  }
+
+  const ForwardParams& params_;
+  Shared& shared_;
+  const int group_;
+  const Turns turns_;
+  uint32_t query_use_ = 0, key_use_ = 0;
+  // Of the current item:
+  RegisterOperand<kHeadDim> queries_;
+  Range seen_[kThreadRows], unmasked_;
+  QueryRules rules_;
+};
+
+// `maps` is where the copy engine finds `params`.
+RA_INLINE void run(const ForwardParams& params, const ForwardParams* maps) {
+  using Registers = RegisterShares<kForward.groups>;
+  Shared& shared = shared_memory<Shared>();
+  if (thread_index() == 0) shared.init(params.active_groups * kGroupWarps);
+  sync_work_group();
+  const int warp = uniform(thread_index() / kWarpSize), group = warp / kGroupWarps - 1;
+  if (group < 0) {
+    Registers::take_for_loading();
+    if (warp == 0) {
+      if (ptx::elect()) Loader(params, maps, shared).run();
+    } else if (warp == 1) {
+      if (ptx::elect()) shared.items.serve(params);
+    }
+  } else {
+    Registers::take_for_computing();
+    if (group < params.active_groups) ComputingGroup(params, shared, group).run();
+  }
+}
+
+}  // namespace ra::hopper::forward

@@ -1,0 +1,154 @@
+// Matrices in shared memory and in a warp group's registers, and their products.
+#pragma once
+
+#include "ptx.h"
+#include "threads.h"
+#include "wgmma.h"
+
+namespace ra::hopper {
+
+constexpr int kProductDepth = 16;  // the inner size of one matrix instruction
+constexpr int kPanelRowBytes = kPanelColumns * kElementBytes;
+constexpr int kChunk = 8;       // register layouts and the swizzle are made of 8 x 8 pieces
+constexpr int kWarpRows = 16;   // each warp holds 16 of a product's rows,
+constexpr int kThreadRows = 2;  // each thread parts of two, 8 apart,
+constexpr int kRowLanes = 4;    // and four neighbouring lanes share a row
+
+RA_INLINE int row_in_group(int row) { return warp_in_group() * kWarpRows + lane_index() / kRowLanes + row * kChunk; }
+
+// A thread holds two neighbouring columns in every 8. Its `slot`th column is first_column() + column_offset(slot).
+RA_INLINE int first_column() { return lane_index() % kRowLanes * 2; }
+RA_INLINE constexpr int column_offset(int slot) { return slot / 2 * kChunk + slot % 2; }
+
+// 64 x kColumns in fp32, the result of a product.
+template <int kColumns>
+struct Accumulator {
+  static constexpr int kSlots = kColumns / kRowLanes;
+  float values[kThreadRows * kSlots];
+
+  RA_INLINE float& at(int row, int slot) { return values[slot / 2 * 4 + row * 2 + slot % 2]; }
+
+  RA_INLINE void clear() { RA_UNROLL for (float& value : values) value = 0; }
+  RA_INLINE void scale_row(int row, float factor) {
+    RA_UNROLL for (int slot = 0; slot < kSlots; ++slot) at(row, slot) *= factor;
+  }
+  // Sets the columns of a row that lie outside `kept`. A select, since what is there may be infinite or NaN.
+  RA_INLINE void fill_outside(int row, Range kept, float filler) {
+    const int begin = kept.begin - first_column(), end = kept.end - first_column();
+    RA_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
+      if (column_offset(slot) < begin || column_offset(slot) >= end) at(row, slot) = filler;
+    }
+  }
+
+  // The compiler does not know that products run in the background. This keeps it from moving uses across a wait.
+  RA_INLINE void pin() { RA_UNROLL for (float& value : values) asm volatile("" : "+f"(value)::"memory"); }
+  // Claims the registers for a product that overwrites them, at no cost.
+  RA_INLINE void reserve() { RA_UNROLL for (float& value : values) asm volatile("" : "=f"(value)); }
+};
+
+// 64 x kColumns in the input's dtype, the left side of a product.
+template <int kColumns>
+struct RegisterOperand {
+  static constexpr int kSteps = kColumns / kProductDepth, kStepPairs = 4;
+  Pair pairs[kSteps * kStepPairs];
+
+  RA_INLINE void round_from(const Accumulator<kColumns>& source) {
+    RA_UNROLL for (int pair = 0; pair < kSteps * kStepPairs; ++pair) {
+      pairs[pair] = ptx::pack(source.values[2 * pair], source.values[2 * pair + 1]);
+    }
+  }
+  // Clears the bits of a row's columns that lie outside `kept`, even if they are infinite or NaN.
+  RA_INLINE void clear_outside(int row, Range kept) {
+    constexpr Pair kLow = 0xffff, kHigh = ~kLow;
+    const Range own = {kept.begin - first_column(), kept.end - first_column()};
+    RA_UNROLL for (int chunk = 0; chunk < kColumns / kChunk; ++chunk) {
+      const int column = chunk * kChunk;
+      pairs[chunk * kThreadRows + row] &= (own.contains(column) ? kLow : 0) | (own.contains(column + 1) ? kHigh : 0);
+    }
+  }
+};
+
+// One side of a product in shared memory. The sum runs along the tile's columns, or along its rows if transposed.
+template <bool kTransposed, int kPanelBytes>
+struct SharedOperand {
+  static constexpr int kUnit = 16;  // descriptors count 16 bytes
+  uint32_t descriptor;
+
+  RA_INLINE explicit SharedOperand(uint32_t address)
+      : descriptor(address / kUnit + ((kTransposed ? kPanelBytes / kUnit : 1) << 16)) {}
+
+  static RA_INLINE constexpr int offset(int step) {
+    const int depth = step * kProductDepth;
+    if (kTransposed) return depth * kPanelRowBytes / kUnit;
+    return (depth / kPanelColumns * kPanelBytes + depth % kPanelColumns * kElementBytes) / kUnit;
+  }
+};
+
+// Panels of 64 columns. Within a row of a panel, the 16-byte piece `p` lies at `p ^ row % 8`, which spreads the banks.
+template <int kRows, int kColumns>
+class alignas(kChunk* kPanelRowBytes) SharedTile {
+ public:
+  static constexpr int kPanels = kColumns / kPanelColumns, kPanelBytes = kRows * kPanelRowBytes;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+  static_assert(kRows % kChunk == 0 && kColumns % kPanelColumns == 0);
+
+  RA_INLINE void load(const TensorMap* map, int batch, int token, int head, ptx::Barrier& done) {
+    RA_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::load_box(panels_[panel], map, panel * kPanelColumns, head, token, batch, done);
+    }
+  }
+
+  RA_INLINE auto rows_from(int row) const { return SharedOperand<false, kPanelBytes>(address(row, 0)); }
+  RA_INLINE auto columns_from(int column) const { return SharedOperand<true, kPanelBytes>(address(0, column)); }
+
+  RA_INLINE void read_rows(int first_row, RegisterOperand<kColumns>& target) const {
+    const uint32_t lane = lane_index(), row = first_row + warp_in_group() * kWarpRows + lane % kWarpRows;
+    RA_UNROLL for (int step = 0; step < target.kSteps; ++step) {
+      const uint32_t column = step * kProductDepth, piece = column % kPanelColumns / kChunk + lane / kWarpRows;
+      ptx::load_matrices(target.pairs + step * target.kStepPairs, address(row, column) + swizzled(piece));
+    }
+  }
+
+  // The source's 64 rows become the panel that starts at `column`.
+  RA_INLINE void write_transposed(int column, const RegisterOperand<kRows>& source) {
+    const uint32_t lane = lane_index(), row = lane / kWarpRows * kChunk + lane % kChunk;
+    const uint32_t start = address(row, column) + swizzled(warp_in_group() * 2 + lane / kChunk % 2);
+    RA_UNROLL for (int step = 0; step < source.kSteps; ++step) {
+      ptx::store_matrices_transposed(start + step * kProductDepth * kPanelRowBytes,
+                                     source.pairs + step * source.kStepPairs);
+    }
+  }
+
+ private:
+  // The start of a row in the panel that holds `column`.
+  RA_INLINE uint32_t address(uint32_t row, uint32_t column) const {
+    return ptx::shared_address(this) + column / kPanelColumns * kPanelBytes + row * kPanelRowBytes;
+  }
+  // For a row that equals the lane's index modulo 8.
+  static RA_INLINE uint32_t swizzled(uint32_t piece) { return (piece ^ lane_index() % kChunk) * kVectorBytes; }
+
+  char panels_[kPanels][kPanelBytes];
+};
+
+enum class Sum { kOverwrite, kAdd };
+
+// These start a product. It ends at the wait that follows its commit.
+template <int kDepth, int kColumns, bool kLeftTransposed, int kLeftBytes, bool kRightTransposed, int kRightBytes>
+RA_INLINE void multiply(Accumulator<kColumns>& result, SharedOperand<kLeftTransposed, kLeftBytes> left,
+                        SharedOperand<kRightTransposed, kRightBytes> right, Sum sum) {
+  RA_UNROLL for (int step = 0; step < kDepth / kProductDepth; ++step) {
+    ptx::product<kLeftTransposed, kRightTransposed>(result.values, left.descriptor, left.offset(step), right.descriptor,
+                                                    right.offset(step), step > 0 || sum == Sum::kAdd);
+  }
+}
+
+template <int kDepth, int kColumns, bool kRightTransposed, int kRightBytes>
+RA_INLINE void multiply(Accumulator<kColumns>& result, const RegisterOperand<kDepth>& left,
+                        SharedOperand<kRightTransposed, kRightBytes> right, Sum sum) {
+  RA_UNROLL for (int step = 0; step < left.kSteps; ++step) {
+    ptx::product<kRightTransposed>(result.values, left.pairs + step * left.kStepPairs, right.descriptor,
+                                   right.offset(step), step > 0 || sum == Sum::kAdd);
+  }
+}
+
+}  // namespace ra::hopper

@@ -1,0 +1,107 @@
+// How the warps of a work-group hand buffers and work to each other.
+#pragma once
+
+#include "ptx.h"
+#include "threads.h"
+
+namespace ra::hopper {
+
+// A ring of buffers in shared memory. Both sides count their uses from 0, and use `n` has the buffer `stage(n)`.
+template <int kStages>
+class Pipeline {
+ public:
+  static RA_INLINE uint32_t stage(uint32_t use) { return use % kStages; }
+
+  RA_INLINE void init(int writers, int readers) {
+    RA_UNROLL for (int index = 0; index < kStages; ++index) {
+      full_[index].init(writers);
+      empty_[index].init(readers);
+    }
+  }
+
+  RA_INLINE ptx::Barrier& full(uint32_t use) { return full_[stage(use)]; }
+  RA_INLINE ptx::Barrier& empty(uint32_t use) { return empty_[stage(use)]; }
+  RA_INLINE void wait_until_empty(uint32_t use) { empty(use).wait(parity(use) ^ 1); }
+  RA_INLINE void wait_until_full(uint32_t use) { full(use).wait(parity(use)); }
+  // Returns at once. ptxas moves a wait for products up to the start of its basic block, ahead of the arithmetic that
+  // should run beside them; this starts a new block.
+  RA_INLINE void split_block(uint32_t use) { wait_until_full(use); }
+  // By a whole warp, which counts as one reader.
+  RA_INLINE void release(uint32_t use) { empty(use).arrive_once_per_warp(); }
+
+  // Takes the buffer for the copy engine, which reports its `bytes` to the barrier that this returns.
+  RA_INLINE ptx::Barrier& begin_load(uint32_t use, int bytes) {
+    wait_until_empty(use);
+    full(use).arrive_expecting(bytes);
+    return full(use);
+  }
+
+ private:
+  static RA_INLINE uint32_t parity(uint32_t use) { return use / kStages % 2; }
+
+  ptx::Barrier full_[kStages], empty_[kStages];
+};
+
+constexpr int kNoMoreItems = -1;  // in place of an item's steps
+
+// Items of work, from the thread that finds them to the other warps. Work-groups stay for the whole launch and claim
+// items as they become free, so uneven tiles, or a multiprocessor that is busy elsewhere, cost little.
+template <class Item>
+class Mailbox {
+ public:
+  RA_INLINE void init(int readers) {
+    handover_.init(1, readers);
+    wanted_.init(1);
+  }
+
+  // Sends items until none is left. The kernel's describe() fills one in, and says whether it needs any work.
+  template <class Params>
+  RA_INLINE void serve(const Params& params) {
+    const WorkOrder& order = params.order;
+    bool first = true;
+    for (uint32_t use = 0;; ++use) {
+      wanted_.wait((use + 1) % 2);
+      handover_.wait_until_empty(use);
+      Item& item = slots_[handover_.stage(use)];
+      uint32_t index;
+      do {
+        index = claim(order, first);
+        first = false;
+      } while (index < order.items && !describe(params, order.at(index), item));
+      if (index >= order.items) item.steps = kNoMoreItems;
+      handover_.full(use).arrive();
+      if (index >= order.items) return;
+    }
+  }
+
+  RA_INLINE const Item& receive(uint32_t use) {
+    handover_.wait_until_full(use);
+    return slots_[handover_.stage(use)];
+  }
+  RA_INLINE void release_as_warp(uint32_t use) { handover_.release(use); }
+  RA_INLINE void release_as_thread(uint32_t use) { handover_.empty(use).arrive(); }
+
+  // By the loading thread, when it has started an item's last load. Claiming sooner would upset the balance.
+  RA_INLINE void ask_for_next() { wanted_.arrive(); }
+
+ private:
+  // Every work-group claims once past the end, so the last claim of all takes the counter back to 0.
+  static RA_INLINE uint32_t claim(const WorkOrder& order, bool first) {
+    if (!order.claimed) return first ? work_group_index() : order.items;
+    return ptx::count_up(order.claimed, order.items + work_group_count() - 1);
+  }
+
+  Pipeline<2> handover_;
+  ptx::Barrier wanted_;
+  Item slots_[2];
+};
+
+// Moves registers from the loading warp group to the computing ones. There are 512 for each lane of a multiprocessor.
+template <int kComputingGroups>
+struct RegisterShares {
+  static_assert(kComputingGroups == 2 || kComputingGroups == 3);
+  static RA_INLINE void take_for_loading() { ptx::shrink_registers<kComputingGroups == 2 ? 24 : 32>(); }
+  static RA_INLINE void take_for_computing() { ptx::grow_registers<kComputingGroups == 2 ? 240 : 160>(); }
+};
+
+}  // namespace ra::hopper

@@ -1,0 +1,190 @@
+// Hopper's instructions that SYCL has no name for. The matrix products are in wgmma.h.
+#pragma once
+
+#include "../params.h"
+#include "threads.h"
+
+namespace ra::hopper::ptx {
+
+RA_INLINE uint32_t shared_address(const void* pointer) {
+  // As an offset from the start, which the compiler folds; the direct conversion would go through 64 bits.
+  const char* start = &shared_memory<char>();
+  const auto start_address = reinterpret_cast<uintptr_t>((const __attribute__((opencl_local)) char*)start);
+  return uint32_t(start_address) + uint32_t(static_cast<const char*>(pointer) - start);
+}
+
+// Arithmetic
+
+RA_INLINE float exp2(float power) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
+  return result;
+}
+
+RA_INLINE float log2(float value) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+RA_INLINE float reciprocal(float value) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+RA_INLINE Pair pack(float low, float high) {
+  Pair pair;
+  if (kFloat16)
+    asm volatile("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  else
+    asm volatile("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+RA_INLINE float widen(Element element) {
+  float result;
+  if (kFloat16)
+    asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(element));
+  else
+    asm("cvt.f32.bf16 %0, %1;" : "=f"(result) : "h"(element));
+  return result;
+}
+
+// Warps and warp groups
+
+// True in one lane of the warp.
+RA_INLINE bool elect() {
+  uint32_t chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+RA_INLINE bool any_lane(bool holds) {
+  uint32_t any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.any.pred p, p, -1; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(uint32_t(holds)));
+  return any;
+}
+
+template <int kRegisters>
+RA_INLINE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+RA_INLINE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Numbered barriers between two warp groups. Number 0 belongs to the whole work-group.
+RA_INLINE void wait_for_group(int barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(2 * kGroupThreads)); }
+RA_INLINE void signal_group(int barrier) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * kGroupThreads)); }
+
+// A barrier in shared memory. A phase ends when all arrivals and all expected bytes are in.
+class Barrier {
+ public:
+  RA_INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  RA_INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  RA_INLINE void arrive_once_per_warp() {
+    asm volatile("{ .reg .pred p; bar.warp.sync -1; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                 :
+                 : "r"(shared_address(this))
+                 : "memory");
+  }
+  RA_INLINE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  // On a new barrier, the phase of parity 1 counts as ended.
+  RA_INLINE void wait(uint32_t parity) {
+    asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
+                 :
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// The bulk copy engine
+
+// Makes this thread's writes to shared memory visible to the copy engine and the matrix units.
+RA_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Orders the copy engine's accesses to global memory with this thread's own.
+RA_INLINE void fence_bulk_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+RA_INLINE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
+// What lies outside the tensor is not read, and arrives as zeros.
+RA_INLINE void load_box(void* target, const TensorMap* map, int column, int head, int token, int batch, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+      :
+      : "r"(shared_address(target)), "l"(map), "r"(column), "r"(head), "r"(token), "r"(batch),
+        "r"(shared_address(&done))
+      : "memory");
+}
+
+RA_INLINE void load_bytes(void* target, const void* source, int bytes, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&done))
+               : "memory");
+}
+
+RA_INLINE void start_adding(void* target, const void* source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;"
+               :
+               : "l"(target), "r"(shared_address(source)), "r"(bytes)
+               : "memory");
+}
+
+RA_INLINE void wait_until_source_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+RA_INLINE void wait_until_added() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Four 8 x 8 matrices between registers and shared memory. Lane l gives the address of row l % 8 of matrix l / 8.
+
+RA_INLINE void load_matrices(Pair* pairs, uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(row)
+               : "memory");
+}
+
+RA_INLINE void store_matrices_transposed(uint32_t row, const Pair* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(row), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+// Global memory
+
+RA_INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Returns the old count, which goes from `last` back to 0.
+RA_INLINE uint32_t count_up(uint32_t* counter, uint32_t last) {
+  uint32_t old;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(old) : "l"(counter), "r"(last) : "memory");
+  return old;
+}
+
+RA_INLINE uint32_t load_acquire(const uint32_t* flag) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+RA_INLINE void raise_release(uint32_t* flag, uint32_t value) {
+  asm volatile("red.release.gpu.global.max.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+}  // namespace ra::hopper::ptx

@@ -1,0 +1,81 @@
+// The running softmax, in base 2.
+#pragma once
+
+#include "matrices.h"
+
+namespace ra::hopper {
+
+// Before any key the maximum is -inf, and subtracting that would give NaN.
+RA_INLINE float finite_shift(float maximum) { return maximum == -kInfinity ? 0 : maximum; }
+
+// Joins an earlier normalised output to newer weights that add up to `sum` relative to `maximum`.
+struct Merge {
+  float earlier_factor, newer_factor, lse;
+
+  RA_INLINE Merge(float earlier_lse, float maximum, float sum) {
+    const float earlier_log2 = earlier_lse * kLog2E, shift = finite_shift(__builtin_fmaxf(earlier_log2, maximum));
+    const float earlier = ptx::exp2(earlier_log2 - shift), newer = ptx::exp2(maximum - shift);
+    const float total = __builtin_fmaf(sum, newer, earlier), inverse = ptx::reciprocal(total);
+    // A row that sees nothing keeps its bits.
+    earlier_factor = sum == 0 ? 1 : earlier * inverse;
+    newer_factor = sum == 0 ? 0 : newer * inverse;
+    lse = sum == 0 ? earlier_lse : (shift + ptx::log2(total)) * kLn2;
+  }
+};
+
+RA_INLINE float earlier_lse(const RunningState& state, int64_t offset, int head) {
+  if (state.previous.data) return state.lse[offset];
+  return state.sinks ? state.sinks[head] : -kInfinity;
+}
+
+// For a thread's two rows. A row keeps its reference point until a score exceeds it by kSlack, so that after the first
+// tiles the output is hardly ever rescaled. Weights then reach 256, well within fp16.
+class Softmax {
+ public:
+  // Turns scores into weights. `scale` is positive, and takes the scores to base 2.
+  template <int kKeys>
+  RA_INLINE void weigh(Accumulator<kKeys>& scores, float scale) {
+    moved_ = false;
+    RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      float largest = scores.at(row, 0);
+      RA_UNROLL for (int slot = 1; slot < scores.kSlots; ++slot) {
+        largest = __builtin_fmaxf(largest, scores.at(row, slot));
+      }
+      largest = max_over_lanes<kRowLanes>(largest) * scale;
+      const bool moves = largest > maximum_[row] + kSlack;
+      correction_[row] = moves ? ptx::exp2(maximum_[row] - largest) : 1;
+      maximum_[row] = moves ? largest : maximum_[row];
+      moved_ |= moves;
+    }
+    RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      const float shift = finite_shift(maximum_[row]);
+      sum_[row] *= correction_[row];
+      RA_UNROLL for (int slot = 0; slot < scores.kSlots; ++slot) {
+        scores.at(row, slot) = ptx::exp2(__builtin_fmaf(scores.at(row, slot), scale, -shift));
+        sum_[row] += scores.at(row, slot);
+      }
+    }
+  }
+
+  // Brings the output of the earlier tiles to the reference point of the last call of weigh().
+  RA_INLINE void correct(Accumulator<kHeadDim>& out) const {
+    if (!ptx::any_lane(moved_)) return;
+    RA_UNROLL for (int row = 0; row < kThreadRows; ++row) out.scale_row(row, correction_[row]);
+  }
+
+  // Keeps the additions of weigh() ahead of this point.
+  RA_INLINE void pin() { RA_UNROLL for (float& sum : sum_) asm volatile("" : "+f"(sum)); }
+
+  RA_INLINE float maximum(int row) const { return maximum_[row]; }
+  RA_INLINE float sum(int row) const { return sum_over_lanes<kRowLanes>(sum_[row]); }
+
+ private:
+  static constexpr float kSlack = 8;
+
+  float maximum_[kThreadRows] = {-kInfinity, -kInfinity};
+  float sum_[kThreadRows] = {0, 0};  // of this lane's columns
+  float correction_[kThreadRows];
+  bool moved_;
+};
+
+}  // namespace ra::hopper

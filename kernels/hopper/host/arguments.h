@@ -1,0 +1,90 @@
+// From the C ABI's arguments to the pieces of the kernels' parameters.
+#pragma once
+
+#include <algorithm>
+#include <string>
+
+#include "../../common/checks.h"
+#include "../../common/dropout.h"
+#include "../params.h"
+
+namespace ra::hopper {
+
+// Kernels count their items and work-groups in 32 bits. No GPU has the memory for more.
+constexpr int64_t kMaxItems = 1 << 30;
+
+inline void check_variant(const ra_block& block) {
+  require(block.q.dtype != RA_FLOAT32, "q has dtype float32; it must be bfloat16 or float16");
+  if (block.head_dim % kVectorElements)
+    refuse("head_dim is " + std::to_string(block.head_dim) + "; it must be a multiple of 8");
+}
+
+inline void check_layout(const char* name, const ra_tensor& tensor, int64_t batch, int64_t tokens, int64_t heads) {
+  require_pointer(name, tensor.data, kVectorBytes);
+  const auto suits = [&](int64_t size, int64_t stride) {
+    return size == 1 || (stride > 0 && stride * element_bytes(tensor.dtype) % kVectorBytes == 0);
+  };
+  if (!suits(batch, tensor.batch_stride) || !suits(tokens, tensor.token_stride) || !suits(heads, tensor.head_stride))
+    refuse(std::string(name) + " must have strides that are positive multiples of 16 bytes");
+}
+
+inline void check_like_queries(const char* name, const ra_tensor& tensor, const ra_block& block) {
+  check_layout(name, tensor, block.batch, block.queries, block.heads);
+}
+
+inline void check_like_keys(const char* name, const ra_tensor& tensor, const ra_block& block) {
+  check_layout(name, tensor, block.batch, block.keys, block.key_heads);
+}
+
+inline void check_inputs(const ra_block& block) {
+  check_like_queries("q", block.q, block);
+  check_like_keys("k", block.k, block);
+  check_like_keys("v", block.v, block);
+}
+
+inline Sizes sizes_of(const ra_block& block) {
+  return {int(block.batch), int(block.queries),   int(block.keys),
+          int(block.heads), int(block.key_heads), int(block.head_dim)};
+}
+
+inline ScoreRules rules_of(const ra_block& block) {
+  const ra_scores& scores = block.scores;
+  // A larger cap changes nothing, and would overflow in base 2.
+  constexpr double kLargestCap = 1e30, kLargest = std::numeric_limits<float>::max();
+  const double softcap = std::min(scores.softcap, kLargestCap);
+  const auto narrow = [&](double value) { return float(clamp(value, -kLargest, kLargest)); };
+  return {/*scale_log2=*/narrow(scores.scale * kLog2E),
+          /*softcap_log2=*/softcap > 0 ? std::max(float(softcap * kLog2E), std::numeric_limits<float>::min()) : 0,
+          /*scale_over_softcap=*/softcap > 0 ? narrow(scores.scale / softcap) : 0,
+          /*kept_scale=*/float(1 / (1 - scores.dropout)),
+          /*drop_threshold=*/dropout::threshold(scores.dropout),
+          /*first_head=*/int(block.first_head),
+          /*slopes=*/scores.slopes,
+          /*seed=*/scores.seed,
+          /*query_positions=*/scores.query_positions,
+          /*key_positions=*/scores.key_positions};
+}
+
+inline ra_tensor contiguous_floats(float* data, int64_t tokens, int64_t heads, int64_t head_dim) {
+  return {data, tokens * heads * head_dim, heads * head_dim, head_dim, RA_FLOAT32};
+}
+
+// Deals out one buffer in aligned pieces. With a null buffer it only counts the bytes.
+class Arena {
+ public:
+  explicit Arena(void* buffer) : start_(reinterpret_cast<uintptr_t>(buffer)) {}
+
+  template <class Value>
+  Value* take(int64_t count) {
+    const uintptr_t piece = start_ + bytes_;
+    bytes_ += round_up<int64_t>(count * sizeof(Value), kBufferAlignment);
+    return reinterpret_cast<Value*>(piece);
+  }
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  uintptr_t start_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace ra::hopper

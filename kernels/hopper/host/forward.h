@@ -1,0 +1,115 @@
+// Plans and launches the forward pass.
+#pragma once
+
+#include <numeric>
+
+#include "driver.h"
+#include "schedule.h"
+
+namespace ra::hopper {
+
+// Query heads that share a key head share a tile, so that few queries still fill it and the keys are read once.
+struct RowPacking {
+  int groups, heads, queries;
+  int64_t streams_per_key_head, tiles;
+
+  static RowPacking densest(const ra_block& block, int groups) {
+    const int sharing = int(std::min(block.group, block.heads)), rows = groups * kGroupRows;
+    const auto with = [&](int heads) {
+      return RowPacking{groups, heads, rows / heads, ceil_div(sharing, heads),
+                        ceil_div<int64_t>(block.queries, rows / heads)};
+    };
+    const RowPacking exact = with(std::gcd(sharing, rows)), all = with(std::min(sharing, rows));
+    return all.items_per_key_head() < exact.items_per_key_head() ? all : exact;
+  }
+
+  int64_t items_per_key_head() const { return streams_per_key_head * tiles; }
+};
+
+class ForwardLaunch {
+ public:
+  explicit ForwardLaunch(const ra_forward_args& args)
+      : args_(args),
+        block_(args.block),
+        tiles_(kTiles[tiles_index(block_)]),
+        multiprocessors_(multiprocessors(block_)) {
+    choose_schedule();
+    Arena scratch(block_.scratch);
+    if (int(order_.items) > multiprocessors_) order_.claimed = scratch.take<uint32_t>(1);
+    if (order_.parts > 1) {
+      part_out_ = scratch.take<float>(order_.parts * rows() * block_.head_dim);
+      part_lse_ = scratch.take<float>(order_.parts * rows());
+    }
+    scratch_bytes_ = scratch.bytes();
+  }
+
+  int64_t scratch_bytes() const { return scratch_bytes_; }
+
+  void run() const {
+    const Launcher launcher(block_);
+    const RunningState state = {args_.previous, args_.out, args_.lse, block_.scores.sinks};
+    if (order_.claimed) launcher.clear(order_.claimed, 1);
+    if (order_.parts == 1) return attend(launcher, state);
+
+    attend(launcher,
+           {{}, contiguous_floats(part_out_, block_.queries, block_.heads, block_.head_dim), part_lse_, nullptr});
+    const MergeParams params = {sizes_of(block_), state, part_out_, part_lse_, int(order_.parts)};
+    const int64_t rows_at_once = kPassThreads * kVectorElements / tiles_.head_dim;
+    launcher.launch(Kernel::kMergeParts, ceil_div(rows(), rows_at_once), kPassThreads, 0, &params);
+  }
+
+ private:
+  int64_t rows() const { return block_.batch * block_.queries * block_.heads; }
+
+  // Few rows do better with fewer warp groups, and with the keys split among work-groups.
+  void choose_schedule() {
+    constexpr double kExposedSoftmax = 1.25;  // a lone warp group has no other to hide behind
+    const ForwardTile& tile = tiles_.forward;
+    const int64_t key_streams = block_.batch * block_.key_heads;
+    Split best = {1, kInfinity};
+    for (int groups = tile.groups; groups > 0; --groups) {
+      const RowPacking packing = RowPacking::densest(block_, groups);
+      const Reach reach = reach_of(block_.keys_of_query, block_.queries, block_.keys, packing.queries);
+      const double operations = 4. * groups * kGroupRows * tile.keys * tiles_.head_dim;
+      const Workload work = {key_streams * packing.items_per_key_head(), ceil_div<int64_t>(reach.columns, tile.keys),
+                             operations * kOperationTime * (groups == 1 ? kExposedSoftmax : 1), reach.even,
+                             rows() * block_.head_dim};
+      const Split split = fastest_split(work, multiprocessors_);
+      if (split.time < best.time) best = split, packing_ = packing;
+      if (work.items >= kEnoughWaves * multiprocessors_ && packing.tiles > 1) break;
+    }
+    order_ = order_of(key_streams * packing_.streams_per_key_head, packing_.streams_per_key_head, packing_.tiles,
+                      best.parts, multiprocessors_);
+  }
+
+  void attend(const Launcher& launcher, const RunningState& state) const {
+    const ForwardTile& tile = tiles_.forward;
+    const ForwardParams params = {
+        /*q=*/launcher.map(block_.q, block_.queries, block_.heads, packing_.queries, packing_.heads),
+        /*k=*/launcher.map(block_.k, block_.keys, block_.key_heads, tile.keys),
+        /*v=*/launcher.map(block_.v, block_.keys, block_.key_heads, tile.keys),
+        /*sizes=*/sizes_of(block_),
+        /*head_groups=*/HeadGroups(block_),
+        /*keys_of_query=*/Intervals(block_.keys_of_query, block_.queries, block_.keys),
+        /*rules=*/rules_of(block_),
+        /*state=*/state,
+        /*order=*/order_,
+        /*tile_queries=*/packing_.queries,
+        /*tile_heads=*/packing_.heads,
+        /*streams_per_key_head=*/int(packing_.streams_per_key_head),
+        /*active_groups=*/packing_.groups,
+        /*in_place=*/state.previous.data == state.out.data};
+    launcher.launch(Kernel::kForward, work_groups_for(order_, multiprocessors_), tile.threads(), kSharedBytes, &params);
+  }
+
+  const ra_forward_args& args_;
+  const ra_block& block_;
+  const Tiles& tiles_;
+  const int multiprocessors_;
+  RowPacking packing_;
+  WorkOrder order_;
+  float *part_out_ = nullptr, *part_lse_ = nullptr;
+  int64_t scratch_bytes_;
+};
+
+}  // namespace ra::hopper

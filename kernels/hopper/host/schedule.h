@@ -1,0 +1,89 @@
+// How a launch is cut into items, so that small problems too keep every multiprocessor busy.
+#pragma once
+
+#include <algorithm>
+
+#include "arguments.h"
+
+namespace ra::hopper {
+
+// Rough times on an H100, in microseconds. They only choose between schedules.
+constexpr double kItemTime = 3;          // to start and finish an item
+constexpr double kLaunchTime = 3;        // of one more small kernel
+constexpr double kByteTime = 1 / 3e6;    // to write or read a byte of partial results
+constexpr double kOperationTime = 2e-7;  // of a floating-point operation on one multiprocessor
+
+// Items per multiprocessor beyond which their number no longer matters. It also bounds the partial results' memory.
+constexpr int kEnoughWaves = 4;
+
+struct Workload {
+  int64_t items;
+  int64_t steps;        // of the longest item: what its parts share
+  double step_time;     // in microseconds
+  bool even;            // all items are as long. Otherwise they are taken to average half of the longest
+  int64_t part_floats;  // the results of one part of all items
+};
+
+struct Split {
+  int parts;
+  double time;
+};
+
+inline double estimate_time(const Workload& work, int64_t parts, int multiprocessors) {
+  const double longest = ceil_div(work.steps, parts) * work.step_time + kItemTime;
+  const int64_t items = work.items * parts;
+  const double time = work.even ? ceil_div<int64_t>(items, multiprocessors) * longest
+                                : std::max(longest, (longest + kItemTime) / 2 * items / multiprocessors);
+  return parts == 1 ? time : time + kLaunchTime + 2 * parts * work.part_floats * sizeof(float) * kByteTime;
+}
+
+inline Split fastest_split(const Workload& work, int multiprocessors) {
+  Split best = {1, estimate_time(work, 1, multiprocessors)};
+  const auto consider = [&](int64_t parts) {
+    if (parts < 2) return;
+    const double time = estimate_time(work, parts, multiprocessors);
+    if (time < best.time) best = {int(parts), time};
+  };
+  // Each split that just fills some waves, and those that leave a first wave partly empty.
+  const int64_t one_wave = std::min(work.steps, multiprocessors / work.items);
+  for (int64_t parts = one_wave; parts > 1; parts /= 2) consider(parts);
+  for (int waves = 2; waves <= kEnoughWaves; ++waves) {
+    consider(std::min(work.steps, waves * multiprocessors / work.items));
+  }
+  return best;
+}
+
+// The host cannot read a table, which is on the device.
+struct Reach {
+  int64_t columns;  // the most that a tile of rows may see
+  bool even;        // all tiles see about as many
+};
+
+inline Reach reach_of(const ra_intervals& intervals, int64_t rows, int64_t columns, int tile_rows) {
+  if (intervals.lo) return {columns, rows <= tile_rows};
+  const Intervals band(intervals, rows, columns);
+  const auto seen_from = [&](int64_t row) { return band.of_tile(0, int(row), tile_rows).visible.size(); };
+  const auto [least, most] = std::minmax({seen_from(0), seen_from(rows / 2), seen_from(rows - 1)});
+  return {most, least >= most - most / 4};
+}
+
+// `stream_multiple` streams read the same keys, and stay in one section.
+inline WorkOrder order_of(int64_t streams, int64_t stream_multiple, int64_t tiles, int parts, int multiprocessors) {
+  require_within("the number of tiles", streams * tiles * parts, 1, kMaxItems);
+  const int64_t enough = ceil_div<int64_t>(kEnoughWaves * multiprocessors, tiles * parts);
+  // The streams that are left over join the others evenly, as far as they can.
+  const int64_t sections = std::max<int64_t>(1, streams / round_up(enough, stream_multiple));
+  const int64_t section = round_up(ceil_div(streams, sections), stream_multiple);
+  return {/*items=*/uint32_t(streams * tiles * parts),
+          /*tiles=*/uint32_t(tiles),
+          /*parts=*/uint32_t(parts),
+          /*section=*/uint32_t(section),
+          /*short_section=*/uint32_t(streams % section),
+          /*claimed=*/nullptr};
+}
+
+inline int work_groups_for(const WorkOrder& order, int multiprocessors) {
+  return std::min<int64_t>(order.items, multiprocessors);
+}
+
+}  // namespace ra::hopper

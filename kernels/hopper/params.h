@@ -1,0 +1,107 @@
+// What the host passes to each kernel, as its only parameter.
+#pragma once
+
+#include "../common/intervals.h"
+#include "tiles.h"
+#include "work_order.h"
+
+namespace ra::hopper {
+
+// The driver's description of a tensor for the bulk copy engine.
+struct alignas(64) TensorMap {
+  uint64_t words[16];
+};
+
+struct Sizes {
+  int batch, queries, keys, heads, key_heads, head_dim;
+};
+
+// ra_scores as the kernels use it. Scores are in base 2.
+struct ScoreRules {
+  float scale_log2;
+  float softcap_log2;  // 0 for none
+  float scale_over_softcap;
+  float kept_scale;         // 1 / (1 - dropout)
+  uint32_t drop_threshold;  // 0 for none
+  int first_head;
+  const float* slopes;
+  const int64_t* seed;
+  const int32_t *query_positions, *key_positions;
+};
+
+// The softmax that a block is merged into, and where the result goes.
+struct RunningState {
+  ra_tensor previous, out;
+  float* lse;
+  const float* sinks;
+};
+
+struct ForwardParams {
+  TensorMap q, k, v;
+  Sizes sizes;
+  HeadGroups head_groups;
+  Intervals keys_of_query;
+  ScoreRules rules;
+  RunningState state;  // with several parts, each has its own batch rows here, and MergeParams has the real state
+  WorkOrder order;
+  // A tile's rows are `tile_queries` queries times `tile_heads` heads of one key head, the heads varying fastest.
+  int tile_queries, tile_heads, streams_per_key_head;
+  int active_groups;  // the computing warp groups that have rows
+  int in_place;       // `out` is `previous`, so that rows that see nothing need not be touched
+};
+
+struct MergeParams {
+  Sizes sizes;
+  RunningState state;
+  const float *part_out, *part_lse;  // [parts, batch, queries, heads, head_dim] and [parts, batch, heads, queries]
+  int parts;
+};
+
+// What a backward pass keeps from block to block, in tiles of queries: [batch, heads, tiles].
+struct QueryState {
+  float* dq;          // each tile in the order of the registers that hold it, without the softmax scale
+  float* statistics;  // each tile's lse in base 2, then its delta
+  uint32_t* claimed;  // for WorkOrder
+  int tiles;
+
+  RA_INLINE uint32_t index(const Sizes& sizes, int batch, int head, int tile) const {
+    return (batch * sizes.heads + head) * tiles + tile;
+  }
+};
+
+struct StartParams {
+  Sizes sizes;
+  QueryState state;
+  ra_tensor out, dout;
+  const float *lse, *dlse;
+  float* delta;
+};
+
+struct BackwardParams {
+  TensorMap q, k, v, dout;
+  Sizes sizes;
+  HeadGroups head_groups;
+  Intervals queries_of_key;
+  ScoreRules rules;
+  QueryState state;
+  WorkOrder order;
+  ra_tensor dk, dv;  // with several parts, each has its own batch rows here, which SumParts adds up
+  float scale;
+  uint32_t* turns;  // per tile of dq and warp group: the first key not yet added. Null unless deterministic
+};
+
+struct SumParams {
+  const float* parts_of_dk_then_dv;
+  ra_tensor dk, dv;
+  int64_t elements;  // in each of the two
+  int parts;
+};
+
+struct FinishParams {
+  Sizes sizes;
+  QueryState state;
+  ra_tensor dq;
+  float scale;
+};
+
+}  // namespace ra::hopper

@@ -1,0 +1,66 @@
+"""NVIDIA's Hopper GPUs (H100, H200): SYCL kernels built to cubins, launched by the CUDA driver on torch's stream."""
+
+from __future__ import annotations
+
+import ctypes
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from .library import Unavailable, library_path, open_library
+from .native import NativeBackend
+
+CAPABILITY = (9, 0)
+MAX_HEAD_DIM = 256
+# The bulk copy engine wants addresses and strides in multiples of 16 bytes.
+ALIGNMENT_BYTES = 16
+ALIGNMENT_ELEMENTS = 8
+
+
+class HopperBackend(NativeBackend):
+    name = "hopper"
+
+    def load(self) -> ctypes.CDLL:
+        if torch.version.cuda is None or not torch.cuda.is_available():
+            raise Unavailable("torch sees no NVIDIA GPU")
+        if not _hopper_devices():
+            raise Unavailable(f"it needs an H100 or H200, and this GPU is {torch.cuda.get_device_name(0)}")
+        return open_library(library_path("hopper", self.name))
+
+    def why_unsuited(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+        if device.type != "cuda":
+            return f"it runs on NVIDIA GPUs, and the tensors are on {device}"
+        if dtype not in (torch.bfloat16, torch.float16):
+            return f"it takes bfloat16 and float16, not {dtype}"
+        if head_dim % ALIGNMENT_ELEMENTS or head_dim > MAX_HEAD_DIM:
+            return f"it takes head sizes in multiples of {ALIGNMENT_ELEMENTS} up to {MAX_HEAD_DIM}, not {head_dim}"
+        if (device.index or 0) not in _hopper_devices():
+            return f"it needs an H100 or H200, and {device} is not one"
+        return None
+
+    def describe(self) -> str:
+        return torch.cuda.get_device_name(_hopper_devices()[0])
+
+    def stream(self, device: torch.device) -> int | None:
+        # torch.cuda.current_stream builds an object, which takes longer than the launch itself.
+        return torch._C._cuda_getCurrentRawStream(device.index)
+
+    def readable(self, tensor: Tensor) -> Tensor:
+        return tensor if _suits_copy_engine(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _suits_copy_engine(tensor: Tensor) -> bool:
+    *strides, element_stride = tensor.stride()
+    if element_stride != 1 or tensor.data_ptr() % ALIGNMENT_BYTES:
+        return False
+    for size, stride in zip(tensor.shape, strides, strict=False):
+        if size > 1 and (stride == 0 or stride % ALIGNMENT_ELEMENTS):
+            return False
+    return True
+
+
+@cache
+def _hopper_devices() -> list[int]:
+    count = 0 if torch.version.cuda is None else torch.cuda.device_count()
+    return [index for index in range(count) if torch.cuda.get_device_capability(index) == CAPABILITY]
