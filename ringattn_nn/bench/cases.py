@@ -1,0 +1,137 @@
+"""What is measured: one case, and the named suites."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import torch
+
+from ..plan.masks import Window
+
+K = 1024
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    queries: int  # over all ranks
+    keys: int | None = None
+    batch: int = 1
+    heads: int = 32
+    key_heads: int = 8
+    head_dim: int = 128
+    dtype: torch.dtype = torch.bfloat16
+    causal: bool = True
+    window: Window | None = None
+    documents: tuple[int, ...] | None = None
+    backward: bool = True
+    ring: int = 1
+    ulysses: int = 1
+    replay: bool = False  # one process plays the slowest rank, with no wire
+    delay: float = 0.0  # of each replayed message, as a share of a step's compute time
+    graph: bool = False  # all sides run in CUDA graphs
+    once: bool = False  # too long to repeat
+    peers: tuple[str, ...] = ()
+
+    @property
+    def key_count(self) -> int:
+        return self.keys or self.queries
+
+    @property
+    def ranks(self) -> int:
+        return self.ring * self.ulysses
+
+
+def random_documents(count: int, tokens: int) -> tuple[int, ...]:
+    cuts = torch.randperm(tokens - 1, generator=torch.Generator().manual_seed(0))[: count - 1] + 1
+    return tuple(end - begin for begin, end in pairwise([0, *sorted(cuts.tolist()), tokens]))
+
+
+def _dense() -> list[Case]:
+    return [
+        Case(f"{'causal' if causal else 'full'} {length}k", length * K, causal=causal, peers=("cudnn",))
+        for causal in (True, False)
+        for length in (2, 8, 32, 128)
+    ]
+
+
+def _head_sizes() -> list[Case]:
+    narrow = [Case(f"head size 64, {length}k", length * K, head_dim=64, peers=("cudnn",)) for length in (8, 32)]
+    return [*narrow, Case("head size 256, 8k", 8 * K, head_dim=256, peers=("flash",))]
+
+
+def _masks() -> list[Case]:
+    masked = Case("", 32 * K, peers=("flex", "varlen"))
+    return [
+        replace(masked, name="8 documents, 32k", documents=(9000, 300, 5200, 77, 12000, 1500, 3667, 1024)),
+        replace(masked, name="window 4096, 32k", window=(4095, 0)),
+    ]
+
+
+def _replay() -> list[Case]:
+    ring = Case("", 64 * K, ring=8, replay=True, peers=("ring-cudnn", "ring-flash", "unsharded"))
+    documents = random_documents(16, 64 * K)
+    return [
+        replace(ring, name="8 ranks x 8k"),
+        replace(ring, name="8 ranks x 2k", queries=16 * K),
+        replace(ring, name="8 ranks x 8k, 16 documents", documents=documents, peers=("unsharded",)),
+    ]
+
+
+def _few_queries() -> list[Case]:
+    short = Case("", 128, causal=False, backward=False, graph=True, peers=("cudnn",))
+    return [replace(short, name=f"128 queries, {keys}k keys", keys=keys * K) for keys in (1, 2, 4)]
+
+
+def _decode() -> list[Case]:
+    return [Case("1 query, 128k keys", 1, 128 * K, causal=False, backward=False, graph=True, peers=("sdpa", "cudnn"))]
+
+
+def _memory() -> list[Case]:
+    rings = [Case(f"{ranks} ranks x 4k", ranks * 4 * K, ring=ranks, replay=True) for ranks in (4, 64)]
+    return [*rings, *(Case(f"one device, {length}k", length * K) for length in (4, 40))]
+
+
+def _million() -> list[Case]:
+    return [Case("8 ranks x 128k", K * K, ring=8, replay=True, once=True)]
+
+
+_ON_CPU = Case("", 4 * K, heads=8, key_heads=8, head_dim=64, dtype=torch.float32, peers=("sdpa",))
+
+
+def _cpu() -> list[Case]:
+    return [
+        replace(_ON_CPU, name=f"{name}, head size {head_dim}", dtype=dtype, head_dim=head_dim)
+        for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))
+        for head_dim in (64, 128)
+    ]
+
+
+def _two_ranks() -> list[Case]:
+    return [
+        replace(_ON_CPU, name="ring of 2", ring=2, peers=("ring-cpu",)),
+        replace(_ON_CPU, name="Ulysses of 2", ulysses=2, peers=("ulysses-sdpa",)),
+    ]
+
+
+def _overlap(device_type: str) -> list[Case]:
+    size = _ON_CPU if device_type == "cpu" else Case("", 32 * K)
+    delayed = replace(size, ring=4, replay=True, delay=0.5, peers=("undelayed",))
+    return [replace(delayed, name="delayed, forward", backward=False), replace(delayed, name="delayed, both passes")]
+
+
+def suites(device_type: str) -> dict[str, list[Case]]:
+    return {
+        "dense": _dense(),
+        "head-sizes": _head_sizes(),
+        "masks": _masks(),
+        "replay": _replay(),
+        "few-queries": _few_queries(),
+        "decode": _decode(),
+        "memory": _memory(),
+        "million": _million(),
+        "overlap": _overlap(device_type),
+        "cpu": _cpu(),
+        "two-ranks": _two_ranks(),
+    }

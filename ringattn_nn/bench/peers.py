@@ -1,0 +1,172 @@
+"""Other implementations of a problem. Each function returns a `Step`, or raises if the peer is absent or unfit."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from einops import rearrange
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from .problem import Problem, Step
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise NotImplementedError(reason)
+
+
+def _dense_attention(problem: Problem) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    case = problem.case
+    _require(case.window is None and case.documents is None, "it has no windows or documents")
+    _require(not case.causal or case.queries == case.key_count, "it aligns unequal lengths at the first token")
+    return partial(scaled_dot_product_attention, is_causal=case.causal, enable_gqa=case.heads > case.key_heads)
+
+
+def sdpa(problem: Problem, kernel: SDPBackend | None = None) -> Step:
+    attend = _dense_attention(problem)
+
+    def attend_on_kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(kernel) if kernel else contextlib.nullcontext():
+            return attend(q, k, v)
+
+    return problem.step(attend_on_kernel, heads_first=True)
+
+
+def flex(problem: Problem) -> Step:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    case, device = problem.case, problem.device
+    _require(case.causal and case.queries == case.key_count, "only causal self-attention is set up for it")
+    # Tensors, not constants, so that all cases of one shape share a compilation.
+    ids = torch.zeros(case.queries, dtype=torch.int64, device=device) if problem.ids is None else problem.ids[0]
+    left = torch.tensor(
+        case.queries if case.window is None or case.window[0] is None else case.window[0], device=device
+    )
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query - key <= left) & (ids[query] == ids[key])
+
+    mask = create_block_mask(visible, None, None, case.queries, case.queries, device=device)
+    attend = partial(torch.compile(flex_attention, dynamic=False), block_mask=mask, enable_gqa=True)
+    return problem.step(attend, heads_first=True)  # type: ignore[arg-type]
+
+
+def varlen(problem: Problem) -> Step:
+    varlen_attn = importlib.import_module("torch.nn.attention.varlen").varlen_attn
+    case = problem.case
+    _require(case.queries == case.key_count, "only self-attention is set up for it")
+    lengths = (case.documents or (case.queries,)) * case.batch
+    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=problem.device)
+    left, right = (-1 if side is None else side for side in case.window or (None, None))
+    options: dict[str, Any] = {"window_size": (left, 0 if case.causal else right)}
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        options["enable_gqa"] = True
+
+    def attend(*qkv: Tensor) -> Tensor:
+        rows = (each.flatten(0, 1) for each in qkv)
+        return varlen_attn(*rows, offsets, offsets, max(lengths), max(lengths), **options).view_as(qkv[0])
+
+    return problem.step(attend)
+
+
+class _HandBack:
+    """PyTorch's ring with no wire."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        self._buffer: Tensor | None = None
+
+    def exchange_buffers(self, buffer: Tensor) -> None:
+        self._buffer = buffer
+
+    def next_buffer(self) -> Tensor | None:
+        return self._buffer
+
+
+def torch_ring(problem: Problem, kernel: str) -> Step:
+    """The ring behind `torch.distributed.tensor.experimental.context_parallel`, which raises on a CPU."""
+    ring = importlib.import_module("torch.distributed.tensor.experimental._context_parallel._attention")
+    case, config = problem.case, problem.config
+    _dense_attention(problem)
+    _require(case.causal and case.ulysses == 1 and problem.plan.layout == "zigzag", "it needs a causal zigzag ring")
+    forward, backward = (getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}{end}") for end in ("", "_backward"))
+    q, k, v, dout = (each.transpose(1, 2) for each in (problem.q, problem.k, problem.v, problem.dout))
+    on_cudnn = kernel == "cudnn_attention"
+    place = SimpleNamespace(get_rank=lambda *_: config.rank, get_world_size=lambda *_: config.size)
+
+    def run() -> Sequence[Tensor]:
+        shared = {"query": q, "key": k, "value": v, "is_causal": True, "dropout_p": 0.0}
+        shared |= {"attn_bias": None} if on_cudnn else {}
+        with (
+            mock.patch.multiple(ring, dist=place, _create_rotater=_HandBack)
+            if case.replay
+            else contextlib.nullcontext()
+        ):
+            lse_too = {"compute_log_sumexp": True} if on_cudnn else {}
+            out, lse, *rest = ring._templated_ring_attention(config.ring_group, 2, forward, **shared, **lse_too)
+            shared |= dict(zip(_FORWARD_EXTRAS, rest, strict=False)) | {"out": out, "logsumexp": lse}
+            gradients = ()
+            if case.backward:
+                gradients = ring._templated_ring_attention_backward(
+                    config.ring_group, 2, backward.default, grad_out=dout, grad_out_name="grad_out", **shared
+                )
+        return [each.transpose(1, 2) for each in (out, *gradients[:3])]
+
+    return run
+
+
+_FORWARD_EXTRAS = ("cum_seq_q", "cum_seq_k", "max_q", "max_k", "philox_seed", "philox_offset")
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pieces: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        received = pieces.new_empty(pieces.shape)
+        dist.all_to_all_single(received, pieces.contiguous(), group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _AllToAll.apply(grad, ctx.group), None
+
+
+def ulysses_sdpa(problem: Problem) -> Step:
+    case, group, ranks = problem.case, problem.config.ulysses_group, problem.config.ulysses_size
+    attend = _dense_attention(problem)
+    _require(case.ring == 1 and not case.replay, "it has no ring")
+    _require(not case.key_heads % ranks and not case.queries % ranks, "its degree must divide the heads and tokens")
+
+    def to_heads(x: Tensor) -> Tensor:
+        pieces = _AllToAll.apply(rearrange(x, "b t (r h) d -> r t b h d", r=ranks), group)
+        return rearrange(pieces, "r t b h d -> b h (r t) d")
+
+    def around_sdpa(*qkv: Tensor) -> Tensor:
+        pieces = rearrange(attend(*map(to_heads, qkv)), "b h (r t) d -> r t b h d", r=ranks)
+        return rearrange(_AllToAll.apply(pieces, group), "r t b h d -> b t (r h) d")
+
+    return problem.step(around_sdpa)
+
+
+PEERS: dict[str, Callable[[Problem], Step]] = {
+    "sdpa": sdpa,
+    "cudnn": partial(sdpa, kernel=SDPBackend.CUDNN_ATTENTION),
+    "flash": partial(sdpa, kernel=SDPBackend.FLASH_ATTENTION),
+    "flex": flex,
+    "varlen": varlen,
+    "ring-cudnn": partial(torch_ring, kernel="cudnn_attention"),
+    "ring-flash": partial(torch_ring, kernel="flash_attention"),
+    "ring-cpu": partial(torch_ring, kernel="flash_attention_for_cpu"),
+    "ulysses-sdpa": ulysses_sdpa,
+}
