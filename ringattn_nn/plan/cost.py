@@ -32,8 +32,11 @@ def critical_path(tiles: Tensor) -> int:
 
 
 def cheapest_layout(bounds: Tensor, ranks: int) -> str:
-    def cost(layout: str) -> int:
+    """The shortest critical path; among equals, the one whose ring stops first."""
+
+    def cost(layout: str) -> tuple[int, int]:
         positions = deal(layout, ranks, bounds.shape[-1] // ranks)
-        return critical_path(count_tiles(bounds, positions, positions))
+        tiles = count_tiles(bounds, positions, positions)
+        return critical_path(tiles), max(tiles.any(1).nonzero()[:, 0].tolist(), default=0)
 
     return min(LAYOUTS, key=cost)

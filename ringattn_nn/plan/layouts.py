@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # In the order that "auto" prefers among equally cheap ones.
-LAYOUTS = ("contiguous", "zigzag", "balanced", "striped")
+LAYOUTS = ("zigzag", "contiguous", "balanced", "striped")
 TILE = 128
 
 

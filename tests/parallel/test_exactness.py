@@ -1,0 +1,202 @@
+"""The three modules against the oracle, on real ranks."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
+
+import ringattn_nn as ra
+from ringattn_nn.plan.layouts import LAYOUTS
+from tests.support.backends import EVERY_BACKEND, Target
+from tests.support.cases import Case, across_ranks, assert_exact, differentiate, on_one_device, oracle
+from tests.support.ranks import RankPool, config_of, group_of
+from tests.support.strategies import cases, examples
+
+DEGREES = [(2, 2), (4, 1), (3, 1), (2, 1), (1, 4), (1, 3), (1, 2), (1, 1)]
+CPU = torch.device("cpu")
+
+
+def is_exact(case, degrees, layout, kv_layout=None, backend="auto", device="cpu", **options):
+    if config := group_of(*degrees, backend=EVERY_BACKEND.get(backend, backend), **options):
+        results = across_ranks(case, config, layout, device, kv_layout=kv_layout)
+        if config.rank == 0:  # the others' results were gathered
+            assert_exact(case, results)
+
+
+def cpu_targets():
+    targets = {name: Target(backend, CPU) for name, backend in EVERY_BACKEND.items()}
+    return {name: each for name, each in targets.items() if each.dtypes and not each.backend.why_unavailable()}
+
+
+@examples(300)
+@given(data=st.data())
+def test_everything_at_once(ranks, data):
+    targets = cpu_targets()
+    backend = data.draw(st.sampled_from(list(targets)))
+    case = data.draw(cases(targets[backend].dtypes, (1, 8, 24, 64), longest=140, pad_cross_queries=True))
+    layouts = st.sampled_from([*LAYOUTS, "auto"])
+    options = {
+        "backend": backend,
+        "deterministic": data.draw(st.booleans()),
+        "ulysses_stages": data.draw(st.integers(1, 3)),
+        "ring_exchange": data.draw(st.sampled_from(["send_recv", "all_to_all"])),
+    }
+    ranks.run(is_exact, case, data.draw(st.sampled_from(DEGREES)), data.draw(layouts), data.draw(layouts), **options)
+
+
+@pytest.mark.parametrize("degrees", DEGREES, ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_long_enough_for_several_tiles(ranks, degrees, layout):
+    ranks.run(is_exact, Case(queries=1100, heads=2, key_heads=1, head_dim=8, documents=((700, 400),)), degrees, layout)
+
+
+SHORT_CASES = {
+    "D2 two ranks": (Case(12, causal=False), (2, 1), "contiguous"),
+    "D2 three ranks": (Case(12, causal=False), (3, 1), "contiguous"),
+    "D3 ulysses": (Case(5), (1, 2), "contiguous"),
+    "D3 zigzag": (Case(11), (4, 1), "zigzag"),
+    "D3 fewer tokens than ranks": (Case(3), (4, 1), "zigzag"),
+    "one token": (Case(1), (2, 2), "zigzag"),
+    "D4": (Case(15, causal=False), (2, 1), "contiguous"),
+    "D5 seven heads": (Case(heads=7, key_heads=7), (1, 4), "contiguous"),
+    "D5 a cut group": (Case(heads=9, key_heads=3), (1, 2), "contiguous"),
+    "D5 one key head": (Case(heads=8, key_heads=1), (1, 4), "contiguous"),
+    "ranks with no heads": (Case(heads=1, key_heads=1, sinks=True), (2, 2), "zigzag"),
+    "D6": (Case(16, documents=((1, 5, 3, 7),)), (2, 1), "zigzag"),
+    "D7 ulysses": (Case(sinks=True, alibi=True), (1, 2), "contiguous"),
+    "D7 ring": (Case(sinks=True, alibi=True), (2, 1), "zigzag"),
+    "K2 a rank of padding": (Case(16, padding=((12, 0),), causal=False), (4, 1), "contiguous"),
+    "K3 no rows": (Case(batch=0), (2, 2), "zigzag"),
+}
+
+
+@pytest.mark.parametrize("name", SHORT_CASES)
+def test_short_cases(ranks, name):
+    ranks.run(is_exact, *SHORT_CASES[name])
+
+
+def scores_far_apart(high):
+    case = Case(8, causal=False)
+    inputs = case.inputs()
+    inputs["q"][..., 0], inputs["k"][..., 0] = 40, 0
+    inputs["k"][:, high, :, 0] = 40
+    assert_exact(case, across_ranks(case, config_of(2), "contiguous", inputs=inputs), inputs)
+
+
+@pytest.mark.parametrize("high", [slice(0, 4), slice(4, 8)])
+def test_K1_one_shard_scores_200_above_the_other(ranks, high):
+    ranks.run(scores_far_apart, high)
+
+
+def dropout_shows_one_mask():
+    case = Case(8, head_dim=8, causal=False, dropout=0.5)
+    inputs = case.inputs() | {"v": torch.eye(8)[None, :, None].repeat(1, 1, 4, 1)}
+    kept = on_one_device(case, inputs=inputs)["out"] != 0
+    assert 0.35 < kept.float().mean() < 0.65
+    truth = oracle(case, inputs, factors=kept.transpose(1, 2) * 2.0)
+    for degrees, layout in (((1, 1), "contiguous"), ((2, 1), "zigzag"), ((1, 2), "contiguous"), ((2, 2), "striped")):
+        results = across_ranks(case, config_of(*degrees), layout, inputs=inputs)
+        assert torch.equal(results["out"] != 0, kept)
+        torch.testing.assert_close(results, truth, check_dtype=False, atol=1e-5, rtol=1e-5)
+
+
+def test_K7_dropout_has_one_mask_for_every_sharding(ranks):
+    ranks.run(dropout_shows_one_mask)
+
+
+D1 = Case(2048, heads=1, key_heads=1, head_dim=128, dtype=torch.bfloat16)
+
+
+def errors_by_ring_size(sizes):
+    results = {size: across_ranks(D1, config_of(size), "zigzag") for size in sizes if size > 1}
+    if dist.get_rank():
+        return None
+    truth = oracle(D1, D1.inputs())
+    return {
+        size: {name: float((found[name] - truth[name]).norm()) for name in ("out", "dq", "dk", "dv")}
+        for size, found in (results | {1: on_one_device(D1)}).items()
+    }
+
+
+def test_D1_bf16_error_does_not_grow_with_the_ring():
+    with RankPool(8) as pool:
+        errors = pool.run(errors_by_ring_size, (1, 2, 4, 8))[0]
+    assert all(error <= 1.5 * errors[1][name] for found in errors.values() for name, error in found.items()), errors
+
+
+def checkpointing_changes_nothing(reentrant):
+    config = config_of(2, 2)
+    plan, attend = config.plan(13, layout="zigzag"), ra.HybridSPAttention(config, causal=True, dropout=0.3)
+
+    def layer(x):
+        return x + attend(x, x.cos(), x.sin(), plan)
+
+    def gradient(run):
+        torch.manual_seed(0)
+        x = plan.shard(torch.randn(1, 13, 4, 8)).requires_grad_()
+        run(run(x)).square().sum().backward()
+        return x.grad
+
+    torch.testing.assert_close(gradient(lambda x: checkpoint(layer, x, use_reentrant=reentrant)), gradient(layer))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_D8_checkpointing(ranks, reentrant):
+    ranks.run(checkpointing_changes_nothing, reentrant)
+
+
+def ring_of_the_last_two():
+    group = dist.new_group([2, 3])
+    if dist.get_rank() >= 2:
+        assert_exact(Case(), across_ranks(Case(), ra.SPConfig(group), "zigzag"))
+
+
+def test_D9_a_subgroup(ranks):
+    ranks.run(ring_of_the_last_two)
+
+
+def consecutive_pieces_need_no_plan(degrees, keys):
+    config, case = config_of(*degrees), Case(12, keys=keys, key_heads=2, alibi=True)
+    inputs = case.inputs()
+    mine = {name: inputs[name].chunk(config.size, 1)[config.rank] for name in ("q", "k", "v", "dout")}
+    module = ra.HybridSPAttention(config, causal=True)
+    local = differentiate(lambda *qkv, **per_head: module(*qkv, **per_head, return_lse=True), inputs | mine)
+    whole = {name: torch.cat(list(config.all_gather(x)), 2 if name == "lse" else 1) for name, x in local.items()}
+    assert_exact(case, whole)
+
+
+@pytest.mark.parametrize("keys", [None, 20, 4, 0])
+@pytest.mark.parametrize("degrees", [(4, 1), (2, 2), (1, 4)], ids=str)
+def test_without_a_plan(ranks, degrees, keys):
+    ranks.run(consecutive_pieces_need_no_plan, degrees, keys)
+
+
+def repeats_bit_for_bit():
+    torch.set_num_threads(2)
+    case = replace(Case(600), key_heads=1, head_dim=16, dropout=0.1, sinks=True)
+    try:
+        first, second = (across_ranks(case, config_of(2, 2, deterministic=True), "zigzag") for _ in range(2))
+    finally:
+        torch.set_num_threads(1)
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_deterministic_across_ranks(ranks):
+    ranks.run(repeats_bit_for_bit)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+def test_over_nccl():
+    shapes = {"queries": 1500, "batch": 2, "heads": 6, "key_heads": 3, "head_dim": 128, "dtype": torch.bfloat16}
+    masks = {"documents": ((900, 600), (100, 1400)), "padding": ((0, 200), (30, 0))}
+    scores = {"dropout": 0.1, "alibi": True, "sinks": True, "softcap": 30.0, "lse_gradient": True}
+    with RankPool(4, device="cuda") as pool:
+        for degrees in ((4, 1), (1, 4), (2, 2)):
+            for case, layout in ((Case(**shapes), "zigzag"), (Case(**shapes, **masks, **scores), "balanced")):
+                pool.run(is_exact, case, degrees, layout, backend="hopper", device="cuda", ulysses_stages=2)
+        window = Case(**shapes, window=(100, 0))
+        pool.run(is_exact, window, (4, 1), "contiguous", backend="hopper", device="cuda", ring_exchange="all_to_all")
