@@ -1,0 +1,194 @@
+"""What is special to the CPU kernels: each build, any number of threads, conversions, offsets and argument checks."""
+
+import functools
+import itertools
+import operator
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ringattn_nn.backends import abi
+from ringattn_nn.backends.contract import Block, Intervals, Scores, Softmax
+from ringattn_nn.backends.cpu import INSTRUCTION_SETS, OpenMpBackend, SyclCpuBackend, usable_instruction_sets
+from tests.backends.test_kernels import GENERAL, block_by_block
+from tests.comm.jobs import results_of
+from tests.support.cases import Case, assert_exact, on_one_device, oracle
+from tests.support.strategies import HEAD_DIMS, cases, examples
+
+KINDS = (OpenMpBackend, SyclCpuBackend)
+CPU = torch.device("cpu")
+
+
+def available(backend):
+    if reason := backend.why_unavailable():
+        pytest.skip(f'"{backend.name}": {reason}')
+    return backend
+
+
+@pytest.fixture(params=KINDS, ids=operator.attrgetter("name"), scope="module")
+def backend(request):
+    return available(request.param())
+
+
+def with_threads(count, function, *args):
+    """Only the kernels see the count: the oracle would crawl with more threads than cores."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "get_num_threads", lambda: count)
+        return function(*args)
+
+
+@examples(15)
+@given(case=cases(list(abi.DTYPES), HEAD_DIMS, longest=200), threads=st.sampled_from([1, 2, 5]))
+def check_drawn_cases(build, case, threads):
+    assert_exact(case, with_threads(threads, on_one_device, case, build))
+
+
+def check_split_keys(build, queries, variant):
+    case = Case(queries, 2200, batch=2, heads=4, key_heads=1, head_dim=8, key_padding=((0, 0), (2100, 7)), **variant)
+    assert_exact(case, with_threads(8, block_by_block, case, build, CPU, "zigzag", 2, 1))
+
+
+def check_conversions_on_every_value(build, dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype).view(1, 1, -1, 64)
+    zeros, scores = torch.zeros_like(every), Scores(1.0, 1)
+    widened = build.forward(zeros, zeros, every, Block(Intervals(1, 1, band=(0, 1))), scores, None, False).out
+    torch.testing.assert_close(widened, every.float(), rtol=0, atol=0, equal_nan=True)
+
+    ties = every.float() / 2 + every.view(torch.int16).add(1).view(dtype).float() / 2
+    overflow = every.float() * (1 + torch.finfo(dtype).eps / 4)
+    for wide in (widened, ties, ties.nextafter(zeros.float()), ties.nextafter(ties * 2), overflow):
+        so_far = Softmax(wide.clone(), torch.zeros(1, every.shape[2], 1))
+        narrowed = build.forward(zeros, zeros, zeros, Block(Intervals(1, 1)), scores, so_far, True).out
+        torch.testing.assert_close(narrowed, wide.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def check_build(kind, isa):
+    build = kind(isa)
+    check_drawn_cases(build)
+    for queries, variant in itertools.product((1, 9), ({}, GENERAL | {"dropout": 0.0})):  # few rows, and one panel
+        check_split_keys(build, queries, variant)
+    for dtype in (torch.bfloat16, torch.float16):
+        check_conversions_on_every_value(build, dtype)
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_each_build_is_exact(backend, isa):
+    if isa not in usable_instruction_sets():
+        pytest.skip(f"this processor does not run {isa}")
+    if backend.name == "openmp":
+        check_build(OpenMpBackend, isa)
+    else:  # in a new process, since Intel's driver refuses any build better than one that it has loaded
+        results_of([{}], check_build, SyclCpuBackend, isa)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(900, heads=2, key_heads=1, head_dim=16),
+        Case(500, heads=1, key_heads=1, head_dim=136, documents=((1, 300, 9, 190),), **GENERAL),
+        Case(300, heads=3, key_heads=1, head_dim=256, window=(70, 20), causal=False),
+    ],
+    ids=["causal", "documents", "window"],
+)
+@pytest.mark.parametrize("threads", [1, 4])
+def test_many_tiles_of_one_key_head_are_exact_and_repeat(backend, case, threads):
+    first, *others = (with_threads(threads, on_one_device, case, backend) for _ in range(3))
+    assert_exact(case, first)
+    assert all(torch.equal(first[name], other[name]) for other in others for name in first)
+
+
+@pytest.mark.parametrize("softcap", [1e-3, 1e6])
+def test_extreme_softcaps(backend, softcap):
+    case = Case(40, softcap=softcap, scale=min(softcap, 0.1))
+    assert_exact(case, on_one_device(case, backend))
+
+
+def test_huge_scores_give_the_same_weights_in_both_passes(backend):
+    case = Case(40, scale=1e12)
+    found, truth = on_one_device(case, backend), oracle(case, case.inputs())
+    for name in ("out", "dv"):
+        torch.testing.assert_close(found[name].double(), truth[name], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("far_dim", range(3), ids=["batch", "token", "head"])
+def test_offsets_beyond_32_bits(backend, far_dim):
+    case = Case(20, batch=3, heads=3, key_heads=3, dtype=torch.bfloat16)
+    inputs = case.inputs()
+    strides = list(inputs["q"].stride())
+    strides[far_dim] = (2**31 + 2**20) // (inputs["q"].shape[far_dim] - 1)
+    memory = torch.empty(2**31 + 2**21, dtype=case.dtype)  # address space only: few of its pages are touched
+    for index, name in enumerate(("q", "k", "v", "dout")):
+        inputs[name] = memory.as_strided(inputs[name].shape, strides, index * 2**14).copy_(inputs[name])
+    found, dense = on_one_device(case, backend, inputs=inputs), on_one_device(case, backend)
+    assert all(torch.equal(found[name], dense[name]) for name in dense)
+
+
+def forward_and_backward(backend, q, k, intervals):
+    block, scores = Block(intervals), Scores(0.1, q.shape[2] // k.shape[2])
+    result = backend.forward(q, k, k, block, scores, None, True)
+    gradients, dkv = backend.backward(q, result, q, None, scores, False), k.new_empty(2, *k.shape)
+    gradients.add_block(k, k, block, *dkv)
+    gradients.finish()
+    return result.out
+
+
+@pytest.mark.parametrize("queries", [2, 300])
+def test_a_corrupt_table_neither_hangs_nor_leaves_the_block(backend, queries):
+    torch.manual_seed(0)
+    q, k = torch.ones(1, queries, 2, 8), torch.ones(1, 1100, 1, 8)
+    for reach in (1500, 2**31 - 1):
+        table = torch.randint(-reach, reach, (2, 1, queries), dtype=torch.int32)
+        out = with_threads(3, forward_and_backward, backend, q, k, Intervals(queries, 1100, table))
+        assert ((out == 0) | ((out - 1).abs() < 1e-5)).all()
+
+
+@pytest.mark.parametrize(
+    ("entry", "field", "value", "message"),
+    [
+        ("ra_forward", "block.batch", 0, "batch is 0; it must be from 1 to 65535"),
+        ("ra_forward", "block.queries", 2**28 + 1, "queries is 268435457"),
+        ("ra_forward", "block.keys", -1, "keys is -1"),
+        ("ra_forward", "block.heads", 4097, "heads is 4097"),
+        ("ra_forward", "block.head_dim", 257, "head_dim is 257; it must be from 1 to 256"),
+        ("ra_forward", "block.group", 0, "group is 0"),
+        ("ra_forward", "block.first_head", 1, "key_heads is 1; 2 heads from head 1 in groups of 2 use 2"),
+        ("ra_forward", "block.threads", 0, "threads is 0"),
+        ("ra_forward", "block.q.dtype", 7, "the dtype of q is 7"),
+        ("ra_forward", "block.k.dtype", 1, "k has dtype bfloat16; it must be float32"),
+        ("ra_forward", "block.v.data", None, "v is null"),
+        ("ra_forward", "block.q.data", 2, "q must be aligned to 4 bytes"),
+        ("ra_forward", "block.k.token_stride", -8, "k has a negative stride"),
+        ("ra_forward", "block.keys_of_query.lo", 64, "only one of its two tables"),
+        ("ra_forward", "block.keys_of_query.lo_shift", 2, "lo above hi"),
+        ("ra_forward", "block.scores.scale", float("nan"), "scale must be finite"),
+        ("ra_forward", "block.scores.softcap", -1, "softcap must be"),
+        ("ra_forward", "block.scores.dropout", 1, "dropout must be"),
+        ("ra_forward", "block.scores.dropout", 0.5, "seed is null"),
+        ("ra_forward", "block.scores.slopes", 64, "query_positions is null"),
+        ("ra_forward", "block.scratch", None, "scratch is null"),
+        ("ra_forward", "lse", None, "lse is null"),
+        ("ra_backward_start", "out.dtype", 2, "out has dtype float16"),
+        ("ra_backward_start", "query_state", 32, "query_state must be aligned to 64 bytes"),
+        ("ra_backward", "delta", None, "delta is null"),
+        ("ra_backward", "dk.token_stride", 16, "dk must be contiguous"),
+        ("ra_backward_finish", "dq.data", None, "dq is null"),
+    ],
+)
+def test_native_code_checks_its_arguments(backend, monkeypatch, entry, field, value, message):
+    def spoil(name, args, launch=backend.launch):
+        if name == entry:
+            *path, last = field.split(".")
+            setattr(functools.reduce(getattr, path, args), last, value)
+        launch(name, args)
+
+    monkeypatch.setattr(backend, "launch", spoil)
+    with pytest.raises(ValueError, match=message):
+        forward_and_backward(backend, torch.ones(1, 4, 2, 8), torch.ones(1, 4, 1, 8), Intervals(4, 4, band=(0, 1)))
+
+
+def test_null_arguments_are_an_error(backend):
+    assert backend.library.ra_forward_scratch_bytes(None) == 0
+    with pytest.raises(ValueError, match="args is null"):
+        backend.launch("ra_backward", None)
