@@ -20,3 +20,4 @@ out = attention(plan.shard(q), plan.shard(k), plan.shard(v), plan)
 torch.testing.assert_close(plan.gather(out), ra.attention(q, k, v, causal=True, document_ids=ids), atol=1e-4, rtol=0)
 if config.rank == 0:
     print(f"hybrid on {config.size}, {plan.layout} layout: the same result as on one device")
+dist.destroy_process_group()

@@ -20,3 +20,4 @@ out.sum().backward()
 torch.testing.assert_close(plan.gather(out), ra.attention(q, k, v, causal=True), atol=1e-4, rtol=0)
 if config.rank == 0:
     print(f"ring of {config.size}, {plan.local_len} tokens each: the same result as on one device")
+dist.destroy_process_group()

@@ -80,7 +80,7 @@ def attention(module: HybridSPAttention, dtype: torch.dtype, device: torch.devic
 
     def dense(precision: torch.dtype, place: torch.device) -> list[Tensor]:
         inputs = [each.to(place, precision) for each in whole]
-        return [each.cpu() for each in _with_gradients(lambda *qkv: dense_attention(*qkv, visible)[0], inputs)]
+        return [each.cpu() for each in _with_gradients(lambda q, k, v: dense_attention(q, k, v, visible)[0], inputs)]
 
     truths = dense(torch.float64, torch.device("cpu"))
     limits = [FP32_TOLERANCE] * len(truths)

@@ -86,7 +86,9 @@ def run_local_ranks(count: int, words: list[str], on_cpu: bool) -> int:
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    devices = [{}] * count if on_cpu else _shared_gpu_variables(count)
+    devices = [{}] * count if on_cpu else shared_gpu_variables(count)
+    # `-m` would prefer a source tree in the working folder to the installed package that the parent runs.
+    program = f"import sys; sys.path[:] = {sys.path!r}; from {__package__} import main; sys.exit(main())"
     ranks: list[Rank] = []
     with tempfile.TemporaryDirectory(prefix="ringattn-nn-") as folder, _lifeline() as pipe, _caught_signals() as caught:
         try:
@@ -94,7 +96,7 @@ def run_local_ranks(count: int, words: list[str], on_cpu: bool) -> int:
                 report_file = Path(folder, str(number))
                 variables = _rank_variables(number, count, store.port) | devices[number]
                 process = subprocess.Popen(
-                    [sys.executable, "-m", "ringattn_nn", *words],
+                    [sys.executable, "-c", program, *words],
                     env=variables | {LIFELINE: str(pipe), REPORT_FILE: str(report_file)},
                     stdin=subprocess.DEVNULL,
                     pass_fds=[pipe],
@@ -120,7 +122,7 @@ def _rank_variables(number: int, count: int, port: int) -> dict[str, str]:
     return defaults | dict(os.environ) | place | store
 
 
-def _shared_gpu_variables(count: int) -> list[dict[str, str]]:
+def shared_gpu_variables(count: int) -> list[dict[str, str]]:
     """NCCL refuses two ranks on one GPU, unless it takes them for different hosts."""
     gpus = torch.cuda.device_count()
     if not 0 < gpus < count:

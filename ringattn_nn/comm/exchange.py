@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -83,6 +84,7 @@ class Exchange:
         wire, _, _, timeout = self._route
         if timeout is None or wire.waits_on_host or _is_capturing(self._tensors[0]):
             return None
+        has_ended = partial(_ask_on, self._tensors[0].device, has_ended)
         return WATCHDOG.add(Watch(timeout, self._explain, wire.has_failed, has_ended))
 
     def _stop_watch(self) -> None:
@@ -99,6 +101,13 @@ class Exchange:
             f"{_one_of(suspects)}: {cause.strip().rstrip('.')}. That rank has died, has stalled, is making another "
             "call, or is itself waiting for such a rank."
         )
+
+
+def _ask_on(device: torch.device, question: Callable[[], bool]) -> bool:
+    """A new thread starts on device 0, where a query would make every rank open a context."""
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
+    return question()
 
 
 def _is_capturing(tensor: Tensor) -> bool:

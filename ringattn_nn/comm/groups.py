@@ -50,7 +50,7 @@ def transport_for(group: Any, *, timeout: float | None, ring_exchange: str = "au
             device_type: Route(_wire(group, backend, timeout, ring_exchange), group.rank(), rank_names, timeout)
             for device_type, backend in backends_of(group).items()
         }
-        home = torch.device("cpu" if "cpu" in routes else next(iter(routes)))
+        home = torch.device("cpu") if "cpu" in routes else group.bound_device_id or torch.device(next(iter(routes)))
     elif isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("this rank is not a member of the group: give each rank the group that it belongs to")
     else:

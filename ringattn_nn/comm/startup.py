@@ -42,7 +42,14 @@ def init_distributed(
     _share_cores(launch)
     store = dist.HashStore() if launch.size == 1 else _meet(launch, timeout or MEETING_SECONDS)
     limit = None if timeout is None else timedelta(seconds=timeout)
-    dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size, timeout=limit)
+    try:
+        dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size, timeout=limit)
+    except RuntimeError as error:
+        # gloo offers the address of the host's name, which many systems map to loopback.
+        hint = " Set GLOO_SOCKET_IFNAME to the network interface that joins the hosts." * ("gloo" in _names(backend))
+        raise LaunchError(
+            f"rank {launch.rank} of {launch.size} could not connect over {backend}.{hint} torch said: {error}"
+        ) from error
     return chosen
 
 

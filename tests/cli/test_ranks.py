@@ -17,21 +17,30 @@ COMMAND = [*PYTHON, "-m", "ringattn_nn"]
 CHECK = ["check", "--device", "cpu"]
 LIMIT_SECONDS = 200
 SEARCH_PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+# Starting the ranks is most of the cost, so only the last example ends the world.
+RUN_IN_ONE_WORLD = """
+import runpy, sys, unittest.mock
+sys.path.insert(0, "")
+with unittest.mock.patch("torch.distributed.destroy_process_group"):
+    for path in sys.argv[1:-1]:
+        runpy.run_path(path)
+runpy.run_path(sys.argv[-1])
+"""
 
 
 @contextlib.contextmanager
-def started(*words):
+def started(*words, folder=ROOT):
     environment = os.environ | {"PATH": SEARCH_PATH}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(words, cwd=ROOT, env=environment, text=True, **pipes) as process:
+    with subprocess.Popen(words, cwd=folder, env=environment, text=True, **pipes) as process:
         try:
             yield process
         finally:
             process.terminate()
 
 
-def run(*words):
-    with started(*words) as process:
+def run(*words, folder=ROOT):
+    with started(*words, folder=folder) as process:
         return (*process.communicate(timeout=LIMIT_SECONDS), process.returncode)
 
 
@@ -53,7 +62,8 @@ def torchrun():
 
 
 def test_check_passes_under_mpirun():
-    out, err, status = run(*mpirun(), *COMMAND, *CHECK)
+    installed = shutil.which("ringattn-nn", path=Path(sys.executable).parent)
+    out, err, status = run(*mpirun(), *([installed] if installed else COMMAND), *CHECK)
     assert status == 0, out + err
     assert "2 ranks" in out
     assert out.count("checks passed") == 1
@@ -62,16 +72,17 @@ def test_check_passes_under_mpirun():
 @pytest.mark.parametrize("launcher", [torchrun, lambda: [*mpirun(), *PYTHON]], ids=["torchrun", "mpirun"])
 def test_the_examples_run(launcher, tmp_path):
     examples = sorted(map(str, (ROOT / "docs/examples").glob("*.py")))
-    # One launch for all of them, since starting the ranks is most of the cost.
     script = tmp_path / "examples.py"
-    script.write_text(f"import runpy, sys\nsys.path.insert(0, '')\nfor path in {examples}:\n    runpy.run_path(path)\n")
-    out, err, status = run(*launcher(), str(script))
+    script.write_text(RUN_IN_ONE_WORLD)
+    out, err, status = run(*launcher(), str(script), *examples)
     assert status == 0, out + err
     assert out.count("the same result as on one device") == len(examples) > 0
 
 
-def test_an_error_on_every_rank_is_printed_once():
-    out, err, status = run(*COMMAND, *CHECK, "--nproc", "2", "--comm", "ccl")
+def test_ranks_run_the_parents_package_and_their_error_is_printed_once(tmp_path):
+    (tmp_path / "ringattn_nn.py").write_text("raise SystemExit('the working folder was imported')")
+    script = f"import sys; sys.path[0] = {str(ROOT)!r}; from ringattn_nn.cli import main; sys.exit(main())"
+    out, err, status = run(*PYTHON, "-c", script, *CHECK, "--nproc", "2", "--comm", "ccl", folder=tmp_path)
     assert (out, status) == ("", 1)
     assert err.count("ringattn-nn: error: oneccl_bind_pt") == 1
     assert "Traceback" not in err

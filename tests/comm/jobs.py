@@ -1,8 +1,6 @@
 """Short-lived jobs whose ranks may die. They fork from a server that has imported torch, so they start at once."""
 
-import multiprocessing
 import os
-import socket
 import tempfile
 import time
 import traceback
@@ -12,21 +10,15 @@ from typing import NamedTuple
 import torch
 
 from ringattn_nn.comm.launchers import LOOPBACK
+from tests.support.ranks import CONTEXT, free_port
 
 JOB_SECONDS = 60
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "pytest", "ringattn_nn"])
 
 
 class Outcome(NamedTuple):
     status: int | None  # None for a rank that was still running
     result: object
     stderr: str
-
-
-def free_port():
-    with socket.create_server((LOOPBACK, 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def torchrun_variables(size):

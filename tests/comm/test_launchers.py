@@ -9,8 +9,9 @@ import torch.distributed as dist
 
 from ringattn_nn.comm import LaunchError, init_distributed, launchers, startup
 from ringattn_nn.comm.launchers import LOOPBACK, Launch, detect_launch, first_slurm_host, meeting_point
+from tests.support.ranks import free_port
 
-from .jobs import free_port, results_of, torchrun_variables
+from .jobs import results_of, torchrun_variables
 
 # Rank, size, local rank and local size, by launcher.
 VARIABLES = {
@@ -154,6 +155,11 @@ def test_a_port_in_use_names_the_variable():
         variables = torchrun_variables(2)[0] | {"MASTER_PORT": str(taken.getsockname()[1])}
         (message,) = results_of([variables], failure_of, {"device": "cpu", "timeout": 5})
     assert "MASTER_PORT to a free port" in message
+
+
+def test_gloo_that_cannot_connect_names_the_variable():
+    (message,) = results_of([{"GLOO_SOCKET_IFNAME": "nowhere0"}], failure_of, {"device": "cpu"})
+    assert "Set GLOO_SOCKET_IFNAME" in message
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,64 @@
+"""Real NCCL, with several ranks on one GPU."""
+
+import os
+import re
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ringattn_nn as ra
+from ringattn_nn.cli import check_cases
+from ringattn_nn.cli.ranks import shared_gpu_variables
+from ringattn_nn.comm import transport_for
+
+from .jobs import results_of, run_job, torchrun_variables
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+
+def gpu_ranks(size):
+    return [place | gpu for place, gpu in zip(torchrun_variables(size), shared_gpu_variables(size), strict=True)]
+
+
+def exchanges(backend):
+    device = ra.init_distributed(backend, device="cuda")
+    errors = []
+    for ring_exchange in ("send_recv", "all_to_all"):
+        world = transport_for(dist.group.WORLD, timeout=40, ring_exchange=ring_exchange)
+        cases = (check_cases.ring_shifts, check_cases.all_to_all, check_cases.all_gather, check_cases.all_reduce)
+        errors += [case(world, device) for case in cases]
+        assert world.all_gather_bytes(bytes([world.rank]), "bytes") == [b"\0", b"\1", b"\2"]
+
+        # Waiting must only order streams: the host returns while the device still spins.
+        send, receive = torch.full((8,), world.rank, device=device), torch.full((8,), -1, device=device)
+        torch.cuda._sleep(10**9)
+        world.shift(send, receive, 1, "keys").wait()
+        assert not torch.cuda.current_stream().query()
+        assert receive.tolist() == [(world.rank - 1) % world.size] * 8
+    dist.destroy_process_group()
+    return errors
+
+
+@pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
+def test_exchanges_are_exact_and_never_block_the_host(backend):
+    assert results_of(gpu_ranks(3), exchanges, backend) == [[0.0] * 8] * 3
+
+
+def lose_rank_one(how):
+    device = ra.init_distributed()  # the group's own timeout is ten minutes
+    block = torch.zeros(1024, device=device)
+    transport_for(dist.group.WORLD, timeout=None).shift(block, torch.empty_like(block), 1, "step 0").wait()
+    torch.cuda.synchronize()
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), how)
+    transport_for(dist.group.WORLD, timeout=3).shift(block, torch.empty_like(block), 1, "step 1").wait()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_rank_fails_the_other_and_is_named(how):
+    survivor, _ = run_job(gpu_ranks(2), lose_rank_one, how, stalled=[1])
+    assert survivor.status == 1, survivor.stderr
+    assert re.search("step 1: the ring shift over nccl failed on rank 0, waiting for rank 1", survivor.stderr)
