@@ -11,13 +11,26 @@ except ImportError as error:
 
 from ringattn_nn.hf.adapter import disable, enable
 from ringattn_nn.hf.batch import count_targets, shard_batch
+from ringattn_nn.hf.cache import ShardedCache
+from ringattn_nn.hf.generation import generate
 from ringattn_nn.hf.loss import backward
 from ringattn_nn.hf.verification import Verification, verify
 
 if TYPE_CHECKING:
     from ringattn_nn.hf.trainer import SPTrainer
 
-__all__ = ["SPTrainer", "Verification", "backward", "count_targets", "disable", "enable", "shard_batch", "verify"]
+__all__ = [
+    "SPTrainer",
+    "ShardedCache",
+    "Verification",
+    "backward",
+    "count_targets",
+    "disable",
+    "enable",
+    "generate",
+    "shard_batch",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -36,7 +36,7 @@ def make_mask(stock: str, /, *, attention_mask: Any = None, **request: Any) -> A
             "the model asks for a bidirectional or custom attention mask; only causal masks, with or without a "
             "sliding window, can be sharded"
         )
-    return ShardedMask(attention_mask.plan, request["batch_size"], window=request.get("local_size"))
+    return attention_mask.with_window(request.get("local_size"))
 
 
 def attend(
@@ -50,16 +50,15 @@ def attend(
 
     refuse_unsupported(module, options)
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    plan = attention_mask.plan
     attention = HybridSPAttention(
-        plan.config,
+        attention_mask.config,
         causal=True,
         window=None if attention_mask.window is None else (attention_mask.window - 1, 0),
         scale=options.get("scaling"),
         softcap=options.get("softcap"),
         dropout=options.get("dropout", 0.0),  # the model passes 0 in eval mode
     )
-    return attention(q, k, v, plan, sinks=options.get("s_aux")), None
+    return attention_mask.attend(attention, q, k, v, options.get("s_aux")), None
 
 
 def stock_attention(stock: str, module: nn.Module) -> Callable[..., tuple[Tensor, Tensor | None]]:

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+import copy
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from torch import Tensor
+
+from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.plan.sequence import SequencePlan
+
+if TYPE_CHECKING:
+    from ringattn_nn.hf.chunks import Chunk
 
 NOT_A_TENSOR = (
     "this batch is sharded, and the model tried to read its attention_mask as a tensor. Call "
@@ -23,9 +30,18 @@ class ShardedMask:
     ndim = 2
 
     def __init__(self, plan: SequencePlan, batch_size: int, window: int | None = None) -> None:
-        self.plan = plan
+        self.plan: SequencePlan | None = plan
+        self.config = plan.config
         self.shape = (batch_size, plan.local_len)
         self.window = window  # as transformers counts it: with the query itself
+
+    def with_window(self, window: int | None) -> ShardedMask:
+        mask = copy.copy(self)
+        mask.window = window
+        return mask
+
+    def attend(self, attention: HybridSPAttention, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        return attention(q, k, v, self.plan, sinks=sinks)
 
     def to(self, *args: Any, **kwargs: Any) -> ShardedMask:
         return self
@@ -42,3 +58,14 @@ class ShardedMask:
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(NOT_A_TENSOR)
+
+
+class CachedMask(ShardedMask):
+    """The mask of a call within `generate`, whose layers extend a `ShardedCache` and attend to it."""
+
+    def __init__(self, chunk: Chunk, batch_size: int, tokens: int) -> None:
+        self.chunk, self.config, self.shape = chunk, chunk.config, (batch_size, tokens)
+        self.plan = self.window = None
+
+    def attend(self, attention: HybridSPAttention, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        return self.chunk.attend(attention, q, k, v, sinks)

@@ -18,6 +18,7 @@ class GlobalRope:
 
     def __init__(self) -> None:
         self.group: SPConfig | None = None  # set while a sharded call is inside the decoder
+        self.largest: int | None = None  # set instead while generate feeds a prompt piece by piece
 
     def attach(self, decoder: nn.Module) -> list[RemovableHandle]:
         handles = []
@@ -30,16 +31,19 @@ class GlobalRope:
         return handles
 
     def append_largest(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.group is None:
+        if self.group is None and self.largest is None:
             return None
         by_name = "position_ids" in kwargs
         positions = kwargs["position_ids"] if by_name else args[1]
-        largest = self.group.all_gather(positions.max().reshape(1)).max()
+        if self.group is None:
+            largest = positions.new_full((), self.largest)
+        else:
+            largest = self.group.all_gather(positions.max().reshape(1)).max()
         positions = torch.cat([positions, largest.expand(*positions.shape[:-1], 1)], dim=-1)
         return (args, {**kwargs, "position_ids": positions}) if by_name else ((args[0], positions, *args[2:]), kwargs)
 
     def drop_largest(self, module: nn.Module, args: tuple[Any, ...], output: Tensor | tuple[Tensor, ...]) -> Any:
-        if self.group is None:
+        if self.group is None and self.largest is None:
             return None
         if isinstance(output, Tensor):
             return output[..., :-1, :]

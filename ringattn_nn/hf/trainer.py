@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import DistributedType, FullyShardedDataParallelPlugin
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.utils.data import DataLoader, IterableDataset
@@ -69,7 +69,7 @@ class SPTrainer(Trainer):
             raise ValueError("SPTrainer works with DDP and FSDP, not with deepspeed or a parallelism_config")
         if self.args.fsdp and state.distributed_type == DistributedType.MULTI_CPU:
             # accelerate would quietly use DDP on CPUs, though FSDP2 runs there.
-            state.distributed_type = DistributedType.FSDP
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
             state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args)
             if state.mixed_precision != "no":
                 state.fsdp_plugin.set_mixed_precision(state.mixed_precision)

@@ -64,8 +64,6 @@ def make_trainer(folder, config, rows, *, lora=False, data="list", extra=None, *
         "per_device_train_batch_size": rows // replicas,
         "gradient_accumulation_steps": 2,
         "max_steps": 3,  # the second step has one micro-batch, and the third is in the next epoch
-        "optim": "sgd",
-        "learning_rate": 0.1,
         "max_grad_norm": 3.0,
         "logging_steps": 1,
         "save_strategy": "no",
@@ -73,7 +71,9 @@ def make_trainer(folder, config, rows, *, lora=False, data="list", extra=None, *
         "disable_tqdm": True,
         "use_cpu": True,
     }
-    options = {"train_dataset": make_data(data), "data_collator": collate, **(extra or {})}
+    sgd = (torch.optim.SGD, {"lr": 0.1, "momentum": 0.5})  # with some state for a resume to restore
+    options = {"train_dataset": make_data(data), "data_collator": collate, "optimizer_cls_and_kwargs": sgd}
+    options |= extra or {}
     args = TrainingArguments(str(folder), **defaults | arguments)
     if config is None:
         trainer = Trainer(model, args, **options)
