@@ -2,7 +2,7 @@
 // It refuses the block loads that a GPU would get wrong without a word.
 #pragma once
 
-#include <bit>
+#include <algorithm>
 #include <cmath>
 #include <stdexcept>
 #include <type_traits>
@@ -32,9 +32,9 @@ auto per_lane(Body&& body, Values... values) {
     for (int lane = 0; lane < kLanes; ++lane) body(lane, values[lane]...);
   } else {
     typedef Result Results __attribute__((vector_size(kLanes * sizeof(Result))));
-    Results results{};
+    Result results[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) results[lane] = body(lane, values[lane]...);
-    return results;
+    return __builtin_bit_cast(Results, results);
   }
 }
 
@@ -72,19 +72,36 @@ inline Floats larger(Floats first, Floats second) { return first < second || fir
 inline Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 inline Words to_words(Ints values) { return __builtin_convertvector(values, Words); }
 
+// Not every compiler has _Float16. Times 2^-112, an fp16 is an fp32 with the same exponent bits, subnormals included.
+constexpr float kHalfToFloat = 0x1p112f;
+constexpr uint32_t kHalfSign = 0x8000, kHalfInfinity = 0x7c00, kFloatInfinity = 0x7f800000, kNan = 0x7fff;
+constexpr int kHalfLostBits = 13, kBfloatLostBits = 16;
+
+inline uint32_t drop_bits_to_nearest_even(uint32_t bits, int lost) {
+  return (bits + (1u << (lost - 1)) - 1 + (bits >> lost & 1)) >> lost;
+}
+
 template <ra_dtype kDtype>
 Element narrow(float value) {
-  if constexpr (kDtype == RA_FLOAT16) return std::bit_cast<Element>(_Float16(value));
-  constexpr Element kQuietNan = 0x7fc0;
-  constexpr uint32_t kBelowHalfAUnit = 0x7fff;
-  const auto bits = std::bit_cast<uint32_t>(value);
-  return value != value ? kQuietNan : Element((bits + kBelowHalfAUnit + (bits >> 16 & 1)) >> 16);
+  const auto bits = __builtin_bit_cast(uint32_t, value);
+  if (std::isnan(value)) return kNan;
+  if constexpr (kDtype == RA_BFLOAT16) return drop_bits_to_nearest_even(bits, kBfloatLostBits);
+  const auto scaled = __builtin_bit_cast(uint32_t, std::fabs(value) / kHalfToFloat);
+  return (bits >> 16 & kHalfSign) | std::min(drop_bits_to_nearest_even(scaled, kHalfLostBits), kHalfInfinity);
+}
+
+template <ra_dtype kDtype>
+Floats widen_lanes(Words bits) {
+  if constexpr (kDtype == RA_BFLOAT16) return Floats(bits << kBfloatLostBits);
+  const Words value = Words(Floats((bits & ~kHalfSign) << kHalfLostBits) * kHalfToFloat) | (bits & kHalfSign) << 16;
+  // Only the largest exponent carries into the sign's place.
+  const Words is_special = ((bits & kHalfInfinity) + (kHalfSign - kHalfInfinity)) / kHalfSign;
+  return Floats(value | (-is_special & kFloatInfinity));
 }
 
 template <ra_dtype kDtype>
 float widen(Element bits) {
-  if constexpr (kDtype == RA_FLOAT16) return float(std::bit_cast<_Float16>(bits));
-  return std::bit_cast<float>(uint32_t(bits) << 16);
+  return widen_lanes<kDtype>(Words{bits})[0];
 }
 
 inline void check_block_load(const Element* corner, int pitch) {
@@ -95,7 +112,7 @@ inline void check_block_load(const Element* corner, int pitch) {
 
 template <ra_dtype kDtype>
 Floats load_row(const Element* first, int64_t stride) {
-  return per_lane([&](int lane) { return widen<kDtype>(first[lane * stride]); });
+  return widen_lanes<kDtype>(per_lane([&](int lane) { return uint32_t(first[lane * stride]); }));
 }
 
 template <ra_dtype kDtype>
@@ -109,7 +126,8 @@ struct Left {
 
   void assign(const Fragment& source) {
     for (int row = 0; row < kFragmentRows; ++row)
-      values[row] = per_lane([](int, float value) { return widen<kDtype>(narrow<kDtype>(value)); }, source[row]);
+      values[row] =
+          widen_lanes<kDtype>(per_lane([](int, float value) { return uint32_t(narrow<kDtype>(value)); }, source[row]));
   }
 };
 

@@ -14,7 +14,8 @@ inline bool has_shape(const sycl::device& device, matrix::matrix_type type) {
   if (!device.has(sycl::aspect::ext_intel_matrix)) return false;
   // A GPU lists exact sizes, AMX only the largest.
   const auto fits = [](size_t exact, size_t largest, size_t wanted) { return exact == wanted || largest >= wanted; };
-  return std::ranges::any_of(device.get_info<experimental::info::device::matrix_combinations>(), [&](const auto& it) {
+  const auto shapes = device.get_info<experimental::info::device::matrix_combinations>();
+  return std::any_of(shapes.begin(), shapes.end(), [&](const auto& it) {
     return it.atype == type && it.btype == type && it.ctype == matrix::matrix_type::fp32 &&
            fits(it.msize, it.max_msize, kFragmentRows) && fits(it.nsize, it.max_nsize, kLanes) &&
            fits(it.ksize, it.max_ksize, kLanes);
@@ -69,7 +70,7 @@ bool lanes_hold_columns(const sycl::queue& beside) {
   queue.copy(&host, memory.get(), 1).wait();
   launch(&queue, {1, 1, 1}, Probe{memory.get()});
   queue.copy(memory.get(), &host, 1).wait();
-  return std::ranges::all_of(host.misplaced, [](int count) { return count == 0; });
+  return std::count(host.misplaced, host.misplaced + kLanes, 0) == kLanes;
 }
 
 inline void check_device(const sycl::queue& queue, int64_t dtype) {

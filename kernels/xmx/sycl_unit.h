@@ -190,10 +190,11 @@ struct SubGroupKernel {
 
   auto get(experimental::properties_tag) const {
     constexpr auto kSubGroups = experimental::sub_group_size<kLanes>;
+    constexpr auto kWorkGroups = experimental::work_group_size<1, 1, kSubGroupsPerWorkGroup * kLanes>;
     if constexpr (kAllRegisters) {
-      return experimental::properties{kSubGroups, sycl::ext::intel::experimental::grf_size<kRegisters>};
+      return experimental::properties{kSubGroups, kWorkGroups, sycl::ext::intel::experimental::grf_size<kRegisters>};
     } else {
-      return experimental::properties{kSubGroups};
+      return experimental::properties{kSubGroups, kWorkGroups};
     }
   }
 };

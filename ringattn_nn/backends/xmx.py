@@ -17,10 +17,7 @@ from .native import NativeBackend
 
 MAX_HEAD_DIM = 256
 _AMX_FLAGS = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}
-_REBUILD = (
-    "`source <oneAPI {}.{}>/setvars.sh && pip install --force-reinstall --no-deps --no-cache-dir "
-    "--no-binary ringattn_nn <the ringattn_nn source>`"
-)
+_REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir ."
 
 
 class XmxBackend(NativeBackend):
@@ -38,6 +35,8 @@ class XmxBackend(NativeBackend):
             raise Unavailable("torch sees no Intel GPU, and this CPU has no AMX")
         # An XPU build of torch has loaded its own SYCL runtime, and a second one beside it would crash.
         torch_runtime = getattr(torch.version, "xpu", None)
+        if _has_gpu() and not torch_runtime:
+            raise Unavailable(f"torch {torch.__version__} does not say which SYCL runtime it has: install 2.8 or newer")
         if torch_runtime and (mismatch := runtime_mismatch(_compiler_version(), str(torch_runtime))):
             raise Unavailable(mismatch)
         with nullcontext() if torch_runtime else sycl_runtime.cpu_runtime():
@@ -46,6 +45,8 @@ class XmxBackend(NativeBackend):
             library.ra_xmx_wait.argtypes = [ctypes.c_void_p]
             if not _has_gpu():
                 self._cpu_queue = _make_cpu_queue(library)
+                if reason := _verdict(library, self._cpu_queue, torch.bfloat16):
+                    raise Unavailable(reason)
         return library
 
     def describe(self) -> str:
@@ -58,7 +59,7 @@ class XmxBackend(NativeBackend):
             return f"matrix units take bfloat16 and float16, not {dtype}: cast q, k and v, or use autocast"
         if head_dim > MAX_HEAD_DIM:
             return f"it takes head sizes up to {MAX_HEAD_DIM}, not {head_dim}"
-        if device.type == "cpu" and not self._cpu_multiplies(dtype):
+        if device.type == "cpu" and _AMX_FLAGS[dtype] not in _cpu_flags():
             return f"this CPU has no AMX for {dtype}, which needs a Xeon with the flag {_AMX_FLAGS[dtype]}"
         # Only the driver knows a GPU's matrix shapes, so this one question does load the library.
         return self._device_verdict(device, dtype) if device.type == "xpu" and not self.why_unavailable() else None
@@ -85,14 +86,10 @@ class XmxBackend(NativeBackend):
             if args.block.stream == self._cpu_queue and self.library.ra_xmx_wait(self._cpu_queue):
                 raise RuntimeError(f'back end "{self.name}": {self.library.ra_last_error().decode()}')
 
-    def _cpu_multiplies(self, dtype: torch.dtype) -> bool:
-        return _AMX_FLAGS[dtype] in _cpu_flags()
-
     def _device_verdict(self, device: torch.device, dtype: torch.dtype) -> str | None:
         with self._asking:
             if (device, dtype) not in self._verdicts:
-                refused = self.library.ra_xmx_check_device(self.stream(device), abi.DTYPES[dtype])
-                self._verdicts[device, dtype] = self.library.ra_last_error().decode() if refused else None
+                self._verdicts[device, dtype] = _verdict(self.library, self.stream(device), dtype)
             return self._verdicts[device, dtype]
 
 
@@ -104,9 +101,11 @@ def runtime_mismatch(compiler: str, torch_runtime: str) -> str | None:
     built, loaded = _release(compiler), _release(torch_runtime)
     if built[0] == loaded[0] and built <= loaded:
         return None
+    wanted = f"{loaded[0]}.{loaded[1]}"
     return (
-        f"it was built with oneAPI {built[0]}.{built[1]}, but this torch runs on the SYCL runtime of oneAPI "
-        f"{loaded[0]}.{loaded[1]}. Rebuild it with that release's icpx: {_REBUILD.format(*loaded)}"
+        f"it was built with oneAPI {built[0]}.{built[1]}, but this torch has the SYCL runtime of oneAPI {wanted}. "
+        f"To rebuild it, run this in ringattn_nn's source folder: "
+        f"`source /opt/intel/oneapi/{wanted}/oneapi-vars.sh && {_REBUILD}`"
     )
 
 
@@ -138,3 +137,8 @@ def _make_cpu_queue(library: ctypes.CDLL) -> int | None:
     if library.ra_xmx_make_cpu_queue(ctypes.byref(queue)):
         raise Unavailable(f"SYCL finds no CPU device ({library.ra_last_error().decode()}): {sycl_runtime.INSTALL_HINT}")
     return queue.value
+
+
+def _verdict(library: ctypes.CDLL, queue: int | None, dtype: torch.dtype) -> str | None:
+    """Why the queue's device cannot run the kernels, if so."""
+    return library.ra_last_error().decode() if library.ra_xmx_check_device(queue, abi.DTYPES[dtype]) else None

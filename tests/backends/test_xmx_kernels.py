@@ -1,0 +1,103 @@
+"""What is special to the "xmx" kernels: loads with no bounds, a lazy maximum, folded heads and split keys."""
+
+import ctypes
+import mmap
+
+import pytest
+import torch
+
+from ringattn_nn.backends import native
+from ringattn_nn.backends.contract import Block, Intervals, Scores
+from tests.backends.test_kernels import GENERAL, block_by_block, check, variants
+from tests.support.backends import target_of
+from tests.support.cases import Case, assert_exact
+
+
+@pytest.fixture(params=["xmx", "xmx-stand-in"], scope="module")
+def target(request):
+    return target_of(request.param)
+
+
+@pytest.fixture
+def cpu_target(target):
+    if target.device.type != "cpu":
+        pytest.skip("it needs the host's memory")
+    return target
+
+
+def between_forbidden_pages(tensor, at_end):
+    """A copy that touches a page that faults when it is read."""
+    size, page = tensor.nbytes, mmap.PAGESIZE
+    usable = -(-size // page) * page
+    memory = torch.frombuffer(mmap.mmap(-1, usable + 2 * page), dtype=torch.uint8)
+    for guard in (memory, memory[-page:]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.data_ptr()), page, 0) == 0
+    start = page + (usable - size if at_end else 0)
+    return memory[start : start + size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize("at_end", [True, False], ids=["end", "start"])
+@pytest.mark.parametrize(
+    ("queries", "keys", "head_dim"), [(1, 15, 64), (17, 65, 48), (33, 33, 80), (67, 31, 144), (70, 70, 20)]
+)
+def test_ragged_ends_read_nothing_outside_a_tensor(cpu_target, queries, keys, head_dim, at_end):
+    fields = {"queries": queries, "keys": keys, "head_dim": head_dim, "heads": 1, "key_heads": 1, "window": (40, 0)}
+    inputs = Case(dtype=torch.bfloat16, **fields).inputs()
+    inputs |= {name: between_forbidden_pages(inputs[name], at_end) for name in ("q", "k", "v", "dout")}
+    check(cpu_target, inputs, **fields)
+
+
+def test_offsets_past_32_bits(cpu_target):
+    """The buffer is 4 GiB of address space, of which a few pages are ever touched."""
+    fields, far = {"queries": 70, "batch": 2, "heads": 1, "key_heads": 1}, 2**31 + 64
+    inputs = Case(dtype=torch.bfloat16, **fields).inputs()
+    row = inputs["q"][0].numel()
+    memory = torch.empty(far + 4 * row, dtype=torch.bfloat16)
+    for index, name in enumerate(("q", "k", "v", "dout")):
+        inputs[name] = memory.as_strided(inputs[name].shape, (far, 64, 64, 1), index * row).copy_(inputs[name])
+    check(cpu_target, inputs, **fields)
+
+
+@pytest.mark.parametrize("strides", ["dense", "heads first"])
+@pytest.mark.parametrize("head_dim", [32, 80, 128, 256])
+def test_ordinary_tensors_are_read_where_they_lie(target, monkeypatch, head_dim, strides):
+    sizes, allocate = [], native._memory
+    monkeypatch.setattr(native, "_memory", lambda size, beside: sizes.append(size) or allocate(size, beside))
+    check(target, queries=67, heads=2, key_heads=1, head_dim=head_dim, strides=strides)
+    fp32_dq = 67 * 2 * head_dim * 4
+    assert sizes == [0, fp32_dq, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("rise_per_key", [0.01, 0.08, 1.0, -1.0])
+def test_scores_that_keep_rising_or_falling(target, rise_per_key, dtype):
+    """Random scores hardly ever move a row's reference. These pass it never, by little, or at every step."""
+    if not target.takes(dtype):
+        pytest.skip(f'"{target.backend.name}" does not take {dtype} here')
+    fields = {"queries": 20, "keys": 250, "heads": 1, "key_heads": 1, "causal": False, "dtype": dtype}
+    inputs = Case(**fields).inputs(target.device)
+    inputs["q"][0, :, 0, 0] = 8 * (torch.arange(20) % 2)  # every other row, so that neighbours differ
+    inputs["k"][0, :, 0, 0] = rise_per_key * torch.arange(-125, 125)
+    check(target, inputs, **fields)
+
+
+@variants
+@pytest.mark.parametrize(("queries", "head_dim"), [(1, 200), (5, 64)])
+def test_split_keys_merge_into_a_running_state_under_cut_groups(target, queries, head_dim, variant):
+    padding = ((0, 0), (1050, 0))
+    shape = {"keys": 1100, "batch": 2, "heads": 6, "key_heads": 2, "head_dim": head_dim, "key_padding": padding}
+    case = Case(queries, dtype=torch.bfloat16, **shape, **variant)
+    assert_exact(case, block_by_block(case, *target, "zigzag", 2, 2))
+
+
+def test_more_splits_than_lanes(target):
+    check(target, queries=1, keys=4500, heads=2, key_heads=1, head_dim=32, **GENERAL | {"dropout": 0.0})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "message"), [(torch.float32, 64, "bfloat16 or float16"), (torch.bfloat16, 257, "head_dim")]
+)
+def test_native_code_refuses_what_it_cannot_do(target, dtype, head_dim, message):
+    q = torch.zeros(1, 4, 1, head_dim, dtype=dtype, device=target.device)
+    with pytest.raises(ValueError, match=f"{message}|no matrix unit"):
+        target.backend.forward(q, q, q, Block(Intervals(4, 4, band=(-4, 4))), Scores(1.0, 1), None, True)
