@@ -16,6 +16,7 @@ class FewQueries {
 
   struct Workspace {
     Storage<kFewRowsKeyBlock, kRowStride> block;  // the keys, then the values: both would not fit L1
+    Storage<kMaxHeadDim, kPanel> keys;
     Storage<kFewRows, kRowStride> queries, sums;
     Storage<kFewRows, kFewRowsKeyBlock> weights;
     Query rows[kFewRows];
@@ -35,6 +36,7 @@ class FewQueries {
                       call_.k.memory(next, least(kFewRowsKeyBlock, tile.keys.end - keys.end)));
       pack(call_.k, first, keys.size(), block, ahead);
       clear_rows(block, {keys.size(), kFewRowsKeyBlock}, call_.head_dim);
+      multiply_keys(space, tile.rows, ahead);
       weigh(space, tile.rows, keys);
       pack(call_.v, first, keys.size(), block, ahead);
       for (int column = 0; column < call_.head_dim; column += kPanel)
@@ -75,16 +77,12 @@ class FewQueries {
     }
   }
 
-  // One query times kLanes keys.
-  RA_INLINE Floats dot_products(Rows query, Rows keys) const {
-    Floats sums[kLanes];
-    RA_UNROLL
-    for (int key = 0; key < kLanes; ++key) sums[key] = Floats{};
-    for (int part = 0; part * kLanes < call_.head_dim; ++part) {
-      RA_UNROLL
-      for (int key = 0; key < kLanes; ++key) sums[key] += query.vector(0, part) * keys.vector(key, part);
+  RA_INLINE void multiply_keys(Workspace& space, int rows, Lookahead& ahead) const {
+    for (int key = 0; key < kFewRowsKeyBlock; key += kPanel) {
+      transpose(space.block.view().from(key), space.keys.view(), kPanel, padded(call_.head_dim));
+      multiply(space.weights.view().from(0, key), space.queries.view(), space.keys.view(), rows, call_.head_dim,
+               call_.rule.product_scale, ahead);
     }
-    return sum_each(sums);
   }
 
   RA_INLINE void weigh(Workspace& space, int rows, Range keys) const {
@@ -101,8 +99,7 @@ class FewQueries {
       const auto weights = space.weights.view().from(row);
       Floats highest = query.softmax.maximum, total{};
       for (int part = 0; part < kParts; ++part) {
-        Floats score = dot_products(space.queries.view().from(row), space.block.view().from(part * kLanes));
-        score = rule.score(score * rule.product_scale, query.traits, positions[part]).value;
+        const Floats score = rule.score(weights.vector(0, part), query.traits, positions[part]).value;
         weights.vector(0, part) = query.sees.select(lane_index + keys.begin + part * kLanes, score, splat(-kInfinity));
         highest = most(highest, weights.vector(0, part));
       }

@@ -100,7 +100,8 @@ RA_INLINE void product(Left left, Right right, int rows, int inner, Lookahead& a
   for (; row < rows; ++row) product_rows<1>(left, right, row, inner, ahead, emit);
 }
 
-// result = scale * left * right
+// result = scale * left * right. Every pass takes its scores from here, so that the backward pass meets the very bits
+// that went into lse: with large scores, another order of summation would give other weights.
 template <class Left, class Right, class Result>
 RA_INLINE void multiply(Result result, Left left, Right right, int rows, int inner, float scale, Lookahead& ahead) {
   product(left, right, rows, inner, ahead,

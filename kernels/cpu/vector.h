@@ -41,58 +41,45 @@ RA_INLINE Words splat(uint32_t value) { return value + Words{}; }
 
 RA_INLINE Floats magnitude(Floats values) { return Floats(Words(values) & ~kSignBit); }
 
-// Interleaves the lower (kHalf = 0) or upper halves of two vectors.
-template <int kHalf, int... kLane>
-RA_INLINE Floats zip(Floats even, Floats odd, std::integer_sequence<int, kLane...>) {
+// Cuts both vectors into runs of kRun lanes, and interleaves their even (kOdd = 0) or their odd runs.
+template <int kRun, int kOdd, int... kLane>
+RA_INLINE Floats interleave(Floats first, Floats second, std::integer_sequence<int, kLane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(even, odd, (kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...);
+  return __builtin_shufflevector(first, second, (kLane + kOdd * kRun + (kLane & kRun ? kLanes - kRun : 0))...);
 #else
-  return __builtin_shuffle(even, odd, Ints{(kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...});
+  return __builtin_shuffle(first, second, Ints{(kLane + kOdd * kRun + (kLane & kRun ? kLanes - kRun : 0))...});
 #endif
 }
 
-template <int kHalf>
-RA_INLINE Floats zip(Floats even, Floats odd) {
-  return zip<kHalf>(even, odd, std::make_integer_sequence<int, kLanes>{});
+template <int kRun, int kOdd>
+RA_INLINE Floats interleave(Floats first, Floats second) {
+  return interleave<kRun, kOdd>(first, second, std::make_integer_sequence<int, kLanes>{});
 }
 
+template <int kRun = kLanes / 2>
 RA_INLINE void transpose(Floats (&square)[kLanes]) {
   RA_UNROLL
-  for (int round = 1; round < kLanes; round *= 2) {
-    Floats zipped[kLanes];
-    RA_UNROLL
-    for (int row = 0; row < kLanes / 2; ++row) {
-      zipped[2 * row] = zip<0>(square[row], square[row + kLanes / 2]);
-      zipped[2 * row + 1] = zip<1>(square[row], square[row + kLanes / 2]);
-    }
-    RA_UNROLL
-    for (int row = 0; row < kLanes; ++row) square[row] = zipped[row];
+  for (int row = 0; row < kLanes; ++row) {
+    if (row & kRun) continue;
+    const Floats upper = square[row], lower = square[row | kRun];
+    square[row] = interleave<kRun, 0>(upper, lower);
+    square[row | kRun] = interleave<kRun, 1>(upper, lower);
   }
-}
-
-// Lane i of the result is the sum of the lanes of rows[i]. Uses up `rows`.
-template <int kRows = kLanes>
-RA_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
-  if constexpr (kRows == 1) {
-    return rows[0];
-  } else {
-    RA_UNROLL
-    for (int row = 0; row < kRows / 2; ++row)
-      rows[row] = zip<0>(rows[row], rows[row + kRows / 2]) + zip<1>(rows[row], rows[row + kRows / 2]);
-    return sum_each<kRows / 2>(rows);
-  }
+  if constexpr (kRun > 1) transpose<kRun / 2>(square);
 }
 
 // These two leave their result in every lane.
+template <int kRun = kLanes / 2>
 RA_INLINE Floats sum_of_lanes(Floats values) {
-  RA_UNROLL
-  for (int round = 1; round < kLanes; round *= 2) values = zip<0>(values, values) + zip<1>(values, values);
+  values = interleave<kRun, 0>(values, values) + interleave<kRun, 1>(values, values);
+  if constexpr (kRun > 1) values = sum_of_lanes<kRun / 2>(values);
   return values;
 }
 
+template <int kRun = kLanes / 2>
 RA_INLINE Floats most_of_lanes(Floats values) {
-  RA_UNROLL
-  for (int round = 1; round < kLanes; round *= 2) values = most(zip<0>(values, values), zip<1>(values, values));
+  values = most(interleave<kRun, 0>(values, values), interleave<kRun, 1>(values, values));
+  if constexpr (kRun > 1) values = most_of_lanes<kRun / 2>(values);
   return values;
 }
 

@@ -105,8 +105,9 @@ def test_extreme_softcaps(backend, softcap):
     assert_exact(case, on_one_device(case, backend))
 
 
-def test_huge_scores_give_the_same_weights_in_both_passes(backend):
-    case = Case(40, scale=1e12)
+@pytest.mark.parametrize("queries", [3, 40])
+def test_huge_scores_give_the_same_weights_in_both_passes(backend, queries):
+    case = Case(queries, keys=50, scale=1e12)
     found, truth = on_one_device(case, backend), oracle(case, case.inputs())
     for name in ("out", "dv"):
         torch.testing.assert_close(found[name].double(), truth[name], rtol=0, atol=1e-5)
