@@ -2,6 +2,13 @@
 
 set(RA_STRIP_RUNPATH ${CMAKE_CURRENT_LIST_DIR}/StripRunpath.cmake)
 
+# Enters kernels/<folder>. CMake cannot see what icpx includes, so its commands depend on RA_KERNEL_HEADERS.
+function(ra_add_kernels folder)
+  file(GLOB_RECURSE RA_KERNEL_HEADERS CONFIGURE_DEPENDS kernels/${folder}/*.h kernels/common/*.h)
+  list(APPEND RA_KERNEL_HEADERS ${PROJECT_SOURCE_DIR}/kernels/ringattn_kernels.h)
+  add_subdirectory(kernels/${folder})
+endfunction()
+
 # ringattn_nn/backends/library.py shows the reason to whoever asks for the back end.
 function(ra_leave_out backend reason)
   message(STATUS "Leaving out \"${backend}\": ${reason}")

@@ -46,7 +46,9 @@ struct ForwardTasks : Problem {
         state{{args.previous, head_dim}, {args.out, head_dim}, args.lse, args.block.scores.sinks} {
     const int64_t group_rows = int64_t(queries) * largest_group(), threads = args.block.threads;
     few_rows = group_rows <= kFewRows;
-    tile_rows = tile_size(group_rows, kQueryTileFloats, kMaxQueryTile, threads);
+    // Each tile packs its keys anew, so where they far outnumber the rows it is cheaper to split them.
+    const bool keep_tiles_whole = keys / (threads * kTasksPerThread) >= most<int64_t>(group_rows, kMinKeysPerSplit);
+    tile_rows = tile_size(group_rows, kQueryTileFloats, kMaxQueryTile, keep_tiles_whole ? 1 : threads);
     tiles = ceil_div<int64_t>(group_rows, tile_rows);
     const int64_t wanted_splits = threads > 1 ? threads * kTasksPerThread / (key_rows() * tiles) : 1;
     splits = int(most<int64_t>(1, least<int64_t>(wanted_splits, keys / kMinKeysPerSplit)));
