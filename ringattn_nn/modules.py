@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .agreement import wants_gradient
-from .arguments import Inputs, read_inputs, read_options
+from .arguments import Inputs, Options, read_inputs, read_options
 from .config import SPConfig
 from .parallel import jobs, operators
 from .parallel.autograd import Attention
@@ -72,7 +72,7 @@ class HybridSPAttention(nn.Module):
             return_lse: also return the natural log of the softmax's denominator, fp32 `[batch, heads, tokens]`.
         """
         config, plans = self.config, jobs.Plans(plan, None if kv_plan is plan else kv_plan)
-        options = read_options(self.causal, self.window, self.scale, self.softcap, self.dropout * self.training)
+        options = self.options()
 
         def read() -> tuple[Inputs, bool]:
             inputs = read_inputs(q, k, v, alibi_slopes, sinks)
@@ -87,6 +87,10 @@ class HybridSPAttention(nn.Module):
             job = jobs.sharded_job(inputs, options, config, plans, seed, jobs.most_stages(config, q))
             out, lse = Attention.apply(job, inputs.q, inputs.k, inputs.v, inputs.sinks)
         return (out, lse.float()) if return_lse else out
+
+    def options(self) -> Options:
+        """The attributes as they are now, checked."""
+        return read_options(self.causal, self.window, self.scale, self.softcap, self.dropout if self.training else 0.0)
 
     def extra_repr(self) -> str:
         defaults = {"window": None, "scale": None, "softcap": None, "dropout": 0.0}

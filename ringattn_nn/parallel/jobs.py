@@ -59,7 +59,7 @@ def local_job(
         raise ValueError(
             f"document_ids and cu_seqlens need as many queries as keys, but q has {q.shape[1]} and k {k.shape[1]}"
         )
-    scores = _scores(inputs, options, seed)
+    scores = scores_of(inputs, options, seed)
     schedule = local_schedule(options.reach, queries, keys, q.device, scores.needs_positions)
     ring = Ring(_ALONE, schedule, choose_backend(backend, q.device, q.dtype, q.shape[3]))
     return Job(ring, scores, _deterministic(deterministic), _ALONE, (), k.shape)
@@ -76,7 +76,7 @@ def sharded_job(
             kv_plan = SequencePlan(config, Tokens(k.shape[1] * config.size), "contiguous")
     if seed is not None:  # rank 0 decides, without a visit to the host
         seed = config.all_reduce(seed * (config.rank == 0))
-    scores = _scores(inputs, options, seed)
+    scores = scores_of(inputs, options, seed)
     schedule = plan.schedule(options.reach, kv_plan, q.device, scores.needs_positions)
     ring = Ring(config.ring_transport, schedule, choose_backend(config.backend, q.device, q.dtype, q.shape[3]))
     stages = split_heads(q.shape[2], k.shape[2], config.ulysses_size, most_stages) if config.ulysses_size > 1 else ()
@@ -162,7 +162,7 @@ def compare_ranks(config: SPConfig, plans: Plans, options: Options, read: Callab
     return read()[0]
 
 
-def _scores(inputs: Inputs, options: Options, seed: Tensor | None) -> Scores:
+def scores_of(inputs: Inputs, options: Options, seed: Tensor | None) -> Scores:
     q, k, _, slopes, sinks = inputs
     scale = q.shape[3] ** -0.5 if options.scale is None else options.scale
     sinks = None if sinks is None else sinks.detach()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..backends.abi import MAX_TOKENS
+from ..backends.abi import MAX_BATCH, MAX_TOKENS
 
 Window = tuple[int | None, int | None]
 
@@ -144,8 +144,10 @@ def _read_offsets(cu_seqlens: Tensor | Sequence[int], length: int) -> Tensor:
         raise ValueError(f"cu_seqlens falls after entry {int(falls[0])}; it must be a running sum of lengths")
     if first != 0 or total % max(length, 1):
         raise ValueError(f"cu_seqlens runs from {first} to {total}; it must run from 0 to batch * {length}")
+    if (rows := total // max(length, 1)) > MAX_BATCH:
+        raise ValueError(f"cu_seqlens describes {rows} rows of {length} tokens; the limit is {MAX_BATCH}")
     opens = torch.zeros(total + 1, dtype=torch.bool, device="cpu").index_fill_(0, offsets.long(), True)
-    return opens[:total].view(total // max(length, 1), length)
+    return opens[:total].view(rows, length)
 
 
 def _refuse_holes(real: Tensor, opens: Tensor | None) -> None:

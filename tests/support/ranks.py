@@ -18,7 +18,7 @@ from ringattn_nn.comm.launchers import LOOPBACK
 SECONDS_PER_CALL = 240
 SECONDS_AFTER_A_FAILURE = 2
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "pytest", "ringattn_nn"])
+CONTEXT.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes", "pytest", "ringattn_nn"])
 
 
 @functools.cache

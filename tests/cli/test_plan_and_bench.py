@@ -1,0 +1,76 @@
+import json
+
+import pytest
+import torch
+
+import ringattn_nn as ra
+from ringattn_nn.bench.cases import Case
+from ringattn_nn.bench.problem import Problem, operations
+from ringattn_nn.bench.runner import run_case
+from ringattn_nn.cli import main
+from tests.support.ranks import config_of
+
+CPU = torch.device("cpu")
+SMALL = {"heads": 4, "key_heads": 4, "head_dim": 16, "dtype": torch.float32}
+PNG = b"\x89PNG"
+
+
+def test_plan_prints_each_layout_and_draws(capsys, tmp_path):
+    assert main(f"plan --seq-len 65536 --ring 8 --window 4096 --draw {tmp_path}/tiles.png".split()) == 0
+    rows = {words[0]: words[1:] for line in capsys.readouterr().out.splitlines() if (words := line.split())}
+    assert rows["contiguous"][:4] == ["1.06", "97%", "2", "96.0"]
+    assert rows["balanced"][-1] == "auto"
+    assert (tmp_path / "tiles.png").read_bytes().startswith(PNG)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("plan --seq-len 100 --documents 30,60", "add up to 90"),
+        ("plan --seq-len 100 --heads 9 --key-heads 2", "--heads is 9"),
+        ("plan --seq-len 99999999999", "--seq-len is 99999999999; the limit"),
+        ("bench", "name a suite"),
+        ("bench fast", "no suite 'fast'"),
+        ("bench cpu --heads 4", "--heads describes your own case"),
+        ("bench --seq-len 64 --replay", "--replay plays one rank"),
+    ],
+)
+def test_bad_command_lines(capsys, words, message):
+    assert main(words.split()) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_operations_count_unmasked_pairs():
+    assert operations(Case("", 4, heads=1, head_dim=1, backward=False)) == 4 * 10
+    assert operations(Case("", 4, heads=2, head_dim=8, documents=(1, 3))) == 4 * 7 * 16 * 3.5
+    assert operations(Case("", 2, keys=5, heads=1, head_dim=1, window=(1, 0), backward=False)) == 4 * 4
+
+
+def test_bench_writes_figures_plots_and_a_timeline(capsys, tmp_path):
+    shape = "--seq-len 512 --heads 2 --head-dim 16 --dtype fp32 --ring 2 --replay --device cpu --threads 1"
+    threads = torch.get_num_threads()
+    assert main(f"bench {shape} --peers ring-cpu unsharded varlen --trace --output {tmp_path}".split()) == 0
+    torch.set_num_threads(threads)
+    (row,) = json.loads((tmp_path / "own.json").read_text())["rows"]
+    assert row["tflops"] == pytest.approx(row["operations"] / row["seconds"] / 1e12) and row["peak_bytes"] > 0
+    assert set(row["peers"]) == {"ring-cpu", "unsharded"} and "varlen did not run" in capsys.readouterr().out
+    assert (tmp_path / "own.png").read_bytes().startswith(PNG)
+    names = {event.get("name") for event in json.loads(next(tmp_path.glob("*.trace.json")).read_text())["traceEvents"]}
+    assert {f"ringattn_nn.{name} forward 0" for name in ("compute", "exchange", "wait")} <= names
+
+
+def test_a_wrong_result_is_not_timed():
+    problem = Problem(Case("", 64, **SMALL), ra.SPConfig(), CPU)
+    out, dq, *_ = problem.ours()()
+    with pytest.raises(RuntimeError, match="our dq is off"):
+        problem.check([out, dq * 1.01])
+
+
+def bench_on_real_ranks(folder):
+    for degrees, peer in (({"ring": 4}, "ring-cpu"), ({"ulysses": 4}, "ulysses-sdpa")):
+        row = run_case(Case(peer, 1024, **SMALL, **degrees, peers=(peer,)), config_of(), CPU, folder)
+        assert row["peers"][peer]["ratio"] > 0 and 0 <= row["share_not_hidden"] <= 1
+
+
+def test_bench_on_real_ranks(ranks, tmp_path):
+    ranks.run(bench_on_real_ranks, tmp_path)

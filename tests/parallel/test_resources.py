@@ -1,0 +1,148 @@
+"""What a pass sends, launches and holds."""
+
+import gc
+import os
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import ringattn_nn as ra
+from ringattn_nn.backends.tiled import TorchBackend
+from ringattn_nn.bench.meters import peak_bytes
+from ringattn_nn.bench.stand_ins import Replay
+from ringattn_nn.plan.estimate import Shape, estimate
+from ringattn_nn.plan.masks import Tokens, key_bounds, reach_of
+from tests.support.ranks import group_of
+
+CPU = torch.device("cpu")
+
+
+class Diary(Replay, TorchBackend):
+    """A transport and back end that note the order of posts, kernels and waits."""
+
+    def __init__(self, rank, size):
+        super().__init__(rank, size)
+        self.events, self.messages = [], []
+
+    def _noted(self, send, receive):
+        self.events.append("post")
+        self.messages.append((send, receive))
+        receive.zero_()
+        return self
+
+    def shift(self, send, receive, distance, label):
+        return self._noted(send, receive)
+
+    def all_to_all(self, send, send_counts, receive, receive_counts, label):
+        return self._noted(send, receive)
+
+    def wait(self):
+        self.events.append("wait")
+
+    def forward(self, *args):
+        self.events.append("kernel")
+        return super().forward(*args)
+
+    def backward(self, *args):
+        gradients = super().backward(*args)
+        add_block = gradients.add_block
+        gradients.add_block = lambda *block: self.events.append("kernel") or add_block(*block)
+        return gradients
+
+
+def one_pass(config, tokens, layout="zigzag", dtype=torch.bfloat16, masks=(), **options):
+    plan = config.plan(tokens, layout=layout, **dict(masks))
+    module = ra.HybridSPAttention(config, causal=True, **options)
+    q, k, v, dout = (torch.randn(1, plan.local_len, heads, 16, dtype=dtype) for heads in (8, 4, 4, 8))
+    qkv = [each.requires_grad_() for each in (q, k, v)]
+    return lambda: torch.autograd.grad(module(*qkv, plan), qkv, dout)
+
+
+def diary_of(rank, size, **job):
+    diary = Diary(rank, size)
+    one_pass(ra.SPConfig(diary, backend=diary, check=False), 8 * size, **job)()
+    return diary
+
+
+def test_every_message_travels_behind_a_kernel():
+    forward, backward = "post kernel wait " * 2 + "kernel", "post kernel post wait kernel wait post kernel wait"
+    assert " ".join(diary_of(0, 3).events) == f"{forward} {backward}"
+
+
+def test_two_buffers_and_fp32_gradients():
+    messages = diary_of(0, 8).messages
+    assert len({tensor.data_ptr() for message in messages[:7] for tensor in message}) == 2
+    assert [send.dtype for send, _ in messages[7:]].count(torch.float32) == 7
+
+
+def test_idle_steps_launch_nothing_and_the_ring_stops_early():
+    assert diary_of(1, 8, layout="contiguous").events.count("kernel") == 2 * 2
+    assert diary_of(5, 8, layout="contiguous", window=(8, 0)).events.count("post") == 2
+    assert diary_of(5, 8, layout="contiguous", masks={"cu_seqlens": range(0, 65, 8)}).events == ["kernel"] * 2
+
+
+def test_ulysses_posts_the_next_stage_before_it_computes():
+    diary = Diary(0, 2)
+    one_pass(ra.SPConfig(None, diary, backend=diary, check=False, ulysses_stages=2), 16)()
+    assert diary.events[:13] == ["post"] * 6 + ["wait"] * 3 + ["kernel", "post", "post", "wait"]
+
+
+def test_the_plan_command_counts_what_is_sent_and_held():
+    bounds = key_bounds(reach_of(True, None), Tokens(8 * 1024), None, 8 * 1024, CPU)
+    counted = estimate(bounds, "zigzag", 8, 1, Shape(1, 8, 4, 16, 2))
+    assert sum(send.nbytes for send, _ in diary_of(0, 8).messages) * 128 == counted.bytes_sent
+    inputs = 1024 * 24 * 16 * 2
+    assert peak_bytes(one_pass(replayed(8), 8 * 1024), CPU) + inputs == pytest.approx(counted.peak_bytes, rel=0.3)
+
+
+def replayed(size, **options):
+    return ra.SPConfig(Replay(size - 1, size), check=False, **options)
+
+
+def test_a_ring_rank_holds_no_more_in_a_longer_ring():
+    def peak(size):
+        run = one_pass(replayed(size), 128 * size)
+        run()  # the plan's tables are shared by all layers
+        return peak_bytes(run, CPU)
+
+    assert peak(64) == pytest.approx(peak(4), rel=0.05)
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_D12_twice_the_length_with_padding_doubles_the_memory(backend):
+    def peak(tokens):
+        masks = {"attention_mask": torch.arange(tokens)[None] >= 7}
+        return peak_bytes(one_pass(replayed(2, backend=backend), tokens, masks=masks), CPU)
+
+    assert peak(2048) <= 2.1 * peak(1024)
+
+
+def holdings():
+    gc.collect()
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    threads, handles = (len(list(Path("/proc/self", folder).iterdir())) for folder in ("task", "fd"))
+    return resident, len(gc.get_objects()), threads, threading.active_count(), handles
+
+
+def growth_over_1000_steps():
+    if not (config := group_of(2, 1)):
+        return None
+    weight = torch.randn(16, 16, requires_grad=True)
+    optimizer, module = torch.optim.SGD([weight], lr=1e-3), ra.RingAttention(config, causal=True, dropout=0.1)
+    for step in range(1100):
+        if step == 100:
+            before = holdings()
+        plan = config.plan(64, layout="zigzag", cu_seqlens=[0, step % 60, 64])
+        x = plan.shard(torch.randn(1, 64, 8, 16)) @ weight
+        module(x, x, x, plan).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [after - earlier for after, earlier in zip(holdings(), before, strict=True)]
+
+
+def test_1000_training_steps_leak_nothing(ranks):
+    for resident, objects, *threads_and_handles in ranks.run(growth_over_1000_steps)[:2]:
+        assert resident < 4 << 20 and objects < 200  # one tensor of a step, kept each time, would be 16 MB
+        assert all(count <= 0 for count in threads_and_handles)

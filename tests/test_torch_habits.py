@@ -1,0 +1,244 @@
+"""What PyTorch users take for granted."""
+
+import copy
+import gc
+import pickle
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+
+import ringattn_nn as ra
+from ringattn_nn.bench.stand_ins import Replay
+from ringattn_nn.parallel import jobs
+from tests.support.cases import Case, across_ranks, assert_exact, differentiate, on_one_device
+from tests.support.ranks import config_of
+
+SMALL = Case(9, batch=2, key_heads=2, head_dim=8)
+EVERYTHING = Case(
+    9, batch=2, key_heads=2, head_dim=8, documents=((4, 5), (9,)), padding=((0, 2), (1, 0)), window=(3, 0),
+    softcap=5.0, dropout=0.3, alibi=True, sinks=True, lse_gradient=True,
+)  # fmt: skip
+
+
+def leaves(case=SMALL):
+    inputs = case.inputs()
+    return [inputs[name].requires_grad_() for name in "qkv"]
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_autocast_casts_mixed_inputs(backend):
+    q, k, v = leaves()
+    with torch.autocast("cpu", torch.bfloat16):
+        out = ra.attention(q, k, v.bfloat16(), backend=backend)
+        out.sum().backward()
+    assert torch.equal(out, ra.attention(q.bfloat16(), k.bfloat16(), v.bfloat16(), backend=backend))
+    assert q.grad.dtype == torch.float32
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_plan_from_evaluation_serves_training(mode):
+    q, k, v = leaves()
+    with mode():
+        config = ra.SPConfig()
+        plan, module = config.plan(9, document_ids=EVERYTHING.document_ids()), ra.RingAttention(config)
+        evaluated = module(plan.shard(q), k, v, plan)
+    trained = module(plan.shard(q), k, v, plan)
+    trained.sum().backward()
+    assert not evaluated.requires_grad and torch.equal(evaluated, trained) and q.grad.any()
+
+
+@pytest.mark.parametrize("wanted", range(3))
+def test_only_some_inputs_need_a_gradient(wanted):
+    qkv = leaves()
+    expected = torch.autograd.grad(ra.attention(*qkv).square().sum(), qkv)[wanted]
+    some = [each.detach().requires_grad_(index == wanted) for index, each in enumerate(qkv)]
+    ra.attention(*some).square().sum().backward()
+    torch.testing.assert_close(some[wanted].grad, expected)
+
+
+def test_gradcheck_with_lse_alone_and_sinks():
+    q, k, v = leaves(Case(5, heads=2, key_heads=1, head_dim=3, dtype=torch.float64))
+    sinks = torch.randn(2, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda q, k, v, sinks: ra.attention(q, k, v, sinks=sinks), (q, k, v, sinks))
+    ra.attention(q, k, v, return_lse=True)[1].sum().backward()
+    expected = torch.autograd.grad(torch.einsum("bqhd,bkd->bhqk", q, k[:, :, 0]).mul(3**-0.5).logsumexp(-1).sum(), q)
+    torch.testing.assert_close(q.grad, expected[0])
+
+
+def backward_twice():
+    config = config_of(4)
+    plan, qkv = config.plan(9, layout="zigzag"), leaves()
+    loss = ra.RingAttention(config, dropout=0.2)(*map(plan.shard, qkv), plan).square().sum()
+    torch.testing.assert_close(torch.autograd.grad(loss, qkv, retain_graph=True), torch.autograd.grad(loss, qkv))
+
+
+def test_retain_graph(ranks):
+    ranks.run(backward_twice)
+
+
+def test_a_second_derivative_is_an_error_even_beside_other_terms():
+    q, k, v = leaves()
+    (dq,) = torch.autograd.grad(ra.attention(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(dq.square().sum() + k.sum(), k)
+
+
+def test_an_input_changed_in_place_is_noticed():
+    q, k, v = leaves()
+    slopes = torch.ones(4)
+    out = ra.attention(q, k, v, alibi_slopes=slopes)
+    slopes += 1
+    with pytest.raises(RuntimeError, match="inplace"):
+        out.sum().backward()
+
+
+def test_meta_tensors():
+    config = ra.SPConfig(Replay(1, 2), Replay(0, 2))
+    with torch.device("meta"):
+        q, k = (torch.empty(2, 5, heads, 8, dtype=torch.bfloat16, requires_grad=True) for heads in (6, 3))
+        module, plan = ra.HybridSPAttention(config, dropout=0.1), config.plan(19)
+        for attend in (partial(module, plan=plan), partial(ra.attention, attention_mask=torch.ones(2, 5))):
+            out, lse = attend(q, k, k, return_lse=True)
+            assert (out.shape, out.dtype, lse.shape, lse.dtype) == (q.shape, q.dtype, (2, 6, 5), torch.float32)
+            assert out.is_meta and torch.autograd.grad(out.sum(), k)[0].shape == k.shape
+
+
+def test_dropout_is_off_in_eval_mode_and_draws_nothing():
+    qkv, module = leaves(), ra.RingAttention(ra.SPConfig(), dropout=0.5)
+    assert not torch.equal(module(*qkv), module(*qkv))
+    state = torch.get_rng_state()
+    assert torch.equal(module.eval()(*qkv), ra.attention(*qkv)) and torch.equal(torch.get_rng_state(), state)
+
+
+def test_torchs_deterministic_switch_reaches_the_kernel(monkeypatch):
+    made = []
+    monkeypatch.setattr(jobs, "Job", lambda *fields, job=jobs.Job: made.append(job(*fields)) or made[-1])
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_exact(SMALL, on_one_device(SMALL))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert made[0].deterministic
+
+
+def test_repr_copy_and_state():
+    module = ra.RingAttention(ra.SPConfig(backend="torch"), causal=True, window=(7, 0))
+    text = "RingAttention(SPConfig(ring=1, ulysses=1, rank=0, backend='torch'), causal=True, window=(7, 0))"
+    assert repr(module) == repr(copy.deepcopy(module)) == repr(pickle.loads(pickle.dumps(module))) == text
+    assert not module.state_dict()
+    with pytest.raises(AttributeError):
+        module.config.backend = "auto"
+
+
+def copies_and_meshes():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("ring", "heads"))
+    config = copy.deepcopy(ra.SPConfig.from_mesh(mesh, "ring", "heads"))
+    assert config.rank == torch.distributed.get_rank() == config_of(2, 2).rank
+    assert_exact(SMALL, across_ranks(SMALL, config, "zigzag", wrap=copy.deepcopy))
+    assert config.all_reduce(torch.ones(3, 2).T).tolist() == [[4] * 3] * 2
+    with pytest.raises(ValueError, match="ring is 'cp'; it must be one of"):
+        ra.SPConfig.from_mesh(mesh, ring="cp")
+
+
+def test_a_config_from_a_mesh_survives_deepcopy(ranks):
+    ranks.run(copies_and_meshes)
+
+
+def gather_gradients():
+    config = config_of(2, 2)
+    plan, weights = config.plan(7, layout="zigzag"), torch.arange(1.0, 8)[None]
+    for grad, share in (("slice", 1), ("sum", 1 + 2 + 3 + 4)):
+        x = plan.shard(weights).requires_grad_()
+        whole = plan.gather(x, grad=grad)
+        assert torch.equal(whole, weights)
+        (whole * weights * (config.rank + 1 if grad == "sum" else 1)).sum().backward()
+        assert torch.equal(x.grad, plan.shard(weights) * share)
+    assert plan.gather(plan.shard(weights > 3)).tolist() == (weights > 3).tolist()
+
+
+def test_gather_gradients(ranks):
+    ranks.run(gather_gradients)
+
+
+def test_a_plan_is_freed_with_its_last_user():
+    plan = ra.SPConfig().plan(9)
+    memory = weakref.ref(plan.memory)
+    gc.disable()
+    try:
+        out = ra.RingAttention(plan.config)(*leaves(), plan)
+        del plan, out
+        assert memory() is None
+    finally:
+        gc.enable()
+
+
+def test_opcheck():
+    inputs = EVERYTHING.inputs()
+    tensors = [*leaves(), inputs["alibi_slopes"], inputs["sinks"].requires_grad_(), torch.tensor([5])]
+    settings = [*EVERYTHING.masks().values(), None, None, None, None, [3, 0], [0.3, 5.0, 0.3], "auto"]
+    checks = torch.library.opcheck(torch.ops.ringattn_nn.attention.default, (*tensors, *settings))
+    tensors = [each.detach() for each in tensors]
+    out, lse, kept = torch.ops.ringattn_nn.attention(*tensors, *settings)
+    arguments = inputs["dout"], inputs["dlse"], [*tensors[:3], out, lse, *kept], tensors[1].shape, *tensors[3:]
+    backward_checks = torch.library.opcheck(torch.ops.ringattn_nn.attention_backward.default, (*arguments, *settings))
+    assert set(checks.values()) == set(backward_checks.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("case", [SMALL, EVERYTHING], ids=["plain", "everything"])
+def test_compiled_attention_is_one_graph_with_the_eager_result(case):
+    compiled = torch.compile(ra.attention, fullgraph=True)
+
+    def attend(*qkv, **per_head):
+        torch.manual_seed(case.seed)
+        return compiled(*qkv, **case.options(), **case.masks(), **per_head, return_lse=True)
+
+    torch.testing.assert_close(differentiate(attend, case.inputs()), on_one_device(case))
+
+
+def compiled_modules_are_exact():
+    for degrees in ((4, 1), (2, 2)):
+        torch.compiler.reset()
+        compile_module = partial(torch.compile, fullgraph=True, backend="aot_eager")
+        config = config_of(*degrees, ulysses_stages=2)
+        assert_exact(EVERYTHING, across_ranks(EVERYTHING, config, "zigzag", wrap=compile_module))
+        with torch.compiler.set_stance("fail_on_recompile"):  # a new plan is only new data
+            assert_exact(EVERYTHING, across_ranks(EVERYTHING, config, "contiguous", wrap=compile_module))
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="needs torch 2.6")
+def test_compiled_modules_are_one_graph(ranks):
+    ranks.run(compiled_modules_are_exact)
+
+
+def test_a_compiled_graph_keeps_its_plan_for_the_backward_pass():
+    module, qkv = ra.RingAttention(ra.SPConfig(Replay(1, 2), check=False), causal=True), leaves()
+    expected = torch.autograd.grad(module(*qkv, module.config.plan(18)).square().sum(), qkv)
+    loss = torch.compile(module, fullgraph=True)(*qkv, module.config.plan(18)).square().sum()
+    gc.collect()
+    torch.testing.assert_close(torch.autograd.grad(loss, qkv), expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+def test_no_host_sync_and_capture_in_a_cuda_graph():
+    case = Case(700, key_heads=2, dtype=torch.bfloat16, documents=((300, 400),), sinks=True)
+    inputs, masks = case.inputs("cuda"), case.masks("cuda")
+    module = ra.RingAttention(ra.SPConfig(Replay(1, 2), check=False), causal=True, dropout=0.1)
+    sharded = partial(module, plan=module.config.plan(1400, cu_seqlens=[0, 500, 1400]), return_lse=True)
+    local = partial(ra.attention, causal=True, **masks, return_lse=True)
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        differentiate(sharded, inputs)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            differentiate(sharded, inputs), differentiate(local, inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = differentiate(local, inputs)
+    inputs["q"].neg_()
+    graph.replay()
+    assert_exact(case, results, inputs)
