@@ -59,9 +59,10 @@ struct MergeParams {
 
 // What a backward pass keeps from block to block, in tiles of queries: [batch, heads, tiles].
 struct QueryState {
-  float* dq;          // each tile in the order of the registers that hold it, without the softmax scale
-  float* statistics;  // each tile's lse in base 2, then its delta
-  uint32_t* claimed;  // for WorkOrder
+  float* dq;           // each tile in the order of the registers that hold it, without the softmax scale
+  float* statistics;   // each tile's lse in base 2, then its delta
+  uint32_t* claimed;   // for WorkOrder
+  uint32_t* progress;  // query tiles that all work-groups together have loaded
   int tiles;
 
   RA_INLINE uint32_t index(const Sizes& sizes, int batch, int head, int tile) const {
@@ -87,7 +88,7 @@ struct BackwardParams {
   WorkOrder order;
   ra_tensor dk, dv;  // with several parts, each has its own batch rows here, which SumParts adds up
   float scale;
-  uint32_t* turns;  // per tile of dq and warp group: the first key not yet added. Null unless deterministic
+  uint32_t* turns;  // per tile of dq: the first key not yet added. Null unless deterministic
 };
 
 struct SumParams {

@@ -46,9 +46,9 @@ struct Tiles {
 // holds head_dim / 2 of output and 3 / 4 keys of scores and weights. Backward it holds up to 128 of dk and dv, and one
 // per query. The general variant needs room beside these. Stages fill what is left of shared memory.
 constexpr Tiles kTiles[] = {
-    {64, false, {3, 128, 4, false}, {128, 128, 2, false}},  //
+    {64, false, {3, 128, 4, false}, {128, 128, 3, false}},  //
     {64, true, {2, 128, 4, false}, {128, 64, 4, false}},    //
-    {128, false, {2, 128, 3, true}, {128, 80, 2, false}},   //
+    {128, false, {2, 176, 2, false}, {128, 80, 3, false}},  //
     {128, true, {2, 128, 3, false}, {128, 48, 3, false}},   //
     {256, false, {2, 80, 2, false}, {64, 48, 2, false}},    //
     {256, true, {2, 64, 2, false}, {64, 48, 2, false}},     //

@@ -11,7 +11,7 @@ namespace ra::hopper::backward {
 class ComputingGroup {
  public:
   RA_INLINE ComputingGroup(const BackwardParams& params, Shared& shared, int group)
-      : params_(params), shared_(shared), group_(group) {}
+      : params_(params), shared_(shared), group_(group), turns_(group, kGroups) {}
 
   RA_INLINE void run() {
     for (uint32_t received = 0;; ++received) {
@@ -43,14 +43,16 @@ class ComputingGroup {
     start_dq(dq);
     ptx::wait_for_products<0>();
     shared_.keys.release(key_use_++);
-    hand_over(dq);
+    add_dq(dq);
   }
 
   RA_INLINE void take_step(const Item& item, bool first) {
     const int stage = Shared::QueryPipeline::stage(use_);
     Scores weights, gradients;
     shared_.queries.wait_until_full(use_);
+    turns_.wait();
     start_scores(stage, weights, gradients);
+    turns_.pass();
     if (kGeneral)
       differentiate_general(item, stage, weights, gradients);
     else
@@ -72,13 +74,16 @@ class ComputingGroup {
     Dq dq;
     dv_.pin();
     dk_.pin();
+    turns_.wait();
     start_dq(dq);
     multiply<kQueries>(dv_, rounded_weights, shared_.dout[stage].columns_from(first_column_of(group_)), Sum::kAdd);
     multiply<kQueries>(dk_, rounded_gradients, shared_.q[stage].columns_from(first_column_of(group_)), Sum::kAdd);
     ptx::commit_products();
+    turns_.pass();
     ptx::wait_for_products<1>();
     shared_.gradients.full(use_).arrive_once_per_warp();
-    if (!first) hand_over(dq);
+    if (!first) add_dq(dq);
+    dq_index_ = uniform(shared_.notes[stage].state_index);
     ptx::wait_for_products<0>();
     dv_.pin();
     dk_.pin();
@@ -181,19 +186,19 @@ class ComputingGroup {
     ptx::commit_products();
   }
 
-  // Gives the result of start_dq() to the DqWriter.
-  RA_INLINE void hand_over(Dq& dq) const {
-    Pipeline<1>& ready = shared_.dq_ready[group_];
-    ready.wait_until_empty(use_ - 1);
+  // Adds the result of start_dq() to memory. In the order of the registers, a warp's additions are contiguous.
+  RA_INLINE void add_dq(Dq& dq) const {
+    constexpr int kGroupVectors = DqPieces::kPerGroup * DqPieces::kChunks * kGroupThreads;
+    Floats4* target = reinterpret_cast<Floats4*>(params_.state.dq) + uint64_t(dq_index_) * kGroups * kGroupVectors +
+                      (group_ * kGroupVectors + thread_index() % kGroupThreads);
+    if (params_.turns) shared_.dq_turns.wait_until_full(use_ - 1);
     RA_UNROLL for (int index = 0; index < DqPieces::kPerGroup; ++index) {
       dq[index].pin();
       RA_UNROLL for (int chunk = 0; chunk < DqPieces::kChunks; ++chunk) {
-        const float* four = dq[index].values + 4 * chunk;
-        shared_.dq[group_].values[index][chunk][thread_index() % kGroupThreads] = {four[0], four[1], four[2], four[3]};
+        ptx::add_four(target + (index * DqPieces::kChunks + chunk) * kGroupThreads, dq[index].values + 4 * chunk);
       }
     }
-    ptx::publish_shared();
-    ready.full(use_ - 1).arrive_once_per_warp();
+    if (params_.turns) shared_.dq_turns.release(use_ - 1);
   }
 
   RA_INLINE int first_key(const Item& item) const { return item.first_key + first_key_of(group_); }
@@ -211,7 +216,9 @@ class ComputingGroup {
   const BackwardParams& params_;
   Shared& shared_;
   const int group_;
+  const Turns turns_;
   uint32_t use_ = 0, key_use_ = 0;
+  uint32_t dq_index_ = 0;  // in the query state, of the step before
   // Of the current item:
   KeyGradient dk_, dv_;
   RegisterOperand<kHeadDim> values_;
@@ -219,19 +226,20 @@ class ComputingGroup {
 
 // `maps` is where the copy engine finds `params`.
 RA_INLINE void run(const BackwardParams& params, const BackwardParams* maps) {
-  using Registers = RegisterShares<kGroups>;
+  using Registers = RegisterShares<kGroups, 24>;
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) shared.init();
   sync_work_group();
+  ptx::wait_for_previous_kernel();
   const int warp = uniform(thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
     Registers::take_for_loading();
-    if (warp == kGroups) {
+    if (warp == 0) {
       if (ptx::elect()) Loader(params, maps, shared).run();
-    } else if (warp < kGroups) {
-      if (ptx::elect()) DqWriter(params, shared, warp).run();
-    } else {
+    } else if (warp == 1) {
       if (ptx::elect()) shared.items.serve(params);
+    } else if (warp == 2) {
+      if (ptx::elect()) TurnKeeper(params, shared).run();
     }
   } else {
     Registers::take_for_computing();

@@ -15,7 +15,8 @@ RA_INLINE int first_key_of(int group) { return kSplitKeys ? group * kGroupRows :
 RA_INLINE int first_column_of(int group) { return kSplitKeys ? 0 : group * kGroupColumns; }
 
 // dq is computed transposed, which leaves the number of queries free. It comes in pieces of 64 columns: by columns if
-// there are enough for both groups, else by queries.
+// there are enough for both groups, else by queries. QueryState::dq holds a tile as it lies in the registers:
+// [piece, chunk of 8 queries, thread, 4].
 struct DqPieces {
   static constexpr bool kSplitColumns = kHeadDim >= kGroups * kGroupRows;
   static constexpr int kPerGroup = kSplitColumns ? kHeadDim / kGroupRows / kGroups : 1;
@@ -25,9 +26,6 @@ struct DqPieces {
 
   static RA_INLINE int first_column(int piece) { return kSplitColumns ? piece * kGroupRows : 0; }
   static RA_INLINE int first_query(int piece) { return kSplitColumns ? 0 : piece * kPieceQueries; }
-
-  // One group's share of a tile as it lies in its registers. QueryState::dq keeps this order.
-  Floats4 values[kPerGroup][kChunks][kGroupThreads];
 };
 
 struct Statistics {
@@ -38,26 +36,34 @@ struct Statistics {
 struct Item {
   int steps;
   int batch, part, first_key, key_head;
-  // Query tiles run from the last down, so that under a causal mask all items of a head start on the same data.
-  int last_tile;
+  int last_tile, tiles;  // of queries: every `parts`th one, from the last down
+  int skipped;           // how many of them are put off to the end
   Range heads, unmasked;
   Range tiles_of_predecessor;  // in the deterministic mode: the query tiles that the key tile before this one adds to
 };
 
-struct Step {
-  int tile, head;
+class Step {
+ public:
+  RA_INLINE explicit Step(const Item& item) : position_(item.skipped), head_(item.heads.begin) {}
 
-  RA_INLINE explicit Step(const Item& item) : tile(item.last_tile), head(item.heads.begin) {}
-  RA_INLINE void advance(const Item& item, int parts) {
-    if (++head < item.heads.end) return;
-    head = item.heads.begin;
-    tile -= parts;
+  RA_INLINE int head() const { return head_; }
+  RA_INLINE int tile(const Item& item, const WorkOrder& order) const {
+    return item.last_tile - position_ * order.parts;
   }
+  RA_INLINE void advance(const Item& item) {
+    if (++head_ < item.heads.end) return;
+    head_ = item.heads.begin;
+    if (++position_ == item.tiles) position_ = 0;
+  }
+
+ private:
+  int position_, head_;
 };
 
 // What the computing groups need to know about a step. They have no registers to keep count themselves.
-struct StepNote {
+struct alignas(kVectorBytes) StepNote {
   int first_query, head, needs_mask;
+  uint32_t state_index;
 };
 
 struct Shared {
@@ -69,10 +75,9 @@ struct Shared {
   KeyTile k, v;
   QueryTile q[kBackward.stages], dout[kBackward.stages];
   SharedTile<kQueries, kKeys> score_gradients[2];
-  DqPieces dq[kGroups];
   Statistics statistics[kBackward.stages];
   StepNote notes[kBackward.stages];
-  Pipeline<1> keys, dq_ready[kGroups];
+  Pipeline<1> keys, dq_turns;
   QueryPipeline queries;
   GradientPipeline gradients;
   Mailbox<Item> items;
@@ -82,8 +87,8 @@ struct Shared {
     keys.init(1, kComputingWarps);
     queries.init(1, kComputingWarps);
     gradients.init(kComputingWarps, 1);
-    RA_UNROLL for (auto& pipeline : dq_ready) pipeline.init(kGroupWarps, 1);
-    items.init(kComputingWarps + kGroups + 1);
+    dq_turns.init(1, kComputingWarps);
+    items.init(kComputingWarps + 2);
     ptx::publish_shared();
   }
 };

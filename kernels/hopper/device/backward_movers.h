@@ -1,4 +1,4 @@
-// The backward kernel's single threads: one finds work, one loads it, and one per computing group adds dq to memory.
+// The backward kernel's single threads: one finds work, one loads it, and one orders the additions to dq.
 #pragma once
 
 #include "backward_layout.h"
@@ -9,6 +9,16 @@ namespace ra::hopper::backward {
 RA_INLINE Range query_tiles(const BackwardParams& params, Range visible) {
   if (visible.empty() && !params.turns) return {0, 0};
   return {int(uint32_t(visible.begin) / kQueries), int(ceil_div<uint32_t>(visible.end, kQueries))};
+}
+
+// Work-groups that start at different times would trail each other through the query tiles, too far apart for L2 to
+// hold q, dout and dq between them. So each starts on the tile whose index, modulo a period, follows a clock that all
+// share, and they travel in packs. A longer period makes larger packs, but leaves more tiles over for the end.
+RA_INLINE int tiles_to_put_off(const BackwardParams& params, Range tiles) {
+  const uint32_t clock = ptx::load_latest(params.state.progress) / work_group_count();
+  const uint32_t size_bits = 32 - __builtin_clz(tiles.size()), period = 1 << (size_bits + 1) / 2;
+  const int skipped = (tiles.end + clock) & (period - 1);
+  return skipped < tiles.size() ? skipped : 0;
 }
 
 // An item without steps still needs its zeros written.
@@ -33,7 +43,9 @@ RA_INLINE bool describe(const BackwardParams& params, WorkOrder::Position positi
   const uint32_t parts = params.order.parts, lead = parts - 1 - item.part;
   const Range own = {int((tiles.begin + lead) / parts), int((tiles.end + lead) / parts)};
   item.last_tile = (own.end - 1) * parts + item.part;
+  item.tiles = own.size();
   item.steps = own.size() * item.heads.size();
+  item.skipped = params.turns || own.empty() ? 0 : tiles_to_put_off(params, own);
   return true;
 }
 
@@ -47,7 +59,7 @@ class Loader {
       const Item& item = shared_.items.receive(received);
       if (item.steps == kNoMoreItems) return;
       Step step(item);
-      RA_NO_UNROLL for (int index = 0; index < item.steps; ++index, step.advance(item, params_.order.parts)) {
+      RA_NO_UNROLL for (int index = 0; index < item.steps; ++index, step.advance(item)) {
         load_queries(item, step);
         // After the first queries, since the keys' buffer becomes free later than theirs.
         if (index == 0) load_keys(item);
@@ -60,21 +72,23 @@ class Loader {
  private:
   RA_INLINE void load_keys(const Item& item) {
     ptx::Barrier& done = shared_.keys.begin_load(key_use_++, 2 * Shared::KeyTile::kBytes);
-    shared_.k.load(&maps_->k, item.batch, item.first_key, item.key_head, done);
-    shared_.v.load(&maps_->v, item.batch, item.first_key, item.key_head, done);
+    shared_.k.load(&maps_->k, item.batch, item.first_key, item.key_head, done, ptx::read_once());
+    shared_.v.load(&maps_->v, item.batch, item.first_key, item.key_head, done, ptx::read_once());
   }
 
   RA_INLINE void load_queries(const Item& item, Step step) {
-    const int stage = Shared::QueryPipeline::stage(query_use_), query = step.tile * kQueries;
+    const int stage = Shared::QueryPipeline::stage(query_use_), head = step.head();
+    const int tile = step.tile(item, params_.order), query = tile * kQueries;
+    const uint32_t index = params_.state.index(params_.sizes, item.batch, head, tile);
     shared_.queries.wait_until_empty(query_use_);
-    shared_.notes[stage] = {query, step.head, query < item.unmasked.begin || query + kQueries > item.unmasked.end};
+    shared_.notes[stage] = {query, head, query < item.unmasked.begin || query + kQueries > item.unmasked.end, index};
     ptx::Barrier& done = shared_.queries.full(query_use_++);
     done.arrive_expecting(2 * Shared::QueryTile::kBytes + sizeof(Statistics));
-    shared_.q[stage].load(&maps_->q, item.batch, query, step.head, done);
-    shared_.dout[stage].load(&maps_->dout, item.batch, query, step.head, done);
+    shared_.q[stage].load(&maps_->q, item.batch, query, head, done, ptx::read_again());
+    shared_.dout[stage].load(&maps_->dout, item.batch, query, head, done, ptx::read_again());
     const auto* statistics = reinterpret_cast<const Statistics*>(params_.state.statistics);
-    const int64_t index = params_.state.index(params_.sizes, item.batch, step.head, step.tile);
     ptx::load_bytes(&shared_.statistics[stage], statistics + index, sizeof(Statistics), done);
+    if (head == item.heads.begin) ptx::add_one(params_.state.progress);
   }
 
   const BackwardParams& params_;
@@ -85,45 +99,36 @@ class Loader {
 
 // In the deterministic mode, key tiles add to a tile of dq in their order. The one that is waited for was claimed
 // earlier, by a work-group that is running, so the wait ends.
-class DqWriter {
+class TurnKeeper {
  public:
-  RA_INLINE DqWriter(const BackwardParams& params, Shared& shared, int group)
-      : params_(params), shared_(shared), group_(group) {}
+  RA_INLINE TurnKeeper(const BackwardParams& params, Shared& shared) : params_(params), shared_(shared) {}
 
   RA_INLINE void run() {
     for (uint32_t received = 0;; ++received) {
       const Item& item = shared_.items.receive(received);
-      if (item.steps == kNoMoreItems) return ptx::wait_until_added();
+      if (item.steps == kNoMoreItems) return;
       Step step(item);
-      RA_NO_UNROLL for (int left = item.steps; left > 0; --left, step.advance(item, params_.order.parts)) {
-        add(item, step);
+      RA_NO_UNROLL for (int left = params_.turns ? item.steps : 0; left > 0; --left, step.advance(item)) {
+        take_turn(item, step);
       }
       shared_.items.release_as_thread(received);
     }
   }
 
  private:
-  RA_INLINE void add(const Item& item, Step step) {
-    const uint32_t share = params_.state.index(params_.sizes, item.batch, step.head, step.tile) * kGroups + group_;
-    if (params_.turns && item.tiles_of_predecessor.contains(step.tile)) {
-      while (ptx::load_acquire(params_.turns + share) < uint32_t(item.first_key)) continue;
-      ptx::fence_bulk_global();
+  RA_INLINE void take_turn(const Item& item, Step step) {
+    const int tile = step.tile(item, params_.order);
+    uint32_t* turn = params_.turns + params_.state.index(params_.sizes, item.batch, step.head(), tile);
+    if (item.tiles_of_predecessor.contains(tile)) {
+      while (ptx::load_acquire(turn) < uint32_t(item.first_key)) continue;
     }
-    Pipeline<1>& ready = shared_.dq_ready[group_];
-    ready.wait_until_full(use_);
-    ptx::start_adding(reinterpret_cast<DqPieces*>(params_.state.dq) + share, &shared_.dq[group_], sizeof(DqPieces));
-    ptx::wait_until_source_read();
-    ready.empty(use_++).arrive();
-    if (params_.turns) {
-      ptx::wait_until_added();
-      ptx::fence_bulk_global();
-      ptx::raise_release(params_.turns + share, item.first_key + kKeys);
-    }
+    shared_.dq_turns.full(use_).arrive();
+    shared_.dq_turns.wait_until_empty(++use_);
+    ptx::raise_release(turn, item.first_key + kKeys);
   }
 
   const BackwardParams& params_;
   Shared& shared_;
-  const int group_;
   uint32_t use_ = 0;
 };
 

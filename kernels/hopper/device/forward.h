@@ -3,37 +3,10 @@
 // products.
 #pragma once
 
-#include "forward_loader.h"
-#include "rows.h"
+#include "forward_result.h"
 #include "scores.h"
-#include "softmax.h"
 
 namespace ra::hopper::forward {
-
-class Turns {
- public:
-  RA_INLINE Turns(int group, int groups)
-      : own_(kFirstBarrier + group), next_(group + 1 == groups ? kFirstBarrier : own_ + 1), alone_(groups == 1) {
-    if (next_ == kFirstBarrier) pass();
-  }
-  RA_INLINE void wait() const {
-    if (!alone_) ptx::wait_for_group(own_);
-  }
-  RA_INLINE void pass() const {
-    if (!alone_) ptx::signal_group(next_);
-  }
-
- private:
-  static constexpr int kFirstBarrier = 1;
-  int own_, next_;
-  bool alone_;
-};
-
-// What a row of the tile stands for. One that stands for nothing is computed like the tile's first, and not stored.
-struct Row {
-  int query, head;
-  bool exists;
-};
 
 class ComputingGroup {
  public:
@@ -48,8 +21,10 @@ class ComputingGroup {
       Accumulator<kHeadDim> out;
       out.clear();
       Softmax softmax;
-      if (steps > 0) attend(item, steps, softmax, out);
-      RA_UNROLL for (int row = 0; row < kThreadRows; ++row) merge_and_store(item, row, softmax, out);
+      if (steps > 0)
+        attend(item, steps, softmax, out);
+      else
+        finish(item, softmax, out, [] {});
       shared_.items.release_as_warp(received);
     }
   }
@@ -57,14 +32,6 @@ class ComputingGroup {
  private:
   using Scores = Accumulator<kForward.keys>;
   using Weights = RegisterOperand<kForward.keys>;
-
-  RA_INLINE Row locate(const Item& item, int row) const {
-    const uint32_t index = group_ * kGroupRows + row_in_group(row);
-    const int offset = index / params_.tile_heads, head = item.heads.begin + index % params_.tile_heads;
-    const int query = item.first_query + offset;
-    const bool exists = offset < params_.tile_queries && query < params_.sizes.queries && head < item.heads.end;
-    return {exists ? query : item.first_query, exists ? head : item.heads.begin, exists};
-  }
 
   RA_INLINE void attend(const Item& item, int steps, Softmax& softmax, Accumulator<kHeadDim>& out) {
     begin_rows(item);
@@ -102,32 +69,23 @@ class ComputingGroup {
 
     if (!kForward.queries_in_registers) shared_.queries.release(query_use_++);
     start_output(key_use_, weights, out);
-    ptx::wait_for_products<0>();
-    out.pin();
-    shared_.values.release(key_use_++);
+    finish(item, softmax, out, [&]() __attribute__((always_inline)) {
+      ptx::wait_for_products<0>();
+      out.pin();
+      shared_.values.release(key_use_++);
+    });
   }
 
   RA_INLINE void begin_rows(const Item& item) {
     unmasked_ = {uniform(item.unmasked.begin), uniform(item.unmasked.end)};
     RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      const Row located = locate(item, row);
+      const Row located(params_, item, group_, row);
       seen_[row] = params_.keys_of_query.of_row(item.batch, located.query);
       if (kGeneral) rules_.set_row(params_.rules, row, item.batch, located.query, located.head);
-      if (params_.state.previous.data) prefetch_previous(item.batch, located);
+      prefetch_state(params_, item.batch, located);
     }
     shared_.queries.wait_until_full(query_use_);
     if (kForward.queries_in_registers) shared_.q.read_rows(group_ * kGroupRows, queries_);
-  }
-
-  RA_INLINE void prefetch_previous(int batch, Row row) const {
-    constexpr int kLineFloats = 32;
-    const ra_tensor& previous = params_.state.previous;
-    const float* start = elements_at<float>(previous, row_offset(previous, batch, row.query, row.head));
-    RA_UNROLL for (int line = 0; line * kLineFloats < kHeadDim; line += kRowLanes) {
-      const int column = (line + lane_index() % kRowLanes) * kLineFloats;
-      if (column < params_.sizes.head_dim) ptx::prefetch_line(start + column);
-    }
-    ptx::prefetch_line(params_.state.lse + statistic_offset(params_.sizes, batch, row.query, row.head));
   }
 
   RA_INLINE void start_scores(uint32_t use, Scores& scores) {
@@ -163,24 +121,20 @@ class ComputingGroup {
     if (kGeneral) rules_.drop(rules, positions, scores);
   }
 
-  RA_INLINE void merge_and_store(const Item& item, int row, const Softmax& softmax, Accumulator<kHeadDim>& out) const {
-    const RunningState& state = params_.state;
-    const Row located = locate(item, row);
-    const int batch = item.part * params_.sizes.batch + item.batch;
-    const float sum = softmax.sum(row);
-    const bool changes = located.exists && !(params_.in_place && sum == 0);
-    const int columns = changes ? params_.sizes.head_dim : 0;
-    const int64_t lse_offset = statistic_offset(params_.sizes, batch, located.query, located.head);
-    const Merge merge(changes ? earlier_lse(state, lse_offset, located.head) : 0, softmax.maximum(row), sum);
-
-    out.scale_row(row, kGeneral ? merge.newer_factor * params_.rules.kept_scale : merge.newer_factor);
-    if (state.previous.data) {
-      const int64_t offset = row_offset(state.previous, batch, located.query, located.head);
-      add_row(elements_at<float>(state.previous, offset), merge.earlier_factor, out, row, columns);
+  // `out` is ready after `wait()`.
+  template <class Wait>
+  RA_INLINE void finish(const Item& item, const Softmax& softmax, Accumulator<kHeadDim>& out, Wait wait) const {
+    if constexpr (kHeadDim < kMaxHeadDim) {
+      const RowResult first(params_, item, group_, 0, softmax), second(params_, item, group_, 1, softmax);
+      wait();
+      first.merge_and_store(out);
+      second.merge_and_store(out);
+    } else {  // there are registers for one row only
+      wait();
+      RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+        RowResult(params_, item, group_, row, softmax).merge_and_store(out);
+      }
     }
-    store_row(state.out, row_offset(state.out, batch, located.query, located.head), out, row, columns);
-    sync_warp();  // all lanes of the row have read the old lse
-    if (changes && first_column() == 0) state.lse[lse_offset] = merge.lse;
   }
 
   const ForwardParams& params_;
@@ -196,10 +150,16 @@ class ComputingGroup {
 
 // `maps` is where the copy engine finds `params`.
 RA_INLINE void run(const ForwardParams& params, const ForwardParams* maps) {
-  using Registers = RegisterShares<kForward.groups>;
+  using Registers = RegisterShares<kForward.groups, kForward.groups == 2 ? 40 : 32>;
   Shared& shared = shared_memory<Shared>();
-  if (thread_index() == 0) shared.init(params.active_groups * kGroupWarps);
+  if (thread_index() == 0) {
+    ptx::prefetch_map(&maps->k);
+    ptx::prefetch_map(&maps->q);
+    ptx::prefetch_map(&maps->v);
+    shared.init(params.active_groups * kGroupWarps);
+  }
   sync_work_group();
+  ptx::wait_for_previous_kernel();
   const int warp = uniform(thread_index() / kWarpSize), group = warp / kGroupWarps - 1;
   if (group < 0) {
     Registers::take_for_loading();

@@ -57,9 +57,6 @@ class Loader {
       : params_(params), maps_(maps), shared_(shared) {}
 
   RA_INLINE void run() {
-    ptx::prefetch_map(&maps_->k);
-    ptx::prefetch_map(&maps_->q);
-    ptx::prefetch_map(&maps_->v);
     for (uint32_t received = 0;; ++received) {
       const Item& item = shared_.items.receive(received);
       if (item.steps == kNoMoreItems) return;
@@ -74,21 +71,23 @@ class Loader {
     RA_NO_UNROLL for (int tile = 0; tile < item.steps; ++tile, ++key_use_) {
       const int key = item.first_key + tile * kForward.keys, stage = Shared::KeyPipeline::stage(key_use_);
       shared_.k[stage].load(&maps_->k, item.batch, key, item.key_head,
-                            shared_.keys.begin_load(key_use_, Shared::KeyTile::kBytes));
+                            shared_.keys.begin_load(key_use_, Shared::KeyTile::kBytes), key_policy_);
       // After the first keys, since the queries' buffer becomes free later than theirs.
       if (tile == 0) {
         const int bytes = params_.tile_queries * params_.tile_heads * kHeadDim * kElementBytes;
         shared_.q.load(&maps_->q, item.batch, item.first_query, item.heads.begin,
-                       shared_.queries.begin_load(query_use_++, bytes));
+                       shared_.queries.begin_load(query_use_++, bytes), ptx::read_once());
       }
       shared_.v[stage].load(&maps_->v, item.batch, key, item.key_head,
-                            shared_.values.begin_load(key_use_, Shared::KeyTile::kBytes));
+                            shared_.values.begin_load(key_use_, Shared::KeyTile::kBytes), key_policy_);
     }
   }
 
   const ForwardParams& params_;
   const ForwardParams* maps_;
   Shared& shared_;
+  const ptx::CachePolicy key_policy_ =
+      params_.order.tiles * params_.streams_per_key_head == 1 ? ptx::read_once() : ptx::read_again();
   uint32_t query_use_ = 0, key_use_ = 0;
 };
 

@@ -92,9 +92,10 @@ class alignas(kChunk* kPanelRowBytes) SharedTile {
   static constexpr int kBytes = kPanels * kPanelBytes;
   static_assert(kRows % kChunk == 0 && kColumns % kPanelColumns == 0);
 
-  RA_INLINE void load(const TensorMap* map, int batch, int token, int head, ptx::Barrier& done) {
+  RA_INLINE void load(const TensorMap* map, int batch, int token, int head, ptx::Barrier& done,
+                      ptx::CachePolicy policy) {
     RA_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::load_box(panels_[panel], map, panel * kPanelColumns, head, token, batch, done);
+      ptx::load_box(panels_[panel], map, panel * kPanelColumns, head, token, batch, done, policy);
     }
   }
 

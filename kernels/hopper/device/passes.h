@@ -14,10 +14,16 @@ constexpr int kLanesPerRow = kHeadDim / kVectorElements, kRowsAtOnce = kPassThre
 RA_INLINE int own_row() { return thread_index() / kLanesPerRow; }
 RA_INLINE int own_column() { return thread_index() % kLanesPerRow * kVectorElements; }
 
+RA_INLINE void begin_pass() {
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+}
+
 // Joins the parts of a forward pass whose keys were split, and merges them into the running state.
 RA_INLINE void merge_parts(const MergeParams& params) {
   const Sizes& sizes = params.sizes;
   const RunningState& state = params.state;
+  constexpr int kPartsAtOnce = 8;  // their loads wait together
   const uint32_t rows = sizes.batch * sizes.queries * sizes.heads, row = work_group_index() * kRowsAtOnce + own_row();
   const int column = own_column();
   const bool works = row < rows && column < sizes.head_dim;
@@ -25,19 +31,34 @@ RA_INLINE void merge_parts(const MergeParams& params) {
   const int head = row % sizes.heads, query = token % sizes.queries, batch = token / sizes.queries;
   const int64_t lse_offset = statistic_offset(sizes, batch, query, head);
   float lse = 0;
+  begin_pass();
   if (works) {
     float maximum = -kInfinity, sum = 0;
     Floats8 out = 0;
-    for (int64_t part = 0; part < params.parts; ++part) {
-      const float part_lse = params.part_lse[part * rows + lse_offset] * kLog2E;
-      const float* values = params.part_out + (part * rows + row) * sizes.head_dim + column;
-      const float largest = __builtin_fmaxf(maximum, part_lse), shift = finite_shift(largest);
-      const float correction = ptx::exp2(maximum - shift), weight = ptx::exp2(part_lse - shift);
-      out = out * correction + load_vector(values) * weight;
-      sum = sum * correction + weight;
+    const float earlier = earlier_lse(state, lse_offset, head);
+    for (int64_t first = 0; first < params.parts; first += kPartsAtOnce) {
+      float part_lse[kPartsAtOnce], largest = maximum;
+      Floats8 part_out[kPartsAtOnce];
+      RA_UNROLL for (int index = 0; index < kPartsAtOnce; ++index) {
+        const int64_t part = first + index;
+        part_lse[index] = -kInfinity;
+        part_out[index] = 0;
+        if (part >= params.parts) continue;
+        part_lse[index] = params.part_lse[part * rows + lse_offset];
+        part_out[index] = load_vector(params.part_out + (part * rows + row) * sizes.head_dim + column);
+      }
+      RA_UNROLL for (float& value : part_lse) largest = __builtin_fmaxf(largest, value *= kLog2E);
+      const float shift = finite_shift(largest), correction = ptx::exp2(maximum - shift);
+      out *= correction;
+      sum *= correction;
       maximum = largest;
+      RA_UNROLL for (int index = 0; index < kPartsAtOnce; ++index) {
+        const float weight = ptx::exp2(part_lse[index] - shift);
+        out += part_out[index] * weight;
+        sum += weight;
+      }
     }
-    const Merge merge(earlier_lse(state, lse_offset, head), maximum, sum);
+    const Merge merge(earlier, maximum, sum);
     out *= merge.newer_factor;
     if (state.previous.data) {
       const int64_t offset = row_offset(state.previous, batch, query, head) + column;
@@ -76,6 +97,7 @@ RA_INLINE Floats4* dq_vectors(const QueryState& state, const QueryTile& tile) {
 RA_INLINE void start_backward(const StartParams& params) {
   const Sizes& sizes = params.sizes;
   const QueryTile tile(sizes, params.state);
+  begin_pass();
   Elements8 out[kRowRounds] = {}, dout[kRowRounds] = {};
   float lse[kRowRounds] = {}, dlse[kRowRounds] = {};
   RA_UNROLL for (int round = 0; round < kRowRounds; ++round) {
@@ -92,7 +114,7 @@ RA_INLINE void start_backward(const StartParams& params) {
     if (params.dlse) dlse[round] = params.dlse[offset];
   }
 
-  if (work_group_index() == 0 && thread_index() == 0) *params.state.claimed = 0;
+  if (work_group_index() == 0 && thread_index() == 0) *params.state.claimed = *params.state.progress = 0;
   RA_UNROLL for (int first = 0; first < kTileVectors; first += kPassThreads) {
     dq_vectors(params.state, tile)[first + thread_index()] = 0;
   }
@@ -115,6 +137,7 @@ RA_INLINE void start_backward(const StartParams& params) {
 // Adds up the parts of dk and dv, in a fixed order.
 RA_INLINE void sum_parts(const SumParams& params) {
   const int64_t offset = (int64_t(work_group_index()) * kPassThreads + thread_index()) * kVectorElements;
+  begin_pass();
   if (offset >= params.elements) return;
   Floats8 dk = 0, dv = 0;
   _Pragma("unroll 2") for (int part = 0; part < params.parts; ++part) {
@@ -132,6 +155,7 @@ RA_INLINE void finish_backward(const FinishParams& params) {
   auto& rows = shared_memory<Element[kQueries][kHeadDim + kFinishPadding]>();
   constexpr int kRounds = kTileVectors / kPassThreads;
   Floats4 sums[kRounds];
+  begin_pass();
   RA_UNROLL for (int round = 0; round < kRounds; ++round) {
     sums[round] = dq_vectors(params.state, tile)[round * kPassThreads + thread_index()];
   }

@@ -70,7 +70,7 @@ class Mailbox {
       } while (index < order.items && !describe(params, order.at(index), item));
       if (index >= order.items) item.steps = kNoMoreItems;
       handover_.full(use).arrive();
-      if (index >= order.items) return;
+      if (index >= order.items) return ptx::allow_next_kernel();
     }
   }
 
@@ -96,12 +96,33 @@ class Mailbox {
   Item slots_[2];
 };
 
-// Moves registers from the loading warp group to the computing ones. There are 512 for each lane of a multiprocessor.
-template <int kComputingGroups>
+// The computing warp groups start their products in turn, so that the arithmetic of one runs beside those of another.
+class Turns {
+ public:
+  RA_INLINE Turns(int group, int groups)
+      : own_(kFirstBarrier + group), next_(group + 1 == groups ? kFirstBarrier : own_ + 1), alone_(groups == 1) {
+    if (next_ == kFirstBarrier) pass();
+  }
+  RA_INLINE void wait() const {
+    if (!alone_) ptx::wait_for_group(own_);
+  }
+  RA_INLINE void pass() const {
+    if (!alone_) ptx::signal_group(next_);
+  }
+
+ private:
+  static constexpr int kFirstBarrier = 1;
+  int own_, next_;
+  bool alone_;
+};
+
+// Moves registers from the loading warp group to the computing ones. They start with equal shares of the 512 that a
+// multiprocessor has for each lane, in multiples of 8.
+template <int kComputingGroups, int kLoadingRegisters>
 struct RegisterShares {
-  static_assert(kComputingGroups == 2 || kComputingGroups == 3);
-  static RA_INLINE void take_for_loading() { ptx::shrink_registers<kComputingGroups == 2 ? 24 : 32>(); }
-  static RA_INLINE void take_for_computing() { ptx::grow_registers<kComputingGroups == 2 ? 240 : 160>(); }
+  static constexpr int kGroups = kComputingGroups + 1, kUnit = 8, kPool = 512 / kGroups / kUnit * kUnit * kGroups;
+  static RA_INLINE void take_for_loading() { ptx::shrink_registers<kLoadingRegisters>(); }
+  static RA_INLINE void take_for_computing() { ptx::grow_registers<(kPool - kLoadingRegisters) / kComputingGroups>(); }
 };
 
 }  // namespace ra::hopper

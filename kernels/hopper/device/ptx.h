@@ -51,6 +51,12 @@ RA_INLINE float widen(Element element) {
   return result;
 }
 
+// Our kernels may start while the one before them still runs, once that one allows it, which hides their launch.
+// Each must wait before it touches global memory.
+
+RA_INLINE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+RA_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // Warps and warp groups
 
 // True in one lane of the warp.
@@ -118,18 +124,32 @@ class Barrier {
 // Makes this thread's writes to shared memory visible to the copy engine and the matrix units.
 RA_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Orders the copy engine's accesses to global memory with this thread's own.
-RA_INLINE void fence_bulk_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
-
 RA_INLINE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
+// How soon L2 should give up what a load brings in.
+using CachePolicy = uint64_t;
+
+RA_INLINE CachePolicy read_once() {
+  CachePolicy policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+RA_INLINE CachePolicy read_again() {
+  CachePolicy policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 // What lies outside the tensor is not read, and arrives as zeros.
-RA_INLINE void load_box(void* target, const TensorMap* map, int column, int head, int token, int batch, Barrier& done) {
+RA_INLINE void load_box(void* target, const TensorMap* map, int column, int head, int token, int batch, Barrier& done,
+                        CachePolicy policy) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
       :
       : "r"(shared_address(target)), "l"(map), "r"(column), "r"(head), "r"(token), "r"(batch),
-        "r"(shared_address(&done))
+        "r"(shared_address(&done)), "l"(policy)
       : "memory");
 }
 
@@ -139,16 +159,6 @@ RA_INLINE void load_bytes(void* target, const void* source, int bytes, Barrier& 
                : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&done))
                : "memory");
 }
-
-RA_INLINE void start_adding(void* target, const void* source, int bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;"
-               :
-               : "l"(target), "r"(shared_address(source)), "r"(bytes)
-               : "memory");
-}
-
-RA_INLINE void wait_until_source_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-RA_INLINE void wait_until_added() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // Four 8 x 8 matrices between registers and shared memory. Lane l gives the address of row l % 8 of matrix l / 8.
 
@@ -170,11 +180,26 @@ RA_INLINE void store_matrices_transposed(uint32_t row, const Pair* pairs) {
 
 RA_INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+RA_INLINE void add_four(void* target, const float* values) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(target), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+
+RA_INLINE void add_one(uint32_t* counter) { asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(counter)); }
+
 // Returns the old count, which goes from `last` back to 0.
 RA_INLINE uint32_t count_up(uint32_t* counter, uint32_t last) {
   uint32_t old;
   asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(old) : "l"(counter), "r"(last) : "memory");
   return old;
+}
+
+RA_INLINE uint32_t load_latest(const uint32_t* counter) {
+  uint32_t value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter));
+  return value;
 }
 
 RA_INLINE uint32_t load_acquire(const uint32_t* flag) {

@@ -57,18 +57,6 @@ RA_INLINE void store_vector(const ra_tensor& tensor, int64_t offset, Floats8 val
   store_as(elements_at<Element>(tensor, offset), pairs);
 }
 
-// Adds `factor` times the first `columns` columns of `source` to a row.
-template <int kColumns>
-RA_INLINE void add_row(const float* source, float factor, Accumulator<kColumns>& target, int row, int columns) {
-  Floats2 pairs[kColumns / kChunk];  // all loads first, so that they wait together
-  RA_UNROLL for (int chunk = 0; chunk < kColumns / kChunk; ++chunk) {
-    pairs[chunk] = chunk * kChunk < columns ? load_as<Floats2>(source + first_column() + chunk * kChunk) : Floats2{};
-  }
-  RA_UNROLL for (int slot = 0; slot < target.kSlots; ++slot) {
-    target.at(row, slot) = __builtin_fmaf(pairs[slot / 2][slot % 2], factor, target.at(row, slot));
-  }
-}
-
 // Writes the first `columns` columns of a row, a multiple of 8 or none. The whole warp must call it.
 template <int kColumns>
 RA_INLINE void store_row(const ra_tensor& tensor, int64_t offset, Accumulator<kColumns>& source, int row, int columns) {

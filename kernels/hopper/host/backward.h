@@ -18,6 +18,7 @@ class QuerySide {
     state_.dq = memory.take<float>(tile_count() * queries * tiles_.head_dim);
     state_.statistics = memory.take<float>(tile_count() * queries * 2);
     state_.claimed = memory.take<uint32_t>(1);
+    state_.progress = memory.take<uint32_t>(1);
     bytes_ = memory.bytes();
   }
 
@@ -54,7 +55,7 @@ class BackwardLaunch {
         query_side_(args) {
     choose_schedule();
     Arena scratch(block_.scratch);
-    if (args.deterministic) turns_ = scratch.take<uint32_t>(turn_count());
+    if (args.deterministic) turns_ = scratch.take<uint32_t>(query_side_.tile_count());
     if (order_.parts > 1) parts_ = scratch.take<float>(2 * order_.parts * key_elements());
     scratch_bytes_ = scratch.bytes();
   }
@@ -63,7 +64,7 @@ class BackwardLaunch {
 
   void run() const {
     const Launcher launcher(block_);
-    if (turns_) launcher.clear(turns_, turn_count());
+    if (turns_) launcher.clear(turns_, query_side_.tile_count());
     if (order_.parts == 1) return differentiate(launcher, args_.dk, args_.dv);
 
     const auto like_keys = [&](float* data) {
@@ -77,7 +78,6 @@ class BackwardLaunch {
 
  private:
   int64_t key_elements() const { return block_.batch * block_.keys * block_.key_heads * block_.head_dim; }
-  int64_t turn_count() const { return query_side_.tile_count() * BackwardTile::kGroups; }
 
   // Few keys do better with each key tile's queries split among work-groups.
   void choose_schedule() {

@@ -48,7 +48,7 @@ struct Driver {
   RA_DRIVER_FUNCTION(cuFuncSetAttribute);
   RA_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   RA_DRIVER_FUNCTION(cuMemsetD32Async);
-  RA_DRIVER_FUNCTION(cuLaunchKernel);
+  RA_DRIVER_FUNCTION(cuLaunchKernelEx);
 };
 
 const Driver& driver() {
@@ -156,8 +156,20 @@ void Launcher::clear(uint32_t* words, int64_t count) const {
 
 void Launcher::launch(Kernel kernel, int64_t work_groups, int threads, int shared_bytes, const void* params) const {
   void* arguments[] = {const_cast<void*>(params)};
-  RA_CALL(cuLaunchKernel, kernels_[int(kernel)], work_groups, 1, 1, threads, 1, 1, shared_bytes,
-          static_cast<CUstream>(block_.stream), arguments, nullptr);
+  CUlaunchAttribute early_start = {};  // see ptx::wait_for_previous_kernel()
+  early_start.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  early_start.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config = {unsigned(work_groups),
+                                 1,
+                                 1,
+                                 unsigned(threads),
+                                 1,
+                                 1,
+                                 unsigned(shared_bytes),
+                                 static_cast<CUstream>(block_.stream),
+                                 &early_start,
+                                 1};
+  RA_CALL(cuLaunchKernelEx, &config, kernels_[int(kernel)], arguments, nullptr);
 }
 
 }  // namespace ra::hopper

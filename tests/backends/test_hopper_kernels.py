@@ -1,0 +1,150 @@
+"""What is special to the Hopper kernels: their schedules, long runs, streams, graphs and large offsets."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+import ringattn_nn as ra
+from tests.backends.test_kernels import GENERAL, block_by_block, variants
+from tests.support.backends import target_of
+from tests.support.cases import Case, assert_exact, on_one_device
+
+BF16 = Case(dtype=torch.bfloat16, head_dim=128)
+# Several items for each multiprocessor, in sections that do not come out even.
+LONG = replace(BF16, queries=2500, batch=3, heads=10, key_heads=5)
+MASKS = {
+    "causal": {},
+    "full": {"causal": False},
+    "window": {"window": (700, 0)},
+    "documents": {
+        "documents": ((1, 1300, 77, 1122), (2500,), (640, 640, 1220)),
+        "padding": ((0, 0), (900, 333), (0, 1)),
+    },
+}
+head_dims = pytest.mark.parametrize("head_dim", [64, 128, 256])
+
+
+@pytest.fixture(scope="module")
+def target():
+    return target_of("hopper")
+
+
+def both_passes(q, k, v, dout, **options):
+    leaves = [each.detach().requires_grad_() for each in (q, k, v)]
+    out = ra.attention(*leaves, causal=True, backend="hopper", **options)
+    return out.detach(), *torch.autograd.grad(out, leaves, dout)
+
+
+def tensors_of(case, device):
+    inputs = case.inputs(device)
+    return [inputs[name] for name in ("q", "k", "v", "dout")]
+
+
+@head_dims
+@pytest.mark.parametrize("mask", MASKS)
+def test_work_groups_that_take_many_items(target, mask, head_dim):
+    case = replace(LONG, head_dim=head_dim, **MASKS[mask])
+    assert_exact(case, on_one_device(case, *target))
+    first, second = (on_one_device(case, *target, deterministic=True) for _ in range(2))
+    assert_exact(case, first)
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@head_dims
+@pytest.mark.parametrize("variant", [{}, GENERAL | {"dropout": 0.0}], ids=["plain", "general"])
+def test_running_state_over_many_items(target, variant, head_dim):
+    case = replace(LONG, head_dim=head_dim, dtype=torch.float16, **MASKS["documents"], **variant)
+    assert_exact(case, block_by_block(case, *target, "zigzag", 3, 3))
+
+
+@pytest.mark.parametrize(("heads", "key_heads"), [(32, 8), (7, 1), (200, 1), (3, 3)])
+@pytest.mark.parametrize("queries", [1, 19, 128])
+def test_keys_split_among_work_groups(target, queries, heads, key_heads):
+    case = replace(BF16, queries=queries, keys=9001, heads=heads, key_heads=key_heads, sinks=True)
+    assert_exact(case, on_one_device(case, *target))
+    assert_exact(case, block_by_block(case, *target, "contiguous", 2, 0))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_queries_split_among_work_groups(target, deterministic):
+    case = replace(BF16, queries=9001, keys=130, key_heads=1, causal=False)
+    assert_exact(case, on_one_device(case, *target, deterministic=deterministic))
+
+
+@pytest.mark.parametrize("step", [-6, 3, 6])
+def test_scores_that_keep_rising_or_falling(target, step):
+    """The softmax moves its reference point only after a rise of 5.5, which takes one tile of keys or several."""
+    case = replace(BF16, queries=1500, heads=24, key_heads=6, dtype=torch.float16, scale=1 / 16)
+    inputs = case.inputs(target.device)
+    inputs["q"][..., 0] = 16
+    inputs["k"][..., 0] = (torch.arange(case.queries, device=target.device) // 176 * step)[:, None]
+    assert_exact(case, on_one_device(case, *target, inputs), inputs)
+
+
+@variants
+@pytest.mark.parametrize("head_dim", [40, 128, 200])
+def test_small_ragged_cases(target, head_dim, variant):
+    """The ones to run under compute-sanitizer."""
+    case = replace(BF16, queries=211, batch=2, heads=3, key_heads=1, head_dim=head_dim, **variant)
+    for seed in range(2):  # block_by_block is deterministic for odd seeds
+        padded = replace(case, padding=((0, 0), (131, 7)), seed=seed)
+        assert_exact(padded, block_by_block(padded, *target, "contiguous", 2, 0))
+    for other in (replace(case, queries=3, keys=1111), replace(case, queries=13, batch=150)):
+        assert_exact(other, on_one_device(other, *target))
+
+
+def test_ten_thousand_launches_give_the_same_results(target):
+    tensors = tensors_of(replace(BF16, queries=777, heads=32, key_heads=8), target.device)
+    expected = torch.cat(both_passes(*tensors, deterministic=True), 2)
+    drift = torch.zeros(2, device=target.device)
+    for launch in range(10_000):
+        deterministic = launch % 2
+        found = torch.cat(both_passes(*tensors, deterministic=bool(deterministic)), 2)
+        drift[deterministic] = torch.maximum(drift[deterministic], (found - expected).abs().max())
+    assert drift[1] == 0
+    assert drift[0] <= torch.finfo(expected.dtype).eps * expected.abs().max()
+
+
+@pytest.mark.parametrize("shape", [{"queries": 1500}, {"queries": 2, "keys": 5000}], ids=["long", "few queries"])
+def test_a_graph_replays_on_new_inputs(target, shape):
+    case = replace(BF16, heads=32, key_heads=8, **shape)
+    tensors, graph = tensors_of(case, target.device), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = both_passes(*tensors, deterministic=True)
+    for seed in (1, 2):
+        torch._foreach_copy_(tensors, tensors_of(replace(case, seed=seed), target.device))
+        graph.replay()
+        assert all(map(torch.equal, results, both_passes(*tensors, deterministic=True)))
+
+
+def test_new_threads_on_their_own_streams(target):
+    """A thread that has not called CUDA yet has no context."""
+    tensors = tensors_of(LONG, target.device)
+    expected = both_passes(*tensors, deterministic=True)
+    streams = [torch.cuda.Stream() for _ in range(3)]
+    torch.cuda.synchronize()
+
+    def on_stream(stream):
+        with torch.cuda.stream(stream):
+            return [both_passes(*tensors, deterministic=True) for _ in range(4)]
+
+    with ThreadPoolExecutor(len(streams)) as pool:
+        runs = [run for runs in pool.map(on_stream, streams) for run in runs]
+    torch.cuda.synchronize()
+    assert all(all(map(torch.equal, run, expected)) for run in runs)
+
+
+@pytest.mark.parametrize(("batch", "tokens"), [(66, 4096), (1, 66 * 4096)])
+def test_more_than_two_to_the_31_elements(target, batch, tokens):
+    tail, window = 1024, 100
+    large = torch.randn(batch, tokens, 64, 128, dtype=torch.bfloat16, device=target.device)
+    assert large.numel() > 2**31
+    found = [each[-1:, -tail:].clone() for each in both_passes(*[large] * 4, window=(window, 0), scale=0.01)]
+    expected = both_passes(*[large[-1:, -tail:].clone()] * 4, window=(window, 0), scale=0.01)
+    del large
+    torch.cuda.empty_cache()
+    for ours, alone in zip(found, expected, strict=True):
+        error = (ours - alone)[:, window:].abs().max()
+        assert error <= 2 * torch.finfo(alone.dtype).eps * alone.abs().max()
