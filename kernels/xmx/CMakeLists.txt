@@ -1,24 +1,19 @@
 # "xmx": SPIR-V, which the user's driver compiles at first use; with ocloc, also machine code for Intel's GPUs.
-set(RINGATTN_XMX_DEVICES "pvc,bmg" CACHE STRING "The GPUs that ocloc compiles for ahead of time; empty for none")
+set(RINGATTN_XMX_DEVICES pvc,bmg CACHE STRING "The GPUs that ocloc compiles for ahead of time; empty for none")
+set(least_ocloc 25)
 
 # With one image per kernel, a driver compiles only the variants that a program uses.
 set(flags -fsycl-device-code-split=per_kernel -fno-sycl-id-queries-fit-in-int)
 
 find_program(ocloc ocloc NO_CACHE)
 if(ocloc AND RINGATTN_XMX_DEVICES)
-  # An old ocloc does not know these GPUs, and SPIR-V still serves them.
-  string(REPLACE "," ";" wanted "${RINGATTN_XMX_DEVICES}")
-  foreach(device ${wanted})
-    execute_process(COMMAND ${ocloc} ids ${device} RESULT_VARIABLE unknown OUTPUT_QUIET ERROR_QUIET)
-    if(unknown)
-      message(STATUS "${ocloc} does not know ${device}: \"xmx\" is built as SPIR-V only")
-      set(ocloc "")
-      break()
-    endif()
-  endforeach()
-  if(ocloc)
+  execute_process(COMMAND ${ocloc} --version OUTPUT_VARIABLE version ERROR_QUIET)
+  if(version MATCHES "^([0-9]+)\\." AND CMAKE_MATCH_1 GREATER_EQUAL least_ocloc)
+    message(STATUS "\"xmx\" is also compiled ahead of time, for ${RINGATTN_XMX_DEVICES}")
     list(APPEND flags -fsycl-targets=spir64_gen,spir64 -Xsycl-target-backend=spir64_gen
          "-device ${RINGATTN_XMX_DEVICES}")
+  else()
+    message(STATUS "${ocloc} is older than version ${least_ocloc}: \"xmx\" is built as SPIR-V only")
   endif()
 endif()
 

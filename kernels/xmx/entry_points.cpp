@@ -21,7 +21,7 @@ int64_t scratch_bytes(const Args& args) {
 
 template <class Pass, class Args>
 void run(const Args& args) {
-  require(args.block.q.dtype != RA_FLOAT32, "q has dtype float32; it must be bfloat16 or float16");
+  check_dtype(args.block);
   Scratch scratch(args.block.scratch);
   const Pass pass(args, scratch);
   check_scratch(args.block, scratch.bytes());

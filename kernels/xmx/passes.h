@@ -12,10 +12,14 @@ namespace ra::xmx {
 inline bool has_narrow_heads(const ra_block& block) { return block.head_dim <= kNarrowHeads.forward.width; }
 inline TileShapes shapes_of(const ra_block& block) { return has_narrow_heads(block) ? kNarrowHeads : kWideHeads; }
 
+inline void check_dtype(const ra_block& block) {
+  require(block.q.dtype != RA_FLOAT32, "q has dtype float32; it must be bfloat16 or float16");
+}
+
 // Calls body<dtype>().
 template <class Body>
 void with_dtype(const ra_block& block, Body&& body) {
-  require(block.q.dtype != RA_FLOAT32, "q has dtype float32; it must be bfloat16 or float16");
+  check_dtype(block);
   if (block.q.dtype == RA_BFLOAT16) return body.template operator()<RA_BFLOAT16>();
   body.template operator()<RA_FLOAT16>();
 }

@@ -50,7 +50,10 @@ class XmxBackend(NativeBackend):
         return library
 
     def describe(self) -> str:
-        return torch.xpu.get_device_name() if _has_gpu() else 'AMX, for CPU tensors with backend="xmx"'
+        if not _has_gpu():
+            return 'AMX, for CPU tensors with backend="xmx"'
+        device = torch.device("xpu", torch.xpu.current_device())
+        return self._device_verdict(device, torch.bfloat16) or torch.xpu.get_device_name(device)
 
     def why_unsuited(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
         if device.type not in ("xpu", "cpu"):

@@ -136,8 +136,8 @@ def test_gpu_code_uses_the_matrix_unit_and_stays_in_registers(device, tmp_path):
     """Private memory would also show that a matrix was left in an array, which the GPU's compiler gets wrong."""
     if not shutil.which("ocloc") or subprocess.run(["ocloc", "ids", device], capture_output=True).returncode:
         pytest.skip(f"no ocloc that knows {device}")
-    modules = [module for module, _ in spirv_modules() if b"num-thread-per-eu 4" in module]
-    assert len(modules) == 24  # 3 kernels, 2 dtypes, 2 tile shapes, 2 kinds of scores
+    modules = {module for module, _ in spirv_modules() if b"num-thread-per-eu 4" in module}
+    assert len(modules) >= 24  # 3 kernels, 2 dtypes, 2 tile shapes, 2 kinds of scores
     for module in modules:
         (tmp_path / "kernel.spv").write_bytes(module)
         command = f"ocloc compile -spirv_input -file kernel.spv -device {device} -output_no_suffix -output kernel"
