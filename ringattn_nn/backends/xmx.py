@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
@@ -12,12 +13,17 @@ import torch
 
 from . import abi, sycl_runtime
 from .contract import Scores
+from .cpu import INSTRUCTION_SETS
 from .library import Unavailable, built_file, library_path, open_library
 from .native import NativeBackend
 
 MAX_HEAD_DIM = 256
 _AMX_FLAGS = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}
 _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir ."
+_AFTER_SYCL_CPU = (
+    '"sycl-cpu" has started in this process, after which Intel\'s CPU driver compiles nothing for AMX: '
+    'pass backend="xmx" or "openmp" in every call, or use another process'
+)
 
 
 class XmxBackend(NativeBackend):
@@ -33,6 +39,8 @@ class XmxBackend(NativeBackend):
         path = library_path("xmx", self.name)
         if not _has_gpu() and _AMX_FLAGS[torch.bfloat16] not in _cpu_flags():
             raise Unavailable("torch sees no Intel GPU, and this CPU has no AMX")
+        if not _has_gpu() and _sycl_cpu_has_started():
+            raise Unavailable(_AFTER_SYCL_CPU)
         # An XPU build of torch has loaded its own SYCL runtime, and a second one beside it would crash.
         torch_runtime = getattr(torch.version, "xpu", None)
         if _has_gpu() and not torch_runtime:
@@ -64,6 +72,8 @@ class XmxBackend(NativeBackend):
             return f"it takes head sizes up to {MAX_HEAD_DIM}, not {head_dim}"
         if device.type == "cpu" and _AMX_FLAGS[dtype] not in _cpu_flags():
             return f"this CPU has no AMX for {dtype}, which needs a Xeon with the flag {_AMX_FLAGS[dtype]}"
+        if device.type == "cpu" and _sycl_cpu_has_started():
+            return _AFTER_SYCL_CPU
         # Only the driver knows a GPU's matrix shapes, so this one question does load the library.
         return self._device_verdict(device, dtype) if device.type == "xpu" and not self.why_unavailable() else None
 
@@ -133,6 +143,14 @@ def _cpu_flags() -> frozenset[str]:
     except OSError:
         return frozenset()
     return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
+
+
+def _sycl_cpu_has_started() -> bool:
+    """Its libraries are compiled ahead of time, and the driver takes their instruction set for the CPU's."""
+    for path in filter(None, (built_file(f"libringattn_sycl_{isa}.so") for isa in INSTRUCTION_SETS)):
+        with suppress(OSError):
+            return bool(ctypes.CDLL(str(path), mode=os.RTLD_NOLOAD))
+    return False
 
 
 def _make_cpu_queue(library: ctypes.CDLL) -> int | None:

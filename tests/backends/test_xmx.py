@@ -3,6 +3,7 @@
 import shutil
 import struct
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -103,6 +104,22 @@ def test_naming_it_on_a_cpu_without_amx_is_an_error(monkeypatch):
     q = torch.zeros(1, 4, 1, 64, dtype=torch.bfloat16)
     with pytest.raises(ValueError, match="no AMX"):
         ra.attention(q, q, q, backend="xmx")
+
+
+def test_amx_is_refused_once_sycl_cpu_has_started():
+    """In a process of its own, so that it does not itself keep "xmx" from the tests that follow."""
+    script = """if True:
+        import torch
+        from ringattn_nn.backends import BACKENDS, xmx
+        xmx._cpu_flags = lambda: {"amx_bf16"}
+        assert BACKENDS["xmx"].why_unsuited(torch.device("cpu"), torch.bfloat16, 64) is None
+        if BACKENDS["sycl-cpu"].why_unavailable() is None:
+            print(BACKENDS["xmx"].why_unsuited(torch.device("cpu"), torch.bfloat16, 64))
+    """
+    reason = subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.PIPE, text=True).stdout
+    if not reason:
+        pytest.skip('"sycl-cpu" cannot run here')
+    assert "another process" in reason
 
 
 def spirv_modules():

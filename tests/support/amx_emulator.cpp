@@ -34,9 +34,9 @@ thread_local TileConfig config;
 thread_local Vector tiles[kTiles][kTileRows];
 
 // Where XSAVE puts each part of the registers.
-enum Component { kYmmHigh = 2, kMasks = 5, kZmmHigh = 6, kUpperZmm = 7 };
+enum Component { kYmmHigh = 2, kMasks = 5, kZmmHigh = 6, kUpperZmm = 7, kTileConfig = 17, kTileData = 18 };
 constexpr int kXmmOffset = 160, kInUseOffset = 512, kVectorComponents = 0b11000110, kXsaveLeaf = 0xd;
-unsigned offsets[kUpperZmm + 1];
+unsigned offsets[kTileData + 1];  // 0 for what this CPU lacks
 
 // The registers of the interrupted thread.
 struct Registers {
@@ -166,6 +166,15 @@ bool run_on_tiles(const Instruction& it) {
          config.row_bytes[it.rm] == config.rows[it.vvvv] * 4;
 }
 
+// Sapphire Rapids has the tile registers, and lacks only the fp16 product.
+bool run_on_real_tiles(const Registers& registers, const Instruction& it) {
+  std::memcpy(&config, registers.saved(offsets[kTileConfig]), sizeof config);
+  std::memcpy(tiles, registers.saved(offsets[kTileData]), sizeof tiles);
+  if (it.kind != code(k0F38, kF2, 0x5c) || !run_on_tiles(it)) return false;
+  std::memcpy(registers.saved(offsets[kTileData]), tiles, sizeof tiles);
+  return true;
+}
+
 // One element goes into the low end of register vvvv; several go into a register of zeros.
 template <class From, class To, class Convert>
 void convert(const Registers& registers, const Instruction& it, int count, Convert apply) {
@@ -218,7 +227,10 @@ bool run_on_halves(const Registers& registers, const Instruction& it) {
 void emulate(int, siginfo_t*, void* context) {
   const Registers registers{static_cast<ucontext_t*>(context)->uc_mcontext};
   const Instruction it(registers);
-  if (!(it.evex ? run_on_halves(registers, it) : run_on_tiles(it))) {
+  const bool done = it.evex              ? run_on_halves(registers, it)
+                    : offsets[kTileData] ? run_on_real_tiles(registers, it)
+                                         : run_on_tiles(it);
+  if (!done) {
     std::fputs("the AMX emulator cannot run the instruction", stderr);
     for (const uint8_t* byte = it.start; byte < it.end; ++byte) std::fprintf(stderr, " %02x", *byte);
     std::abort();
@@ -230,7 +242,7 @@ void emulate(int, siginfo_t*, void* context) {
 
 extern "C" void install_amx_emulator() {
   unsigned unused;
-  for (const int component : {kYmmHigh, kMasks, kZmmHigh, kUpperZmm})
+  for (const int component : {kYmmHigh, kMasks, kZmmHigh, kUpperZmm, kTileConfig, kTileData})
     __cpuid_count(kXsaveLeaf, component, unused, offsets[component], unused, unused);
   struct sigaction action = {};
   action.sa_sigaction = emulate;

@@ -1,4 +1,4 @@
-"""A pytest plugin that runs the real "xmx" library, fp16 included, on a CPU that has AVX-512 but no AMX.
+"""A pytest plugin that runs the real "xmx" library, fp16 included, on any CPU that has AVX-512.
 
     pytest -p tests.support.emulated_amx tests/backends -k "xmx and not stand-in"
 
