@@ -18,7 +18,7 @@ from torch import Tensor
 if TYPE_CHECKING:
     from .config import SPConfig
 
-_SUMMARY = struct.Struct("<16sqq")  # digest of the report, its length, the sender's rank
+_SUMMARY = struct.Struct("<16sq")  # the digest of a report, and its length
 _ERROR = "error"
 
 
@@ -47,13 +47,8 @@ def agree(config: SPConfig, operation: str, describe: Callable[[], Mapping[str, 
         failure, fields = error, {_ERROR: f"{type(error).__name__}: {error}"}
     report = json.dumps(fields).encode()
     label = f"comparing the arguments of {operation}"
-    summary = _SUMMARY.pack(hashlib.blake2b(report, digest_size=16).digest(), len(report), config.rank)
-    digests, lengths, ranks = zip(*map(_SUMMARY.unpack, config.all_gather_bytes(summary, label)), strict=True)
-    if ranks != tuple(range(config.size)):
-        raise RankMismatchError(
-            "ring_group and ulysses_group do not form a grid: the members of a ring group must have the same rank "
-            "in their Ulysses groups, and the other way round"
-        )
+    summary = _SUMMARY.pack(hashlib.blake2b(report, digest_size=16).digest(), len(report))
+    digests, lengths = zip(*map(_SUMMARY.unpack, config.all_gather_bytes(summary, label)), strict=True)
     if len(set(digests)) > 1:
         reports = [json.loads(each) for each in config.all_gather_bytes(report.ljust(max(lengths)), label)]
         raise RankMismatchError(_differences(operation, reports)) from failure

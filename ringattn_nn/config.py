@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from datetime import timedelta
-from numbers import Integral, Real
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from .agreement import RankMismatchError
 from .arguments import check_flag
 from .backends import Backend, check_backend
 from .backends.abi import MAX_TOKENS
@@ -75,7 +75,7 @@ class SPConfig:
     def from_degrees(cls, ring: int = 1, ulysses: int = 1, **options: Any) -> SPConfig:
         """Cut the world into groups of `ring * ulysses` neighbouring ranks. Every rank must call it."""
         timeout = _seconds(cls(**options).timeout)  # refuses bad options before groups are made
-        return cls(*make_groups(_count("ring", ring), _count("ulysses", ulysses), timeout), **options)
+        return cls(*make_groups(ring, ulysses, timeout), **options)
 
     @classmethod
     def from_mesh(
@@ -163,8 +163,20 @@ class SPConfig:
 
     def all_gather_bytes(self, message: bytes, label: str) -> list[bytes]:
         """Every rank's message. All must have one length."""
-        neighbours = b"".join(self.ulysses_transport.all_gather_bytes(message, label))
-        joined = b"".join(self.ring_transport.all_gather_bytes(neighbours, label))
+        joined, is_grid = message, True
+        for transport, other_rank in (
+            (self.ulysses_transport, self.ring_rank),
+            (self.ring_transport, self.ulysses_rank),
+        ):
+            place = other_rank.to_bytes(4, "little")
+            received = transport.all_gather_bytes(place + joined, label)
+            is_grid &= all(each.startswith(place) for each in received)
+            joined = b"".join(each[len(place) :] for each in received)
+        if not is_grid:
+            raise RankMismatchError(
+                "ring_group and ulysses_group do not form a grid: the members of a ring group must have the same rank "
+                "in their Ulysses groups, and the other way round"
+            )
         return [joined[start : start + len(message)] for start in range(0, len(joined), len(message))]
 
     def _options(self) -> dict[str, object]:
@@ -197,7 +209,4 @@ def _count(name: str, value: int) -> int:
 
 
 def _seconds(timeout: float | timedelta | None) -> float | None:
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if seconds is not None and (not isinstance(seconds, Real) or not 0 < seconds < math.inf):
-        raise ValueError(f"timeout is {timeout!r}; it must be a positive number of seconds, a timedelta or None")
-    return seconds
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .arguments import check_flag, read_inputs, read_options
 from .backends import Backend
-from .parallel import jobs, operators
+from .parallel import jobs, operators, shortcut
 from .parallel.autograd import Attention
 from .plan.masks import Window
 
@@ -39,14 +39,23 @@ def attention(
     The options are those of `HybridSPAttention` and `SPConfig.plan`. With unequal lengths the last query stands at the
     last key, and `attention_mask` covers the keys alone. Dropout applies whenever it is above 0.
     """
+    compiling, memo = torch.compiler.is_compiling(), None
+    no_other_tensors = alibi_slopes is sinks is attention_mask is document_ids is cu_seqlens is None
+    if no_other_tensors and not (compiling or return_lse or dropout):
+        memo = shortcut.memo_for(q, k, v, window, causal, scale, softcap, dropout, backend, deterministic)
+    if memo:
+        return shortcut.OneBlock.apply(memo[0], q, k, v)
+
     check_flag("deterministic", deterministic)
     options = read_options(causal, window, scale, softcap, dropout)
     inputs = read_inputs(q, k, v, alibi_slopes, sinks)
     masks = jobs.Masks(attention_mask, document_ids, cu_seqlens)
-    if isinstance(backend, str) and (torch.compiler.is_compiling() or q.is_meta):
+    if isinstance(backend, str) and (compiling or q.is_meta):
         out, lse = operators.local_attention(inputs, options, masks, backend, deterministic)
     else:
         seed = jobs.draw_seed(q.device) if options.dropout else None
         job = jobs.local_job(inputs, options, masks, backend, deterministic, seed)
         out, lse = Attention.apply(job, inputs.q, inputs.k, inputs.v, inputs.sinks)
+        if memo is not None and q.numel() and k.numel():
+            memo.append(job)
     return (out, lse.float()) if return_lse else out

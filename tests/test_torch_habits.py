@@ -86,6 +86,25 @@ def test_a_second_derivative_is_an_error_even_beside_other_terms():
         torch.autograd.grad(dq.square().sum() + k.sum(), k)
 
 
+@pytest.mark.parametrize("options", [{}, {"window": (2, 1), "softcap": 2.0, "scale": 0.5}])
+def test_a_repeated_call_gives_what_the_first_did(options):
+    qkv = leaves(Case(23, key_heads=2, head_dim=8))
+
+    def results():
+        out = ra.attention(*qkv, **options)
+        return out, *torch.autograd.grad(out.square().sum(), qkv, create_graph=True)
+
+    first, second = results(), results()
+    assert type(first[0].grad_fn) is not type(second[0].grad_fn), "the second call takes the shortcut"
+    torch.testing.assert_close(second, first)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        second[1].sum().backward()
+    with pytest.raises(TypeError, match="causal is 0"):  # equal to False, but never checked
+        ra.attention(*qkv, **options, causal=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert ra.attention(*qkv, **options).dtype == torch.bfloat16
+
+
 def test_an_input_changed_in_place_is_noticed():
     q, k, v = leaves()
     slopes = torch.ones(4)
@@ -216,7 +235,7 @@ def test_compiled_modules_are_one_graph(ranks):
 def test_a_compiled_graph_keeps_its_plan_for_the_backward_pass():
     module, qkv = ra.RingAttention(ra.SPConfig(Replay(1, 2), check=False), causal=True), leaves()
     expected = torch.autograd.grad(module(*qkv, module.config.plan(18)).square().sum(), qkv)
-    loss = torch.compile(module, fullgraph=True)(*qkv, module.config.plan(18)).square().sum()
+    loss = torch.compile(module, fullgraph=True)(*qkv, module.config.plan(18), return_lse=True)[0].square().sum()
     gc.collect()
     torch.testing.assert_close(torch.autograd.grad(loss, qkv), expected)
 

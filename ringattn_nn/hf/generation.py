@@ -33,7 +33,6 @@ REFUSED_OPTIONS: dict[str, tuple[Any, ...]] = {
 }
 # A checkpoint's own choice of cache is no request of the caller's.
 OVERRIDDEN = {"use_cache": True, "cache_implementation": None, "prefill_chunk_size": None, "max_time": None}
-PLAIN_VALUES = (bool, int, float, str, list, tuple)
 
 
 def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Any:
@@ -42,7 +41,8 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Any:
     Greedy search and sampling work. `prefill_chunk_size` bounds the tokens per forward pass, over all ranks. For a
     later turn, pass the same `ShardedCache` as `past_key_values`, and the whole conversation as `input_ids`.
     """
-    config, inner = require_adapter(model).config, transformers_model(model)
+    config = require_adapter(model).config
+    inner: Any = transformers_model(model)
     given = [cache for name in CACHE_KEYWORDS if (cache := options.pop(name, None)) is not None]
     cache = given[0] if given else ShardedCache(config)
 
@@ -52,7 +52,7 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Any:
             raise ValueError(f"past_key_values is {cache!r:.80}; it must be a ShardedCache for {config!r}")
         settings = _checked_settings(inner, options)
         tensors = {name: fingerprint(each) for name, each in settings.items() if isinstance(each, Tensor)}
-        plain = {name: each for name, each in settings.items() if isinstance(each, PLAIN_VALUES)}
+        plain = {name: each for name, each in settings.items() if _is_plain(each)}
         return {"input_ids": fingerprint(input_ids), "cached tokens": cache.lengths.tolist(), **tensors, **plain}
 
     agree(config, "generate", describe)
@@ -149,6 +149,13 @@ def _check_prompt(input_ids: Tensor, attention_mask: Tensor | None) -> None:
             f"attention_mask has shape {list(attention_mask.shape)}, but input_ids {list(input_ids.shape)}; "
             "both must cover the whole conversation, cached tokens included"
         )
+
+
+def _is_plain(value: object) -> bool:
+    """Whether its text is the same on all ranks that were given the same. An object's shows its address."""
+    if isinstance(value, (list, tuple)):
+        return bool(value) and all(map(_is_plain, value))
+    return isinstance(value, (int, float, str))
 
 
 def _checked_settings(model: Any, options: dict[str, Any]) -> dict[str, Any]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from . import passes
+
+_Gradients = tuple[Tensor | None, ...]
 
 
 class Attention(torch.autograd.Function):
@@ -21,25 +24,27 @@ class Attention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> _Gradients:
         lse, _, _, *flat = ctx.saved_tensors
         saved = passes.unflatten(flat)
-        if dout is None:
-            dout = saved[0].q.new_zeros(ctx.out_shape)
-        with torch.no_grad():
-            dq, dkv, dsinks = passes.backward(ctx.job, saved, dout, dlse)
-            gradients = dq, dkv[0], dkv[1], dsinks
-        if torch.is_grad_enabled():
-            gradients = _FirstOrderOnly.apply(gradients, lse, dout, dlse)
-        return None, *gradients
+
+        def gradients() -> _Gradients:
+            upstream = saved[0].q.new_zeros(ctx.out_shape) if dout is None else dout
+            dq, dkv, dsinks = passes.backward(ctx.job, saved, upstream, dlse)
+            return dq, *dkv.unbind(), dsinks
+
+        return None, *first_order_only(gradients, lse, dout, dlse)
+
+
+def first_order_only(compute: Callable[[], _Gradients], *sources: Tensor | None) -> _Gradients:
+    """Gradients that raise when differentiated. `once_differentiable` would take them for constants of q, k and v."""
+    return _FirstOrderOnly.apply(compute, *sources) if torch.is_grad_enabled() else compute()
 
 
 class _FirstOrderOnly(torch.autograd.Function):
-    """Ties gradients to what they depend on. `once_differentiable` would treat them as constants of q, k and v."""
-
     @staticmethod
-    def forward(ctx: Any, gradients: tuple[Tensor | None, ...], *sources: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(None if each is None else each.clone() for each in gradients)
+    def forward(ctx: Any, compute: Callable[[], _Gradients], *sources: Tensor | None) -> _Gradients:
+        return tuple(None if each is None else each.clone() for each in compute())
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> NoReturn:

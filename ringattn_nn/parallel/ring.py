@@ -32,7 +32,7 @@ def ring_forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, scores: Scores) ->
     for step, (block, visitor) in enumerate(zip(ring.schedule, visitors, strict=True)):
         if block is not None:
             with traced("compute", "forward", step):
-                result = ring.backend.forward(q, visitor[0], visitor[1], block, scores, result, step == final)
+                result = ring.backend.forward(q, *_halves(visitor), block, scores, result, step == final)
     return result or nothing_seen(q, scores.sinks, q.dtype), visitor if isinstance(visitor, Tensor) else None
 
 
@@ -56,7 +56,7 @@ def ring_backward(
         block = ring.schedule[step]
         if block is not None:
             with traced("compute", "backward", step):
-                gradients.add_block(visitor[0], visitor[1], block, mine[0], mine[1])
+                gradients.add_block(*_halves(visitor), block, *_halves(mine))
         if pending is not None:
             _wait(pending, "gradients", step)
             mine, arriving = (arriving, mine) if block is None else (mine.add_(arriving), arriving)
@@ -78,6 +78,11 @@ def _travel(transport: Transport, held: Tensor, steps: range, phase: str, reuse_
         _wait(pending, phase, step)
         held, spare = arriving, held if reuse_first or step != steps[0] else None
     yield held
+
+
+def _halves(pair: Tensor | tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    first, second = pair.unbind() if isinstance(pair, Tensor) else pair
+    return first, second
 
 
 def _shift(transport: Transport, send: Tensor, receive: Tensor, distance: int, phase: str, step: int) -> Pending:

@@ -7,11 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from torch.autograd import profiler
 
 PREFIX = "ringattn_nn"
+_UNTRACED = nullcontext()
 
 
 def traced(activity: str, phase: str, step: int) -> AbstractContextManager[object]:
     """`activity` is "compute", "exchange" (posting one) or "wait"."""
     # A range costs about 10 microseconds even when nothing records it.
     if not getattr(profiler, "_is_profiler_enabled", True):
-        return nullcontext()
+        return _UNTRACED
     return profiler.record_function(f"{PREFIX}.{activity} {phase} {step}")

@@ -11,7 +11,7 @@ import torch
 import ringattn_nn as ra
 from ringattn_nn.backends.tiled import TorchBackend
 from ringattn_nn.bench.meters import peak_bytes
-from ringattn_nn.bench.stand_ins import Replay
+from ringattn_nn.bench.stand_ins import IdleBackend, Replay
 from ringattn_nn.plan.estimate import Shape, estimate
 from ringattn_nn.plan.masks import Tokens, key_bounds, reach_of
 from tests.support.ranks import group_of
@@ -93,8 +93,9 @@ def test_the_plan_command_counts_what_is_sent_and_held():
     bounds = key_bounds(reach_of(True, None), Tokens(8 * 1024), None, 8 * 1024, CPU)
     counted = estimate(bounds, "zigzag", 8, 1, Shape(1, 8, 4, 16, 2))
     assert sum(send.nbytes for send, _ in diary_of(0, 8).messages) * 128 == counted.bytes_sent
-    inputs = 1024 * 24 * 16 * 2
-    assert peak_bytes(one_pass(replayed(8), 8 * 1024), CPU) + inputs == pytest.approx(counted.peak_bytes, rel=0.3)
+    inputs, running_dq = 1024 * 24 * 16 * 2, 1024 * 8 * 16 * 4
+    held = peak_bytes(one_pass(replayed(8, backend=IdleBackend()), 8 * 1024), CPU)
+    assert held + inputs + running_dq == pytest.approx(counted.peak_bytes, rel=0.1)
 
 
 def replayed(size, **options):

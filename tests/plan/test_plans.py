@@ -110,8 +110,9 @@ def test_counted_costs(window, costs):
     [
         ({}, "zigzag"),
         ({"window": (4096, 0)}, "balanced"),
+        ({"window": (20, 0)}, "contiguous"),
         ({"cu_seqlens": torch.tensor([0, *random_documents(16, 65536)]).cumsum(0)}, "balanced"),
-        ({"cu_seqlens": range(0, 65537, 512)}, "contiguous"),
+        ({"cu_seqlens": range(0, 65537, 512)}, "zigzag"),
     ],
 )
 def test_auto_takes_the_cheapest(hints, layout):
