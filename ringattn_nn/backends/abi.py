@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import struct
+from collections.abc import Callable
 from ctypes import c_double, c_int64, c_void_p
 
 import torch
@@ -55,6 +57,26 @@ class BackwardArgs(ctypes.Structure):
         ("dk dv dq", Tensor),
         ("deterministic", c_int64),
     )
+
+
+def _codes(kind: type) -> str:
+    if issubclass(kind, ctypes.Structure):
+        return "".join(_codes(field[1]) for field in kind._fields_)
+    return {c_int64: "q", c_void_p: "P", c_double: "d"}[kind]
+
+
+def writer(kind: type[ctypes.Structure], first: str, last: str) -> Callable[..., None]:
+    """`write(structure, *numbers)` fills the fields from `first` to `last`, nested ones spelled out. Null is 0.
+
+    Setting them one by one through ctypes takes longer than a short kernel runs.
+    """
+    names = [field[0] for field in kind._fields_]
+    fields = kind._fields_[names.index(first) : names.index(last) + 1]
+    pack_into, offset = (
+        struct.Struct("".join(_codes(field[1]) for field in fields)).pack_into,
+        getattr(kind, first).offset,
+    )
+    return lambda structure, *numbers: pack_into(structure, offset, *numbers)
 
 
 def declare(library: ctypes.CDLL) -> None:

@@ -51,13 +51,13 @@ class HopperBackend(NativeBackend):
 
 
 def _suits_copy_engine(tensor: Tensor) -> bool:
-    *strides, element_stride = tensor.stride()
-    if element_stride != 1 or tensor.data_ptr() % ALIGNMENT_BYTES:
+    if tensor.data_ptr() % ALIGNMENT_BYTES:
         return False
-    for size, stride in zip(tensor.shape, strides, strict=False):
-        if size > 1 and (stride == 0 or stride % ALIGNMENT_ELEMENTS):
-            return False
-    return True
+    if tensor.is_contiguous():
+        return True
+    *strides, element_stride = tensor.stride()
+    used = (stride for size, stride in zip(tensor.shape, strides, strict=False) if size > 1)
+    return element_stride == 1 and all(stride > 0 and stride % ALIGNMENT_ELEMENTS == 0 for stride in used)
 
 
 @cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from abc import abstractmethod
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,6 +13,15 @@ from torch import Tensor
 from . import abi
 from .contract import Backend, BackwardPass, Block, Intervals, Scores, Softmax
 from .library import Unavailable
+
+_write_block = abi.writer(abi.Block, "batch", "threads")
+_write_keys = abi.writer(abi.Block, "k", "keys_of_query")
+_write_state = abi.writer(abi.ForwardArgs, "previous", "lse")
+_write_results = abi.writer(abi.BackwardArgs, "out", "delta")
+_write_transposed = abi.writer(abi.BackwardArgs, "queries_of_key", "queries_of_key")
+_write_key_gradients = abi.writer(abi.BackwardArgs, "dk", "dv")
+_write_dq = abi.writer(abi.BackwardArgs, "dq", "dq")
+_UNSET = (0,) * 5  # a tensor, or intervals
 
 
 class NativeBackend(Backend):
@@ -39,7 +49,7 @@ class NativeBackend(Backend):
                     self._loaded = str(reason)
             return self._loaded
 
-    @property
+    @cached_property
     def library(self) -> ctypes.CDLL:
         loaded = self._library_or_reason()
         if isinstance(loaded, str):
@@ -59,14 +69,17 @@ class NativeBackend(Backend):
         self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, so_far: Softmax | None, final: bool
     ) -> Softmax:
         q, k, v = self.readable(q), self.readable(k), self.readable(v)
-        batch, queries, heads, _ = q.shape
+        batch, queries, heads, head_dim = q.shape
         dtype = q.dtype if final else torch.float32
-        out = so_far.out if so_far and so_far.out.dtype == dtype else q.new_empty(q.shape, dtype=dtype)
-        lse = so_far.lse if so_far else q.new_empty((batch, heads, queries), dtype=torch.float32)
-        args = abi.ForwardArgs(self.query_side(q, scores), out=_tensor(out), lse=lse.data_ptr())
+        out = (
+            so_far.out
+            if so_far and so_far.out.dtype == dtype
+            else q.new_empty(batch, queries, heads, head_dim, dtype=dtype)
+        )
+        lse = so_far.lse if so_far else q.new_empty(batch, heads, queries, dtype=torch.float32)
+        args = abi.ForwardArgs(self.query_side(q, scores))
+        _write_state(args, *(_tensor(so_far.out) if so_far else _UNSET), *_tensor(out), lse.data_ptr())
         _set_keys(args.block, k, v, block)
-        if so_far:
-            args.previous = _tensor(so_far.out)
         scratch = _memory(self.library.ra_forward_scratch_bytes(args), q)
         args.block.scratch = _address(scratch)
         self.launch("ra_forward", args)
@@ -80,20 +93,13 @@ class NativeBackend(Backend):
     def query_side(self, q: Tensor, scores: Scores) -> abi.Block:
         """The arguments that stay the same from block to block."""
         batch, queries, heads, head_dim = q.shape
-        pointers = _address(scores.slopes), _address(scores.sinks), _address(scores.seed)
-        return abi.Block(
-            batch=batch,
-            queries=queries,
-            heads=heads,
-            head_dim=head_dim,
-            group=scores.group,
-            first_head=scores.first_head,
-            q=_tensor(q),
-            scores=abi.Scores(scores.scale, scores.softcap or 0.0, scores.dropout, *pointers),
-            stream=self.stream(q.device),
-            device=q.device.index or 0,
-            threads=torch.get_num_threads(),
-        )
+        device, block = q.device, abi.Block()
+        sizes = batch, queries, 0, heads, 0, head_dim, scores.group, scores.first_head
+        rules = scores.scale, scores.softcap or 0.0, scores.dropout
+        pointers = _address(scores.slopes), _address(scores.sinks), _address(scores.seed), 0, 0
+        place = 0, self.stream(device) or 0, device.index or 0, torch.get_num_threads()
+        _write_block(block, *sizes, *_tensor(q), *_UNSET, *_UNSET, *_UNSET, *rules, *pointers, *place)
+        return block
 
 
 class _NativeBackward(BackwardPass):
@@ -111,60 +117,53 @@ class _NativeBackward(BackwardPass):
         lse, dlse = result.lse.contiguous(), None if dlse is None else dlse.contiguous()
         self.delta = torch.empty_like(lse)
         self._backend, self._q = backend, q
-        self._args = abi.BackwardArgs(
-            backend.query_side(q, scores),
-            out=_tensor(out),
-            dout=_tensor(dout),
-            lse=lse.data_ptr(),
-            dlse=_address(dlse),
-            delta=self.delta.data_ptr(),
-            deterministic=deterministic,
-        )
-        query_state = _memory(backend.library.ra_query_state_bytes(self._args), q)
-        self._args.query_state = _address(query_state)
+        self._args = args = abi.BackwardArgs(backend.query_side(q, scores))
+        _write_results(args, *_tensor(out), *_tensor(dout), lse.data_ptr(), _address(dlse), self.delta.data_ptr())
+        query_state = _memory(backend.library.ra_query_state_bytes(args), q)
+        args.query_state, args.deterministic = _address(query_state), deterministic
         self._pointed_to = (out, dout, lse, dlse, scores, query_state)
-        backend.launch("ra_backward_start", self._args)
+        backend.launch("ra_backward_start", args)
 
     def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor) -> None:
         backend, args = self._backend, self._args
         k, v = backend.readable(k), backend.readable(v)
         _set_keys(args.block, k, v, block)
-        args.queries_of_key = _intervals(block.keys_of_query.transposed)
-        args.dk, args.dv = _tensor(dk), _tensor(dv)
+        _write_transposed(args, *_intervals(block.keys_of_query.transposed))
+        _write_key_gradients(args, *_tensor(dk), *_tensor(dv))
         scratch = _memory(backend.library.ra_backward_scratch_bytes(args), k)
         args.block.scratch = _address(scratch)
         backend.launch("ra_backward", args)
 
     def finish(self) -> Tensor:
-        dq = self._q.new_empty(self._q.shape)
-        self._args.dq = _tensor(dq)
+        dq = torch.empty_like(self._q, memory_format=torch.contiguous_format)
+        _write_dq(self._args, *_tensor(dq))
         self._backend.launch("ra_backward_finish", self._args)
         return dq
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _memory(size: int, beside: Tensor) -> Tensor | None:
     return beside.new_empty(size, dtype=torch.uint8) if size > 0 else None
 
 
-def _tensor(tensor: Tensor) -> abi.Tensor:
-    return abi.Tensor(tensor.data_ptr(), *tensor.stride()[:3], abi.DTYPES[tensor.dtype])
+def _tensor(tensor: Tensor) -> tuple[int, ...]:
+    batch_stride, token_stride, head_stride, _ = tensor.stride()
+    return tensor.data_ptr(), batch_stride, token_stride, head_stride, abi.DTYPES[tensor.dtype]
 
 
-def _intervals(intervals: Intervals) -> abi.Intervals:
+def _intervals(intervals: Intervals) -> tuple[int, ...]:
     table = intervals.table
     if table is None:
-        return abi.Intervals(None, None, 0, *intervals.band)
+        return 0, 0, 0, *intervals.band
     lo, batch = table.data_ptr(), table.shape[1]
-    return abi.Intervals(lo, lo + batch * intervals.rows * table.element_size(), intervals.rows if batch > 1 else 0)
+    return lo, lo + batch * intervals.rows * table.element_size(), intervals.rows if batch > 1 else 0, 0, 0
 
 
 def _set_keys(args: abi.Block, k: Tensor, v: Tensor, block: Block) -> None:
-    args.keys, args.key_heads = k.shape[1:3]
-    args.k, args.v = _tensor(k), _tensor(v)
-    args.keys_of_query = _intervals(block.keys_of_query)
-    args.scores.query_positions = _address(block.query_positions)
-    args.scores.key_positions = _address(block.key_positions)
+    _, args.keys, args.key_heads, _ = k.shape
+    _write_keys(args, *_tensor(k), *_tensor(v), *_intervals(block.keys_of_query))
+    scores = args.scores
+    scores.query_positions, scores.key_positions = _address(block.query_positions), _address(block.key_positions)

@@ -103,7 +103,7 @@ def torch_ring(problem: Problem, kernel: str) -> Step:
     forward, backward = (getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}{end}") for end in ("", "_backward"))
     q, k, v, dout = (each.transpose(1, 2) for each in (problem.q, problem.k, problem.v, problem.dout))
     on_cudnn = kernel == "cudnn_attention"
-    place = SimpleNamespace(get_rank=lambda *_: config.rank, get_world_size=lambda *_: config.size)
+    place = SimpleNamespace(ProcessGroup=object, get_rank=lambda *_: config.rank, get_world_size=lambda *_: config.size)
 
     def run() -> Sequence[Tensor]:
         shared = {"query": q, "key": k, "value": v, "is_causal": True, "dropout_p": 0.0}
