@@ -7,6 +7,7 @@ optimizer. Both sides use the same weights, and take turns.
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import statistics
 import time
@@ -57,7 +58,7 @@ def run(
     tokens: int = 32768,
     *,
     device: str | torch.device = "cuda",
-    shape: dict[str, int] = LLAMA_3_8B,
+    shape: dict[str, Any] = LLAMA_3_8B,
     settings: Sequence[Setting] = SETTINGS,
     dtype: torch.dtype = torch.bfloat16,
     repeats: int = 2,
@@ -69,7 +70,7 @@ def run(
 def rows(
     tokens: int,
     device: torch.device,
-    shape: dict[str, int],
+    shape: dict[str, Any],
     settings: Sequence[Setting],
     dtype: torch.dtype,
     repeats: int,
@@ -80,9 +81,10 @@ def rows(
             batch = make_batch(tokens, documents, shape["vocab_size"], device)
             yield {"tokens": tokens, **setting._asdict(), "documents": documents, **compare(model, batch, repeats)}
         del model
+        gc.collect()  # an enabled model refers to itself, and stock needs all the room
 
 
-def make_model(shape: dict[str, int], setting: Setting, tokens: int, device: torch.device, dtype: torch.dtype) -> Any:
+def make_model(shape: dict[str, Any], setting: Setting, tokens: int, device: torch.device, dtype: torch.dtype) -> Any:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     torch.manual_seed(0)
@@ -110,7 +112,7 @@ def compare(model: Any, batch: dict[str, Tensor], repeats: int) -> dict[str, Any
     from ringattn_nn import hf
 
     config = SPConfig()
-    sides = {
+    sides: dict[str, tuple[Callable[..., Any], Callable[[], Tensor]]] = {
         "stock": (hf.disable, lambda: model(**batch).loss),
         "ours": (
             partial(hf.enable, config=config, chunked_loss=True),
@@ -124,7 +126,7 @@ def compare(model: Any, batch: dict[str, Tensor], repeats: int) -> dict[str, Any
             switch(model)
             if len(steps[name]) == turn and (step := try_step(model, loss_of_batch)) is not None:
                 steps[name].append(step)
-                gradients[name] = model.model.layers[0].self_attn.k_proj.weight.grad.float()
+                gradients[name] = model.model.layers[0].self_attn.k_proj.weight.grad.to("cpu", torch.float32, copy=True)
 
     row: dict[str, Any] = {}
     for name, taken in steps.items():

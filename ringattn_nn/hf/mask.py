@@ -46,6 +46,8 @@ class ShardedMask:
     def to(self, *args: Any, **kwargs: Any) -> ShardedMask:
         return self
 
+    view = to  # GPT-2 flattens its mask first
+
     def __repr__(self) -> str:
         return f"ShardedMask(shape={self.shape}, window={self.window})"
 

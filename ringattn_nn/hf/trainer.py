@@ -29,6 +29,9 @@ class SPTrainer(Trainer):
     Batch sizes are per group. `chunked_loss` and `mlp_slice` are those of `enable`, and `layout` that of `shard_batch`.
     """
 
+    model: Any
+    eval_dataset: Any
+
     def __init__(
         self,
         *args: Any,
@@ -146,14 +149,15 @@ class SPTrainer(Trainer):
         """The loss, logits and labels of the whole batch, the same on every rank of the group."""
         inputs = {name: to_device(value, self.args.device) for name, value in inputs.items()}
         labels = tuple(inputs[name] for name in self.label_names if inputs.get(name) is not None)
-        loss = None
+        loss: Tensor | None = None
+        outputs: Any = None
         with self.compute_loss_context_manager():
             if any(inputs.get(name) is not None for name in LABEL_KEYS):
                 targets = targets_of(inputs).clone()
                 targets[self.replicas.rows_not_repeated(len(targets)) :] = IGNORE_INDEX
                 result = self.compute_loss(model, {**inputs, "shift_labels": targets}, not prediction_loss_only)
-                loss, outputs = (result, None) if prediction_loss_only else result
-                loss = self.sp_config.all_reduce(loss.float().reshape(1))[0] / self.sp_config.size
+                scaled_share, outputs = (result, None) if prediction_loss_only else result
+                loss = self.sp_config.all_reduce(scaled_share.float().reshape(1))[0] / self.sp_config.size
             elif not prediction_loss_only:
                 local = shard_batch(inputs, self.sp_config, layout=self.layout)
                 outputs = gather_outputs(model(**without_labels(local)), local["sp_plan"])
@@ -163,7 +167,7 @@ class SPTrainer(Trainer):
         return loss, unwrap_single(predictions), unwrap_single(labels) if labels else None
 
 
-def refuse_unsupported(args: TrainingArguments, config: SPConfig) -> None:
+def refuse_unsupported(args: Any, config: SPConfig) -> None:
     world = dist.get_world_size() if dist.is_initialized() else 1
     if args.world_size != world or world % config.size:
         raise ValueError(

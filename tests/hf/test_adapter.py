@@ -152,6 +152,10 @@ def test_chunked_loss_with_scaled_logits_or_a_bias(family, changes):
     assert_exact(make_model(family, **changes), padded_batch(), ALONE, chunked_loss=True)
 
 
+def test_learned_positions():
+    assert_exact(make_model("gpt2").eval(), padded_batch(), ALONE, chunked_loss=True)
+
+
 def test_chunked_loss_refuses_what_it_would_get_wrong():
     model = make_model()
     model.config.final_logit_softcapping = 2.0  # which Llama does not apply

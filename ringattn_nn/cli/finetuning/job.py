@@ -151,6 +151,7 @@ def training_arguments(
 ) -> TrainingArguments:
     fields = TrainingArguments.__dataclass_fields__
     checkpointing = "activation_checkpointing" if "activation_checkpointing" in fields else "gradient_checkpointing"
+    memory: dict[str, Any] = {checkpointing: args.activation_checkpointing, "fsdp": args.fsdp or None}
     return TrainingArguments(
         output_dir=str(args.output),
         max_steps=steps,
@@ -160,7 +161,6 @@ def training_arguments(
         warmup_steps=int(WARMUP_SHARE * steps),
         bf16=in_bf16,
         use_cpu=device.type == "cpu",
-        fsdp=True if args.fsdp else None,
         seed=args.seed,
         save_strategy="no" if args.no_checkpoints else "steps",
         save_steps=args.save_every,
@@ -172,7 +172,7 @@ def training_arguments(
         ddp_find_unused_parameters=False,
         disable_tqdm=True,
         report_to="none",
-        **{checkpointing: args.activation_checkpointing},
+        **memory,
     )
 
 
@@ -187,8 +187,7 @@ def verify_first_batch(trainer: SPTrainer) -> None:
 
 
 def train(trainer: SPTrainer, checkpoint: Path | None) -> TrainerState:
-    model_config = trainer.model.config
-    model_config.use_cache = True  # Trainer clears it, and it would be saved so
+    trainer.model.config.use_cache = True  # Trainer clears it, and it would be saved so
     trainer.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint))
     trainer.save_model()
     return trainer.state
