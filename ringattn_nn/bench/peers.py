@@ -60,7 +60,7 @@ def flex(problem: Problem) -> Step:
 
     mask = create_block_mask(visible, None, None, case.queries, case.queries, device=device)
     attend = partial(torch.compile(flex_attention, dynamic=False), block_mask=mask, enable_gqa=True)
-    return problem.step(attend, heads_first=True)  # type: ignore[arg-type]
+    return problem.step(attend, heads_first=True)
 
 
 def varlen(problem: Problem) -> Step:

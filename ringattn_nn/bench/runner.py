@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
+import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,11 +35,12 @@ def run_case(case: Case, options: SPConfig, device: torch.device, trace_folder: 
         raise ValueError(f'the case "{case.name}" runs in CUDA graphs, but the device is {device}')
     problem = _slowest_rank(case, options, device) if case.replay else Problem(case, _real_group(case, options), device)
     group = SPConfig() if case.replay else problem.config
-    step, results = problem.ours(), []
-    peaks = []
-    first_seconds = meters.seconds_of(
-        lambda: peaks.append(meters.peak_bytes(lambda: results.extend(step()), device)), device
-    )
+    step = problem.ours()
+    results: list[Tensor] = []
+    start = time.perf_counter()
+    peak_bytes = meters.peak_bytes(lambda: results.extend(step()), device)
+    torch.get_device_module(device).synchronize()
+    first_seconds = time.perf_counter() - start
     problem.check(results)
     steps, absent = _peers(problem, results)
     results.clear()
@@ -62,7 +64,7 @@ def run_case(case: Case, options: SPConfig, device: torch.device, trace_folder: 
         "seconds": seconds,
         "operations": share,
         "tflops": share / seconds / 1e12,
-        "peak_bytes": peaks[0],
+        "peak_bytes": peak_bytes,
         "peers": {
             name: {"seconds": each, "tflops": share / each / 1e12, "ratio": each / seconds}
             for name, each in times.items()

@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
     tokens, slots = read_tokens(job.seq_len, None, None, offsets, host), -(-job.seq_len // size)
     bounds = key_bounds(reach_of(job.mask == "causal", job.window), tokens, None, slots * size, host)
     (heads,) = split_heads(job.heads, job.key_heads, job.ulysses, 1)
-    shape = Shape(job.batch, *(max(map(len, each)) for each in heads), job.head_dim, job.dtype.itemsize)
+    most_heads, most_key_heads = (max(map(len, each)) for each in heads)
+    shape = Shape(job.batch, most_heads, most_key_heads, job.head_dim, job.dtype.itemsize)
 
     print(f"{job.seq_len} tokens on ring {job.ring} x Ulysses {job.ulysses}: each rank holds {slots} tokens,")
     print(f"and attends with up to {shape.heads} query and {shape.key_heads} key heads. Per rank and layer:\n")
