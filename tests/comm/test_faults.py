@@ -13,7 +13,7 @@ import ringattn_nn as ra
 from .jobs import results_of, run_job, torchrun_variables
 from .stand_ins import ROUTES, group_of
 
-TIMEOUT = 1.0  # the groups' own is far longer than a job may take, so only this one can end it
+TIMEOUT = 2.0  # the groups' own is far longer than a job may take, so only this one can end it
 
 
 def attend(config):
@@ -54,8 +54,11 @@ def lose_rank_one(library, strategy, ring_exchange, how):
         patient = ra.SPConfig(**{strategy: group}, ring_exchange=ring_exchange, check=False)
         out = ra.HybridSPAttention(patient)(q, q, q)  # whatever is slow the first time happens here
         out.sum().backward()
-        dist.barrier()
+        # A barrier would not do: rank 1 could die while another rank is still inside it.
+        store = dist.distributed_c10d._get_default_store()
+        store.set(f"ready {dist.get_rank()}", "")
         if dist.get_rank() == 1:
+            store.wait([f"ready {rank}" for rank in range(dist.get_world_size())])
             os.kill(os.getpid(), how)
         ra.HybridSPAttention(config)(q, q, q).sum().backward()
 
@@ -85,7 +88,7 @@ def test_a_lost_rank_fails_the_others_and_is_named(library, strategy, ring_excha
         suspects += found[1]
     assert "1" in suspects
     if how == signal.SIGSTOP:
-        assert any("no answer within 1 s" in outcome.stderr for outcome in outcomes)
+        assert any("no answer within 2 s" in outcome.stderr for outcome in outcomes)
 
 
 def skip_backward_on_rank_one():
