@@ -13,6 +13,7 @@ VERSION = 1
 MAX_TOKENS, MAX_BATCH, MAX_HEADS = 1 << 28, 65535, 4096
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ERRORS: dict[int, type[Exception]] = {1: ValueError, 2: MemoryError, 3: RuntimeError}
+_STRUCT_CODES: dict[type, str] = {c_int64: "q", c_void_p: "P", c_double: "d"}
 
 
 def _fields(*groups: tuple[str, type]) -> list[tuple[str, type]]:
@@ -62,7 +63,7 @@ class BackwardArgs(ctypes.Structure):
 def _codes(kind: type) -> str:
     if issubclass(kind, ctypes.Structure):
         return "".join(_codes(field[1]) for field in kind._fields_)
-    return {c_int64: "q", c_void_p: "P", c_double: "d"}[kind]
+    return _STRUCT_CODES[kind]
 
 
 def writer(kind: type[ctypes.Structure], first: str, last: str) -> Callable[..., None]:
