@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sized
 from itertools import islice
@@ -21,6 +22,8 @@ from ringattn_nn.hf.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, count_tar
 from ringattn_nn.hf.head import check_chunkable
 from ringattn_nn.hf.replicas import Replicas
 from ringattn_nn.hf.support import transformers_model
+
+AFTER_TORCHS_OWN_DEVICES = 917  # a priority among torch.load's handlers; no two may be equal
 
 
 class SPTrainer(Trainer):
@@ -70,6 +73,8 @@ class SPTrainer(Trainer):
         state = self.accelerator.state
         if self.is_deepspeed_enabled or state.parallelism_config is not None:
             raise ValueError("SPTrainer works with DDP and FSDP, not with deepspeed or a parallelism_config")
+        if state.distributed_type == DistributedType.MULTI_CPU:
+            let_torch_load_to_numbered_cpus()
         if self.args.fsdp and state.distributed_type == DistributedType.MULTI_CPU:
             # accelerate would quietly use DDP on CPUs, though FSDP2 runs there.
             state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
@@ -190,6 +195,16 @@ def refuse_unsupported(args: Any, config: SPConfig) -> None:
     for option, given in refusals.items():
         if given:
             raise ValueError(f"SPTrainer does not support {option}")
+
+
+@functools.cache
+def let_torch_load_to_numbered_cpus() -> None:
+    """transformers 5.17 resumes a CPU rank's optimizer to "cpu:0", which torch.load does not know."""
+    torch.serialization.register_package(
+        AFTER_TORCHS_OWN_DEVICES,
+        tagger=lambda storage: None,
+        deserializer=lambda storage, location: storage if location.startswith("cpu:") else None,
+    )
 
 
 def targets_of(batch: dict[str, Any]) -> Tensor:
