@@ -18,7 +18,9 @@ from ringattn_nn.comm.launchers import LOOPBACK
 SECONDS_PER_CALL = 240
 SECONDS_AFTER_A_FAILURE = 2
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch.fx.experimental.symbolic_shapes", "pytest", "ringattn_nn"])
+# Imported once instead of once per rank. transformers may start CUDA, which a forked process cannot use.
+_HUGGINGFACE = [] if torch.version.cuda else ["transformers.models.llama.modeling_llama", "transformers.trainer"]
+CONTEXT.set_forkserver_preload(["torch._dynamo", "pytest", "ringattn_nn", *_HUGGINGFACE])
 
 
 @functools.cache
