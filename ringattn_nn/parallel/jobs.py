@@ -51,9 +51,9 @@ def local_job(
 ) -> Job:
     q, k = inputs.q, inputs.k
     tokens = read_tokens(k.shape[1], *masks, q.device)
-    if tokens.batch not in (None, q.shape[0]) and tokens.length:
+    if tokens.spans is not None and tokens.length and (rows := tokens.spans.shape[1]) != q.shape[0]:
         given = " and ".join(name for name, mask in masks._asdict().items() if mask is not None)
-        raise ValueError(f"{given} describes {tokens.batch} rows, but q has {q.shape[0]}; they must be the same")
+        raise ValueError(f"{given} describes {rows} rows, but q has {q.shape[0]}; they must be the same")
     queries, keys = (tokens, None) if q.shape[1] == k.shape[1] else (Tokens(q.shape[1]), tokens)
     if keys is not None and keys.has_documents:
         raise ValueError(
@@ -110,7 +110,7 @@ def check_shards(inputs: Inputs, config: SPConfig, plans: Plans) -> None:
                 f"{name} has {tensor.shape[1]} tokens, but {plan_name} gives each rank {its_plan.local_len} of "
                 f"{its_plan.seq_len}; pass {plan_name}.shard({name}), and a kv_plan for keys of another length"
             )
-        if (rows := its_plan.tokens.batch) is not None and rows != tensor.shape[0]:
+        if (spans := its_plan.tokens.spans) is not None and (rows := spans.shape[1]) != tensor.shape[0]:
             raise ValueError(f"{name} has {tensor.shape[0]} rows, but the mask or documents of {plan_name} have {rows}")
         if kv_plan is not None and its_plan.tokens.has_documents:
             raise ValueError(f"{plan_name} has documents (document_ids or cu_seqlens), which kv_plan does not support")

@@ -43,10 +43,6 @@ class Tokens(NamedTuple):
     spans: Tensor | None = None
     has_documents: bool = False
 
-    @property
-    def batch(self) -> int | None:
-        return None if self.spans is None else self.spans.shape[1]
-
 
 def read_tokens(
     length: int,
