@@ -7,6 +7,10 @@ RUN := PATH="$(BIN):$$PATH"
 CONFIGURE := $(RUN) cmake -S . -G Ninja -DPython_EXECUTABLE="$(BIN)/python" -DRINGATTN_TEST_LIBRARIES=ON
 KERNEL_SOURCES = $(shell find kernels -name '*.h' -o -name '*.cpp')
 DEMO_BACKEND = $$(test -e ringattn_nn/lib/sycl-cpu.missing && echo openmp || echo sycl-cpu)
+# -S keeps the editable install from leading imports back to the tree. Leaks are not looked for: the interpreter has
+# its own, and the kernels allocate nothing.
+SANITIZED_PYTHON = PYTHONPATH="$$(echo "$(BIN)"/../lib/python*/site-packages)" ASAN_OPTIONS=detect_leaks=0 \
+  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" "$(BIN)/python" -S
 
 .PHONY: build environment demo test lint sanitize install-routes clean
 
@@ -40,16 +44,15 @@ test: lint build
 	$(RUN) pytest
 
 # In a copy of the package, since a sanitised library aborts any Python that has not preloaded the sanitiser.
-# Leaks are not looked for: the interpreter has its own, and the kernels allocate nothing.
 sanitize: environment
 	RINGATTN_SYCL=off $(CONFIGURE) -B build/sanitize -DRINGATTN_SANITIZE=ON
 	$(RUN) cmake --build build/sanitize
 	rm -rf build/sanitized && mkdir build/sanitized
 	cp -R ringattn_nn tests pyproject.toml build/sanitized && rm -rf build/sanitized/ringattn_nn/lib
 	$(RUN) cmake --install build/sanitize --prefix build/sanitized >/dev/null
-	cd build/sanitized && $(RUN) ASAN_OPTIONS=detect_leaks=0 \
-	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  pytest --capture=sys -k openmp tests/backends/test_kernels.py tests/backends/test_cpu_kernels.py
+	cd build/sanitized && $(SANITIZED_PYTHON) -c 'import ringattn_nn; assert "sanitized" in ringattn_nn.__file__'
+	cd build/sanitized && $(SANITIZED_PYTHON) -m pytest --capture=sys -k openmp \
+	  tests/backends/test_kernels.py tests/backends/test_cpu_kernels.py
 
 install-routes:
 	PYTHON="$(PYTHON)" CONSTRAINTS="$(abspath $(CONSTRAINTS))" .ci/install-routes
