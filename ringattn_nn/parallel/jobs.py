@@ -86,7 +86,10 @@ def sharded_job(
 def most_stages(config: SPConfig, q: Tensor) -> int:
     if config.ulysses_stages is not None:
         return config.ulysses_stages
-    return next((count for count in (_MOST_STAGES, 2) if q.numel() >= count * _SMALLEST_STAGE), 1)
+    for count in (_MOST_STAGES, 2):
+        if q.numel() >= count * _SMALLEST_STAGE:
+            return count
+    return 1
 
 
 def check_shards(inputs: Inputs, config: SPConfig, plans: Plans) -> None:
