@@ -88,7 +88,7 @@ struct BackwardParams {
   WorkOrder order;
   ra_tensor dk, dv;  // with several parts, each has its own batch rows here, which SumParts adds up
   float scale;
-  uint32_t* turns;  // per tile of dq: the first key not yet added. Null unless deterministic
+  uint32_t* dq_turns;  // per tile of dq: the first key not yet added. Null unless deterministic
 };
 
 struct SumParams {

@@ -21,7 +21,6 @@ constexpr int kFinishPadding = 8;  // elements after each row of dq in shared me
 // A work-group is one loading warp group and `groups` computing ones, each with 64 rows.
 struct ForwardTile {
   int groups, keys, stages;
-  bool queries_in_registers;
 
   constexpr int rows() const { return groups * kGroupRows; }
   constexpr int threads() const { return (groups + 1) * kGroupThreads; }
@@ -32,7 +31,8 @@ struct BackwardTile {
   static constexpr int kGroups = 2;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   int keys, queries, stages;
-  bool values_in_registers;
+  // The groups take turns at the arithmetic of a step. Where that is short, a turn includes the products before it.
+  bool turn_starts_early;
 };
 
 struct Tiles {
@@ -42,17 +42,20 @@ struct Tiles {
   BackwardTile backward;
 };
 
-// A computing thread has 240 registers in a work-group of two computing groups, and 160 in one of three. Forward it
-// holds head_dim / 2 of output and 3 / 4 keys of scores and weights. Backward it holds up to 128 of dk and dv, and one
-// per query. The general variant needs room beside these. Stages fill what is left of shared memory.
+// A computing thread has up to 240 registers in a work-group of two computing groups, and 160 in one of three. Forward
+// it holds head_dim / 2 of output and 3 / 4 keys of scores and weights. Backward it holds up to 128 of dk and dv, and
+// one per query. The general variant needs room beside these. Stages fill what is left of shared memory.
+// clang-format off
 constexpr Tiles kTiles[] = {
-    {64, false, {3, 128, 4, false}, {128, 128, 3, false}},  //
-    {64, true, {2, 128, 4, false}, {128, 64, 4, false}},    //
-    {128, false, {2, 176, 2, false}, {128, 80, 3, false}},  //
-    {128, true, {2, 128, 3, false}, {128, 48, 3, false}},   //
-    {256, false, {2, 80, 2, false}, {64, 48, 2, false}},    //
-    {256, true, {2, 64, 2, false}, {64, 48, 2, false}},     //
+    // head  general  groups keys stages   keys queries stages early
+    {   64,  false,  {3,     128, 4},     {128, 128,    3,     false}},
+    {   64,  true,   {2,     128, 4},     {128,  64,    4,     false}},
+    {  128,  false,  {2,     176, 2},     {128,  80,    3,     true}},
+    {  128,  true,   {2,     128, 3},     {128,  64,    4,     false}},
+    {  256,  false,  {2,      80, 2},     { 64,  48,    3,     false}},
+    {  256,  true,   {2,      64, 2},     { 64,  48,    3,     false}},
 };
+// clang-format on
 
 // The row of the table for a head size of at most kMaxHeadDim.
 constexpr int tiles_index(int64_t head_dim, bool general) {

@@ -91,7 +91,7 @@ def test_small_ragged_cases(target, head_dim, variant):
     for seed in range(2):  # block_by_block is deterministic for odd seeds
         padded = replace(case, padding=((0, 0), (131, 7)), seed=seed)
         assert_exact(padded, block_by_block(padded, *target, "contiguous", 2, 0))
-    for other in (replace(case, queries=3, keys=1111), replace(case, queries=13, batch=150)):
+    for other in (replace(case, queries=3, keys=1111), replace(case, queries=13, batch=400)):
         assert_exact(other, on_one_device(other, *target))
 
 

@@ -23,7 +23,7 @@ class ComputingGroup {
       if (steps > 0) accumulate(item, steps);
       store(item, params_.dk, dk_, params_.scale);
       store(item, params_.dv, dv_, kGeneral ? params_.rules.kept_scale : 1);
-      shared_.items.release_as_warp(received);
+      shared_.items.release(received);
     }
   }
 
@@ -35,14 +35,13 @@ class ComputingGroup {
 
   RA_INLINE void accumulate(const Item& item, int steps) {
     shared_.keys.wait_until_full(key_use_);
-    if (kBackward.values_in_registers) shared_.v.read_rows(first_key_of(group_), values_);
     RA_NO_UNROLL for (int step = 0; step < steps; ++step, ++use_) take_step(item, step == 0);
 
     Dq dq;
     shared_.gradients.wait_until_full(use_ - 1);
     start_dq(dq);
     ptx::wait_for_products<0>();
-    shared_.keys.release(key_use_++);
+    shared_.keys.release_as_warp(key_use_++);
     add_dq(dq);
   }
 
@@ -50,9 +49,9 @@ class ComputingGroup {
     const int stage = Shared::QueryPipeline::stage(use_);
     Scores weights, gradients;
     shared_.queries.wait_until_full(use_);
-    turns_.wait();
+    if (kBackward.turn_starts_early) turns_.wait();
     start_scores(stage, weights, gradients);
-    turns_.pass();
+    if (!kBackward.turn_starts_early) turns_.wait();
     if (kGeneral)
       differentiate_general(item, stage, weights, gradients);
     else
@@ -61,6 +60,7 @@ class ComputingGroup {
     rounded_gradients.round_from(gradients);
     rounded_weights.round_from(weights);
     if (shared_.notes[stage].needs_mask) mask(item, stage, rounded_weights, rounded_gradients);
+    turns_.pass();
 
     // A warp reports a step's gradients only after the dq of the step before, so this wait also frees the buffer.
     shared_.gradients.wait_until_full(use_ - 1);
@@ -74,12 +74,10 @@ class ComputingGroup {
     Dq dq;
     dv_.pin();
     dk_.pin();
-    turns_.wait();
     start_dq(dq);
     multiply<kQueries>(dv_, rounded_weights, shared_.dout[stage].columns_from(first_column_of(group_)), Sum::kAdd);
     multiply<kQueries>(dk_, rounded_gradients, shared_.q[stage].columns_from(first_column_of(group_)), Sum::kAdd);
     ptx::commit_products();
-    turns_.pass();
     ptx::wait_for_products<1>();
     shared_.gradients.full(use_).arrive_once_per_warp();
     if (!first) add_dq(dq);
@@ -87,7 +85,7 @@ class ComputingGroup {
     ptx::wait_for_products<0>();
     dv_.pin();
     dk_.pin();
-    shared_.queries.release(use_);
+    shared_.queries.release_as_thread(use_);
   }
 
   // Starts k.q and then v.dout, the weights' gradient.
@@ -98,11 +96,8 @@ class ComputingGroup {
     multiply<kHeadDim>(scores, shared_.k.rows_from(first_key_of(group_)), shared_.q[stage].rows_from(0),
                        Sum::kOverwrite);
     ptx::commit_products();
-    const auto dout = shared_.dout[stage].rows_from(0);
-    if (kBackward.values_in_registers)
-      multiply<kHeadDim>(gradients, values_, dout, Sum::kOverwrite);
-    else
-      multiply<kHeadDim>(gradients, shared_.v.rows_from(first_key_of(group_)), dout, Sum::kOverwrite);
+    multiply<kHeadDim>(gradients, shared_.v.rows_from(first_key_of(group_)), shared_.dout[stage].rows_from(0),
+                       Sum::kOverwrite);
     ptx::commit_products();
   }
 
@@ -191,14 +186,14 @@ class ComputingGroup {
     constexpr int kGroupVectors = DqPieces::kPerGroup * DqPieces::kChunks * kGroupThreads;
     Floats4* target = reinterpret_cast<Floats4*>(params_.state.dq) + uint64_t(dq_index_) * kGroups * kGroupVectors +
                       (group_ * kGroupVectors + thread_index() % kGroupThreads);
-    if (params_.turns) shared_.dq_turns.wait_until_full(use_ - 1);
+    if (params_.dq_turns) shared_.dq_turns.wait_until_full(use_ - 1);
     RA_UNROLL for (int index = 0; index < DqPieces::kPerGroup; ++index) {
       dq[index].pin();
       RA_UNROLL for (int chunk = 0; chunk < DqPieces::kChunks; ++chunk) {
         ptx::add_four(target + (index * DqPieces::kChunks + chunk) * kGroupThreads, dq[index].values + 4 * chunk);
       }
     }
-    if (params_.turns) shared_.dq_turns.release(use_ - 1);
+    if (params_.dq_turns) shared_.dq_turns.release_as_warp(use_ - 1);
   }
 
   RA_INLINE int first_key(const Item& item) const { return item.first_key + first_key_of(group_); }
@@ -221,12 +216,12 @@ class ComputingGroup {
   uint32_t dq_index_ = 0;  // in the query state, of the step before
   // Of the current item:
   KeyGradient dk_, dv_;
-  RegisterOperand<kHeadDim> values_;
 };
 
 // `maps` is where the copy engine finds `params`.
 RA_INLINE void run(const BackwardParams& params, const BackwardParams* maps) {
-  using Registers = RegisterShares<kGroups, 24>;
+  constexpr int kLoadingRegisters = 24;  // the fewest there can be
+  using Registers = RegisterShares<kGroups, kLoadingRegisters>;
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) shared.init();
   sync_work_group();

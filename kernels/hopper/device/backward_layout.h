@@ -83,12 +83,12 @@ struct Shared {
   Mailbox<Item> items;
 
   RA_INLINE void init() {
-    constexpr int kComputingWarps = kGroups * kGroupWarps;
+    constexpr int kComputingWarps = kGroups * kGroupWarps, kComputingThreads = kGroups * kGroupThreads;
     keys.init(1, kComputingWarps);
-    queries.init(1, kComputingWarps);
+    queries.init(1, kComputingThreads);
     gradients.init(kComputingWarps, 1);
     dq_turns.init(1, kComputingWarps);
-    items.init(kComputingWarps + 2);
+    items.init(kComputingThreads + 2);
     ptx::publish_shared();
   }
 };

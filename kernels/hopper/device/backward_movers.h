@@ -7,7 +7,7 @@ namespace ra::hopper::backward {
 
 // In the deterministic mode even a key tile that nobody sees takes its turn, so that the chain has no gap.
 RA_INLINE Range query_tiles(const BackwardParams& params, Range visible) {
-  if (visible.empty() && !params.turns) return {0, 0};
+  if (visible.empty() && !params.dq_turns) return {0, 0};
   return {int(uint32_t(visible.begin) / kQueries), int(ceil_div<uint32_t>(visible.end, kQueries))};
 }
 
@@ -16,7 +16,7 @@ RA_INLINE Range query_tiles(const BackwardParams& params, Range visible) {
 // share, and they travel in packs. A longer period makes larger packs, but leaves more tiles over for the end.
 RA_INLINE int tiles_to_put_off(const BackwardParams& params, Range tiles) {
   const uint32_t clock = ptx::load_latest(params.state.progress) / work_group_count();
-  const uint32_t size_bits = 32 - __builtin_clz(tiles.size()), period = 1 << (size_bits + 1) / 2;
+  const uint32_t size_bits = 32 - __builtin_clz(tiles.size()), period = 1 << (size_bits / 2 + 1);
   const int skipped = (tiles.end + clock) & (period - 1);
   return skipped < tiles.size() ? skipped : 0;
 }
@@ -30,7 +30,7 @@ RA_INLINE bool describe(const BackwardParams& params, WorkOrder::Position positi
   item.heads = params.head_groups.heads_of(item.key_head);
 
   item.tiles_of_predecessor = {0, 0};
-  if (params.turns && item.first_key > 0) {
+  if (params.dq_turns && item.first_key > 0) {
     const TileSpan before = params.queries_of_key.of_tile(item.batch, item.first_key - kKeys, kKeys);
     item.tiles_of_predecessor = query_tiles(params, before.visible);
   }
@@ -45,7 +45,7 @@ RA_INLINE bool describe(const BackwardParams& params, WorkOrder::Position positi
   item.last_tile = (own.end - 1) * parts + item.part;
   item.tiles = own.size();
   item.steps = own.size() * item.heads.size();
-  item.skipped = params.turns || own.empty() ? 0 : tiles_to_put_off(params, own);
+  item.skipped = params.dq_turns || own.empty() ? 0 : tiles_to_put_off(params, own);
   return true;
 }
 
@@ -64,7 +64,7 @@ class Loader {
         // After the first queries, since the keys' buffer becomes free later than theirs.
         if (index == 0) load_keys(item);
       }
-      shared_.items.release_as_thread(received);
+      shared_.items.release(received);
       shared_.items.ask_for_next();
     }
   }
@@ -72,8 +72,8 @@ class Loader {
  private:
   RA_INLINE void load_keys(const Item& item) {
     ptx::Barrier& done = shared_.keys.begin_load(key_use_++, 2 * Shared::KeyTile::kBytes);
-    shared_.k.load(&maps_->k, item.batch, item.first_key, item.key_head, done, ptx::read_once());
-    shared_.v.load(&maps_->v, item.batch, item.first_key, item.key_head, done, ptx::read_once());
+    shared_.k.load(&maps_->k, item.batch, item.first_key, item.key_head, done);
+    shared_.v.load(&maps_->v, item.batch, item.first_key, item.key_head, done);
   }
 
   RA_INLINE void load_queries(const Item& item, Step step) {
@@ -84,8 +84,8 @@ class Loader {
     shared_.notes[stage] = {query, head, query < item.unmasked.begin || query + kQueries > item.unmasked.end, index};
     ptx::Barrier& done = shared_.queries.full(query_use_++);
     done.arrive_expecting(2 * Shared::QueryTile::kBytes + sizeof(Statistics));
-    shared_.q[stage].load(&maps_->q, item.batch, query, head, done, ptx::read_again());
-    shared_.dout[stage].load(&maps_->dout, item.batch, query, head, done, ptx::read_again());
+    shared_.q[stage].load(&maps_->q, item.batch, query, head, done);
+    shared_.dout[stage].load(&maps_->dout, item.batch, query, head, done);
     const auto* statistics = reinterpret_cast<const Statistics*>(params_.state.statistics);
     ptx::load_bytes(&shared_.statistics[stage], statistics + index, sizeof(Statistics), done);
     if (head == item.heads.begin) ptx::add_one(params_.state.progress);
@@ -108,17 +108,17 @@ class TurnKeeper {
       const Item& item = shared_.items.receive(received);
       if (item.steps == kNoMoreItems) return;
       Step step(item);
-      RA_NO_UNROLL for (int left = params_.turns ? item.steps : 0; left > 0; --left, step.advance(item)) {
+      RA_NO_UNROLL for (int left = params_.dq_turns ? item.steps : 0; left > 0; --left, step.advance(item)) {
         take_turn(item, step);
       }
-      shared_.items.release_as_thread(received);
+      shared_.items.release(received);
     }
   }
 
  private:
   RA_INLINE void take_turn(const Item& item, Step step) {
     const int tile = step.tile(item, params_.order);
-    uint32_t* turn = params_.turns + params_.state.index(params_.sizes, item.batch, step.head(), tile);
+    uint32_t* turn = params_.dq_turns + params_.state.index(params_.sizes, item.batch, step.head(), tile);
     if (item.tiles_of_predecessor.contains(tile)) {
       while (ptx::load_acquire(turn) < uint32_t(item.first_key)) continue;
     }

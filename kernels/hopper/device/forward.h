@@ -1,6 +1,5 @@
-// The forward kernel. Each computing warp group multiplies the next tile's scores and the last tile's values while it
-// takes a softmax, and the groups take turns at the matrix units, so that one's softmax hides behind another's
-// products.
+// The forward kernel. A work-group keeps one tile of queries and its output, while tiles of keys and values stream
+// past. Each computing warp group takes a tile's softmax while the tile before it is multiplied with its values.
 #pragma once
 
 #include "forward_result.h"
@@ -25,7 +24,7 @@ class ComputingGroup {
         attend(item, steps, softmax, out);
       else
         finish(item, softmax, out, [] {});
-      shared_.items.release_as_warp(received);
+      shared_.items.release(received);
     }
   }
 
@@ -42,8 +41,7 @@ class ComputingGroup {
     start_scores(key_use_, scores);
     ptx::wait_for_products<0>();
     scores.pin();
-    shared_.keys.release(key_use_);
-    if (kForward.queries_in_registers) shared_.queries.release(query_use_++);
+    shared_.keys.release_as_warp(key_use_);
     weigh(key, softmax, scores);
     weights.round_from(scores);
 
@@ -55,24 +53,24 @@ class ComputingGroup {
       turns_.pass();
       ptx::wait_for_products<1>();
       scores.pin();
-      shared_.keys.release(key_use_ + 1);
+      shared_.keys.release_as_warp(key_use_ + 1);
       weigh(key, softmax, scores);
       scores.pin();
       softmax.pin();
       shared_.values.split_block(key_use_);
       ptx::wait_for_products<0>();
       out.pin();
-      shared_.values.release(key_use_);
+      shared_.values.release_as_warp(key_use_);
       weights.round_from(scores);
       softmax.correct(out);
     }
 
-    if (!kForward.queries_in_registers) shared_.queries.release(query_use_++);
+    shared_.queries.release_as_warp(query_use_++);
     start_output(key_use_, weights, out);
     finish(item, softmax, out, [&]() __attribute__((always_inline)) {
       ptx::wait_for_products<0>();
       out.pin();
-      shared_.values.release(key_use_++);
+      shared_.values.release_as_warp(key_use_++);
     });
   }
 
@@ -85,7 +83,6 @@ class ComputingGroup {
       prefetch_state(params_, item.batch, located);
     }
     shared_.queries.wait_until_full(query_use_);
-    if (kForward.queries_in_registers) shared_.q.read_rows(group_ * kGroupRows, queries_);
   }
 
   RA_INLINE void start_scores(uint32_t use, Scores& scores) {
@@ -93,10 +90,7 @@ class ComputingGroup {
     shared_.keys.wait_until_full(use);
     scores.reserve();
     ptx::begin_products();
-    if (kForward.queries_in_registers)
-      multiply<kHeadDim>(scores, queries_, keys, Sum::kOverwrite);
-    else
-      multiply<kHeadDim>(scores, shared_.q.rows_from(group_ * kGroupRows), keys, Sum::kOverwrite);
+    multiply<kHeadDim>(scores, shared_.q.rows_from(group_ * kGroupRows), keys, Sum::kOverwrite);
     ptx::commit_products();
   }
 
@@ -143,14 +137,14 @@ class ComputingGroup {
   const Turns turns_;
   uint32_t query_use_ = 0, key_use_ = 0;
   // Of the current item:
-  RegisterOperand<kHeadDim> queries_;
   Range seen_[kThreadRows], unmasked_;
   QueryRules rules_;
 };
 
 // `maps` is where the copy engine finds `params`.
 RA_INLINE void run(const ForwardParams& params, const ForwardParams* maps) {
-  using Registers = RegisterShares<kForward.groups, kForward.groups == 2 ? 40 : 32>;
+  constexpr int kLoadingRegisters = kForward.groups == 2 ? 40 : 32;
+  using Registers = RegisterShares<kForward.groups, kLoadingRegisters>;
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
     ptx::prefetch_map(&maps->k);

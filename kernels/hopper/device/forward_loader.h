@@ -28,7 +28,7 @@ struct Shared {
     queries.init(1, computing_warps);
     keys.init(1, computing_warps);
     values.init(1, computing_warps);
-    items.init(computing_warps + 1);
+    items.init(computing_warps * kWarpSize + 1);
     ptx::publish_shared();
   }
 };
@@ -60,34 +60,38 @@ class Loader {
     for (uint32_t received = 0;; ++received) {
       const Item& item = shared_.items.receive(received);
       if (item.steps == kNoMoreItems) return;
-      load(item);
-      shared_.items.release_as_thread(received);
+      if (item.steps > 0) load(item);
+      shared_.items.release(received);
       shared_.items.ask_for_next();
     }
   }
 
  private:
+  // In the order in which the buffers become free: keys run one step ahead of values.
   RA_INLINE void load(const Item& item) {
-    RA_NO_UNROLL for (int tile = 0; tile < item.steps; ++tile, ++key_use_) {
-      const int key = item.first_key + tile * kForward.keys, stage = Shared::KeyPipeline::stage(key_use_);
-      shared_.k[stage].load(&maps_->k, item.batch, key, item.key_head,
-                            shared_.keys.begin_load(key_use_, Shared::KeyTile::kBytes), key_policy_);
-      // After the first keys, since the queries' buffer becomes free later than theirs.
-      if (tile == 0) {
-        const int bytes = params_.tile_queries * params_.tile_heads * kHeadDim * kElementBytes;
-        shared_.q.load(&maps_->q, item.batch, item.first_query, item.heads.begin,
-                       shared_.queries.begin_load(query_use_++, bytes), ptx::read_once());
-      }
-      shared_.v[stage].load(&maps_->v, item.batch, key, item.key_head,
-                            shared_.values.begin_load(key_use_, Shared::KeyTile::kBytes), key_policy_);
+    load_keys(item, 0);
+    const int bytes = params_.tile_queries * params_.tile_heads * kHeadDim * kElementBytes;
+    shared_.q.load(&maps_->q, item.batch, item.first_query, item.heads.begin,
+                   shared_.queries.begin_load(query_use_++, bytes));
+    RA_NO_UNROLL for (int step = 0; step < item.steps; ++step) {
+      if (step + 1 < item.steps) load_keys(item, step + 1);
+      load_tile(item, step, &maps_->v, shared_.v, shared_.values);
     }
+    key_use_ += item.steps;
+  }
+
+  RA_INLINE void load_keys(const Item& item, int step) { load_tile(item, step, &maps_->k, shared_.k, shared_.keys); }
+
+  RA_INLINE void load_tile(const Item& item, int step, const TensorMap* map, Shared::KeyTile* stages,
+                           Shared::KeyPipeline& pipeline) {
+    const uint32_t use = key_use_ + step;
+    stages[pipeline.stage(use)].load(map, item.batch, item.first_key + step * kForward.keys, item.key_head,
+                                     pipeline.begin_load(use, Shared::KeyTile::kBytes));
   }
 
   const ForwardParams& params_;
   const ForwardParams* maps_;
   Shared& shared_;
-  const ptx::CachePolicy key_policy_ =
-      params_.order.tiles * params_.streams_per_key_head == 1 ? ptx::read_once() : ptx::read_again();
   uint32_t query_use_ = 0, key_use_ = 0;
 };
 

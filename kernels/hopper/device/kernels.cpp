@@ -7,7 +7,7 @@
 
 using namespace ra::hopper;
 
-// What sycl::handler does to have a functor compiled, without the ten seconds that its header takes.
+// What sycl::handler does to have a functor compiled, without its header, which is slow to compile.
 template <class Name, class Functor>
 [[clang::sycl_kernel]] void emit_kernel(const Functor& functor) {
   functor();

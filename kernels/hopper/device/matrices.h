@@ -92,23 +92,14 @@ class alignas(kChunk* kPanelRowBytes) SharedTile {
   static constexpr int kBytes = kPanels * kPanelBytes;
   static_assert(kRows % kChunk == 0 && kColumns % kPanelColumns == 0);
 
-  RA_INLINE void load(const TensorMap* map, int batch, int token, int head, ptx::Barrier& done,
-                      ptx::CachePolicy policy) {
+  RA_INLINE void load(const TensorMap* map, int batch, int token, int head, ptx::Barrier& done) {
     RA_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::load_box(panels_[panel], map, panel * kPanelColumns, head, token, batch, done, policy);
+      ptx::load_box(panels_[panel], map, panel * kPanelColumns, head, token, batch, done);
     }
   }
 
   RA_INLINE auto rows_from(int row) const { return SharedOperand<false, kPanelBytes>(address(row, 0)); }
   RA_INLINE auto columns_from(int column) const { return SharedOperand<true, kPanelBytes>(address(0, column)); }
-
-  RA_INLINE void read_rows(int first_row, RegisterOperand<kColumns>& target) const {
-    const uint32_t lane = lane_index(), row = first_row + warp_in_group() * kWarpRows + lane % kWarpRows;
-    RA_UNROLL for (int step = 0; step < target.kSteps; ++step) {
-      const uint32_t column = step * kProductDepth, piece = column % kPanelColumns / kChunk + lane / kWarpRows;
-      ptx::load_matrices(target.pairs + step * target.kStepPairs, address(row, column) + swizzled(piece));
-    }
-  }
 
   // The source's 64 rows become the panel that starts at `column`.
   RA_INLINE void write_transposed(int column, const RegisterOperand<kRows>& source) {

@@ -26,8 +26,9 @@ class Pipeline {
   // Returns at once. ptxas moves a wait for products up to the start of its basic block, ahead of the arithmetic that
   // should run beside them; this starts a new block.
   RA_INLINE void split_block(uint32_t use) { wait_until_full(use); }
-  // By a whole warp, which counts as one reader.
-  RA_INLINE void release(uint32_t use) { empty(use).arrive_once_per_warp(); }
+  // A warp counts as one reader of what only its products have read. Threads that read a buffer each count themselves.
+  RA_INLINE void release_as_warp(uint32_t use) { empty(use).arrive_once_per_warp(); }
+  RA_INLINE void release_as_thread(uint32_t use) { empty(use).arrive(); }
 
   // Takes the buffer for the copy engine, which reports its `bytes` to the barrier that this returns.
   RA_INLINE ptx::Barrier& begin_load(uint32_t use, int bytes) {
@@ -78,8 +79,7 @@ class Mailbox {
     handover_.wait_until_full(use);
     return slots_[handover_.stage(use)];
   }
-  RA_INLINE void release_as_warp(uint32_t use) { handover_.release(use); }
-  RA_INLINE void release_as_thread(uint32_t use) { handover_.empty(use).arrive(); }
+  RA_INLINE void release(uint32_t use) { handover_.release_as_thread(use); }
 
   // By the loading thread, when it has started an item's last load. Claiming sooner would upset the balance.
   RA_INLINE void ask_for_next() { wanted_.arrive(); }
@@ -96,7 +96,7 @@ class Mailbox {
   Item slots_[2];
 };
 
-// The computing warp groups start their products in turn, so that the arithmetic of one runs beside those of another.
+// The computing warp groups take turns, so that the arithmetic of one runs beside the products of another.
 class Turns {
  public:
   RA_INLINE Turns(int group, int groups)

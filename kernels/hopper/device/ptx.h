@@ -126,30 +126,13 @@ RA_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" 
 
 RA_INLINE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
-// How soon L2 should give up what a load brings in.
-using CachePolicy = uint64_t;
-
-RA_INLINE CachePolicy read_once() {
-  CachePolicy policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
-RA_INLINE CachePolicy read_again() {
-  CachePolicy policy;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
 // What lies outside the tensor is not read, and arrives as zeros.
-RA_INLINE void load_box(void* target, const TensorMap* map, int column, int head, int token, int batch, Barrier& done,
-                        CachePolicy policy) {
+RA_INLINE void load_box(void* target, const TensorMap* map, int column, int head, int token, int batch, Barrier& done) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
       :
       : "r"(shared_address(target)), "l"(map), "r"(column), "r"(head), "r"(token), "r"(batch),
-        "r"(shared_address(&done)), "l"(policy)
+        "r"(shared_address(&done))
       : "memory");
 }
 
@@ -160,15 +143,7 @@ RA_INLINE void load_bytes(void* target, const void* source, int bytes, Barrier& 
                : "memory");
 }
 
-// Four 8 x 8 matrices between registers and shared memory. Lane l gives the address of row l % 8 of matrix l / 8.
-
-RA_INLINE void load_matrices(Pair* pairs, uint32_t row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-               : "r"(row)
-               : "memory");
-}
-
+// Four 8 x 8 matrices to shared memory. Lane l gives the address of row l % 8 of matrix l / 8.
 RA_INLINE void store_matrices_transposed(uint32_t row, const Pair* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                :

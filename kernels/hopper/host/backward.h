@@ -55,7 +55,7 @@ class BackwardLaunch {
         query_side_(args) {
     choose_schedule();
     Arena scratch(block_.scratch);
-    if (args.deterministic) turns_ = scratch.take<uint32_t>(query_side_.tile_count());
+    if (args.deterministic) dq_turns_ = scratch.take<uint32_t>(query_side_.tile_count());
     if (order_.parts > 1) parts_ = scratch.take<float>(2 * order_.parts * key_elements());
     scratch_bytes_ = scratch.bytes();
   }
@@ -64,7 +64,7 @@ class BackwardLaunch {
 
   void run() const {
     const Launcher launcher(block_);
-    if (turns_) launcher.clear(turns_, query_side_.tile_count());
+    if (dq_turns_) launcher.clear(dq_turns_, query_side_.tile_count());
     if (order_.parts == 1) return differentiate(launcher, args_.dk, args_.dv);
 
     const auto like_keys = [&](float* data) {
@@ -106,7 +106,7 @@ class BackwardLaunch {
                                    /*dk=*/dk,
                                    /*dv=*/dv,
                                    /*scale=*/float(block_.scores.scale),
-                                   /*turns=*/turns_};
+                                   /*dq_turns=*/dq_turns_};
     launcher.launch(Kernel::kBackward, work_groups_for(order_, multiprocessors_), tile.kThreads, kSharedBytes, &params);
   }
 
@@ -116,7 +116,7 @@ class BackwardLaunch {
   const int multiprocessors_;
   const QuerySide query_side_;
   WorkOrder order_;
-  uint32_t* turns_ = nullptr;
+  uint32_t* dq_turns_ = nullptr;
   float* parts_ = nullptr;
   int64_t scratch_bytes_;
 };
