@@ -1,6 +1,6 @@
 # Finds or fetches the SYCL compiler, as the environment's RINGATTN_SYCL says. Sets:
 #   RA_ICPX, RA_ICPX_PREFIX   the compiler and its folder; without one, RA_WHY_NO_ICPX
-#   RA_HOST_FLAGS             what icpx needs in order to build for an old glibc
+#   RA_HOST_FLAGS             what the fetched icpx needs in order to build for an old glibc
 #   RA_CUDA_PREFIX            the folder with CUDA 12's bin/ptxas, if there is one
 
 function(ra_fetch_toolchain result)
@@ -45,12 +45,13 @@ if(NOT sycl_mode STREQUAL fetch)
 endif()
 if(NOT RA_ICPX)
   ra_fetch_toolchain(RA_ICPX)
+  set(fetched ON)
 endif()
 message(STATUS "SYCL compiler: ${RA_ICPX}")
 get_filename_component(RA_ICPX_PREFIX ${RA_ICPX}/../.. ABSOLUTE)
 
-set(conda_target x86_64-conda-linux-gnu)
-if(EXISTS ${RA_ICPX_PREFIX}/${conda_target}/sysroot)
+if(fetched)
+  set(conda_target x86_64-conda-linux-gnu)
   set(RA_HOST_FLAGS --gcc-toolchain=${RA_ICPX_PREFIX} --sysroot=${RA_ICPX_PREFIX}/${conda_target}/sysroot
                     --target=${conda_target})
 endif()
