@@ -51,7 +51,7 @@ class BackwardLaunch {
       : args_(args),
         block_(args.block),
         tiles_(kTiles[tiles_index(block_)]),
-        multiprocessors_(multiprocessors(block_)),
+        multiprocessors_(usable_multiprocessors(multiprocessors(block_), args.dk)),
         query_side_(args) {
     choose_schedule();
     Arena scratch(block_.scratch);

@@ -32,7 +32,7 @@ class ForwardLaunch {
       : args_(args),
         block_(args.block),
         tiles_(kTiles[tiles_index(block_)]),
-        multiprocessors_(multiprocessors(block_)) {
+        multiprocessors_(usable_multiprocessors(multiprocessors(block_), args.out)) {
     choose_schedule();
     Arena scratch(block_.scratch);
     if (int(order_.items) > multiprocessors_) order_.claimed = scratch.take<uint32_t>(1);

@@ -16,6 +16,13 @@ constexpr double kOperationTime = 2e-7;  // of a floating-point operation on one
 // Items per multiprocessor beyond which their number no longer matters. It also bounds the partial results' memory.
 constexpr int kEnoughWaves = 4;
 
+// Work-groups hold their multiprocessors for the whole launch, so a transfer's kernel would have to wait for its end.
+// A result in fp32 is a step of a ring, beside which the next block travels; such a launch leaves a few of them free.
+inline int usable_multiprocessors(int all, const ra_tensor& result) {
+  constexpr int kLeftForTransfers = 4;
+  return result.dtype == RA_FLOAT32 ? std::max(1, all - kLeftForTransfers) : all;
+}
+
 struct Workload {
   int64_t items;
   int64_t steps;        // of the longest item: what its parts share
