@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -206,7 +207,7 @@ def test_opcheck():
     assert set(checks.values()) == set(backward_checks.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("case", [SMALL, EVERYTHING], ids=["plain", "everything"])
+@pytest.mark.parametrize("case", [SMALL, replace(EVERYTHING, dtype=torch.bfloat16)], ids=["plain", "everything"])
 def test_compiled_attention_is_one_graph_with_the_eager_result(case):
     compiled = torch.compile(ra.attention, fullgraph=True)
 

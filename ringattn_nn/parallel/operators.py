@@ -105,9 +105,11 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, 
     kept = []
     for saved in stages:
         if job.stages:
-            kept += [tensor.contiguous() for tensor in saved[:-1] if tensor is not None]
-        visitor = saved.last_visitor  # its shape may not depend on whether the ring stopped early
-        kept.append(saved.k.new_zeros(_visitor_shape(saved.k, job.ring.transport.size)) if visitor is None else visitor)
+            kept += [tensor.contiguous() for tensor in (saved.q, saved.k, saved.v, saved.out, saved.lse)]
+        # Their shapes may not depend on whether the ring stopped early.
+        shapes = _optional_shapes(saved.q, saved.k, _Settings(*settings))
+        for tensor, shape in zip((saved.last_visitor, saved.remainder), shapes, strict=True):
+            kept.append(q.new_zeros(shape) if tensor is None else tensor)
     return out, lse, kept
 
 
@@ -123,20 +125,26 @@ def _(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor, 
         batch, tokens, _, head_dim = shard.shape
         return shard.new_empty((batch, tokens * counts.ulysses_size, len(heads[counts.ulysses_rank]), head_dim))
 
+    def optional(queries: Tensor, keys: Tensor) -> list[Tensor]:
+        return [q.new_empty(shape) for shape in _optional_shapes(queries, keys, _Settings(*settings))]
+
     out, lse = results(q)
     if counts.ulysses_size == 1:
-        return out, lse, [k.new_empty(_visitor_shape(k, counts.ring_size))]
+        return out, lse, optional(q, k)
     kept = []
     for query_heads, key_heads in split_heads(
         int(q.shape[2]), int(k.shape[2]), counts.ulysses_size, counts.most_stages
     ):
         inputs = [gathered(q, query_heads), gathered(k, key_heads), gathered(v, key_heads)]
-        kept += [*inputs, *results(inputs[0]), k.new_empty(_visitor_shape(inputs[1], counts.ring_size))]
+        kept += [*inputs, *results(inputs[0]), *optional(*inputs[:2])]
     return out, lse, kept
 
 
-def _visitor_shape(k: Tensor, ring_size: int) -> tuple[int, ...]:
-    return (2, *k.shape) if ring_size > 1 else (0,)
+def _optional_shapes(q: Tensor, k: Tensor, settings: _Settings) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of the last visitor and the remainder. An empty tensor stands for None."""
+    *_, dropout = settings.numbers
+    visitor = (2, *k.shape) if _Counts(*settings.counts).ring_size > 1 else (0,)
+    return visitor, q.shape if passes.keeps_remainder(dropout, q.dtype) else (0,)
 
 
 @torch.library.custom_op(

@@ -34,13 +34,23 @@ class Saved(NamedTuple):
     v: Tensor
     out: Tensor
     lse: Tensor
-    last_visitor: Tensor | None
+    last_visitor: Tensor | None = None
+    remainder: Tensor | None = None  # what rounding took from `out`; see `keeps_remainder`
 
 
 class Gradients(NamedTuple):
     dq: Tensor
     dkv: Tensor  # `[dk, dv]`
     dsinks: Tensor | None  # this rank's share
+
+
+def keeps_remainder(dropout: float, dtype: torch.dtype) -> bool:
+    """Whether the backward pass needs more of the output than its rounded value.
+
+    A query whose weight is all on one key has a gradient of 0, as a difference of equal terms. Its output is that
+    key's value and so exact, unless dropout scales it. Then the rounding errors of all such queries would add up in dk.
+    """
+    return dropout > 0 and dtype != accumulator_dtype(dtype)
 
 
 def flatten(saved: Sequence[Saved]) -> list[Tensor | None]:
@@ -113,18 +123,23 @@ def backward(job: Job, stages: Sequence[Saved], dout: Tensor, dlse: Tensor | Non
 
 def _attend(ring: Ring, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Saved:
     if not q.numel():  # then it is empty all around this ring
-        return Saved(q, k, v, *nothing_seen(q, scores.sinks, q.dtype), None)
-    result, last_visitor = ring_forward(ring, q, k, v, scores)
-    return Saved(q, k, v, *result, last_visitor)
+        return Saved(q, k, v, *nothing_seen(q, scores.sinks, q.dtype))
+    wide = keeps_remainder(scores.dropout, q.dtype)
+    (out, lse), last_visitor = ring_forward(ring, q, k, v, scores, accumulator_dtype(q.dtype) if wide else q.dtype)
+    rounded = out.to(q.dtype)
+    return Saved(q, k, v, rounded, lse, last_visitor, out.sub_(rounded).to(q.dtype) if wide else None)
 
 
 def _attend_backward(
     job: Job, saved: Saved, dout: Tensor, dlse: Tensor | None, scores: Scores, key_dtype: torch.dtype
 ) -> Gradients:
-    q, k, v, out, lse, last_visitor = saved
+    q, k, v, out, lse, last_visitor, remainder = saved
     if not q.numel():
         dsinks = None if scores.sinks is None else torch.zeros_like(scores.sinks)
         return Gradients(q.new_empty(q.shape), k.new_zeros((2, *k.shape), dtype=key_dtype), dsinks)
+    if remainder is not None and remainder.numel():  # the kernels take delta = rowsum(out * dout) - dlse
+        missing = remainder.float().mul_(dout).sum(-1).mT
+        dlse = -missing if dlse is None else dlse - missing
     gradients = job.ring.backend.backward(q, Softmax(out, lse), dout, dlse, scores, job.deterministic)
     dkv = ring_backward(job.ring, gradients, k, v, last_visitor, key_dtype)
     dsinks = None

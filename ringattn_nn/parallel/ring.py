@@ -21,10 +21,13 @@ class Ring(NamedTuple):
     backend: Backend
 
 
-def ring_forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Softmax, Tensor | None]:
-    """Attend to every rank's keys. Also returns the last visitor, from which the backward pass starts."""
+def ring_forward(
+    ring: Ring, q: Tensor, k: Tensor, v: Tensor, scores: Scores, dtype: torch.dtype
+) -> tuple[Softmax, Tensor | None]:
+    """Attend to every rank's keys, with the output in `dtype`. Also returns the last visitor, for `ring_backward`."""
     steps = len(ring.schedule)
-    final = max((step for step, block in enumerate(ring.schedule) if block is not None), default=None)
+    busy = [step for step, block in enumerate(ring.schedule) if block is not None]
+    final = busy[-1] if busy and dtype == q.dtype else None
     visitors: Iterable[Tensor | tuple[Tensor, Tensor]] = [(k, v)]
     if steps > 1:
         visitors = _travel(ring.transport, torch.stack([k, v]), range(steps), "forward", reuse_first=True)
@@ -33,7 +36,7 @@ def ring_forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, scores: Scores) ->
         if block is not None:
             with traced("compute", "forward", step):
                 result = ring.backend.forward(q, *_halves(visitor), block, scores, result, step == final)
-    return result or nothing_seen(q, scores.sinks, q.dtype), visitor if isinstance(visitor, Tensor) else None
+    return result or nothing_seen(q, scores.sinks, dtype), visitor if isinstance(visitor, Tensor) else None
 
 
 def ring_backward(

@@ -156,6 +156,13 @@ def test_decoding_shapes(target, queries, variant):
     check(target, queries=queries, keys=2100, batch=2, key_padding=padding, heads=8, key_heads=2, **variant)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_dropout_on_a_single_key_leaves_no_gradient_in_it(target, dtype):
+    if not target.takes(dtype):
+        pytest.skip(f'"{target.backend.name}" does not take {dtype} here')
+    check(target, queries=300, keys=1, causal=False, key_heads=1, head_dim=8, dropout=0.1, dtype=dtype)
+
+
 @variants
 def test_nan_stays_in_its_batch_row(target, variant):
     case = Case(queries=70, batch=3, key_heads=2, dtype=target.dtypes[0], **variant | {"sinks": False})
