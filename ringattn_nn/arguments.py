@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .backends.abi import MAX_BATCH, MAX_HEADS, MAX_TOKENS
+from .backends.contract import accumulator_dtype
 from .plan.masks import Reach, Window, reach_of
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -79,8 +80,7 @@ def _number(name: str, value: float) -> float:
 def _read_tensor(name: str, tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a [batch, tokens, heads, head_dim] tensor")
-    if tensor.is_nested or tensor.layout != torch.strided or hasattr(tensor, "to_local"):
-        raise TypeError(f"{name} is a nested, sparse or distributed tensor; it must be a plain dense one")
+    _check_dense(name, tensor)
     if tensor.dim() != 4:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [batch, tokens, heads, head_dim]")
     if tensor.dtype not in _DTYPES:
@@ -97,6 +97,11 @@ def _read_tensor(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _check_dense(name: str, tensor: Tensor) -> None:
+    if tensor.is_nested or tensor.layout != torch.strided or hasattr(tensor, "to_local"):
+        raise TypeError(f"{name} is a nested, sparse or distributed tensor; it must be a plain dense one")
+
+
 def _check_device(name: str, tensor: Tensor, q: Tensor) -> None:
     if tensor.device != q.device:
         raise ValueError(f"{name} is on {tensor.device}, but q is on {q.device}; they must be on one device")
@@ -108,7 +113,9 @@ def _read_per_head(name: str, values: Tensor | None, q: Tensor) -> Tensor | None
     if not isinstance(values, Tensor) or not values.is_floating_point():
         found = values.dtype if isinstance(values, Tensor) else type(values).__name__
         raise TypeError(f"{name} is {found}; it must be a floating-point tensor")
+    _check_dense(name, values)
     if values.shape != (q.shape[2],):
         raise ValueError(f"{name} has shape {list(values.shape)}; it must be [{q.shape[2]}], one for each query head")
     _check_device(name, values, q)
-    return values.to(torch.float64 if q.dtype == torch.float64 else torch.float32).contiguous()
+    values = values.to(accumulator_dtype(q.dtype)).contiguous()
+    return values if type(values) is Tensor else values.clone()  # a subclass may only wrap its memory

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .arguments import check_flag, read_inputs, read_options
 from .backends import Backend
-from .parallel import jobs, operators, shortcut
+from .parallel import jobs, operators, passes, shortcut
 from .parallel.autograd import Attention
 from .plan.masks import Window
 
@@ -55,7 +55,7 @@ def attention(
     else:
         seed = jobs.draw_seed(q.device) if options.dropout else None
         job = jobs.local_job(inputs, options, masks, backend, deterministic, seed)
-        out, lse = Attention.apply(job, inputs.q, inputs.k, inputs.v, inputs.sinks)
-        if memo is not None and q.numel() and k.numel():
+        out, lse = Attention.apply(job, inputs.q, inputs.k, inputs.v, inputs.sinks, return_lse)
+        if memo is not None and q.numel() and k.numel() and not passes.keeps_remainder(q, k, dropout):
             memo.append(job)
     return (out, lse.float()) if return_lse else out

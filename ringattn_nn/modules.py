@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .agreement import wants_gradient
-from .arguments import Inputs, Options, read_inputs, read_options
+from .arguments import Options, read_inputs, read_options
 from .config import SPConfig
 from .parallel import jobs, operators
 from .parallel.autograd import Attention
@@ -44,9 +44,10 @@ class HybridSPAttention(nn.Module):
         if not isinstance(config, SPConfig):
             raise TypeError(f"config is a {type(config).__name__}; it must be an SPConfig")
         self._check_degrees(config)
-        read_options(causal, window, scale, softcap, dropout)
-        self.config = config
-        self.causal, self.window, self.scale, self.softcap, self.dropout = causal, window, scale, softcap, dropout
+        self.config, self.causal = config, causal
+        # As Python numbers, since torch.compile takes NumPy's for tensors.
+        _, self.scale, self.softcap, self.dropout = read_options(causal, window, scale, softcap, dropout)
+        self.window = window and (window[0] and int(window[0]), window[1] and int(window[1]))
 
     def _check_degrees(self, config: SPConfig) -> None:
         pass
@@ -74,18 +75,18 @@ class HybridSPAttention(nn.Module):
         config, plans = self.config, jobs.Plans(plan, None if kv_plan is plan else kv_plan)
         options = self.options()
 
-        def read() -> tuple[Inputs, bool]:
+        def read() -> jobs.Call:
             inputs = read_inputs(q, k, v, alibi_slopes, sinks)
             jobs.check_shards(inputs, config, plans)
-            return inputs, wants_gradient(*inputs)
+            return jobs.Call(inputs, wants_gradient(*inputs), bool(return_lse))
 
         if torch.compiler.is_compiling() or (isinstance(q, Tensor) and q.is_meta):
-            out, lse = operators.sharded_attention(read()[0], options, config, plans)
+            out, lse = operators.sharded_attention(read().inputs, options, config, plans)
         else:
             inputs = jobs.compare_ranks(config, plans, options, read)
             seed = jobs.draw_seed(q.device) if options.dropout else None
             job = jobs.sharded_job(inputs, options, config, plans, seed, jobs.most_stages(config, q))
-            out, lse = Attention.apply(job, inputs.q, inputs.k, inputs.v, inputs.sinks)
+            out, lse = Attention.apply(job, inputs.q, inputs.k, inputs.v, inputs.sinks, return_lse)
         return (out, lse.float()) if return_lse else out
 
     def options(self) -> Options:

@@ -7,9 +7,12 @@ import weakref
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 
 import ringattn_nn as ra
 from ringattn_nn.bench.stand_ins import Replay
@@ -165,6 +168,40 @@ def copies_and_meshes():
 
 def test_a_config_from_a_mesh_survives_deepcopy(ranks):
     ranks.run(copies_and_meshes)
+
+
+def lse_in_one_ranks_loss():
+    config, case = config_of(1, 4), replace(SMALL, lse_gradient=True)
+    plan, inputs, qkv = config.plan(9, layout="contiguous"), case.inputs(), leaves()
+    inputs["dlse"][..., plan.local_len :] = 0
+    out, lse = ra.UlyssesAttention(config, causal=True)(*map(plan.shard, qkv), plan, return_lse=True)
+    loss = (out * plan.shard(inputs["dout"])).sum()
+    (loss if config.rank else loss + (lse * plan.shard(inputs["dlse"], 2)).sum()).backward()
+    torch.testing.assert_close(config.all_reduce(qkv[1].grad), on_one_device(case, inputs=inputs)["dk"])
+
+
+def test_only_some_ranks_use_lse(ranks):
+    ranks.run(lse_in_one_ranks_loss)
+
+
+def tensors_that_wrap_others():
+    case = replace(SMALL, sinks=True, alibi=True)
+    plain = {name: each for name, each in case.inputs().items() if each is not None}
+    pending = {name: all_reduce(each / 4, "sum", torch.distributed.group.WORLD) for name, each in plain.items()}
+    assert_exact(case, on_one_device(case, inputs=pending | {"dlse": None}))
+    with pytest.raises(TypeError, match="sinks is a nested, sparse or distributed"):
+        ra.attention(*leaves(), sinks=DTensor.from_local(plain["sinks"], init_device_mesh("cpu", (4,))))
+
+
+def test_asynchronous_results_are_read_and_dtensors_refused(ranks):
+    ranks.run(tensors_that_wrap_others)
+
+
+def test_numpy_numbers_are_numbers():
+    config = ra.SPConfig.from_degrees(ring=np.int64(1))
+    module, qkv = ra.RingAttention(config, scale=1 / np.sqrt(5), window=[np.int64(2), None]), leaves()
+    found = torch.compile(module, fullgraph=True, backend="aot_eager")(*qkv)
+    torch.testing.assert_close(found, ra.attention(*qkv, scale=5**-0.5, window=(2, None)))
 
 
 def gather_gradients():

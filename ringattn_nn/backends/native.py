@@ -40,6 +40,10 @@ class NativeBackend(Backend):
         """The tensor itself if the kernels can read its layout, else a copy."""
         return tensor if tensor.stride(3) == 1 or tensor.shape[3] == 1 else tensor.contiguous()
 
+    def in_reach(self, tensor: Tensor) -> Tensor:
+        # The result of an asynchronous collective has no memory of its own until an operator reads it.
+        return self.readable(tensor if tensor.data_ptr() else tensor.clone())
+
     def _library_or_reason(self) -> ctypes.CDLL | str:
         with self._loading:
             if self._loaded is None:
@@ -68,7 +72,7 @@ class NativeBackend(Backend):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, so_far: Softmax | None, final: bool
     ) -> Softmax:
-        q, k, v = self.readable(q), self.readable(k), self.readable(v)
+        q, k, v = self.in_reach(q), self.in_reach(k), self.in_reach(v)
         batch, queries, heads, head_dim = q.shape
         dtype = q.dtype if final else torch.float32
         out = (
@@ -113,7 +117,7 @@ class _NativeBackward(BackwardPass):
         scores: Scores,
         deterministic: bool,
     ) -> None:
-        q, out, dout = backend.readable(q), backend.readable(result.out), backend.readable(dout)
+        q, out, dout = backend.in_reach(q), backend.in_reach(result.out), backend.in_reach(dout)
         lse, dlse = result.lse.contiguous(), None if dlse is None else dlse.contiguous()
         self.delta = torch.empty_like(lse)
         self._backend, self._q = backend, q
@@ -126,7 +130,7 @@ class _NativeBackward(BackwardPass):
 
     def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor) -> None:
         backend, args = self._backend, self._args
-        k, v = backend.readable(k), backend.readable(v)
+        k, v = backend.in_reach(k), backend.in_reach(v)
         _set_keys(args.block, k, v, block)
         _write_transposed(args, *_intervals(block.keys_of_query.transposed))
         _write_key_gradients(args, *_tensor(dk), *_tensor(dv))
@@ -142,7 +146,11 @@ class _NativeBackward(BackwardPass):
 
 
 def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    if tensor is None:
+        return 0
+    if not (address := tensor.data_ptr()):  # which the kernels would take for an absent option
+        raise TypeError(f"a {type(tensor).__name__} has no memory of its own; pass plain tensors")
+    return address
 
 
 def _memory(size: int, beside: Tensor) -> Tensor | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from datetime import timedelta
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -87,7 +87,7 @@ def make_groups(
     """
     check_timeout(timeout)
     for name, degree in (("ring", ring), ("ulysses", ulysses)):
-        if isinstance(degree, bool) or not isinstance(degree, int):
+        if isinstance(degree, bool) or not isinstance(degree, Integral):
             raise TypeError(f"{name} must be a whole number of ranks, got {degree!r}")
         if degree < 1:
             raise ValueError(f"{name} must be at least 1, got {degree}")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils.data import get_worker_info
 
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.mask import ShardedMask
@@ -31,6 +32,10 @@ def shard_batch(
 
     The model's loss is then this rank's summed loss over `num_items_in_batch`, by default `count_targets(batch)`.
     """
+    if get_worker_info() is not None:  # the loader would wait for ever for a batch that cannot be pickled
+        raise RuntimeError(
+            "shard_batch cannot run in a loader worker, as a plan holds process groups; call it in the loop"
+        )
     whole = WholeBatch(batch)
     documents = whole.documents()
     plan = config.plan(whole.seq_len, layout=layout, attention_mask=whole.real, document_ids=documents)

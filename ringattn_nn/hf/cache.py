@@ -12,6 +12,7 @@ from ringattn_nn.backends.abi import MAX_TOKENS
 from ringattn_nn.config import SPConfig
 
 NO_TOKEN = -1
+ANOTHER_MODEL = "past_key_values was filled by another model, or in another dtype or on another device"
 # Storage grows by a sixteenth: a token is copied 16 times on average, and at most 6% lies unused.
 GROWTH_DIVISOR, SMALLEST_GROWTH = 16, 4
 
@@ -94,10 +95,12 @@ class ShardedCache:
     def store(self, layer: int, k: Tensor, v: Tensor, placement: Placement) -> Tensor:
         """Write one layer's new keys and values, and return all of that layer's as `[k, v]`."""
         if layer == len(self.layers):
+            if self.get_seq_length():
+                raise ValueError(ANOTHER_MODEL)
             self.layers.append(k.new_zeros((2, len(k), 0, *k.shape[2:])))
         held = self.layers[layer]
         if (held.dtype, held.device, held.shape[3:]) != (k.dtype, k.device, k.shape[2:]):
-            raise ValueError("past_key_values was filled by another model, or in another dtype or on another device")
+            raise ValueError(ANOTHER_MODEL)
         # Kernels may load, and then mask, the slots past a row's end: they must hold finite values.
         held = self.layers[layer] = _with_room(held, 2, self.positions.shape[1], 0, exactly=True)
         rows, columns, slots = placement
@@ -105,8 +108,10 @@ class ShardedCache:
             held[:, rows, slots] = torch.stack([k, v])[:, rows, columns]
         return held
 
-    def commit(self, token_ids: Tensor, positions: Tensor) -> None:
+    def commit(self, token_ids: Tensor, positions: Tensor, layers: int) -> None:
         """Count a whole chunk as cached, once every layer has stored its share."""
+        if layers != len(self.layers):
+            raise ValueError(ANOTHER_MODEL)
         real = positions != NO_TOKEN
         self.lengths = self.lengths + real.sum(1)
         self.token_ids = _with_room(self.token_ids, 1, self.get_seq_length(), NO_TOKEN)
@@ -120,6 +125,7 @@ class ShardedCache:
 
 def _with_room(tensor: Tensor, dim: int, needed: int, fill: int, exactly: bool = False) -> Tensor:
     if needed <= tensor.shape[dim]:
-        return tensor
+        frozen = tensor.is_inference() and not torch.is_inference_mode_enabled()  # by an earlier turn
+        return tensor.clone() if frozen else tensor
     capacity = needed if exactly else needed + max(needed // GROWTH_DIVISOR, SMALLEST_GROWTH)
     return pad(tensor, (0, 0) * (tensor.dim() - 1 - dim) + (0, capacity - tensor.shape[dim]), value=fill)

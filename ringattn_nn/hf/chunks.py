@@ -31,7 +31,7 @@ class Chunk(ABC):
     def __init__(self, cache: ShardedCache, positions: Tensor, device: torch.device) -> None:
         self.cache, self.config, self.positions, self.device = cache, cache.config, positions, device
         self._placement = Placement(*(each.to(device) for each in cache.place(self.kept_here())))
-        self._layers_done = 0
+        self.layers_done = 0
         self._intervals: dict[tuple[int, int], tuple[slice, Intervals | None]] = {}
 
     @abstractmethod
@@ -47,8 +47,8 @@ class Chunk(ABC):
         if attention.dropout:
             raise ValueError("attention dropout is on, which generate does not apply; call model.eval() first")
         inputs = read_inputs(q, k, v, None, sinks)
-        held = self.cache.store(self._layers_done, inputs.k, inputs.v, self._placement)
-        self._layers_done += 1
+        held = self.cache.store(self.layers_done, inputs.k, inputs.v, self._placement)
+        self.layers_done += 1
         return self.output(attention, inputs, held).to(inputs.q.dtype)
 
     @abstractmethod

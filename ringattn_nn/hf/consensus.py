@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, StoppingCriteria
+from transformers import LogitsProcessor, MaxLengthCriteria, StoppingCriteria
 
 from ringattn_nn.agreement import RankMismatchError
 from ringattn_nn.config import SPConfig
@@ -53,8 +53,8 @@ class StopWithFirstRank(StoppingCriteria):
 
 
 def shared_criteria(config: SPConfig, criteria: Sequence[StoppingCriteria]) -> list[StoppingCriteria]:
-    """transformers pads finished rows only if it sees a criterion with `eos_token_id`, so those stay in its sight."""
-    by_token = [each for each in criteria if hasattr(each, "eos_token_id")]
+    """Criteria that go by the tokens alone stay in transformers' sight: they replace its own, and make it pad."""
+    by_token = [each for each in criteria if isinstance(each, MaxLengthCriteria) or hasattr(each, "eos_token_id")]
     return [*by_token, StopWithFirstRank(config, [each for each in criteria if each not in by_token])]
 
 

@@ -30,8 +30,11 @@ def check_model(wrapped: nn.Module) -> None:
     model = transformers_model(wrapped)
     reason = why_tokens_mix_outside_attention(model) or why_not_a_causal_decoder(model)
     for module in wrapped.modules():
-        if any(adapter.is_prompt_learning for adapter in getattr(module, "peft_config", {}).values()):
-            reason = "prompt learning would put its virtual tokens in front of every shard; use LoRA"
+        for adapter in getattr(module, "peft_config", {}).values():
+            if adapter.is_prompt_learning:
+                reason = "prompt learning would put its virtual tokens in front of every shard; use LoRA"
+            if getattr(adapter, "alora_invocation_tokens", None):
+                reason = "activated LoRA would look for its alora_invocation_tokens in one shard; use plain LoRA"
     if reason is not None:
         raise ValueError(f"{type(model).__name__} cannot be sharded: {reason}")
     check_outputs(model.config, {})

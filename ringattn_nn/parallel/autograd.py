@@ -15,10 +15,13 @@ _Gradients = tuple[Tensor | None, ...]
 
 class Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: passes.Job, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, job: passes.Job, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, returns_lse: bool
+    ) -> tuple[Tensor, ...]:
         (out, lse), saved = passes.forward(job, q, k, v)
         ctx.job, ctx.out_shape = job, q.shape
-        ctx.set_materialize_grads(False)
+        # Whether a loss uses lse may differ from rank to rank, but all must send the same messages.
+        ctx.set_materialize_grads(bool(returns_lse))
         # The job holds the slopes and sinks too; saving them lets autograd notice a change in place.
         ctx.save_for_backward(lse, job.scores.slopes, sinks, *passes.flatten(saved))
         return out, lse
@@ -33,7 +36,7 @@ class Attention(torch.autograd.Function):
             dq, dkv, dsinks = passes.backward(ctx.job, saved, upstream, dlse)
             return dq, *dkv.unbind(), dsinks
 
-        return None, *first_order_only(gradients, lse, dout, dlse)
+        return None, *first_order_only(gradients, lse, dout, dlse), None
 
 
 def first_order_only(compute: Callable[[], _Gradients], *sources: Tensor | None) -> _Gradients:

@@ -42,6 +42,12 @@ class Plans(NamedTuple):
     keys: SequencePlan | None
 
 
+class Call(NamedTuple):
+    inputs: Inputs
+    backward_may_follow: bool
+    returns_lse: bool
+
+
 def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(1 << 62, (1,), device=device)
 
@@ -119,19 +125,18 @@ def check_shards(inputs: Inputs, config: SPConfig, plans: Plans) -> None:
             raise ValueError(f"{plan_name} has documents (document_ids or cu_seqlens), which kv_plan does not support")
 
 
-def compare_ranks(config: SPConfig, plans: Plans, options: Options, read: Callable[[], tuple[Inputs, bool]]) -> Inputs:
+def compare_ranks(config: SPConfig, plans: Plans, options: Options, read: Callable[[], Call]) -> Inputs:
     """Call `read`, which checks this rank's tensors, and compare the call across the group if that is due.
 
-    `read` returns the inputs, and whether a backward pass may follow. With plans, a comparison is due at their first
-    use; without, at every call.
+    With plans, a comparison is due at their first use; without, at every call.
     """
     memories = [plan.memory for plan in plans if isinstance(plan, SequencePlan)]
     if not config.check or config.size == 1 or (memories and all(memory.compared for memory in memories)):
-        return read()[0]
+        return read().inputs
     read = functools.cache(read)
 
     def describe() -> dict[str, object]:
-        (q, k, _, slopes, sinks), backward = read()
+        (q, k, _, slopes, sinks), backward, returns_lse = read()
         choose_backend(config.backend, q.device, q.dtype, q.shape[3])
         left, right = (None if side == MAX_TOKENS else side for side in options.reach)
         fields = {
@@ -151,6 +156,7 @@ def compare_ranks(config: SPConfig, plans: Plans, options: Options, read: Callab
             "alibi_slopes": None if slopes is None else fingerprint(slopes),
             "sinks": None if sinks is None else fingerprint(sinks),
             "requires_grad": backward,
+            "return_lse": backward and returns_lse,
             "deterministic": _deterministic(config.deterministic),
             "ring_exchange": config.ring_exchange,
             "ulysses_stages": config.ulysses_stages,
@@ -162,7 +168,7 @@ def compare_ranks(config: SPConfig, plans: Plans, options: Options, read: Callab
     agree(config, "attention", describe)
     for memory in memories:
         memory.compared = True
-    return read()[0]
+    return read().inputs
 
 
 def scores_of(inputs: Inputs, options: Options, seed: Tensor | None) -> Scores:

@@ -89,7 +89,7 @@ def _job(q: Tensor, k: Tensor, settings: _Settings) -> passes.Job:
         masks = jobs.Masks(settings.attention_mask, settings.document_ids, settings.cu_seqlens)
         return jobs.local_job(inputs, options, masks, settings.backend, bool(counts.deterministic), settings.seed)
     config, plans = target_of(settings.config), jobs.Plans(target_of(settings.plan), target_of(settings.kv_plan))
-    jobs.compare_ranks(config, plans, options, lambda: (inputs, bool(counts.backward_may_follow)))
+    jobs.compare_ranks(config, plans, options, lambda: jobs.Call(inputs, bool(counts.backward_may_follow), True))
     return jobs.sharded_job(inputs, options, config, plans, settings.seed, counts.most_stages)
 
 
@@ -144,7 +144,7 @@ def _optional_shapes(q: Tensor, k: Tensor, settings: _Settings) -> tuple[tuple[i
     """Of the last visitor and the remainder. An empty tensor stands for None."""
     *_, dropout = settings.numbers
     visitor = (2, *k.shape) if _Counts(*settings.counts).ring_size > 1 else (0,)
-    return visitor, q.shape if passes.keeps_remainder(dropout, q.dtype) else (0,)
+    return visitor, q.shape if passes.keeps_remainder(q, k, dropout) else (0,)
 
 
 @torch.library.custom_op(

@@ -44,13 +44,13 @@ class Gradients(NamedTuple):
     dsinks: Tensor | None  # this rank's share
 
 
-def keeps_remainder(dropout: float, dtype: torch.dtype) -> bool:
+def keeps_remainder(q: Tensor, k: Tensor, dropout: float) -> bool:
     """Whether the backward pass needs more of the output than its rounded value.
 
-    A query whose weight is all on one key has a gradient of 0, as a difference of equal terms. Its output is that
-    key's value and so exact, unless dropout scales it. Then the rounding errors of all such queries would add up in dk.
+    The rounding of each query's output reaches dk through delta. That matters where many queries add up in few keys,
+    and under dropout, whose scaling rounds even the output of a query that sees one key, where dk should cancel to 0.
     """
-    return dropout > 0 and dtype != accumulator_dtype(dtype)
+    return q.dtype != accumulator_dtype(q.dtype) and (dropout > 0 or q.shape[1] > k.shape[1])
 
 
 def flatten(saved: Sequence[Saved]) -> list[Tensor | None]:
@@ -124,7 +124,7 @@ def backward(job: Job, stages: Sequence[Saved], dout: Tensor, dlse: Tensor | Non
 def _attend(ring: Ring, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Saved:
     if not q.numel():  # then it is empty all around this ring
         return Saved(q, k, v, *nothing_seen(q, scores.sinks, q.dtype))
-    wide = keeps_remainder(scores.dropout, q.dtype)
+    wide = keeps_remainder(q, k, scores.dropout)
     (out, lse), last_visitor = ring_forward(ring, q, k, v, scores, accumulator_dtype(q.dtype) if wide else q.dtype)
     rounded = out.to(q.dtype)
     return Saved(q, k, v, rounded, lse, last_visitor, out.sub_(rounded).to(q.dtype) if wide else None)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..agreement import agree, fingerprint
+from ..agreement import agree, fingerprint, wants_gradient
 from ..handles import handle_to
 from .layouts import deal
 from .masks import Reach, Tokens, key_bounds
@@ -82,6 +82,7 @@ class SequencePlan:
                 raise ValueError(f"grad is {grad!r}; choose from 'slice', 'sum'")
             along = _sequence_dim(x, dim, self.local_len, "the plan's local_len")
             tensor = {"shape": list(x.shape), "dtype": x.dtype, "dim": along, "grad": grad}
+            tensor["requires_grad"] = grad == "sum" and wants_gradient(x)  # only that backward pass communicates
             return {"seq_len": self.seq_len, "layout": self.layout, **tensor}
 
         agree(self.config, "plan.gather", check)

@@ -157,10 +157,23 @@ def test_decoding_shapes(target, queries, variant):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_dropout_on_a_single_key_leaves_no_gradient_in_it(target, dtype):
+def test_many_queries_on_a_single_key(target, dtype):
     if not target.takes(dtype):
         pytest.skip(f'"{target.backend.name}" does not take {dtype} here')
     check(target, queries=300, keys=1, causal=False, key_heads=1, head_dim=8, dropout=0.1, dtype=dtype)
+    if target.takes(dtype, 1):
+        check(
+            target,
+            queries=63,
+            keys=1,
+            causal=False,
+            heads=7,
+            key_heads=1,
+            head_dim=1,
+            sinks=True,
+            seed=2315,
+            dtype=dtype,
+        )
 
 
 @variants

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification, DynamicCache
 
 import ringattn_nn as ra
@@ -227,3 +228,12 @@ def test_the_benchmark_at_a_toy_size():
     )
     assert [row["documents"] for row in rows] == [1, 16]
     assert all(row["gradient_error"] < 1e-5 and row["speedup"] > 0 for row in rows)
+
+
+def test_sharding_in_a_loader_worker_is_an_error_and_no_stall():
+    def collate(rows):
+        return hf.shard_batch({"input_ids": torch.stack(rows)}, ra.SPConfig())
+
+    loader = DataLoader(tokens(2, 5), collate_fn=collate, num_workers=1, multiprocessing_context="fork", timeout=60)
+    with pytest.raises(RuntimeError, match="loader worker"):
+        next(iter(loader))

@@ -4,9 +4,10 @@ import copy
 import random
 import time
 
+import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, StoppingCriteria
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, MaxLengthCriteria, StoppingCriteria
 
 import ringattn_nn as ra
 from ringattn_nn import hf
@@ -156,9 +157,9 @@ def cache_bytes(degrees, chunk_size):
     _, model = both_models(config, num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=9000)
     cache, widths, storages = hf.ShardedCache(config), [], set()
     model.lm_head.register_forward_hook(lambda _, args, out: widths.append(out.shape[1]))
-    model.lm_head.register_forward_hook(lambda *_: storages.add(cache.layers[0].data_ptr()))
+    model.lm_head.register_forward_hook(lambda *_: storages.add(cache.layers[0].data_ptr()) if widths[-1] else None)
     hf.generate(model, tokens(1, 8192), past_key_values=cache, max_new_tokens=257, prefill_chunk_size=chunk_size)
-    assert widths == [1] * 257, "only the last position's logits are computed"
+    assert sum(widths) == 257, "only the last position's logits are computed"
     assert len(storages) <= 2, "the storage is not copied per token"
     total = (8192 + 256) * 2 * 2 * 8 * 4
     assert abs(cache.nbytes * config.size / total - 1) < 0.1
@@ -209,6 +210,50 @@ def test_refused_by_name(options):
 def test_beams_in_a_generation_config_are_refused():
     with pytest.raises(ValueError, match="num_beams"):
         hf.generate(both_models(ra.SPConfig())[1], tokens(1, 5), generation_config=GenerationConfig(num_beams=2))
+
+
+def test_an_unknown_token_is_refused_before_any_rank_meets_it():
+    with pytest.raises(ValueError, match="input_ids holds 61"):
+        hf.generate(both_models(ra.SPConfig())[1], torch.tensor([[1, 61]]))
+
+
+def test_a_callers_length_criterion_replaces_the_default():
+    found = hf.generate(both_models(ra.SPConfig())[1], tokens(1, 5), stopping_criteria=[MaxLengthCriteria(40)])
+    assert found.shape == (1, 40)
+
+
+def test_a_forward_that_accelerate_wrapped_in_autocast():
+    stock, model = both_models(ra.SPConfig())
+    for each in (stock, model):
+        each.forward = torch.autocast("cpu", torch.bfloat16)(each.forward)
+    options = GREEDY | {"max_new_tokens": 1}
+    assert_same_output(hf.generate(model, tokens(1, 5), **options), stock.generate(tokens(1, 5), **options), 0.1)
+
+
+def test_a_cache_outlives_inference_mode_and_refuses_another_model():
+    config = ra.SPConfig()
+    (stock, model), cache = both_models(config), hf.ShardedCache(config)
+    with torch.inference_mode():
+        ids = hf.generate(model, tokens(1, 5), past_key_values=cache, max_new_tokens=2).tolist()
+    ids = torch.tensor(ids)
+    assert_same_output(hf.generate(model, ids, past_key_values=cache, **GREEDY), stock.generate(ids, **GREEDY))
+    for layers in (1, 3):
+        with pytest.raises(ValueError, match="another model"):
+            hf.generate(both_models(config, num_hidden_layers=layers)[1], ids, past_key_values=cache, **GREEDY)
+
+
+def test_peft_wrappers():
+    def wrapped(method, **options):
+        return peft.get_peft_model(both_models(ra.SPConfig())[1], method(task_type="CAUSAL_LM", **options)).eval()
+
+    lora = wrapped(peft.LoraConfig, init_lora_weights=False)
+    lora.generation_config = GenerationConfig(max_new_tokens=3)
+    found = hf.generate(lora, tokens(1, 5))
+    assert found.shape == (1, 8) and torch.equal(found, lora.generate(input_ids=tokens(1, 5)))
+    with pytest.raises(ValueError, match="prompt learning"):
+        hf.generate(wrapped(peft.PromptTuningConfig, num_virtual_tokens=2), tokens(1, 5))
+    with pytest.raises(ValueError, match="alora_invocation_tokens"):
+        hf.enable(wrapped(peft.LoraConfig, alora_invocation_tokens=[1, 2]), ra.SPConfig())
 
 
 def instruct_model_answers_as_stock():

@@ -13,7 +13,7 @@ def attend(length=8, batch=1, heads=4, dtype=torch.float32, layout="zigzag", mas
     config = config_of(2, 2)
     plan = layout and config.plan(length, layout=layout, **dict(masks))
     q = torch.zeros(batch, -(-length // 4), heads, 8, dtype=dtype, requires_grad=grad)
-    call = {name: options.pop(name) for name in ("sinks", "alibi_slopes") if name in options}
+    call = {name: options.pop(name) for name in ("sinks", "alibi_slopes", "return_lse") if name in options}
     return ra.HybridSPAttention(config, **options)(q, q, q, plan, **call)
 
 
@@ -41,6 +41,7 @@ DIFFERENCES = [
     ({"sinks": torch.ones(4)}, "sinks is None"),
     ({"alibi_slopes": torch.ones(4)}, "alibi_slopes is None"),
     ({"grad": False}, "requires_grad is True"),
+    ({"return_lse": True}, "return_lse is False"),
     ({"layout": "striped"}, "layout is zigzag"),
     ({"layout": None}, "layout is zigzag on ranks 0, 1, 3 but absent on rank 2"),
     ({"masks": {"cu_seqlens": [0, 3, 8]}}, "documents and padding is none"),
@@ -86,6 +87,8 @@ def other_misuses():
     config = config_of(2, 2)
     with pytest.raises(ra.RankMismatchError, match=r"plan\.gather: shape is \[1, 2, 3\] on rank 0"):
         config.plan(8).gather(torch.zeros(1, 2, 4 if config.rank else 3))
+    with pytest.raises(ra.RankMismatchError, match="requires_grad is True on rank 0"):
+        config.plan(8).gather(torch.zeros(1, 2, requires_grad=not config.rank), grad="sum")
     with pytest.raises(ValueError, match=r"^sinks has shape"):  # the same mistake everywhere is no disagreement
         attend(sinks=torch.ones(3))
     crossed, _ = dist.new_subgroups_by_enumeration([[0, 3], [1, 2]])
