@@ -1,11 +1,11 @@
 """Exact attention over one long sequence that many devices share."""
 
-from .agreement import RankMismatchError
-from .comm import CommunicationError, init_distributed
-from .config import SPConfig
-from .functional import attention
-from .modules import HybridSPAttention, RingAttention, UlyssesAttention
-from .plan.sequence import SequencePlan
+from ringattn_nn.agreement import RankMismatchError
+from ringattn_nn.comm import CommunicationError, init_distributed
+from ringattn_nn.config import SPConfig
+from ringattn_nn.functional import attention
+from ringattn_nn.modules import HybridSPAttention, RingAttention, UlyssesAttention
+from ringattn_nn.plan.sequence import SequencePlan
 
 __version__ = "0.1.0"
 __all__ = [

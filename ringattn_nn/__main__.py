@@ -1,5 +1,5 @@
 import sys
 
-from .cli import main
+from ringattn_nn.cli import main
 
 sys.exit(main())

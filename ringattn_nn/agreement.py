@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from .config import SPConfig
+    from ringattn_nn.config import SPConfig
 
 _SUMMARY = struct.Struct("<16sq")  # the digest of a report, and its length
 _ERROR = "error"

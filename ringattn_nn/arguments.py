@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .backends.abi import MAX_BATCH, MAX_HEADS, MAX_TOKENS
-from .backends.contract import accumulator_dtype
-from .plan.masks import Reach, Window, reach_of
+from ringattn_nn.backends.abi import MAX_BATCH, MAX_HEADS, MAX_TOKENS
+from ringattn_nn.backends.contract import accumulator_dtype
+from ringattn_nn.plan.masks import Reach, Window, reach_of
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

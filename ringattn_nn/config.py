@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .agreement import RankMismatchError
-from .arguments import check_flag
-from .backends import Backend, check_backend
-from .backends.abi import MAX_TOKENS
-from .comm import Transport, make_groups, transport_for
-from .handles import handle_to
-from .plan.cost import cheapest_layout
-from .plan.layouts import check_layout
-from .plan.masks import Window, key_bounds, reach_of, read_tokens
-from .plan.sequence import SequencePlan
+from ringattn_nn.agreement import RankMismatchError
+from ringattn_nn.arguments import check_flag
+from ringattn_nn.backends import Backend, check_backend
+from ringattn_nn.backends.abi import MAX_TOKENS
+from ringattn_nn.comm import Transport, make_groups, transport_for
+from ringattn_nn.handles import handle_to
+from ringattn_nn.plan.cost import cheapest_layout
+from ringattn_nn.plan.layouts import check_layout
+from ringattn_nn.plan.masks import Window, key_bounds, reach_of, read_tokens
+from ringattn_nn.plan.sequence import SequencePlan
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import check_flag, read_inputs, read_options
-from .backends import Backend
-from .parallel import jobs, operators, passes, shortcut
-from .parallel.autograd import Attention
-from .plan.masks import Window
+from ringattn_nn.arguments import check_flag, read_inputs, read_options
+from ringattn_nn.backends import Backend
+from ringattn_nn.parallel import jobs, operators, passes, shortcut
+from ringattn_nn.parallel.autograd import Attention
+from ringattn_nn.plan.masks import Window
 
 
 def attention(

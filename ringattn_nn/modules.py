@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .agreement import wants_gradient
-from .arguments import Options, read_inputs, read_options
-from .config import SPConfig
-from .parallel import jobs, operators
-from .parallel.autograd import Attention
-from .plan.masks import Window
-from .plan.sequence import SequencePlan
+from ringattn_nn.agreement import wants_gradient
+from ringattn_nn.arguments import Options, read_inputs, read_options
+from ringattn_nn.config import SPConfig
+from ringattn_nn.parallel import jobs, operators
+from ringattn_nn.parallel.autograd import Attention
+from ringattn_nn.plan.masks import Window
+from ringattn_nn.plan.sequence import SequencePlan
 
 
 class HybridSPAttention(nn.Module):

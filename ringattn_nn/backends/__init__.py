@@ -8,11 +8,11 @@ from types import MappingProxyType
 
 import torch
 
-from .contract import Backend
-from .cpu import OpenMpBackend, SyclCpuBackend
-from .hopper import HopperBackend
-from .tiled import TorchBackend
-from .xmx import XmxBackend
+from ringattn_nn.backends.contract import Backend
+from ringattn_nn.backends.cpu import OpenMpBackend, SyclCpuBackend
+from ringattn_nn.backends.hopper import HopperBackend
+from ringattn_nn.backends.tiled import TorchBackend
+from ringattn_nn.backends.xmx import XmxBackend
 
 __all__ = ["BACKENDS", "Backend", "check_backend", "choose_backend"]
 

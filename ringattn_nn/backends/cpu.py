@@ -7,9 +7,9 @@ import os
 
 import torch
 
-from . import abi, sycl_runtime
-from .library import Unavailable, library_path, open_library
-from .native import NativeBackend
+from ringattn_nn.backends import abi, sycl_runtime
+from ringattn_nn.backends.library import Unavailable, library_path, open_library
+from ringattn_nn.backends.native import NativeBackend
 
 MAX_HEAD_DIM = 256
 ISA_VARIABLE = "RINGATTN_CPU_ISA"

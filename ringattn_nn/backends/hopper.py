@@ -8,8 +8,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .library import Unavailable, library_path, open_library
-from .native import NativeBackend
+from ringattn_nn.backends.library import Unavailable, library_path, open_library
+from ringattn_nn.backends.native import NativeBackend
 
 CAPABILITY = (9, 0)
 MAX_HEAD_DIM = 256

@@ -6,7 +6,7 @@ import ctypes
 import sys
 from pathlib import Path
 
-from . import abi
+from ringattn_nn.backends import abi
 
 
 class Unavailable(Exception):

@@ -10,9 +10,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from . import abi
-from .contract import Backend, BackwardPass, Block, Intervals, Scores, Softmax
-from .library import Unavailable
+from ringattn_nn.backends import abi
+from ringattn_nn.backends.contract import Backend, BackwardPass, Block, Intervals, Scores, Softmax
+from ringattn_nn.backends.library import Unavailable
 
 _write_block = abi.writer(abi.Block, "batch", "threads")
 _write_keys = abi.writer(abi.Block, "k", "keys_of_query")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from .library import Unavailable
+from ringattn_nn.backends.library import Unavailable
 
 INSTALL_HINT = "pip install 'ringattn_nn[sycl]' adds it"
 _SYCL, _CPU_DRIVER, _DRIVER_LIST = "libsycl.so.8", "libintelocl.so", "OCL_ICD_FILENAMES"

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from . import dropout
-from .contract import Backend, BackwardPass, Block, Scores, Softmax, accumulator_dtype, nothing_seen
+from ringattn_nn.backends import dropout
+from ringattn_nn.backends.contract import Backend, BackwardPass, Block, Scores, Softmax, accumulator_dtype, nothing_seen
 
 QUERY_TILE, KEY_TILE = 256, 512
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-from . import abi, sycl_runtime
-from .contract import Scores
-from .cpu import INSTRUCTION_SETS
-from .library import Unavailable, built_file, library_path, open_library
-from .native import NativeBackend
+from ringattn_nn.backends import abi, sycl_runtime
+from ringattn_nn.backends.contract import Scores
+from ringattn_nn.backends.cpu import INSTRUCTION_SETS
+from ringattn_nn.backends.library import Unavailable, built_file, library_path, open_library
+from ringattn_nn.backends.native import NativeBackend
 
 MAX_HEAD_DIM = 256
 _AMX_FLAGS = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}

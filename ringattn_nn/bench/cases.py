@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import torch
 
-from ..plan.masks import Window
+from ringattn_nn.plan.masks import Window
 
 K = 1024
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..config import SPConfig
+from ringattn_nn.config import SPConfig
 
 ROUNDS = 5
 ROUND_SECONDS = 0.06

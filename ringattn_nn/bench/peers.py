@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from .problem import Problem, Step
+from ringattn_nn.bench.problem import Problem, Step
 
 
 def _require(condition: object, reason: str) -> None:

@@ -8,13 +8,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..config import SPConfig
-from ..functional import attention
-from ..modules import HybridSPAttention
-from ..plan.layouts import deal
-from ..plan.masks import key_bounds, reach_of, read_tokens
-from ..reference import dense_attention
-from .cases import Case
+from ringattn_nn.bench.cases import Case
+from ringattn_nn.config import SPConfig
+from ringattn_nn.functional import attention
+from ringattn_nn.modules import HybridSPAttention
+from ringattn_nn.plan.layouts import deal
+from ringattn_nn.plan.masks import key_bounds, reach_of, read_tokens
+from ringattn_nn.reference import dense_attention
 
 # Runs a pass, and returns the output and then any gradients, each as `[batch, tokens, heads, head_dim]`.
 Step = Callable[[], Sequence[Tensor]]

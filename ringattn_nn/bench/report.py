@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from .runner import OURS, Row
+from ringattn_nn.bench.runner import OURS, Row
 
 HEADER = (
     f"{'case':<28}{'back end':<10}{'ms':>10}{'TFLOP':>10}{'TFLOP/s':>9}{'peak MiB':>10}  our speed over each peer's"

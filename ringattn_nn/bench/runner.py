@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import choose_backend
-from ..config import SPConfig
-from . import meters
-from .cases import Case
-from .peers import PEERS
-from .problem import Problem, Step, check_close, operations
-from .stand_ins import IdleBackend, Replay
+from ringattn_nn.backends import choose_backend
+from ringattn_nn.bench import meters
+from ringattn_nn.bench.cases import Case
+from ringattn_nn.bench.peers import PEERS
+from ringattn_nn.bench.problem import Problem, Step, check_close, operations
+from ringattn_nn.bench.stand_ins import IdleBackend, Replay
+from ringattn_nn.config import SPConfig
 
 OURS = "ours"
 # Our own code under easier conditions: all tokens on one device, and messages that take no time.

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.contract import BackwardPass, Block, Scores, Softmax, nothing_seen
-from ..backends.tiled import TorchBackend
-from ..comm.transport import Done, Pending, Transport
+from ringattn_nn.backends.contract import BackwardPass, Block, Scores, Softmax, nothing_seen
+from ringattn_nn.backends.tiled import TorchBackend
+from ringattn_nn.comm.transport import Done, Pending, Transport
 
 
 class _Arrival(NamedTuple):

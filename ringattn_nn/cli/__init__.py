@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from . import failures, ranks
+from ringattn_nn.cli import failures, ranks
 
 COMMANDS = {
     "info": "show which back ends and communication libraries can run here",

@@ -13,17 +13,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ..backends import BACKENDS
-from ..bench import report
-from ..bench.cases import Case, suites
-from ..bench.peers import PEERS
-from ..bench.runner import BASELINES, Row, run_case
-from ..comm import init_distributed
-from ..config import SPConfig
-from . import shapes
-from .info import versions
-from .options import positive_int
-from .ranks import add_nproc
+from ringattn_nn.backends import BACKENDS
+from ringattn_nn.bench import report
+from ringattn_nn.bench.cases import Case, suites
+from ringattn_nn.bench.peers import PEERS
+from ringattn_nn.bench.runner import BASELINES, Row, run_case
+from ringattn_nn.cli import shapes
+from ringattn_nn.cli.info import versions
+from ringattn_nn.cli.options import positive_int
+from ringattn_nn.cli.ranks import add_nproc
+from ringattn_nn.comm import init_distributed
+from ringattn_nn.config import SPConfig
 
 _OWN_CASE_OPTIONS = (*shapes.NAMES, "keys", "forward_only", "replay")
 

@@ -15,17 +15,17 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from ..backends import BACKENDS, choose_backend
-from ..comm import RING_EXCHANGES, Transport, init_distributed, make_groups, transport_for
-from ..comm.launchers import detect_launch
-from ..comm.startup import DEVICE_TYPES
-from ..config import SPConfig
-from ..modules import HybridSPAttention, RingAttention, UlyssesAttention
-from . import check_cases
-from .failures import FAILED
-from .info import versions
-from .options import positive_float
-from .ranks import add_nproc, is_local_rank
+from ringattn_nn.backends import BACKENDS, choose_backend
+from ringattn_nn.cli import check_cases
+from ringattn_nn.cli.failures import FAILED
+from ringattn_nn.cli.info import versions
+from ringattn_nn.cli.options import positive_float
+from ringattn_nn.cli.ranks import add_nproc, is_local_rank
+from ringattn_nn.comm import RING_EXCHANGES, Transport, init_distributed, make_groups, transport_for
+from ringattn_nn.comm.launchers import detect_launch
+from ringattn_nn.comm.startup import DEVICE_TYPES
+from ringattn_nn.config import SPConfig
+from ringattn_nn.modules import HybridSPAttention, RingAttention, UlyssesAttention
 
 DTYPES = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.bfloat16, torch.float16)}
 DTYPES["xpu"] = DTYPES["cuda"]

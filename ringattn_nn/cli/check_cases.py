@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..comm import Transport
-from ..modules import HybridSPAttention
-from ..reference import dense_attention, visible_pairs
+from ringattn_nn.comm import Transport
+from ringattn_nn.modules import HybridSPAttention
+from ringattn_nn.reference import dense_attention, visible_pairs
 
 # Large enough to take the libraries' paths for bulk data.
 MESSAGE_ELEMENTS = 1 << 18

@@ -9,8 +9,8 @@ import time
 import traceback
 from pathlib import Path
 
-from ..comm import CommunicationError, LaunchError
-from ..comm.launchers import find_launcher
+from ringattn_nn.comm import CommunicationError, LaunchError
+from ringattn_nn.comm.launchers import find_launcher
 
 FAILED = 1
 SIGNAL_BASE = 128  # shells report death by signal N as 128 + N

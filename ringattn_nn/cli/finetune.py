@@ -6,10 +6,10 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from .finetuning.documents import TEXT_UNITS, Corpus
-from .finetuning.folder import OutputFolder
-from .options import positive_float, positive_int
-from .ranks import add_nproc
+from ringattn_nn.cli.finetuning.documents import TEXT_UNITS, Corpus
+from ringattn_nn.cli.finetuning.folder import OutputFolder
+from ringattn_nn.cli.options import positive_float, positive_int
+from ringattn_nn.cli.ranks import add_nproc
 
 NEEDED_PACKAGES = ("transformers", "accelerate", "datasets", "matplotlib", "tqdm")
 DEFAULT_LORA_RANK = 16
@@ -91,7 +91,7 @@ def validate(args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from .finetuning.job import finetune  # imports transformers, which takes seconds
+    from ringattn_nn.cli.finetuning.job import finetune  # imports transformers, which takes seconds
 
     finetune(args, corpus_of(args))
     return 0

@@ -8,12 +8,12 @@ import platform
 
 import torch
 
-from .. import __version__
-from ..backends import BACKENDS
-from ..comm import LaunchError
-from ..comm.intel_extensions import IPEX, ONECCL_BINDINGS
-from ..comm.launchers import detect_launch
-from ..comm.startup import is_built, is_present
+from ringattn_nn import __version__
+from ringattn_nn.backends import BACKENDS
+from ringattn_nn.comm import LaunchError
+from ringattn_nn.comm.intel_extensions import IPEX, ONECCL_BINDINGS
+from ringattn_nn.comm.launchers import detect_launch
+from ringattn_nn.comm.startup import is_built, is_present
 
 NAME_WIDTH = 12
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..backends.abi import MAX_HEADS, MAX_TOKENS
-from ..parallel.heads import split_heads
-from ..plan.cost import cheapest_layout
-from ..plan.estimate import Shape, estimate, tile_owners
-from ..plan.layouts import LAYOUTS
-from ..plan.masks import key_bounds, reach_of, read_tokens
-from . import shapes
-from .options import positive_int
+from ringattn_nn.backends.abi import MAX_HEADS, MAX_TOKENS
+from ringattn_nn.cli import shapes
+from ringattn_nn.cli.options import positive_int
+from ringattn_nn.parallel.heads import split_heads
+from ringattn_nn.plan.cost import cheapest_layout
+from ringattn_nn.plan.estimate import Shape, estimate, tile_owners
+from ringattn_nn.plan.layouts import LAYOUTS
+from ringattn_nn.plan.masks import key_bounds, reach_of, read_tokens
 
 MIB = 2**20
 MOST_RANKS = 4096

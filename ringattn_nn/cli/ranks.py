@@ -19,9 +19,9 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from ..comm.launchers import LOOPBACK, detect_launch
-from .failures import FAILED, REPORT_FILE, SIGNAL_BASE
-from .options import positive_int
+from ringattn_nn.cli.failures import FAILED, REPORT_FILE, SIGNAL_BASE
+from ringattn_nn.cli.options import positive_int
+from ringattn_nn.comm.launchers import LOOPBACK, detect_launch
 
 # The descriptor of a pipe whose other end only the parent holds, so that it closes however the parent dies.
 LIFELINE = "RINGATTN_PARENT_PIPE"

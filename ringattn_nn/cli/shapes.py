@@ -7,9 +7,9 @@ import importlib.util
 
 import torch
 
-from ..bench.cases import random_documents
-from ..plan.masks import Window
-from .options import positive_int
+from ringattn_nn.bench.cases import random_documents
+from ringattn_nn.cli.options import positive_int
+from ringattn_nn.plan.masks import Window
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Applied by `fill_defaults`, so that a command can first tell which options were given.

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .wire import Message, Request, Wire
+from ringattn_nn.comm.wire import Message, Request, Wire
 
 
 def is_communicator(group: object) -> bool:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .errors import CommunicationError
-from .watchdog import WATCHDOG, Watch
-from .wire import PeerLost, Request, Wire
+from ringattn_nn.comm.errors import CommunicationError
+from ringattn_nn.comm.watchdog import WATCHDOG, Watch
+from ringattn_nn.comm.wire import PeerLost, Request, Wire
 
 SHORTEST_WAIT_SECONDS = 0.001  # to torch, 0 means no limit
 MOST_PEERS_NAMED = 8

@@ -13,7 +13,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch import Tensor
 
-from .wire import Message, PeerLost, Request, Wire
+from ringattn_nn.comm.wire import Message, PeerLost, Request, Wire
 
 LARGEST_TAG = 2**31 - 1
 

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from .exchange import Exchange, Purpose, Route
-from .transport import Done, Pending, Transport
-from .wire import Message, Request
+from ringattn_nn.comm.exchange import Exchange, Purpose, Route
+from ringattn_nn.comm.transport import Done, Pending, Transport
+from ringattn_nn.comm.wire import Message, Request
 
 # Sends and receives are reported to hang in several releases of these.
 SHIFTS_BY_COLLECTIVE = ("xccl", "ccl")

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .communicator import CommunicatorWire, is_communicator
-from .exchange import Route
-from .gloo import GlooCollectivesWire, GlooWire
-from .group_transport import GroupTransport
-from .process_group import BatchedWire, CclWire, NcclWire
-from .solo import SoloTransport
-from .transport import Transport
-from .wire import Wire
+from ringattn_nn.comm.communicator import CommunicatorWire, is_communicator
+from ringattn_nn.comm.exchange import Route
+from ringattn_nn.comm.gloo import GlooCollectivesWire, GlooWire
+from ringattn_nn.comm.group_transport import GroupTransport
+from ringattn_nn.comm.process_group import BatchedWire, CclWire, NcclWire
+from ringattn_nn.comm.solo import SoloTransport
+from ringattn_nn.comm.transport import Transport
+from ringattn_nn.comm.wire import Wire
 
 RING_EXCHANGES = ("auto", "send_recv", "all_to_all")
 LONGEST_TIMEOUT_SECONDS = 20 * 24 * 3600  # the libraries count milliseconds in 32 bits

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from .errors import LaunchError
+from ringattn_nn.comm.errors import LaunchError
 
 LAST_RELEASE = (2, 8)
 

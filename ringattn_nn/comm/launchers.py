@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .errors import LaunchError
+from ringattn_nn.comm.errors import LaunchError
 
 LOOPBACK = "127.0.0.1"
 # Below the ports that Linux hands to outgoing connections.

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .wire import Message, Request, Wire
+from ringattn_nn.comm.wire import Message, Request, Wire
 
 
 class BatchedWire(Wire):

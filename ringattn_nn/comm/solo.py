@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .transport import Done, Pending, Transport
+from ringattn_nn.comm.transport import Done, Pending, Transport
 
 
 class SoloTransport(Transport):

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import intel_extensions
-from .errors import LaunchError
-from .groups import backends_of, check_timeout
-from .launchers import Launch, detect_launch, meeting_point
+from ringattn_nn.comm import intel_extensions
+from ringattn_nn.comm.errors import LaunchError
+from ringattn_nn.comm.groups import backends_of, check_timeout
+from ringattn_nn.comm.launchers import Launch, detect_launch, meeting_point
 
 DEVICE_TYPES = ("cuda", "xpu", "cpu")
 ALONE = Launch("none", rank=0, size=1, local_rank=0, local_size=1)

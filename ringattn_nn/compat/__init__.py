@@ -1,7 +1,7 @@
 """The names of sp_aurora and yunchang, over this package's modules. Their programs change only the import."""
 
-from .call import AttnType
-from .functions import (
+from ringattn_nn.compat.call import AttnType
+from ringattn_nn.compat.functions import (
     ring_flash_attn_func,
     ring_flash_attn_kvpacked_func,
     ring_flash_attn_qkvpacked_func,
@@ -26,9 +26,14 @@ from .functions import (
     zigzag_ring_flash_attn_varlen_kvpacked_func,
     zigzag_ring_flash_attn_varlen_qkvpacked_func,
 )
-from .groups import PROCESS_GROUP, set_seq_parallel_pg, setup_mpi_distributed
-from .layers import AsyncLongContextAttention, LongContextAttention, LongContextAttentionQKVPacked, UlyssesAttention
-from .shards import EXTRACT_FUNC_DICT, basic_extract_local, stripe_extract_local, zigzag_extract_local
+from ringattn_nn.compat.groups import PROCESS_GROUP, set_seq_parallel_pg, setup_mpi_distributed
+from ringattn_nn.compat.layers import (
+    AsyncLongContextAttention,
+    LongContextAttention,
+    LongContextAttentionQKVPacked,
+    UlyssesAttention,
+)
+from ringattn_nn.compat.shards import EXTRACT_FUNC_DICT, basic_extract_local, stripe_extract_local, zigzag_extract_local
 
 __all__ = [
     "EXTRACT_FUNC_DICT",

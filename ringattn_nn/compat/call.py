@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from ..config import SPConfig
-from ..modules import HybridSPAttention
-from ..plan.sequence import SequencePlan
+from ringattn_nn.config import SPConfig
+from ringattn_nn.modules import HybridSPAttention
+from ringattn_nn.plan.sequence import SequencePlan
 
 PLANS_KEPT = 32
 UNBOUNDED = -1

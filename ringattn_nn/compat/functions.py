@@ -12,7 +12,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from .call import AttnType, Groups, Options, attend, check_kernel, group_or_world, unpack
+from ringattn_nn.compat.call import AttnType, Groups, Options, attend, check_kernel, group_or_world, unpack
 
 SOFTCAP_POSITION = 4
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..comm import init_distributed, make_groups
-from ..comm.launchers import detect_launch
-from .call import Groups
+from ringattn_nn.comm import init_distributed, make_groups
+from ringattn_nn.comm.launchers import detect_launch
+from ringattn_nn.compat.call import Groups
 
 PROCESS_GROUP = SimpleNamespace(RING_PG=None, ULYSSES_PG=None)
 

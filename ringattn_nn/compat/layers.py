@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .call import AttnType, Groups, Options, attend, check_kernel, group_or_world, unpack
-from .groups import current_groups
+from ringattn_nn.compat.call import AttnType, Groups, Options, attend, check_kernel, group_or_world, unpack
+from ringattn_nn.compat.groups import current_groups
 
 LAYOUTS = {
     "basic": "contiguous",

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from einops import rearrange
 from torch import Tensor
 
-from ..config import SPConfig
-from .groups import PROCESS_GROUP, current_groups
+from ringattn_nn.compat.groups import PROCESS_GROUP, current_groups
+from ringattn_nn.config import SPConfig
 
 
 def basic_extract_local(value: Tensor, rank: int, world_size: int, rd: int = 1, ud: int = 1) -> Tensor:

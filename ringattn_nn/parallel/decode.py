@@ -11,9 +11,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ..backends import choose_backend
-from ..backends.contract import Block, Intervals, Scores, accumulator_dtype, nothing_seen
-from ..config import SPConfig
+from ringattn_nn.backends import choose_backend
+from ringattn_nn.backends.contract import Block, Intervals, Scores, accumulator_dtype, nothing_seen
+from ringattn_nn.config import SPConfig
 
 
 def attend_to_own_keys(config: SPConfig, q: Tensor, kv: Tensor, keys: Intervals | None, scores: Scores) -> Tensor:

@@ -9,19 +9,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..agreement import agree, fingerprint
-from ..arguments import Inputs, Options
-from ..backends import Backend, choose_backend
-from ..backends.abi import MAX_TOKENS
-from ..backends.contract import Scores
-from ..comm import transport_for
-from ..config import SPConfig
-from ..plan.masks import Tokens, read_tokens
-from ..plan.schedule import local_schedule
-from ..plan.sequence import SequencePlan
-from .heads import split_heads
-from .passes import Job
-from .ring import Ring
+from ringattn_nn.agreement import agree, fingerprint
+from ringattn_nn.arguments import Inputs, Options
+from ringattn_nn.backends import Backend, choose_backend
+from ringattn_nn.backends.abi import MAX_TOKENS
+from ringattn_nn.backends.contract import Scores
+from ringattn_nn.comm import transport_for
+from ringattn_nn.config import SPConfig
+from ringattn_nn.parallel.heads import split_heads
+from ringattn_nn.parallel.passes import Job
+from ringattn_nn.parallel.ring import Ring
+from ringattn_nn.plan.masks import Tokens, read_tokens
+from ringattn_nn.plan.schedule import local_schedule
+from ringattn_nn.plan.sequence import SequencePlan
 
 _ALONE = transport_for(None, timeout=None)
 _MOST_STAGES = 4

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..agreement import wants_gradient
-from ..arguments import Inputs, Options
-from ..backends.contract import accumulator_dtype
-from ..config import SPConfig
-from ..handles import target_of
-from ..plan.masks import Reach
-from . import jobs, passes
-from .heads import split_heads
+from ringattn_nn.agreement import wants_gradient
+from ringattn_nn.arguments import Inputs, Options
+from ringattn_nn.backends.contract import accumulator_dtype
+from ringattn_nn.config import SPConfig
+from ringattn_nn.handles import target_of
+from ringattn_nn.parallel import jobs, passes
+from ringattn_nn.parallel.heads import split_heads
+from ringattn_nn.plan.masks import Reach
 
 
 class _Counts(NamedTuple):

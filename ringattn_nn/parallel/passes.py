@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.contract import Scores, Softmax, accumulator_dtype, nothing_seen
-from ..comm import Transport
-from .heads import Stage, shares_key_heads
-from .ring import Ring, ring_backward, ring_forward
-from .ulysses import Exchange
+from ringattn_nn.backends.contract import Scores, Softmax, accumulator_dtype, nothing_seen
+from ringattn_nn.comm import Transport
+from ringattn_nn.parallel.heads import Stage, shares_key_heads
+from ringattn_nn.parallel.ring import Ring, ring_backward, ring_forward
+from ringattn_nn.parallel.ulysses import Exchange
 
 
 class Job(NamedTuple):

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.contract import Backend, BackwardPass, Scores, Softmax, accumulator_dtype, nothing_seen
-from ..comm import Pending, Transport
-from ..plan.schedule import Schedule
-from .tracing import traced
+from ringattn_nn.backends.contract import Backend, BackwardPass, Scores, Softmax, accumulator_dtype, nothing_seen
+from ringattn_nn.comm import Pending, Transport
+from ringattn_nn.parallel.tracing import traced
+from ringattn_nn.plan.schedule import Schedule
 
 
 class Ring(NamedTuple):

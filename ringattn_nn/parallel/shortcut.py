@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.contract import Softmax
-from .autograd import first_order_only
-from .passes import Job
+from ringattn_nn.backends.contract import Softmax
+from ringattn_nn.parallel.autograd import first_order_only
+from ringattn_nn.parallel.passes import Job
 
 
 def memo_for(q: Tensor, k: Tensor, v: Tensor, window: object, *options: object) -> list[Job] | None:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from einops import rearrange
 from torch import Tensor
 
-from ..comm import Pending, Transport
-from .tracing import traced
+from ringattn_nn.comm import Pending, Transport
+from ringattn_nn.parallel.tracing import traced
 
 
 class Exchange(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .layouts import LAYOUTS, TILE, deal
+from ringattn_nn.plan.layouts import LAYOUTS, TILE, deal
 
 
 def count_tiles(bounds: Tensor, query_positions: Tensor, key_positions: Tensor) -> Tensor:

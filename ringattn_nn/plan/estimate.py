@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .cost import count_tiles, critical_path
-from .layouts import TILE, deal
-from .schedule import steps_needed
+from ringattn_nn.plan.cost import count_tiles, critical_path
+from ringattn_nn.plan.layouts import TILE, deal
+from ringattn_nn.plan.schedule import steps_needed
 
 FP32_BYTES = 4
 

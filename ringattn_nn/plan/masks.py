@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..backends.abi import MAX_BATCH, MAX_TOKENS
+from ringattn_nn.backends.abi import MAX_BATCH, MAX_TOKENS
 
 Window = tuple[int | None, int | None]
 

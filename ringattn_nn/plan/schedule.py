@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..backends.contract import Block, Intervals
-from .cost import count_tiles
-from .masks import Reach, Tokens, key_bounds
+from ringattn_nn.backends.contract import Block, Intervals
+from ringattn_nn.plan.cost import count_tiles
+from ringattn_nn.plan.masks import Reach, Tokens, key_bounds
 
 # One entry per step, equally many on all ranks. None is a step at which this rank has no work.
 Schedule = tuple[Block | None, ...]

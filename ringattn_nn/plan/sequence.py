@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..agreement import agree, fingerprint, wants_gradient
-from ..handles import handle_to
-from .layouts import deal
-from .masks import Reach, Tokens, key_bounds
-from .schedule import Schedule, local_schedule, ring_schedule
+from ringattn_nn.agreement import agree, fingerprint, wants_gradient
+from ringattn_nn.handles import handle_to
+from ringattn_nn.plan.layouts import deal
+from ringattn_nn.plan.masks import Reach, Tokens, key_bounds
+from ringattn_nn.plan.schedule import Schedule, local_schedule, ring_schedule
 
 if TYPE_CHECKING:
-    from ..config import SPConfig
+    from ringattn_nn.config import SPConfig
 
 _HOST = torch.device("cpu")
 _Schedules = dict[tuple[Reach, torch.device, bool], Schedule]

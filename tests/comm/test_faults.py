@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 
 import ringattn_nn as ra
-
-from .jobs import results_of, run_job, torchrun_variables
-from .stand_ins import ROUTES, group_of
+from tests.comm.jobs import results_of, run_job, torchrun_variables
+from tests.comm.stand_ins import ROUTES, group_of
 
 TIMEOUT = 2.0  # the groups' own is far longer than a job may take, so only this one can end it
 

@@ -9,9 +9,8 @@ import torch.distributed as dist
 
 from ringattn_nn.comm import LaunchError, init_distributed, launchers, startup
 from ringattn_nn.comm.launchers import LOOPBACK, Launch, detect_launch, first_slurm_host, meeting_point
+from tests.comm.jobs import results_of, torchrun_variables
 from tests.support.ranks import free_port
-
-from .jobs import results_of, torchrun_variables
 
 # Rank, size, local rank and local size, by launcher.
 VARIABLES = {

@@ -12,8 +12,7 @@ import ringattn_nn as ra
 from ringattn_nn.cli import check_cases
 from ringattn_nn.cli.ranks import shared_gpu_variables
 from ringattn_nn.comm import transport_for
-
-from .jobs import results_of, run_job, torchrun_variables
+from tests.comm.jobs import results_of, run_job, torchrun_variables
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 

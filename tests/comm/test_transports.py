@@ -7,9 +7,8 @@ import torch.distributed as dist
 
 from ringattn_nn.comm import init_distributed, make_groups, transport_for
 from ringattn_nn.comm.process_group import _sends_first
-
-from .jobs import results_of, torchrun_variables
-from .stand_ins import ROUTES, OneCclGroup, Stream, group_of, transport_of
+from tests.comm.jobs import results_of, torchrun_variables
+from tests.comm.stand_ins import ROUTES, OneCclGroup, Stream, group_of, transport_of
 
 
 def on_ranks(size, function, *args):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import records
-from .records import DataError, Record
+from ringattn_nn.cli.finetuning import records
+from ringattn_nn.cli.finetuning.records import DataError, Record
 
 Document = str | list[dict[str, Any]]
 

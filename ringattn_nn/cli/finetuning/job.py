@@ -15,14 +15,13 @@ from transformers import PrinterCallback, TrainerCallback, TrainerState, Trainin
 
 from ringattn_nn import hf
 from ringattn_nn.backends import choose_backend
+from ringattn_nn.cli.finetuning.documents import Corpus
+from ringattn_nn.cli.finetuning.folder import OutputFolder, step_of
+from ringattn_nn.cli.finetuning.packing import collate, packed_dataset
+from ringattn_nn.cli.finetuning.progress import Progress, write_losses
 from ringattn_nn.comm import init_distributed
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.trainer import SPTrainer
-
-from .documents import Corpus
-from .folder import OutputFolder, step_of
-from .packing import collate, packed_dataset
-from .progress import Progress, write_losses
 
 FULL_LEARNING_RATE = 2e-5
 LORA_LEARNING_RATE = 2e-4

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ringattn_nn.cli.finetuning.documents import Corpus, Document
 from ringattn_nn.hf.batch import IGNORE_INDEX
-
-from .documents import Corpus, Document
 
 OPEN_ROWS = 64
 TOKENIZED_AT_ONCE = 256
