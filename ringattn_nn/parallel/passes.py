@@ -14,6 +14,8 @@ from ringattn_nn.parallel.heads import Stage, shares_key_heads
 from ringattn_nn.parallel.ring import Ring, ring_backward, ring_forward
 from ringattn_nn.parallel.ulysses import Exchange
 
+NARROW_HEAD = 32
+
 
 class Job(NamedTuple):
     """Everything about one call but q, k and v."""
@@ -47,10 +49,12 @@ class Gradients(NamedTuple):
 def keeps_remainder(q: Tensor, k: Tensor, dropout: float) -> bool:
     """Whether the backward pass needs more of the output than its rounded value.
 
-    The rounding of each query's output reaches dk through delta. That matters where many queries add up in few keys,
-    and under dropout, whose scaling rounds even the output of a query that sees one key, where dk should cancel to 0.
+    The output's rounding reaches dq and dk through delta. That matters where many queries add up in few keys; in narrow
+    heads, whose few products do not average it out; and under dropout, whose scaling rounds even the output of a query
+    that sees one key, where the gradients should cancel to 0.
     """
-    return q.dtype != accumulator_dtype(q.dtype) and (dropout > 0 or q.shape[1] > k.shape[1])
+    matters = q.shape[1] > k.shape[1] or q.shape[3] < NARROW_HEAD or dropout > 0
+    return matters and q.dtype != accumulator_dtype(q.dtype)
 
 
 def flatten(saved: Sequence[Saved]) -> list[Tensor | None]:

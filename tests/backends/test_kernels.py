@@ -176,6 +176,11 @@ def test_many_queries_on_a_single_key(target, dtype):
         )
 
 
+def test_the_rounding_of_a_narrow_output_stays_out_of_dq(target):
+    head_dim = 1 if target.takes(torch.bfloat16, 1) else 8
+    check(target, queries=49, batch=3, key_heads=2, head_dim=head_dim, causal=False, seed=363, dtype=torch.bfloat16)
+
+
 @variants
 def test_nan_stays_in_its_batch_row(target, variant):
     case = Case(queries=70, batch=3, key_heads=2, dtype=target.dtypes[0], **variant | {"sinks": False})

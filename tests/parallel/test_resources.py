@@ -55,7 +55,7 @@ class Diary(Replay, TorchBackend):
 def one_pass(config, tokens, layout="zigzag", dtype=torch.bfloat16, masks=(), **options):
     plan = config.plan(tokens, layout=layout, **dict(masks))
     module = ra.HybridSPAttention(config, causal=True, **options)
-    q, k, v, dout = (torch.randn(1, plan.local_len, heads, 16, dtype=dtype) for heads in (8, 4, 4, 8))
+    q, k, v, dout = (torch.randn(1, plan.local_len, heads, 32, dtype=dtype) for heads in (8, 4, 4, 8))
     qkv = [each.requires_grad_() for each in (q, k, v)]
     return lambda: torch.autograd.grad(module(*qkv, plan), qkv, dout)
 
@@ -91,9 +91,9 @@ def test_ulysses_posts_the_next_stage_before_it_computes():
 
 def test_the_plan_command_counts_what_is_sent_and_held():
     bounds = key_bounds(reach_of(True, None), Tokens(8 * 1024), None, 8 * 1024, CPU)
-    counted = estimate(bounds, "zigzag", 8, 1, Shape(1, 8, 4, 16, 2))
+    counted = estimate(bounds, "zigzag", 8, 1, Shape(1, 8, 4, 32, 2))
     assert sum(send.nbytes for send, _ in diary_of(0, 8).messages) * 128 == counted.bytes_sent
-    inputs, running_dq = 1024 * 24 * 16 * 2, 1024 * 8 * 16 * 4
+    inputs, running_dq = 1024 * 24 * 32 * 2, 1024 * 8 * 32 * 4
     held = peak_bytes(one_pass(replayed(8, backend=IdleBackend()), 8 * 1024), CPU)
     assert held + inputs + running_dq == pytest.approx(counted.peak_bytes, rel=0.1)
 
