@@ -44,9 +44,11 @@ def estimate(bounds: Tensor, layout: str, ring: int, ulysses: int, shape: Shape)
     # Backward, the first visitor is still here and the last is the rank's own; gradients move at every step.
     sent = (steps - 1 + max(steps - 2, 0)) * keys * shape.element_bytes + (steps - 1) * keys * FP32_BYTES
     sent += 2 * tensors * (ulysses - 1) // ulysses
-    peak = 2 * tensors * (2 if ulysses > 1 else 1) + queries * FP32_BYTES
-    if steps > 1:
-        peak += min(steps - 1, 3) * keys * shape.element_bytes + 3 * keys * FP32_BYTES
+    # Throughout: those, dout and the running dq, and under Ulysses the rank's own shards and their gradients too.
+    peak = tensors * (3 if ulysses > 1 else 1) + queries * (shape.element_bytes + FP32_BYTES)
+    at_the_end = (queries + keys * min(steps, 2)) * shape.element_bytes  # dq, dk, dv and the last visitor
+    in_the_ring = min(steps - 1, 3) * keys * shape.element_bytes + 3 * keys * FP32_BYTES if steps > 1 else 0
+    peak += max(in_the_ring, at_the_end)
     return Estimate(steps, path / useful, int(tiles.sum()) / ring / path, sent, peak)
 
 
