@@ -12,6 +12,7 @@ import ringattn_nn as ra
 from ringattn_nn.arguments import read_inputs, read_options
 from ringattn_nn.backends.contract import Block, Intervals, accumulator_dtype
 from ringattn_nn.parallel.jobs import Masks, draw_seed, local_job
+from ringattn_nn.parallel.passes import keeps_remainder
 from ringattn_nn.plan.layouts import LAYOUTS, deal
 from tests.support.backends import EVERY_BACKEND, target_of
 from tests.support.cases import Case, assert_exact, on_one_device, padding_mask
@@ -59,6 +60,7 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
             steps.append((held, Block(Intervals(case.queries, len(held), table), whole.query_positions, held)))
 
     wide, group = accumulator_dtype(case.dtype), job.scores.group
+    with_remainder = keeps_remainder(q, k, case.dropout)
     parts, dkv = [], torch.zeros((2, *k.shape), dtype=wide, device=device)
     for heads in (slice(0, head_cut), slice(head_cut, case.heads)):
         if heads.start == heads.stop:
@@ -68,8 +70,13 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
         scores, result = job.scores._replace(first_head=heads.start, slopes=slopes, sinks=sinks), None
         for held, block in steps:
             keys = k[:, held, key_heads], v[:, held, key_heads]
-            result = backend.forward(q[:, :, heads], *keys, block, scores, result, held is steps[-1][0])
+            final = held is steps[-1][0] and not with_remainder
+            result = backend.forward(q[:, :, heads], *keys, block, scores, result, final)
         part_dlse = None if dlse is None else dlse[:, heads].to(wide)
+        if with_remainder:
+            exact, result = result.out, result._replace(out=result.out.to(case.dtype))
+            missing = ((exact - result.out) * dout[:, :, heads]).sum(-1).mT
+            part_dlse = -missing if dlse is None else part_dlse - missing
         gradients = backend.backward(q[:, :, heads], result, dout[:, :, heads], part_dlse, scores, case.seed % 2 == 1)
         for held, block in steps:
             keys = k[:, held, key_heads], v[:, held, key_heads]
