@@ -28,11 +28,16 @@ runpy.run_path(sys.argv[-1])
 """
 
 
+def hear_ctrl_c():
+    """A shell's background job, as CI may be, inherits an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextlib.contextmanager
 def started(*words, folder=ROOT):
     environment = os.environ | {"PATH": SEARCH_PATH}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(words, cwd=folder, env=environment, text=True, **pipes) as process:
+    with subprocess.Popen(words, cwd=folder, env=environment, text=True, preexec_fn=hear_ctrl_c, **pipes) as process:
         try:
             yield process
         finally:
