@@ -13,8 +13,9 @@ extern "C" {
 
 #define RA_EXPORT __attribute__((visibility("default")))
 
-enum { RA_ABI_VERSION = 1 };
+enum { RA_ABI_VERSION = 2 };
 enum { RA_MAX_TOKENS = 1 << 28, RA_MAX_BATCH = 65535, RA_MAX_HEADS = 4096 };
+enum { RA_KEY_CHUNK = 128 };
 
 typedef enum { RA_FLOAT32, RA_BFLOAT16, RA_FLOAT16 } ra_dtype;
 typedef enum { RA_OK, RA_BAD_ARGUMENT, RA_OUT_OF_MEMORY, RA_FAILED } ra_status;
@@ -32,6 +33,7 @@ typedef struct {
   const int32_t *lo, *hi;
   int64_t batch_stride;  // 0 when all batch rows share one table
   int64_t lo_shift, hi_shift;
+  int64_t typical_size;  // of the tables' intervals that are not empty, or 0 if unknown. It only chooses tile sizes
 } ra_intervals;
 
 // score = softcap * tanh(scale * q.k / softcap) - slope * |query position - key position|
@@ -53,10 +55,11 @@ typedef struct {
   ra_tensor q, k, v;
   ra_intervals keys_of_query;
   ra_scores scores;
-  void* scratch;    // ra_*_scratch_bytes() of uninitialised memory, aligned to 64 bytes, for this call alone
-  void* stream;     // the CUstream or sycl::queue* to run on; null on the CPU
-  int64_t device;   // the GPU's index
-  int64_t threads;  // the most CPU threads to use
+  void* scratch;             // ra_*_scratch_bytes() of uninitialised memory, aligned to 64 bytes, for this call alone
+  void* stream;              // the CUstream or sycl::queue* to run on; null on the CPU
+  int64_t device;            // the GPU's index
+  int64_t threads;           // the most CPU threads to use
+  int64_t beside_transfers;  // messages travel meanwhile, and on a GPU their kernels need room
 } ra_block;
 
 // Merges a block into the running softmax. A query that has seen no key has output 0, and lse -inf or its sink.
@@ -72,12 +75,14 @@ typedef struct {
 typedef struct {
   ra_block block;
   ra_intervals queries_of_key;  // the transpose of keys_of_query
+  const int32_t* key_order;     // null, or [batch, chunks of RA_KEY_CHUNK keys]: a good order to work on them
   ra_tensor out, dout;          // the dtype of q
   const float* lse;             // [batch, heads, queries], over all blocks
   const float* dlse;            // the same shape, or null
   float* delta;                 // the same shape: ra_backward_start writes rowsum(out * dout) - dlse
   void* query_state;            // ra_query_state_bytes(), aligned to 64: the back end's fp32 dq, in its own order
   ra_tensor dk, dv;             // contiguous, fp32 or the dtype of q: ra_backward writes all of them, for this block
+  int64_t accumulate;           // it adds to dk and dv instead, which must then be fp32
   ra_tensor dq;                 // contiguous, the dtype of q: ra_backward_finish writes it
   int64_t deterministic;        // the same bits on every run
 } ra_backward_args;

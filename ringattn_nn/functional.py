@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ringattn_nn.arguments import check_flag, read_inputs, read_options
 from ringattn_nn.backends import Backend
-from ringattn_nn.parallel import jobs, operators, passes, shortcut
+from ringattn_nn.parallel import jobs, operators, shortcut
 from ringattn_nn.parallel.autograd import Attention
+from ringattn_nn.parallel.remainder import keeps_remainder
 from ringattn_nn.plan.masks import Window
 
 
@@ -56,6 +57,6 @@ def attention(
         seed = jobs.draw_seed(q.device) if options.dropout else None
         job = jobs.local_job(inputs, options, masks, backend, deterministic, seed)
         out, lse = Attention.apply(job, inputs.q, inputs.k, inputs.v, inputs.sinks, return_lse)
-        if memo is not None and q.numel() and k.numel() and not passes.keeps_remainder(q, k, dropout):
+        if memo is not None and q.numel() and k.numel() and not keeps_remainder(q, k, dropout):
             memo.append(job)
     return (out, lse.float()) if return_lse else out

@@ -138,7 +138,7 @@ inline void check_backward(const ra_backward_args& args, int64_t max_head_dim) {
   check_block(block, max_head_dim);
   checks::backward_state(args);
   checks::intervals("queries_of_key", args.queries_of_key);
-  checks::tensor("dk", args.dk, block.q.dtype, true);
+  checks::tensor("dk", args.dk, args.accumulate ? int64_t(RA_FLOAT32) : block.q.dtype, true);
   checks::tensor("dv", args.dv, args.dk.dtype);
   checks::contiguous("dk", args.dk, block, block.keys, block.key_heads);
   checks::contiguous("dv", args.dv, block, block.keys, block.key_heads);

@@ -23,6 +23,8 @@ class Intervals {
         rows_(int(rows)),
         columns_(int(columns)) {}
 
+  RA_INLINE bool has_table() const { return lo_; }
+
   // A row past the end sees nothing. Tables are clamped, so a corrupt one cannot lead outside the block.
   RA_INLINE Range of_row(int batch, int row) const {
     if (row >= rows_) return {columns_, columns_};

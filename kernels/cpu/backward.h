@@ -16,6 +16,7 @@ struct BackwardTasks : Problem {
   const float *lse, *delta;
   QueryGradient dq;
   int tile_keys;
+  bool accumulate;
 
   explicit BackwardTasks(const ra_backward_args& args)
       : Problem(args.block),
@@ -26,7 +27,8 @@ struct BackwardTasks : Problem {
         lse(args.lse),
         delta(args.delta),
         dq(args),
-        tile_keys(tile_size(keys, kKeyTileFloats, kMaxKeyTile, args.block.threads)) {}
+        tile_keys(tile_size(keys, kKeyTileFloats, kMaxKeyTile, args.block.threads)),
+        accumulate(args.accumulate) {}
 
   int64_t tasks() const { return key_rows() * ceil_div(keys, tile_keys); }
 };
@@ -208,9 +210,16 @@ class Backward {
     transpose(panel_of(space.dv.view(), panel), dv, padded(call_.head_dim), kPanel);
     key.index += panel * kPanel;
     for (int row = 0; row < least(kPanel, tile_keys - panel * kPanel); ++row, ++key.index) {
-      call_.dk.write(key, dk.row(row), call_.rule.scale);
-      call_.dv.write(key, dv.row(row), 1.f);
+      store(call_.dk, key, dk.row(row), call_.rule.scale);
+      store(call_.dv, key, dv.row(row), 1.f);
     }
+  }
+
+  RA_INLINE void store(const Tensor& target, Token key, const float* row, float factor) const {
+    if (call_.accumulate)
+      target.add(key, row, factor);
+    else
+      target.write(key, row, factor);
   }
 
   BackwardTasks call_;

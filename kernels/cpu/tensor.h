@@ -107,6 +107,15 @@ class Tensor {
     }
   }
 
+  // To a tensor in fp32.
+  RA_INLINE void add(Token token, const float* row, float factor) const {
+    const Floats* packed = reinterpret_cast<const Floats*>(row);
+    const int whole = head_dim_ / kLanes;
+    float* sums = address<float>(token);
+    for (int part = 0; part < whole; ++part) reinterpret_cast<LooseFloats*>(sums)[part] += packed[part] * factor;
+    for (int column = whole * kLanes; column < head_dim_; ++column) sums[column] += row[column] * factor;
+  }
+
  private:
   // The caller's rows are aligned to their elements only.
   typedef Floats LooseFloats __attribute__((aligned(sizeof(float))));

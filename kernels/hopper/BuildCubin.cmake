@@ -4,7 +4,6 @@ set(work ${CUBIN}.work)
 file(REMOVE_RECURSE ${work} ${CUBIN})
 file(MAKE_DIRECTORY ${work})
 string(TOUPPER ${DTYPE} dtype)
-string(COMPARE EQUAL ${SCORES} general general)
 
 # icpx gives up its PTX only as a by-product of a link, which --entry keeps short. The two switches after the
 # architecture keep each kernel's parameters as they are written, which is how the host passes them.
@@ -13,7 +12,7 @@ execute_process(
           -fsycl-targets=nvptx64-nvidia-cuda --cuda-path=${CUDA_PREFIX} -Xsycl-target-backend --cuda-gpu-arch=sm_90a
           -fno-sycl-dead-args-optimization -mllvm -enable-global-offset=false
           -fsycl-device-code-split=off -fsycl-link -fPIC -save-offload-code=${work} -Xcuda-ptxas --entry=_ZTS8SumParts
-          -DRA_VARIANT_DTYPE=RA_${dtype} -DRA_VARIANT_HEAD_DIM=${HEAD_DIM} -DRA_VARIANT_GENERAL=${general}
+          -DRA_VARIANT_DTYPE=RA_${dtype} -DRA_VARIANT_HEAD_DIM=${HEAD_DIM} -DRA_VARIANT_KIND=k${KIND}
           ${CMAKE_CURRENT_LIST_DIR}/device/kernels.cpp -o ${work}/unused.o
   COMMAND_ERROR_IS_FATAL ANY)
 

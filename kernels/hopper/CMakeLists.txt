@@ -1,19 +1,19 @@
 # One cubin for each dtype and row of tiles.h, all inside one library that needs neither the CUDA nor the SYCL runtime.
 
 foreach(dtype bfloat16 float16)
-  foreach(head_dim 64 128 256)
-    foreach(scores plain general)
-      set(cubin ${CMAKE_CURRENT_BINARY_DIR}/${dtype}_${head_dim}_${scores}.cubin)
-      add_custom_command(
-        OUTPUT ${cubin}
-        COMMAND ${CMAKE_COMMAND} -DICPX=${RA_ICPX} -DCUDA_PREFIX=${RA_CUDA_PREFIX} "-DHOST_FLAGS=${RA_HOST_FLAGS}"
-                -DDTYPE=${dtype} -DHEAD_DIM=${head_dim} -DSCORES=${scores} -DCUBIN=${cubin}
-                -P ${CMAKE_CURRENT_SOURCE_DIR}/BuildCubin.cmake
-        DEPENDS BuildCubin.cmake device/kernels.cpp ${RA_KERNEL_HEADERS}
-        COMMENT "Building Hopper kernels: ${dtype}, head size ${head_dim}, ${scores} scores"
-        VERBATIM)
-      list(APPEND cubins ${cubin})
-    endforeach()
+  foreach(row 64_Plain 64_General 128_Plain 128_Short 128_General 256_Plain 256_General)
+    string(REGEX MATCH "^[0-9]+" head_dim ${row})
+    string(REGEX MATCH "[A-Za-z]+$" kind ${row})
+    set(cubin ${CMAKE_CURRENT_BINARY_DIR}/${dtype}_${row}.cubin)
+    add_custom_command(
+      OUTPUT ${cubin}
+      COMMAND ${CMAKE_COMMAND} -DICPX=${RA_ICPX} -DCUDA_PREFIX=${RA_CUDA_PREFIX} "-DHOST_FLAGS=${RA_HOST_FLAGS}"
+              -DDTYPE=${dtype} -DHEAD_DIM=${head_dim} -DKIND=${kind} -DCUBIN=${cubin}
+              -P ${CMAKE_CURRENT_SOURCE_DIR}/BuildCubin.cmake
+      DEPENDS BuildCubin.cmake device/kernels.cpp ${RA_KERNEL_HEADERS}
+      COMMENT "Building Hopper kernels: ${dtype}_${row}"
+      VERBATIM)
+    list(APPEND cubins ${cubin})
   endforeach()
 endforeach()
 

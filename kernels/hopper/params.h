@@ -46,8 +46,9 @@ struct ForwardParams {
   WorkOrder order;
   // A tile's rows are `tile_queries` queries times `tile_heads` heads of one key head, the heads varying fastest.
   int tile_queries, tile_heads, streams_per_key_head;
-  int active_groups;  // the computing warp groups that have rows
-  int in_place;       // `out` is `previous`, so that rows that see nothing need not be touched
+  int active_groups;   // the computing warp groups that have rows
+  int in_place;        // `out` is `previous`, so that rows that see nothing need not be touched
+  int keys_read_once;  // as in decoding. Then they should push nothing else out of L2
 };
 
 struct MergeParams {
@@ -57,16 +58,17 @@ struct MergeParams {
   int parts;
 };
 
-// What a backward pass keeps from block to block, in tiles of queries: [batch, heads, tiles].
+// What a backward pass keeps from block to block, in chunks of 8 queries, so that it suits any tile size:
+// [batch, heads, chunks].
 struct QueryState {
-  float* dq;           // each tile in the order of the registers that hold it, without the softmax scale
-  float* statistics;   // each tile's lse in base 2, then its delta
+  float* dq;           // each chunk in the order of the registers that hold it, without the softmax scale
+  float* statistics;   // each chunk's lse in base 2, then its delta
   uint32_t* claimed;   // for WorkOrder
   uint32_t* progress;  // query tiles that all work-groups together have loaded
-  int tiles;
+  int chunks;
 
-  RA_INLINE uint32_t index(const Sizes& sizes, int batch, int head, int tile) const {
-    return (batch * sizes.heads + head) * tiles + tile;
+  RA_INLINE uint32_t index(const Sizes& sizes, int batch, int head, uint32_t query) const {
+    return (batch * sizes.heads + head) * chunks + query / kChunk;
   }
 };
 
@@ -86,16 +88,18 @@ struct BackwardParams {
   ScoreRules rules;
   QueryState state;
   WorkOrder order;
-  ra_tensor dk, dv;  // with several parts, each has its own batch rows here, which SumParts adds up
+  const int32_t* key_order;  // [batch, tiles]: the key tile that stands for each of the order's, or null
+  ra_tensor dk, dv;
+  int accumulate;  // if not, each part overwrites batch rows of its own, which SumParts adds up
   float scale;
-  uint32_t* dq_turns;  // per tile of dq: the first key not yet added. Null unless deterministic
+  uint32_t* dq_turns;  // at each tile's first chunk of dq: the first key not yet added. Null unless deterministic
 };
 
 struct SumParams {
   const float* parts_of_dk_then_dv;
   ra_tensor dk, dv;
   int64_t elements;  // in each of the two
-  int parts;
+  int parts, accumulate;
 };
 
 struct FinishParams {

@@ -14,6 +14,8 @@ constexpr int kVectorBytes = 16;   // the widest access, and the copy engine's a
 constexpr int kElementBytes = 2;
 constexpr int kVectorElements = kVectorBytes / kElementBytes;
 constexpr int kSharedBytes = 227 * 1024;
+constexpr int kChunk = 8;  // register layouts and the swizzle are made of 8 x 8 pieces
+constexpr int kNarrowKeys = 64;
 constexpr int kMaxHeadDim = 256;
 constexpr int kPassThreads = 256;  // in the small kernels before and after the two large ones
 constexpr int kFinishPadding = 8;  // elements after each row of dq in shared memory, which spread it over the banks
@@ -21,6 +23,7 @@ constexpr int kFinishPadding = 8;  // elements after each row of dq in shared me
 // A work-group is one loading warp group and `groups` computing ones, each with 64 rows.
 struct ForwardTile {
   int groups, keys, stages;
+  int narrow_starts;  // an item's first tile may instead have kNarrowKeys, or up to this many times as many
 
   constexpr int rows() const { return groups * kGroupRows; }
   constexpr int threads() const { return (groups + 1) * kGroupThreads; }
@@ -35,9 +38,15 @@ struct BackwardTile {
   bool turn_starts_early;
 };
 
+enum class Kind {
+  kPlain,
+  kShort,    // plain, where rows see few columns: large tiles would be partly empty
+  kGeneral,  // softcap, ALiBi, dropout or a scale that is not positive
+};
+
 struct Tiles {
   int head_dim;  // smaller heads are padded with zeros as they are loaded
-  bool general;  // softcap, ALiBi, dropout or a scale that is not positive
+  Kind kind;
   ForwardTile forward;
   BackwardTile backward;
 };
@@ -46,22 +55,28 @@ struct Tiles {
 // it holds head_dim / 2 of output and 3 / 4 keys of scores and weights. Backward it holds up to 128 of dk and dv, and
 // one per query. The general variant needs room beside these. Stages fill what is left of shared memory.
 // clang-format off
-constexpr Tiles kTiles[] = {
-    // head  general  groups keys stages   keys queries stages early
-    {   64,  false,  {3,     128, 4},     {128, 128,    3,     false}},
-    {   64,  true,   {2,     128, 4},     {128,  64,    4,     false}},
-    {  128,  false,  {2,     176, 2},     {128,  80,    3,     true}},
-    {  128,  true,   {2,     128, 3},     {128,  64,    4,     false}},
-    {  256,  false,  {2,      80, 2},     { 64,  48,    3,     false}},
-    {  256,  true,   {2,      64, 2},     { 64,  48,    3,     false}},
+inline constexpr Tiles kTiles[] = {
+    // head  kind             groups keys stages narrow   keys queries stages early
+    {   64,  Kind::kPlain,    {3,     128, 4,     1},     {128, 128,    3,     false}},
+    {   64,  Kind::kGeneral,  {2,     128, 4,     0},     {128,  64,    4,     false}},
+    {  128,  Kind::kPlain,    {2,     176, 2,     2},     {128,  80,    3,     true}},
+    {  128,  Kind::kShort,    {2,     128, 2,     1},     {128,  64,    4,     true}},
+    {  128,  Kind::kGeneral,  {2,     128, 3,     0},     {128,  64,    4,     false}},
+    {  256,  Kind::kPlain,    {2,      80, 2,     0},     { 64,  48,    3,     false}},
+    {  256,  Kind::kGeneral,  {2,      64, 2,     0},     { 64,  48,    3,     false}},
 };
 // clang-format on
 
-// The row of the table for a head size of at most kMaxHeadDim.
-constexpr int tiles_index(int64_t head_dim, bool general) {
-  int index = 0;
-  while (kTiles[index].head_dim < head_dim || kTiles[index].general != general) ++index;
-  return index;
+// The short row is the faster where a query sees at most so many keys.
+constexpr int kFewKeysForward = 768, kFewKeysBackward = 3072;
+
+// The row of the table for a head size of at most kMaxHeadDim. The plain row stands in for a short one.
+constexpr int tiles_index(int64_t head_dim, Kind kind) {
+  int plain = 0;
+  while (kTiles[plain].head_dim < head_dim) ++plain;
+  int index = plain;
+  while (kTiles[index].kind < kind) ++index;
+  return kTiles[index].kind == kind ? index : plain;
 }
 
 }  // namespace ra::hopper

@@ -16,6 +16,7 @@ struct BackwardProblem {
   PerQuery lse, delta;
   View dq_sum, dk, dv;  // dq_sum is fp32, and lacks the scale
   int queries, keys, head_dim;
+  bool accumulate;
 };
 
 // One query on each lane, with what the forward pass left of it.
@@ -141,8 +142,11 @@ struct KeyGradientsKernel : BackwardProblem {
   RA_INLINE void store(Task task, Placement rows, Sum& sums, float scale, const View& target) const {
     sums.store_rows(rows.fresh_in_tile(), [&](int row) RA_LAMBDA {
       const int64_t to = target.offset(task.batch, rows.first + row, task.head);
-      return [=, this, &target](int dimension, Floats sum)
-                 RA_LAMBDA { target.write<kDtype>(to + dimension, head_dim - dimension, sum * scale); };
+      return [=, this, &target](int dimension, Floats sum) RA_LAMBDA {
+        const int count = head_dim - dimension;
+        const Floats earlier = accumulate ? target.read_floats(to + dimension, count) : Floats{};
+        target.write<kDtype>(to + dimension, count, earlier + sum * scale);
+      };
     });
   }
 };

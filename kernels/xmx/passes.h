@@ -135,7 +135,8 @@ class BackwardPass {
                                      .dv = {args_.dv},
                                      .queries = queries,
                                      .keys = keys,
-                                     .head_dim = int(block_.head_dim)};
+                                     .head_dim = int(block_.head_dim),
+                                     .accumulate = args_.accumulate != 0};
     with_variant(block_, [&]<ra_dtype kDtype, TileShapes kShapes, bool kPlain>() {
       launch_with_all_registers(block_.stream,
                                 {batch, int(block_.key_heads), ceil_div(keys, kShapes.key_gradients.rows)},

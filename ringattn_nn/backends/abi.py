@@ -9,8 +9,9 @@ from ctypes import c_double, c_int64, c_void_p
 
 import torch
 
-VERSION = 1
+VERSION = 2
 MAX_TOKENS, MAX_BATCH, MAX_HEADS = 1 << 28, 65535, 4096
+KEY_CHUNK = 128
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ERRORS: dict[int, type[Exception]] = {1: ValueError, 2: MemoryError, 3: RuntimeError}
 _STRUCT_CODES: dict[type, str] = {c_int64: "q", c_void_p: "P", c_double: "d"}
@@ -25,7 +26,7 @@ class Tensor(ctypes.Structure):
 
 
 class Intervals(ctypes.Structure):
-    _fields_ = _fields(("lo hi", c_void_p), ("batch_stride lo_shift hi_shift", c_int64))
+    _fields_ = _fields(("lo hi", c_void_p), ("batch_stride lo_shift hi_shift typical_size", c_int64))
 
 
 class Scores(ctypes.Structure):
@@ -41,7 +42,7 @@ class Block(ctypes.Structure):
         ("keys_of_query", Intervals),
         ("scores", Scores),
         ("scratch stream", c_void_p),
-        ("device threads", c_int64),
+        ("device threads beside_transfers", c_int64),
     )
 
 
@@ -53,9 +54,12 @@ class BackwardArgs(ctypes.Structure):
     _fields_ = _fields(
         ("block", Block),
         ("queries_of_key", Intervals),
+        ("key_order", c_void_p),
         ("out dout", Tensor),
         ("lse dlse delta query_state", c_void_p),
-        ("dk dv dq", Tensor),
+        ("dk dv", Tensor),
+        ("accumulate", c_int64),
+        ("dq", Tensor),
         ("deterministic", c_int64),
     )
 

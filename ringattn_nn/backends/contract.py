@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ringattn_nn.backends.abi import KEY_CHUNK
+
 
 @dataclass(frozen=True, eq=False)
 class Intervals:
@@ -23,6 +25,7 @@ class Intervals:
     columns: int
     table: Tensor | None = None
     band: tuple[int, int] = (0, 0)
+    typical_size: int = 0  # of the table's intervals that are not empty, if the host knows it
 
     def bounds(self, device: torch.device) -> Tensor:
         """The table, written out if this is a band."""
@@ -41,6 +44,21 @@ class Intervals:
         table = torch.searchsorted(self.table.flip(0), column, right=True, out_int32=True)
         return Intervals(self.columns, self.rows, table)
 
+    @cached_property
+    def longest_first(self) -> Tensor:
+        """A table's chunks of `KEY_CHUNK` rows, in the order of their work: int32 `[batch or 1, chunks]`.
+
+        Chunks that end at the same column, as those of one document do, stay together, since they read the same data.
+        The shortest go last on their own, to even out the load.
+        """
+        assert self.table is not None
+        last_rows = torch.arange(KEY_CHUNK - 1, self.rows + KEY_CHUNK - 1, KEY_CHUNK, device=self.table.device)
+        begins, ends = self.table[0, :, ::KEY_CHUNK], self.table[1][:, last_rows.clamp_(max=self.rows - 1)]
+        lengths = ends - begins
+        longest_of_run = lengths.gather(1, torch.searchsorted(ends, ends))
+        is_short = lengths <= lengths.amax(1, keepdim=True) // 4
+        return torch.where(is_short, lengths, longest_of_run).argsort(dim=1, descending=True, stable=True).int()
+
 
 class Block(NamedTuple):
     """How the queries relate to one block of keys."""
@@ -49,6 +67,7 @@ class Block(NamedTuple):
     # Global positions, int32 `[queries]` and `[keys]`. Present when `Scores.needs_positions`.
     query_positions: Tensor | None = None
     key_positions: Tensor | None = None
+    beside_transfers: bool = False  # messages travel meanwhile, and on a GPU their kernels need room
 
 
 class Scores(NamedTuple):
@@ -94,8 +113,11 @@ class BackwardPass(ABC):
     delta: Tensor  # `[batch, heads, queries]`: rowsum(out * dout) - dlse
 
     @abstractmethod
-    def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor) -> None:
-        """Add this block's part to dq, and overwrite `dk` and `dv` (contiguous; accumulator or input dtype)."""
+    def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor, accumulate: bool = False) -> None:
+        """Add this block's part to dq. Overwrite `dk` and `dv`, or add to them if `accumulate`.
+
+        They are contiguous, in the accumulator's dtype or, to be overwritten, in the input's.
+        """
 
     @abstractmethod
     def finish(self) -> Tensor:

@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ringattn_nn.backends.contract import Intervals
 from ringattn_nn.backends.library import Unavailable, library_path, open_library
 from ringattn_nn.backends.native import NativeBackend
 
@@ -45,6 +46,10 @@ class HopperBackend(NativeBackend):
     def stream(self, device: torch.device) -> int | None:
         # torch.cuda.current_stream builds an object, which takes longer than the launch itself.
         return torch._C._cuda_getCurrentRawStream(device.index)
+
+    def key_order(self, queries_of_key: Intervals, batch: int) -> Tensor | None:
+        table = queries_of_key.table
+        return queries_of_key.longest_first if table is not None and table.shape[1] == batch else None
 
     def readable(self, tensor: Tensor) -> Tensor:
         return tensor if _suits_copy_engine(tensor) else tensor.clone(memory_format=torch.contiguous_format)

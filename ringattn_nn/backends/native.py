@@ -18,10 +18,10 @@ _write_block = abi.writer(abi.Block, "batch", "threads")
 _write_keys = abi.writer(abi.Block, "k", "keys_of_query")
 _write_state = abi.writer(abi.ForwardArgs, "previous", "lse")
 _write_results = abi.writer(abi.BackwardArgs, "out", "delta")
-_write_transposed = abi.writer(abi.BackwardArgs, "queries_of_key", "queries_of_key")
-_write_key_gradients = abi.writer(abi.BackwardArgs, "dk", "dv")
+_write_transposed = abi.writer(abi.BackwardArgs, "queries_of_key", "key_order")
+_write_key_gradients = abi.writer(abi.BackwardArgs, "dk", "accumulate")
 _write_dq = abi.writer(abi.BackwardArgs, "dq", "dq")
-_UNSET = (0,) * 5  # a tensor, or intervals
+_NO_TENSOR, _NO_INTERVALS = (0,) * 5, (0,) * 6
 
 
 class NativeBackend(Backend):
@@ -39,6 +39,10 @@ class NativeBackend(Backend):
     def readable(self, tensor: Tensor) -> Tensor:
         """The tensor itself if the kernels can read its layout, else a copy."""
         return tensor if tensor.stride(3) == 1 or tensor.shape[3] == 1 else tensor.contiguous()
+
+    def key_order(self, queries_of_key: Intervals, batch: int) -> Tensor | None:
+        """The ABI's `key_order`, for kernels that use it."""
+        return None
 
     def in_reach(self, tensor: Tensor) -> Tensor:
         # The result of an asynchronous collective has no memory of its own until an operator reads it.
@@ -82,7 +86,7 @@ class NativeBackend(Backend):
         )
         lse = so_far.lse if so_far else q.new_empty(batch, heads, queries, dtype=torch.float32)
         args = abi.ForwardArgs(self.query_side(q, scores))
-        _write_state(args, *(_tensor(so_far.out) if so_far else _UNSET), *_tensor(out), lse.data_ptr())
+        _write_state(args, *(_tensor(so_far.out) if so_far else _NO_TENSOR), *_tensor(out), lse.data_ptr())
         _set_keys(args.block, k, v, block)
         scratch = _memory(self.library.ra_forward_scratch_bytes(args), q)
         args.block.scratch = _address(scratch)
@@ -102,7 +106,7 @@ class NativeBackend(Backend):
         rules = scores.scale, scores.softcap or 0.0, scores.dropout
         pointers = _address(scores.slopes), _address(scores.sinks), _address(scores.seed), 0, 0
         place = 0, self.stream(device) or 0, device.index or 0, torch.get_num_threads()
-        _write_block(block, *sizes, *_tensor(q), *_UNSET, *_UNSET, *_UNSET, *rules, *pointers, *place)
+        _write_block(block, *sizes, *_tensor(q), *_NO_TENSOR * 2, *_NO_INTERVALS, *rules, *pointers, *place)
         return block
 
 
@@ -128,12 +132,14 @@ class _NativeBackward(BackwardPass):
         self._pointed_to = (out, dout, lse, dlse, scores, query_state)
         backend.launch("ra_backward_start", args)
 
-    def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor) -> None:
+    def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor, accumulate: bool = False) -> None:
         backend, args = self._backend, self._args
         k, v = backend.in_reach(k), backend.in_reach(v)
         _set_keys(args.block, k, v, block)
-        _write_transposed(args, *_intervals(block.keys_of_query.transposed))
-        _write_key_gradients(args, *_tensor(dk), *_tensor(dv))
+        queries_of_key = block.keys_of_query.transposed
+        order = backend.key_order(queries_of_key, k.shape[0])
+        _write_transposed(args, *_intervals(queries_of_key), _address(order))
+        _write_key_gradients(args, *_tensor(dk), *_tensor(dv), accumulate)
         scratch = _memory(backend.library.ra_backward_scratch_bytes(args), k)
         args.block.scratch = _address(scratch)
         backend.launch("ra_backward", args)
@@ -165,13 +171,14 @@ def _tensor(tensor: Tensor) -> tuple[int, ...]:
 def _intervals(intervals: Intervals) -> tuple[int, ...]:
     table = intervals.table
     if table is None:
-        return 0, 0, 0, *intervals.band
+        return 0, 0, 0, *intervals.band, 0
     lo, batch = table.data_ptr(), table.shape[1]
-    return lo, lo + batch * intervals.rows * table.element_size(), intervals.rows if batch > 1 else 0, 0, 0
+    hi = lo + batch * intervals.rows * table.element_size()
+    return lo, hi, intervals.rows if batch > 1 else 0, 0, 0, intervals.typical_size
 
 
 def _set_keys(args: abi.Block, k: Tensor, v: Tensor, block: Block) -> None:
     _, args.keys, args.key_heads, _ = k.shape
     _write_keys(args, *_tensor(k), *_tensor(v), *_intervals(block.keys_of_query))
-    scores = args.scores
+    args.beside_transfers, scores = block.beside_transfers, args.scores
     scores.query_positions, scores.key_positions = _address(block.query_positions), _address(block.key_positions)

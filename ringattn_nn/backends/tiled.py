@@ -114,8 +114,8 @@ class _TiledBackward(BackwardPass):
         self._q, self._lse, self._dout, self._scores = q, result.lse, dout, scores
         self._dq = q.new_zeros(q.shape, dtype=accumulator_dtype(q.dtype))
 
-    def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor) -> None:
-        dk_sum, dv_sum = self._dq.new_zeros((2, *k.shape))
+    def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor, accumulate: bool = False) -> None:
+        dk_sum, dv_sum = (dk, dv) if accumulate else self._dq.new_zeros((2, *k.shape))
         with _no_autocast(k.device):
             for tile in _tiles(self._q, k, v, block, self._scores):
                 dout = _heads_first(self._dout, tile.queries)
@@ -125,8 +125,9 @@ class _TiledBackward(BackwardPass):
                 self._dq[:, tile.queries] += (dproducts @ tile.k).transpose(1, 2)
                 dk_sum[:, tile.keys] += self._per_key_head(dproducts.mT @ tile.q)
                 dv_sum[:, tile.keys] += self._per_key_head(weights.mul_(tile.dropout_factor).mT @ dout)
-        dk.copy_(dk_sum)
-        dv.copy_(dv_sum)
+        if not accumulate:
+            dk.copy_(dk_sum)
+            dv.copy_(dv_sum)
 
     def _per_key_head(self, per_head: Tensor) -> Tensor:
         """Sum `[batch, heads, keys, dim]` over each group of heads, to `[batch, keys, key_heads, dim]`."""

@@ -15,6 +15,8 @@ from ringattn_nn.config import SPConfig
 
 ROUNDS = 5
 ROUND_SECONDS = 0.06
+# A GPU at its power limit takes tenths of a second to find its clock, so a short round inherits the last side's.
+GPU_ROUND_SECONDS = 0.25
 CALLS_PER_GRAPH = 10
 Run = Callable[[], object]
 
@@ -36,7 +38,8 @@ def alternate(runs: Mapping[str, Run], device: torch.device, group: SPConfig, ro
     def slowest(seconds: float) -> float:  # also lines the ranks up for the next turn
         return float(group.all_gather(torch.tensor(seconds, device=device)).max())
 
-    repeats = {name: max(1, round(ROUND_SECONDS / slowest(seconds_of(run, device)))) for name, run in runs.items()}
+    round_seconds = ROUND_SECONDS if device.type == "cpu" else GPU_ROUND_SECONDS
+    repeats = {name: max(1, round(round_seconds / slowest(seconds_of(run, device)))) for name, run in runs.items()}
     turns = [
         {name: slowest(seconds_of(run, device, repeats[name])) for name, run in runs.items()} for _ in range(rounds)
     ]

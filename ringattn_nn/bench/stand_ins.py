@@ -89,7 +89,7 @@ class _IdleBackward(BackwardPass):
     def __init__(self, q: Tensor) -> None:
         self._q = q
 
-    def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor) -> None:
+    def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor, accumulate: bool = False) -> None:
         pass
 
     def finish(self) -> Tensor:

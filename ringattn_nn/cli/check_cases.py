@@ -55,9 +55,9 @@ def all_to_all(world: Transport, device: torch.device) -> float:
 
 
 def ring_shifts(world: Transport, device: torch.device) -> float:
-    """Two in flight together, as in the backward pass."""
+    """The distances of both passes, in flight together."""
     mine = _message(world.rank, MESSAGE_ELEMENTS, device)
-    received = {distance: torch.zeros_like(mine) for distance in (1, -1)}
+    received = {distance: torch.zeros_like(mine) for distance in (1, -1, -2) if distance % world.size}
     for pending in [world.shift(mine, buffer, distance, "check") for distance, buffer in received.items()]:
         pending.wait()
     senders = {distance: (world.rank - distance) % world.size for distance in received}

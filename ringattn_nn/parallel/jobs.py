@@ -84,8 +84,10 @@ def sharded_job(
         seed = config.all_reduce(seed * (config.rank == 0))
     scores = scores_of(inputs, options, seed)
     schedule = plan.schedule(options.reach, kv_plan, q.device, scores.needs_positions)
-    ring = Ring(config.ring_transport, schedule, choose_backend(config.backend, q.device, q.dtype, q.shape[3]))
     stages = split_heads(q.shape[2], k.shape[2], config.ulysses_size, most_stages) if config.ulysses_size > 1 else ()
+    if len(schedule) > 1 or len(stages) > 1:
+        schedule = tuple(block and block._replace(beside_transfers=True) for block in schedule)
+    ring = Ring(config.ring_transport, schedule, choose_backend(config.backend, q.device, q.dtype, q.shape[3]))
     return Job(ring, scores, _deterministic(config.deterministic), config.ulysses_transport, stages, k.shape)
 
 

@@ -15,6 +15,7 @@ from ringattn_nn.config import SPConfig
 from ringattn_nn.handles import target_of
 from ringattn_nn.parallel import jobs, passes
 from ringattn_nn.parallel.heads import split_heads
+from ringattn_nn.parallel.remainder import keeps_remainder
 from ringattn_nn.plan.masks import Reach
 
 
@@ -144,7 +145,7 @@ def _optional_shapes(q: Tensor, k: Tensor, settings: _Settings) -> tuple[tuple[i
     """Of the last visitor and the remainder. An empty tensor stands for None."""
     *_, dropout = settings.numbers
     visitor = (2, *k.shape) if _Counts(*settings.counts).ring_size > 1 else (0,)
-    return visitor, q.shape if passes.keeps_remainder(q, k, dropout) else (0,)
+    return visitor, q.shape if keeps_remainder(q, k, dropout) else (0,)
 
 
 @torch.library.custom_op(

@@ -11,10 +11,9 @@ from torch import Tensor
 from ringattn_nn.backends.contract import Scores, Softmax, accumulator_dtype, nothing_seen
 from ringattn_nn.comm import Transport
 from ringattn_nn.parallel.heads import Stage, shares_key_heads
+from ringattn_nn.parallel.remainder import dlse_with_remainder, keeps_remainder, round_off
 from ringattn_nn.parallel.ring import Ring, ring_backward, ring_forward
 from ringattn_nn.parallel.ulysses import Exchange
-
-NARROW_HEAD = 32
 
 
 class Job(NamedTuple):
@@ -44,17 +43,6 @@ class Gradients(NamedTuple):
     dq: Tensor
     dkv: Tensor  # `[dk, dv]`
     dsinks: Tensor | None  # this rank's share
-
-
-def keeps_remainder(q: Tensor, k: Tensor, dropout: float) -> bool:
-    """Whether the backward pass needs more of the output than its rounded value.
-
-    The output's rounding reaches dq and dk through delta. That matters where many queries add up in few keys; in narrow
-    heads, whose few products do not average it out; and under dropout, whose scaling rounds even the output of a query
-    that sees one key, where the gradients should cancel to 0.
-    """
-    matters = q.shape[1] > k.shape[1] or q.shape[3] < NARROW_HEAD or dropout > 0
-    return matters and q.dtype != accumulator_dtype(q.dtype)
 
 
 def flatten(saved: Sequence[Saved]) -> list[Tensor | None]:
@@ -130,8 +118,8 @@ def _attend(ring: Ring, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Save
         return Saved(q, k, v, *nothing_seen(q, scores.sinks, q.dtype))
     wide = keeps_remainder(q, k, scores.dropout)
     (out, lse), last_visitor = ring_forward(ring, q, k, v, scores, accumulator_dtype(q.dtype) if wide else q.dtype)
-    rounded = out.to(q.dtype)
-    return Saved(q, k, v, rounded, lse, last_visitor, out.sub_(rounded).to(q.dtype) if wide else None)
+    rounded, remainder = round_off(out, q.dtype)
+    return Saved(q, k, v, rounded, lse, last_visitor, remainder)
 
 
 def _attend_backward(
@@ -141,9 +129,7 @@ def _attend_backward(
     if not q.numel():
         dsinks = None if scores.sinks is None else torch.zeros_like(scores.sinks)
         return Gradients(q.new_empty(q.shape), k.new_zeros((2, *k.shape), dtype=key_dtype), dsinks)
-    if remainder is not None and remainder.numel():  # the kernels take delta = rowsum(out * dout) - dlse
-        missing = remainder.float().mul_(dout).sum(-1).mT
-        dlse = -missing if dlse is None else dlse - missing
+    dlse = dlse_with_remainder(dlse, remainder, dout)
     gradients = job.ring.backend.backward(q, Softmax(out, lse), dout, dlse, scores, job.deterministic)
     dkv = ring_backward(job.ring, gradients, k, v, last_visitor, key_dtype)
     dsinks = None

@@ -44,31 +44,33 @@ def ring_backward(
 ) -> Tensor:
     """Add every block to `gradients`, and return `[dk, dv]` of this rank's own block in `dtype`.
 
-    It retraces the forward pass from its end. So each block's sums reach their owner while the owner computes its own
-    step, and no message is left to wait for at either end.
+    It retraces the forward pass from its end, so each block's sums move towards their owner. They skip every other
+    rank: then they travel during one step, and the next step's kernel adds to them in place. The sums of the even and
+    of the odd steps meet at the owner, while it computes its own.
     """
     steps = range(len(ring.schedule) - 1, -1, -1)
     visitors: Iterable[Tensor | tuple[Tensor, Tensor]] = [(k, v)]
-    mine = sent = arriving = k.new_empty((2, *k.shape), dtype=dtype if len(steps) == 1 else accumulator_dtype(k.dtype))
+    sums = sent = arriving = k.new_empty((2, *k.shape), dtype=dtype if len(steps) == 1 else accumulator_dtype(k.dtype))
     if len(steps) > 1:
         assert last_visitor is not None
         visitors = chain(_travel(ring.transport, last_visitor, steps[:-1], "backward", reuse_first=False), visitors)
-        sent, arriving = torch.empty_like(mine), torch.empty_like(mine)
+        sent, arriving = torch.empty_like(sums), torch.empty_like(sums)
     pending = None
     for step, visitor in zip(steps, visitors, strict=True):
-        block = ring.schedule[step]
+        block, begun = ring.schedule[step], step + 2 in steps
         if block is not None:
             with traced("compute", "backward", step):
-                gradients.add_block(*_halves(visitor), block, *_halves(mine))
+                gradients.add_block(*_halves(visitor), block, *_halves(sums), begun)
+        elif not begun:
+            sums.zero_()
         if pending is not None:
             _wait(pending, "gradients", step)
-            mine, arriving = (arriving, mine) if block is None else (mine.add_(arriving), arriving)
-        elif block is None:
-            mine.zero_()
         if step > 0:
-            mine, sent = sent, mine
-            pending = _shift(ring.transport, sent, arriving, -1, "gradients", step)
-    return mine.to(dtype)
+            sums, sent, arriving = arriving, sums, sent
+            pending = _shift(ring.transport, sent, arriving, -min(step, 2), "gradients", step)
+    if len(steps) == 1:
+        return sums
+    return torch.add(sums, arriving, out=sums if sums.dtype == dtype else torch.empty_like(sums, dtype=dtype))
 
 
 def _travel(transport: Transport, held: Tensor, steps: range, phase: str, reuse_first: bool) -> Iterator[Tensor]:

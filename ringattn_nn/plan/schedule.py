@@ -41,14 +41,15 @@ def ring_schedule(
     sources = key_positions[(rank - torch.arange(ranks, device="cpu")) % ranks]
     my_bounds = bounds[:, :, mine].contiguous()
     tables = torch.stack([torch.searchsorted(source, my_bounds, out_int32=True) for source in sources])
-    has_work = (tables[:, 0] < tables[:, 1]).flatten(1).any(1).tolist()
-    steps = ranks if has_work[-1] else steps_needed(bounds, query_positions, key_positions)
+    sizes = (tables[:, 1] - tables[:, 0]).flatten(1)
+    typical_sizes = (sizes.sum(1) // sizes.count_nonzero(1).clamp(min=1)).tolist()
+    steps = ranks if typical_sizes[-1] else steps_needed(bounds, query_positions, key_positions)
     tables, sources, aligned = (
         each.to(device, non_blocking=True) for each in (tables[:steps], sources[:steps], mine + offset)
     )
     return tuple(
-        Block(Intervals(len(mine), key_slots, tables[step]), aligned, sources[step]) if has_work[step] else None
-        for step in range(steps)
+        Block(Intervals(len(mine), key_slots, table, typical_size=size), aligned, source) if size else None
+        for table, source, size in zip(tables, sources, typical_sizes, strict=False)
     )
 
 

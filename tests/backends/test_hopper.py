@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from ringattn_nn.backends import abi
+from ringattn_nn.backends.contract import Intervals
 from ringattn_nn.backends.hopper import HopperBackend
 from ringattn_nn.backends.library import Unavailable, library_path, open_library
 
@@ -56,6 +57,14 @@ def test_only_what_the_copy_engine_cannot_read_is_copied(view, copied):
     assert (readable is not tensor) == copied
     assert torch.equal(readable, tensor)
     assert backend.readable(readable) is readable
+
+
+def test_key_chunks_go_by_document_with_the_longest_first_and_the_shortest_last():
+    lengths = torch.tensor([3, 8, 1]) * abi.KEY_CHUNK - torch.tensor([0, 0, 5])
+    ends = lengths.cumsum(0).repeat_interleave(lengths)
+    causal = Intervals(len(ends), len(ends), torch.stack([torch.arange(len(ends)), ends])[:, None].int())
+    assert HopperBackend().key_order(causal, 1).tolist() == [[3, 4, 5, 6, 7, 8, 0, 1, 9, 2, 10, 11]]
+    assert HopperBackend().key_order(causal, 2) is None  # the kernel would look for an order for each row
 
 
 def test_the_library_needs_no_cuda_or_sycl_runtime(path):

@@ -59,6 +59,21 @@ def test_running_state_over_many_items(target, variant, head_dim):
     assert_exact(case, block_by_block(case, *target, "zigzag", 3, 3))
 
 
+@pytest.mark.parametrize("mask", [{}, {"documents": ((5900, 1, 300, 799),)}], ids=["band", "table"])
+def test_rows_long_enough_for_the_large_tiles(target, mask):
+    case = replace(BF16, queries=7000, heads=6, key_heads=3, **mask)
+    for deterministic in (False, True):
+        assert_exact(case, on_one_device(case, *target, deterministic=deterministic))
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("queries", [1, 40, 700])
+def test_every_width_of_the_first_tile(target, queries, head_dim):
+    for keys in (1408 + extra for extra in (0, 1, 64, 65, 128, 129, 7168 + 64)):  # 1408 = 8 x 176 = 11 x 128
+        case = replace(BF16, queries=queries, keys=keys, heads=16, key_heads=8, head_dim=head_dim, causal=False)
+        assert_exact(case, on_one_device(case, *target))
+
+
 @pytest.mark.parametrize(("heads", "key_heads"), [(32, 8), (7, 1), (200, 1), (3, 3)])
 @pytest.mark.parametrize("queries", [1, 19, 128])
 def test_keys_split_among_work_groups(target, queries, heads, key_heads):
@@ -88,7 +103,7 @@ def test_scores_that_keep_rising_or_falling(target, step):
 def test_small_ragged_cases(target, head_dim, variant):
     """The ones to run under compute-sanitizer."""
     case = replace(BF16, queries=211, batch=2, heads=3, key_heads=1, head_dim=head_dim, **variant)
-    for seed in range(2):  # block_by_block is deterministic for odd seeds
+    for seed in (0, 3):  # block_by_block is deterministic for odd seeds, and 3 swaps its tile sizes
         padded = replace(case, padding=((0, 0), (131, 7)), seed=seed)
         assert_exact(padded, block_by_block(padded, *target, "contiguous", 2, 0))
     for other in (replace(case, queries=3, keys=1111), replace(case, queries=13, batch=400)):

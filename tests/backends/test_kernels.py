@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import ringattn_nn as ra
 from ringattn_nn.arguments import read_inputs, read_options
-from ringattn_nn.backends.contract import Block, Intervals, accumulator_dtype
+from ringattn_nn.backends.contract import Block, Intervals, Scores, accumulator_dtype
 from ringattn_nn.parallel.jobs import Masks, draw_seed, local_job
-from ringattn_nn.parallel.passes import keeps_remainder
+from ringattn_nn.parallel.remainder import dlse_with_remainder, keeps_remainder, round_off
 from ringattn_nn.plan.layouts import LAYOUTS, deal
 from tests.support.backends import EVERY_BACKEND, target_of
 from tests.support.cases import Case, assert_exact, on_one_device, padding_mask
@@ -57,7 +57,10 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
     for held in deal(layout, blocks, -(-case.key_count // blocks)).to(device):
         if len(held := held[held < case.key_count]):
             table = torch.searchsorted(held, whole.keys_of_query.bounds(device).contiguous(), out_int32=True)
-            steps.append((held, Block(Intervals(case.queries, len(held), table), whole.query_positions, held)))
+            # Hints may be wrong. These change the tile sizes from block to block.
+            short = (len(steps) + case.seed // 2) % 2
+            intervals = Intervals(case.queries, len(held), table, typical_size=1 if short else 10**6)
+            steps.append((held, Block(intervals, whole.query_positions, held, beside_transfers=bool(short))))
 
     wide, group = accumulator_dtype(case.dtype), job.scores.group
     with_remainder = keeps_remainder(q, k, case.dropout)
@@ -72,17 +75,17 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
             keys = k[:, held, key_heads], v[:, held, key_heads]
             final = held is steps[-1][0] and not with_remainder
             result = backend.forward(q[:, :, heads], *keys, block, scores, result, final)
-        part_dlse = None if dlse is None else dlse[:, heads].to(wide)
-        if with_remainder:
-            exact, result = result.out, result._replace(out=result.out.to(case.dtype))
-            missing = ((exact - result.out) * dout[:, :, heads]).sum(-1).mT
-            part_dlse = -missing if dlse is None else part_dlse - missing
+        rounded, remainder = round_off(result.out, case.dtype)
+        result = result._replace(out=rounded)
+        part_dlse = dlse_with_remainder(None if dlse is None else dlse[:, heads].to(wide), remainder, dout[:, :, heads])
         gradients = backend.backward(q[:, :, heads], result, dout[:, :, heads], part_dlse, scores, case.seed % 2 == 1)
         for held, block in steps:
             keys = k[:, held, key_heads], v[:, held, key_heads]
-            written = torch.full((2, *keys[0].shape), torch.nan, dtype=wide, device=device)
-            gradients.add_block(*keys, block, *written)
-            dkv[:, :, held, key_heads] += written
+            # The first part of the heads overwrites, and the second adds to a key head that they may share.
+            sums = dkv[:, :, held, key_heads] if parts else dkv.new_full((2, *keys[0].shape), torch.nan)
+            sums = sums.contiguous()
+            gradients.add_block(*keys, block, *sums, bool(parts))
+            dkv[:, :, held, key_heads] = sums
         dsinks = None if sinks is None else -((sinks[:, None] - result.lse).exp() * gradients.delta).sum((0, 2))
         parts.append((*result, gradients.finish(), dsinks))
     out, lse, dq, dsinks = zip(*parts, strict=True)
@@ -104,6 +107,24 @@ def test_blocks_of_keys_add_up_to_the_whole(target, data):
     case = data.draw(cases_for(target))
     split = data.draw(st.tuples(st.sampled_from(LAYOUTS), st.integers(2, 4), st.integers(0, case.heads)))
     assert_exact(case, block_by_block(case, *target, *split))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("queries", [150, 1400])
+def test_key_gradients_are_added_to_what_is_there(target, queries, deterministic):
+    case = Case(queries, keys=300, heads=2, key_heads=1, dtype=target.dtypes[0])
+    q, k, v, dout = map(case.inputs(target.device).get, ("q", "k", "v", "dout"))
+    first_200_keys = torch.tensor([0, 200], dtype=torch.int32, device=target.device).repeat_interleave(queries)
+    block, scores = Block(Intervals(queries, 300, first_200_keys.view(2, 1, -1))), Scores(0.1, 2)
+    result = target.backend.forward(q, k, v, block, scores, None, True)
+    gradients = target.backend.backward(q, result, dout, None, scores, deterministic)
+    written = torch.full((2, *k.shape), torch.nan, dtype=accumulator_dtype(case.dtype), device=target.device)
+    earlier = torch.randn_like(written)
+    sums = earlier.clone()
+    gradients.add_block(k, v, block, *written)
+    gradients.add_block(k, v, block, *sums, accumulate=True)
+    assert written[:, :, :200].any() and not written[:, :, 200:].any()
+    torch.testing.assert_close(sums, earlier + written)
 
 
 @pytest.mark.parametrize("first_is_high", [True, False])

@@ -122,10 +122,20 @@ def errors_by_ring_size(sizes):
     }
 
 
-def test_D1_bf16_error_does_not_grow_with_the_ring():
-    with RankPool(8) as pool:
-        errors = pool.run(errors_by_ring_size, (1, 2, 4, 8))[0]
-    assert all(error <= 1.5 * errors[1][name] for found in errors.values() for name, error in found.items()), errors
+class TestLongRings:
+    @pytest.fixture(scope="class")
+    def eight_ranks(self):
+        with RankPool(8) as pool:
+            yield pool
+
+    def test_D1_bf16_error_does_not_grow_with_the_ring(self, eight_ranks):
+        errors = eight_ranks.run(errors_by_ring_size, (1, 2, 4, 8))[0]
+        assert all(error <= 1.5 * errors[1][name] for each in errors.values() for name, error in each.items()), errors
+
+    @pytest.mark.parametrize("size", [5, 7, 8])
+    def test_key_gradients_pass_through_busy_and_idle_ranks(self, eight_ranks, size):
+        for case, layout in ((Case(40), "zigzag"), (Case(40), "contiguous"), (Case(40, window=(22, 0)), "contiguous")):
+            eight_ranks.run(is_exact, case, (size, 1), layout)
 
 
 def checkpointing_changes_nothing(reentrant):

@@ -24,7 +24,7 @@ class Diary(Replay, TorchBackend):
 
     def __init__(self, rank, size):
         super().__init__(rank, size)
-        self.events, self.messages = [], []
+        self.events, self.messages, self.distances, self.blocks = [], [], [], []
 
     def _noted(self, send, receive):
         self.events.append("post")
@@ -33,6 +33,7 @@ class Diary(Replay, TorchBackend):
         return self
 
     def shift(self, send, receive, distance, label):
+        self.distances.append((distance, send.dtype))
         return self._noted(send, receive)
 
     def all_to_all(self, send, send_counts, receive, receive_counts, label):
@@ -41,9 +42,10 @@ class Diary(Replay, TorchBackend):
     def wait(self):
         self.events.append("wait")
 
-    def forward(self, *args):
+    def forward(self, q, k, v, block, *state):
         self.events.append("kernel")
-        return super().forward(*args)
+        self.blocks.append(block)
+        return super().forward(q, k, v, block, *state)
 
     def backward(self, *args):
         gradients = super().backward(*args)
@@ -75,6 +77,19 @@ def test_two_buffers_and_fp32_gradients():
     messages = diary_of(0, 8).messages
     assert len({tensor.data_ptr() for message in messages[:7] for tensor in message}) == 2
     assert [send.dtype for send, _ in messages[7:]].count(torch.float32) == 7
+
+
+def test_key_gradients_skip_a_rank_except_for_the_last_hop():
+    assert [distance for distance, dtype in diary_of(0, 5).distances if dtype == torch.float32] == [-2, -2, -2, -1]
+
+
+@pytest.mark.parametrize(
+    ("ring", "ulysses", "stages", "expected"), [(2, 1, 1, True), (1, 2, 2, True), (1, 2, 1, False), (1, 1, 1, False)]
+)
+def test_kernels_know_when_messages_travel_beside_them(ring, ulysses, stages, expected):
+    diary = Diary(0, ring)
+    one_pass(ra.SPConfig(diary, Diary(0, ulysses), backend=diary, check=False, ulysses_stages=stages), 16)()
+    assert {block.beside_transfers for block in diary.blocks} == {expected}
 
 
 def test_idle_steps_launch_nothing_and_the_ring_stops_early():

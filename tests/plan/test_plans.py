@@ -81,6 +81,8 @@ def test_schedules_cover_the_mask_with_no_idle_launch_or_step(case, layout, ring
                 last_needed = max(last_needed, step)
                 assert (dense(block.keys_of_query) == expected).all()
                 assert (dense(block.keys_of_query.transposed) == expected.mT).all()
+                if block.keys_of_query.table is not None:
+                    assert block.keys_of_query.typical_size == expected.sum() // expected.any(-1).sum()
     assert lengths == {last_needed + 1}
 
 

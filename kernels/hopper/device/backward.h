@@ -132,13 +132,13 @@ class ComputingGroup {
     rules.drop_weights(kept, scores);
   }
 
-  static RA_INLINE float of_column(const float* per_query, int slot) {
-    return load_as<Floats2>(per_query + first_column() + column_offset(slot / 2 * 2))[slot % 2];
+  static RA_INLINE float of_slot(const float* of_its_chunk, int slot) {
+    return load_as<Floats2>(of_its_chunk + first_column())[slot % 2];
   }
 
   RA_INLINE void weigh(int stage, Scores& scores, float scale) const {
     RA_UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
-      const float lse = of_column(shared_.statistics[stage].lse_log2, slot);
+      const float lse = of_slot(shared_.statistics[stage][slot / 2].lse_log2, slot);
       RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
         scores.at(row, slot) = ptx::exp2(__builtin_fmaf(scores.at(row, slot), scale, -lse));
       }
@@ -147,7 +147,7 @@ class ComputingGroup {
 
   RA_INLINE void subtract_delta(int stage, Scores& gradients) const {
     RA_UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
-      const float delta = of_column(shared_.statistics[stage].delta, slot);
+      const float delta = of_slot(shared_.statistics[stage][slot / 2].delta, slot);
       RA_UNROLL for (int row = 0; row < kThreadRows; ++row) gradients.at(row, slot) -= delta;
     }
   }
@@ -183,14 +183,15 @@ class ComputingGroup {
 
   // Adds the result of start_dq() to memory. In the order of the registers, a warp's additions are contiguous.
   RA_INLINE void add_dq(Dq& dq) const {
-    constexpr int kGroupVectors = DqPieces::kPerGroup * DqPieces::kChunks * kGroupThreads;
-    Floats4* target = reinterpret_cast<Floats4*>(params_.state.dq) + uint64_t(dq_index_) * kGroups * kGroupVectors +
-                      (group_ * kGroupVectors + thread_index() % kGroupThreads);
+    Floats4* target = reinterpret_cast<Floats4*>(params_.state.dq) + uint64_t(dq_index_) * DqPieces::kChunkVectors +
+                      (DqPieces::first_vector(group_ * DqPieces::kPerGroup) + thread_index() % kGroupThreads);
     if (params_.dq_turns) shared_.dq_turns.wait_until_full(use_ - 1);
     RA_UNROLL for (int index = 0; index < DqPieces::kPerGroup; ++index) {
       dq[index].pin();
       RA_UNROLL for (int chunk = 0; chunk < DqPieces::kChunks; ++chunk) {
-        ptx::add_four(target + (index * DqPieces::kChunks + chunk) * kGroupThreads, dq[index].values + 4 * chunk);
+        const float* four = dq[index].values + 4 * chunk;
+        ptx::add_four(target + DqPieces::first_vector(index) + chunk * DqPieces::kChunkVectors,
+                      {four[0], four[1], four[2], four[3]});
       }
     }
     if (params_.dq_turns) shared_.dq_turns.release_as_warp(use_ - 1);
@@ -199,12 +200,18 @@ class ComputingGroup {
   RA_INLINE int first_key(const Item& item) const { return item.first_key + first_key_of(group_); }
 
   RA_INLINE void store(const Item& item, const ra_tensor& target, KeyGradient& gradient, float scale) const {
-    const int batch = item.part * params_.sizes.batch + item.batch, column = first_column_of(group_);
+    const int batch = params_.accumulate ? item.batch : item.part * params_.sizes.batch + item.batch;
+    const int column = first_column_of(group_);
     RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const int key = first_key(item) + row_in_group(row);
       gradient.scale_row(row, scale);
-      store_row(target, row_offset(target, batch, key, item.key_head) + column, gradient, row,
-                key < params_.sizes.keys ? params_.sizes.head_dim - column : 0);
+      const int64_t offset = row_offset(target, batch, key, item.key_head) + column;
+      const int columns = key < params_.sizes.keys ? params_.sizes.head_dim - column : 0;
+      auto quads = RowQuads<kGroupColumns>::of(gradient, row);
+      if (params_.accumulate)
+        quads.add_atomically(elements_at<float>(target, offset), columns);
+      else
+        quads.store(target, offset, columns);
     }
   }
 
@@ -223,7 +230,10 @@ RA_INLINE void run(const BackwardParams& params, const BackwardParams* maps) {
   constexpr int kLoadingRegisters = 24;  // the fewest there can be
   using Registers = RegisterShares<kGroups, kLoadingRegisters>;
   Shared& shared = shared_memory<Shared>();
-  if (thread_index() == 0) shared.init();
+  if (thread_index() == 0) {
+    for (const TensorMap* map : {&maps->q, &maps->dout, &maps->k, &maps->v}) ptx::prefetch_map(map);
+    shared.init();
+  }
   sync_work_group();
   ptx::wait_for_previous_kernel();
   const int warp = uniform(thread_index() / kWarpSize);

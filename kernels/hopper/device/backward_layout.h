@@ -15,22 +15,26 @@ RA_INLINE int first_key_of(int group) { return kSplitKeys ? group * kGroupRows :
 RA_INLINE int first_column_of(int group) { return kSplitKeys ? 0 : group * kGroupColumns; }
 
 // dq is computed transposed, which leaves the number of queries free. It comes in pieces of 64 columns: by columns if
-// there are enough for both groups, else by queries. QueryState::dq holds a tile as it lies in the registers:
-// [piece, chunk of 8 queries, thread, 4].
+// there are enough for both groups, else by queries. QueryState::dq holds a chunk as it lies in the registers:
+// [64 columns, thread, 4].
 struct DqPieces {
   static constexpr bool kSplitColumns = kHeadDim >= kGroups * kGroupRows;
   static constexpr int kPerGroup = kSplitColumns ? kHeadDim / kGroupRows / kGroups : 1;
   static constexpr int kPieceQueries = kSplitColumns ? kQueries : kQueries / kGroups;
   static constexpr int kChunks = kPieceQueries / kChunk;
-  static constexpr int kTileFloats = kQueries * kHeadDim;
+  static constexpr int kChunkVectors = kChunk * kHeadDim / 4;
 
   static RA_INLINE int first_column(int piece) { return kSplitColumns ? piece * kGroupRows : 0; }
   static RA_INLINE int first_query(int piece) { return kSplitColumns ? 0 : piece * kPieceQueries; }
+  static RA_INLINE int first_vector(int piece) {
+    return first_query(piece) / kChunk * kChunkVectors + first_column(piece) / kGroupRows * kGroupThreads;
+  }
 };
 
-struct Statistics {
-  float lse_log2[kQueries], delta[kQueries];
+struct ChunkStatistics {
+  float lse_log2[kChunk], delta[kChunk];
 };
+using Statistics = ChunkStatistics[kQueries / kChunk];
 
 // One tile of keys against the query tiles that see it, for every head of its key head. Each of these is a step.
 struct Item {

@@ -15,18 +15,21 @@ RA_INLINE Range query_tiles(const BackwardParams& params, Range visible) {
 // hold q, dout and dq between them. So each starts on the tile whose index, modulo a period, follows a clock that all
 // share, and they travel in packs. A longer period makes larger packs, but leaves more tiles over for the end.
 RA_INLINE int tiles_to_put_off(const BackwardParams& params, Range tiles) {
+  constexpr int kFewTiles = 2048 / kQueries;  // neighbours that start together stay together for so long
+  if (params.dq_turns || tiles.size() <= kFewTiles) return 0;
   const uint32_t clock = ptx::load_latest(params.state.progress) / work_group_count();
   const uint32_t size_bits = 32 - __builtin_clz(tiles.size()), period = 1 << (size_bits / 2 + 1);
   const int skipped = (tiles.end + clock) & (period - 1);
   return skipped < tiles.size() ? skipped : 0;
 }
 
-// An item without steps still needs its zeros written.
 RA_INLINE bool describe(const BackwardParams& params, WorkOrder::Position position, Item& item) {
   item.batch = uint32_t(position.stream) / params.sizes.key_heads;
   item.key_head = uint32_t(position.stream) % params.sizes.key_heads;
   item.part = position.part;
-  item.first_key = position.tile * kKeys;
+  uint32_t tile = position.tile;
+  if (params.key_order) tile = uint32_t(params.key_order[item.batch * params.order.tiles + tile]) % params.order.tiles;
+  item.first_key = tile * kKeys;
   item.heads = params.head_groups.heads_of(item.key_head);
 
   item.tiles_of_predecessor = {0, 0};
@@ -45,8 +48,8 @@ RA_INLINE bool describe(const BackwardParams& params, WorkOrder::Position positi
   item.last_tile = (own.end - 1) * parts + item.part;
   item.tiles = own.size();
   item.steps = own.size() * item.heads.size();
-  item.skipped = params.dq_turns || own.empty() ? 0 : tiles_to_put_off(params, own);
-  return true;
+  item.skipped = tiles_to_put_off(params, own);
+  return item.steps > 0 || !params.accumulate;  // zeros need to be written, but not added
 }
 
 class Loader {
@@ -78,15 +81,15 @@ class Loader {
 
   RA_INLINE void load_queries(const Item& item, Step step) {
     const int stage = Shared::QueryPipeline::stage(query_use_), head = step.head();
-    const int tile = step.tile(item, params_.order), query = tile * kQueries;
-    const uint32_t index = params_.state.index(params_.sizes, item.batch, head, tile);
+    const int query = step.tile(item, params_.order) * kQueries;
+    const uint32_t index = params_.state.index(params_.sizes, item.batch, head, query);
     shared_.queries.wait_until_empty(query_use_);
     shared_.notes[stage] = {query, head, query < item.unmasked.begin || query + kQueries > item.unmasked.end, index};
     ptx::Barrier& done = shared_.queries.full(query_use_++);
     done.arrive_expecting(2 * Shared::QueryTile::kBytes + sizeof(Statistics));
     shared_.q[stage].load(&maps_->q, item.batch, query, head, done);
     shared_.dout[stage].load(&maps_->dout, item.batch, query, head, done);
-    const auto* statistics = reinterpret_cast<const Statistics*>(params_.state.statistics);
+    const auto* statistics = reinterpret_cast<const ChunkStatistics*>(params_.state.statistics);
     ptx::load_bytes(&shared_.statistics[stage], statistics + index, sizeof(Statistics), done);
     if (head == item.heads.begin) ptx::add_one(params_.state.progress);
   }
@@ -118,7 +121,7 @@ class TurnKeeper {
  private:
   RA_INLINE void take_turn(const Item& item, Step step) {
     const int tile = step.tile(item, params_.order);
-    uint32_t* turn = params_.dq_turns + params_.state.index(params_.sizes, item.batch, step.head(), tile);
+    uint32_t* turn = params_.dq_turns + params_.state.index(params_.sizes, item.batch, step.head(), tile * kQueries);
     if (item.tiles_of_predecessor.contains(tile)) {
       while (ptx::load_acquire(turn) < uint32_t(item.first_key)) continue;
     }

@@ -2,6 +2,8 @@
 // past. Each computing warp group takes a tile's softmax while the tile before it is multiplied with its values.
 #pragma once
 
+#include <type_traits>
+
 #include "forward_result.h"
 #include "scores.h"
 
@@ -17,7 +19,7 @@ class ComputingGroup {
       const Item& item = shared_.items.receive(received);
       const int steps = uniform(item.steps);
       if (steps == kNoMoreItems) return;
-      Accumulator<kHeadDim> out;
+      Output out;
       out.clear();
       Softmax softmax;
       if (steps > 0)
@@ -29,52 +31,75 @@ class ComputingGroup {
   }
 
  private:
-  using Scores = Accumulator<kForward.keys>;
+  using Output = Accumulator<kHeadDim>;
   using Weights = RegisterOperand<kForward.keys>;
 
-  RA_INLINE void attend(const Item& item, int steps, Softmax& softmax, Accumulator<kHeadDim>& out) {
+  RA_INLINE void attend(const Item& item, int steps, Softmax& softmax, Output& out) {
     begin_rows(item);
-    int key = uniform(item.first_key);
-    Scores scores;
     Weights weights;
-
-    start_scores(key_use_, scores);
-    ptx::wait_for_products<0>();
-    scores.pin();
-    shared_.keys.release_as_warp(key_use_);
-    weigh(key, softmax, scores);
-    weights.round_from(scores);
-
-    RA_NO_UNROLL for (int tile = 1; tile < steps; ++tile, ++key_use_) {
-      key += kForward.keys;
-      turns_.wait();
-      start_scores(key_use_ + 1, scores);
-      start_output(key_use_, weights, out);
-      turns_.pass();
-      ptx::wait_for_products<1>();
-      scores.pin();
-      shared_.keys.release_as_warp(key_use_ + 1);
-      weigh(key, softmax, scores);
-      scores.pin();
-      softmax.pin();
-      shared_.values.split_block(key_use_);
-      ptx::wait_for_products<0>();
-      out.pin();
-      shared_.values.release_as_warp(key_use_);
-      weights.round_from(scores);
-      softmax.correct(out);
-    }
+    int step = 1;
+    // In two branches: within one, ptxas would put off the first softmax until the second step's products, and spill.
+    by_first_width(
+        item, [&](auto keys) RA_LAMBDA { take_first_step<keys>(softmax, weights); },
+        [&]() RA_LAMBDA { take_first_step<kForward.keys>(softmax, weights); });
+    by_first_width(item, [&](auto keys) RA_LAMBDA { take_step<keys>(softmax, weights, out), ++step; }, [] {});
+    RA_NO_UNROLL for (; step < steps; ++step) take_step<kForward.keys>(softmax, weights, out);
 
     shared_.queries.release_as_warp(query_use_++);
-    start_output(key_use_, weights, out);
-    finish(item, softmax, out, [&]() __attribute__((always_inline)) {
+    start_output<kForward.keys>(key_use_, weights, out);
+    finish(item, softmax, out, [&]() RA_LAMBDA {
       ptx::wait_for_products<0>();
       out.pin();
       shared_.values.release_as_warp(key_use_++);
     });
   }
 
+  // Calls `narrow` with the width of the item's first tile as a constant, or `whole` if it has all keys.
+  template <int kStarts = kForward.narrow_starts, class Narrow, class Whole>
+  static RA_INLINE void by_first_width(const Item& item, Narrow narrow, Whole whole) {
+    if constexpr (kStarts == 0)
+      whole();
+    else if (uniform(item.first_width) == kStarts * kNarrowKeys)
+      narrow(std::integral_constant<int, kStarts * kNarrowKeys>());
+    else
+      by_first_width<kStarts - 1>(item, narrow, whole);
+  }
+
+  template <int kKeys>
+  RA_INLINE void take_first_step(Softmax& softmax, Weights& weights) {
+    Accumulator<kKeys> scores;
+    start_scores(key_use_, scores);
+    ptx::wait_for_products<0>();
+    scores.pin();
+    shared_.keys.release_as_warp(key_use_);
+    weigh(softmax, scores);
+    weights.round_from(scores);
+  }
+
+  // Also adds the step before to the output.
+  template <int kEarlierKeys>
+  RA_INLINE void take_step(Softmax& softmax, Weights& weights, Output& out) {
+    Accumulator<kForward.keys> scores;
+    turns_.wait();
+    start_scores(key_use_ + 1, scores);
+    start_output<kEarlierKeys>(key_use_, weights, out);
+    turns_.pass();
+    ptx::wait_for_products<1>();
+    scores.pin();
+    shared_.keys.release_as_warp(key_use_ + 1);
+    weigh(softmax, scores);
+    scores.pin();
+    softmax.pin();
+    shared_.values.split_block(key_use_);
+    ptx::wait_for_products<0>();
+    out.pin();
+    shared_.values.release_as_warp(key_use_++);
+    weights.round_from(scores);
+    softmax.correct(out);
+  }
+
   RA_INLINE void begin_rows(const Item& item) {
+    key_ = uniform(item.first_key);
     unmasked_ = {uniform(item.unmasked.begin), uniform(item.unmasked.end)};
     RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const Row located(params_, item, group_, row);
@@ -85,7 +110,8 @@ class ComputingGroup {
     shared_.queries.wait_until_full(query_use_);
   }
 
-  RA_INLINE void start_scores(uint32_t use, Scores& scores) {
+  template <int kKeys>
+  RA_INLINE void start_scores(uint32_t use, Accumulator<kKeys>& scores) {
     const auto keys = shared_.k[Shared::KeyPipeline::stage(use)].rows_from(0);
     shared_.keys.wait_until_full(use);
     scores.reserve();
@@ -94,19 +120,23 @@ class ComputingGroup {
     ptx::commit_products();
   }
 
-  RA_INLINE void start_output(uint32_t use, const Weights& weights, Accumulator<kHeadDim>& out) {
+  template <int kKeys>
+  RA_INLINE void start_output(uint32_t use, const Weights& weights, Output& out) {
     shared_.values.wait_until_full(use);
     out.pin();
     ptx::begin_products();
-    multiply<kForward.keys>(out, weights, shared_.v[Shared::KeyPipeline::stage(use)].columns_from(0), Sum::kAdd);
+    multiply<kKeys>(out, weights, shared_.v[Shared::KeyPipeline::stage(use)].columns_from(0), Sum::kAdd);
     ptx::commit_products();
   }
 
-  RA_INLINE void weigh(int key, Softmax& softmax, Scores& scores) const {
+  template <int kKeys>
+  RA_INLINE void weigh(Softmax& softmax, Accumulator<kKeys>& scores) {
+    const int key = key_;
+    key_ += kKeys;
     const ScoreRules& rules = params_.rules;
     const Positions positions = {rules.key_positions, key, params_.sizes.keys};
     if (kGeneral) rules_.score(rules, positions, scores);
-    if (key < unmasked_.begin || key + kForward.keys > unmasked_.end) {
+    if (key < unmasked_.begin || key + kKeys > unmasked_.end) {
       RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
         scores.fill_outside(row, {seen_[row].begin - key, seen_[row].end - key}, -kInfinity);
       }
@@ -117,7 +147,7 @@ class ComputingGroup {
 
   // `out` is ready after `wait()`.
   template <class Wait>
-  RA_INLINE void finish(const Item& item, const Softmax& softmax, Accumulator<kHeadDim>& out, Wait wait) const {
+  RA_INLINE void finish(const Item& item, const Softmax& softmax, Output& out, Wait wait) const {
     if constexpr (kHeadDim < kMaxHeadDim) {
       const RowResult first(params_, item, group_, 0, softmax), second(params_, item, group_, 1, softmax);
       wait();
@@ -137,6 +167,7 @@ class ComputingGroup {
   const Turns turns_;
   uint32_t query_use_ = 0, key_use_ = 0;
   // Of the current item:
+  int key_;  // the next to be weighed
   Range seen_[kThreadRows], unmasked_;
   QueryRules rules_;
 };
@@ -153,6 +184,7 @@ RA_INLINE void run(const ForwardParams& params, const ForwardParams* maps) {
     shared.init(params.active_groups * kGroupWarps);
   }
   sync_work_group();
+  if (thread_index() == 2 * kWarpSize) prefetch_only_item(params, maps);
   ptx::wait_for_previous_kernel();
   const int warp = uniform(thread_index() / kWarpSize), group = warp / kGroupWarps - 1;
   if (group < 0) {

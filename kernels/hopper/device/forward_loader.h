@@ -10,6 +10,7 @@ namespace ra::hopper::forward {
 struct Item {
   int steps;
   int first_key, key_head;
+  int first_width;  // the keys that the first step uses
   int batch, part, first_query;
   Range heads, unmasked;
 };
@@ -33,6 +34,12 @@ struct Shared {
   }
 };
 
+// So that the last tile ends soon after the keys do. `spare` is how far it would reach past them.
+RA_INLINE int narrowest_start(int spare) {
+  const int width = round_up(kForward.keys - spare, kNarrowKeys);
+  return width <= kForward.narrow_starts * kNarrowKeys ? width : kForward.keys;
+}
+
 RA_INLINE bool describe(const ForwardParams& params, WorkOrder::Position position, Item& item) {
   const uint32_t stream = position.stream, key_stream = stream / params.streams_per_key_head;
   item.batch = key_stream / params.sizes.key_heads;
@@ -46,15 +53,30 @@ RA_INLINE bool describe(const ForwardParams& params, WorkOrder::Position positio
   const uint32_t tiles = ceil_div<uint32_t>(span.visible.size(), kForward.keys), parts = params.order.parts;
   const uint32_t first_tile = tiles * item.part / parts;
   item.steps = tiles * (item.part + 1) / parts - first_tile;
-  item.first_key = span.visible.begin + first_tile * kForward.keys;
+  const int width = tiles < 2 * parts ? kForward.keys : narrowest_start(tiles * kForward.keys - span.visible.size());
+  item.first_width = first_tile == 0 ? width : kForward.keys;
+  item.first_key = span.visible.begin + first_tile * kForward.keys + width - item.first_width;
   item.unmasked = span.unmasked;
   return !item.heads.empty() && (item.steps > 0 || !params.in_place);
+}
+
+// A launch of one item per work-group is short, or bound by memory as in decoding. So its first keys and values start
+// towards L2 while the kernel before it ends. Not with a table, which that kernel may still be writing.
+RA_INLINE void prefetch_only_item(const ForwardParams& params, const ForwardParams* maps) {
+  if (params.order.claimed || params.keys_of_query.has_table()) return;
+  Item item;
+  if (!describe(params, params.order.at(work_group_index()), item) || item.steps == 0) return;
+  Shared::KeyTile::prefetch(&maps->k, item.batch, item.first_key, item.key_head);
+  Shared::KeyTile::prefetch(&maps->v, item.batch, item.first_key, item.key_head);
 }
 
 class Loader {
  public:
   RA_INLINE Loader(const ForwardParams& params, const ForwardParams* maps, Shared& shared)
-      : params_(params), maps_(maps), shared_(shared) {}
+      : params_(params),
+        maps_(maps),
+        shared_(shared),
+        keeping_(params.keys_read_once ? ptx::Keeping::kBriefly : ptx::Keeping::kNormal) {}
 
   RA_INLINE void run() {
     for (uint32_t received = 0;; ++received) {
@@ -85,13 +107,15 @@ class Loader {
   RA_INLINE void load_tile(const Item& item, int step, const TensorMap* map, Shared::KeyTile* stages,
                            Shared::KeyPipeline& pipeline) {
     const uint32_t use = key_use_ + step;
-    stages[pipeline.stage(use)].load(map, item.batch, item.first_key + step * kForward.keys, item.key_head,
-                                     pipeline.begin_load(use, Shared::KeyTile::kBytes));
+    const int key = step == 0 ? item.first_key : item.first_key + item.first_width + (step - 1) * kForward.keys;
+    stages[pipeline.stage(use)].load(map, item.batch, key, item.key_head,
+                                     pipeline.begin_load(use, Shared::KeyTile::kBytes), keeping_);
   }
 
   const ForwardParams& params_;
   const ForwardParams* maps_;
   Shared& shared_;
+  const ptx::Keeping keeping_;  // of keys and values
   uint32_t query_use_ = 0, key_use_ = 0;
 };
 

@@ -48,22 +48,18 @@ class RowResult {
         columns_(place_.exists && !(params.in_place && sum_ == 0) ? params.sizes.head_dim : 0) {
     const ra_tensor& previous = params.state.previous;
     earlier_lse_ = columns_ ? earlier_lse(params.state, lse_offset(), place_.head) : 0;
-    const int earlier_columns = previous.data ? columns_ : 0;
-    const float* source = elements_at<float>(previous, offset_in(previous)) + first_column();
-    RA_UNROLL for (int chunk = 0; chunk < kHeadDim / kChunk; ++chunk) {
-      earlier_[chunk] = chunk * kChunk < earlier_columns ? load_as<Floats2>(source + chunk * kChunk) : Floats2{};
-    }
+    earlier_.load(elements_at<float>(previous, offset_in(previous)), previous.data ? columns_ : 0);
   }
 
   RA_INLINE void merge_and_store(Accumulator<kHeadDim>& out) const {
     const RunningState& state = params_.state;
     const Merge merge(earlier_lse_, maximum_, sum_);
     const float factor = kGeneral ? merge.newer_factor * params_.rules.kept_scale : merge.newer_factor;
-    RA_UNROLL for (int slot = 0; slot < out.kSlots; ++slot) {
-      float& value = out.at(row_, slot);
-      value = __builtin_fmaf(earlier_[slot / 2][slot % 2], merge.earlier_factor, value * factor);
+    auto merged = RowQuads<kHeadDim>::of(out, row_);
+    RA_UNROLL for (int index = 0; index < merged.kCount; ++index) {
+      merged.quads[index] = earlier_.quads[index] * merge.earlier_factor + merged.quads[index] * factor;
     }
-    store_row(state.out, offset_in(state.out), out, row_, columns_);
+    merged.store(state.out, offset_in(state.out), columns_);
     sync_warp();  // all lanes of the row have read the old lse
     if (columns_ && first_column() == 0) state.lse[lse_offset()] = merge.lse;
   }
@@ -81,7 +77,7 @@ class RowResult {
   const float maximum_, sum_;
   const int columns_;  // none if the row is to be left alone
   float earlier_lse_;
-  Floats2 earlier_[kHeadDim / kChunk];
+  RowQuads<kHeadDim> earlier_;
 };
 
 }  // namespace ra::hopper::forward

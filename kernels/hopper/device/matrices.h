@@ -9,7 +9,6 @@ namespace ra::hopper {
 
 constexpr int kProductDepth = 16;  // the inner size of one matrix instruction
 constexpr int kPanelRowBytes = kPanelColumns * kElementBytes;
-constexpr int kChunk = 8;       // register layouts and the swizzle are made of 8 x 8 pieces
 constexpr int kWarpRows = 16;   // each warp holds 16 of a product's rows,
 constexpr int kThreadRows = 2;  // each thread parts of two, 8 apart,
 constexpr int kRowLanes = 4;    // and four neighbouring lanes share a row
@@ -52,8 +51,10 @@ struct RegisterOperand {
   static constexpr int kSteps = kColumns / kProductDepth, kStepPairs = 4;
   Pair pairs[kSteps * kStepPairs];
 
-  RA_INLINE void round_from(const Accumulator<kColumns>& source) {
-    RA_UNROLL for (int pair = 0; pair < kSteps * kStepPairs; ++pair) {
+  // A narrower source leaves the other columns undefined.
+  template <int kSourceColumns>
+  RA_INLINE void round_from(const Accumulator<kSourceColumns>& source) {
+    RA_UNROLL for (int pair = 0; pair < kSourceColumns / kProductDepth * kStepPairs; ++pair) {
       pairs[pair] = ptx::pack(source.values[2 * pair], source.values[2 * pair + 1]);
     }
   }
@@ -92,9 +93,16 @@ class alignas(kChunk* kPanelRowBytes) SharedTile {
   static constexpr int kBytes = kPanels * kPanelBytes;
   static_assert(kRows % kChunk == 0 && kColumns % kPanelColumns == 0);
 
-  RA_INLINE void load(const TensorMap* map, int batch, int token, int head, ptx::Barrier& done) {
+  RA_INLINE void load(const TensorMap* map, int batch, int token, int head, ptx::Barrier& done,
+                      ptx::Keeping keeping = ptx::Keeping::kNormal) {
     RA_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::load_box(panels_[panel], map, panel * kPanelColumns, head, token, batch, done);
+      ptx::load_box(panels_[panel], map, panel * kPanelColumns, head, token, batch, done, keeping);
+    }
+  }
+
+  static RA_INLINE void prefetch(const TensorMap* map, int batch, int token, int head) {
+    RA_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::prefetch_box(map, panel * kPanelColumns, head, token, batch);
     }
   }
 
@@ -134,10 +142,10 @@ RA_INLINE void multiply(Accumulator<kColumns>& result, SharedOperand<kLeftTransp
   }
 }
 
-template <int kDepth, int kColumns, bool kRightTransposed, int kRightBytes>
-RA_INLINE void multiply(Accumulator<kColumns>& result, const RegisterOperand<kDepth>& left,
+template <int kDepth, int kColumns, int kLeftColumns, bool kRightTransposed, int kRightBytes>
+RA_INLINE void multiply(Accumulator<kColumns>& result, const RegisterOperand<kLeftColumns>& left,
                         SharedOperand<kRightTransposed, kRightBytes> right, Sum sum) {
-  RA_UNROLL for (int step = 0; step < left.kSteps; ++step) {
+  RA_UNROLL for (int step = 0; step < kDepth / kProductDepth; ++step) {
     ptx::product<kRightTransposed>(result.values, left.pairs + step * left.kStepPairs, right.descriptor,
                                    right.offset(step), step > 0 || sum == Sum::kAdd);
   }

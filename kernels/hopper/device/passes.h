@@ -15,8 +15,8 @@ RA_INLINE int own_row() { return thread_index() / kLanesPerRow; }
 RA_INLINE int own_column() { return thread_index() % kLanesPerRow * kVectorElements; }
 
 RA_INLINE void begin_pass() {
-  ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
+  ptx::wait_for_previous_kernel();
 }
 
 // Joins the parts of a forward pass whose keys were split, and merges them into the running state.
@@ -77,20 +77,20 @@ struct QueryTile {
   int64_t index;
 
   RA_INLINE QueryTile(const Sizes& sizes, const QueryState& state) {
-    const uint32_t batch_tile = work_group_index() / sizes.heads, tile = batch_tile % state.tiles;
+    const uint32_t batch_tile = work_group_index() / sizes.heads, tiles = state.chunks / (kQueries / kChunk);
     head = work_group_index() % sizes.heads;
-    batch = batch_tile / state.tiles;
-    first_query = tile * kQueries;
-    index = state.index(sizes, batch, head, tile);
+    batch = batch_tile / tiles;
+    first_query = batch_tile % tiles * kQueries;
+    index = state.index(sizes, batch, head, first_query);
   }
 };
 
 constexpr int kRowRounds = ceil_div(kQueries, kRowsAtOnce);
-constexpr int kTileVectors = DqPieces::kTileFloats / 4;
+constexpr int kTileVectors = kQueries / kChunk * DqPieces::kChunkVectors;
 static_assert(kTileVectors % kPassThreads == 0);
 
 RA_INLINE Floats4* dq_vectors(const QueryState& state, const QueryTile& tile) {
-  return reinterpret_cast<Floats4*>(state.dq) + tile.index * kTileVectors;
+  return reinterpret_cast<Floats4*>(state.dq) + tile.index * DqPieces::kChunkVectors;
 }
 
 // Computes delta, lays it out with lse as the backward kernel loads them, and clears dq.
@@ -103,7 +103,7 @@ RA_INLINE void start_backward(const StartParams& params) {
   RA_UNROLL for (int round = 0; round < kRowRounds; ++round) {
     const int row = round * kRowsAtOnce + own_row(), query = tile.first_query + row;
     if (row >= kQueries || query >= sizes.queries || own_column() >= sizes.head_dim) continue;
-    const auto load = [&](const ra_tensor& tensor) __attribute__((always_inline)) {
+    const auto load = [&](const ra_tensor& tensor) RA_LAMBDA {
       const int64_t offset = row_offset(tensor, tile.batch, query, tile.head) + own_column();
       return load_as<Elements8>(elements_at<Element>(tensor, offset));
     };
@@ -119,7 +119,7 @@ RA_INLINE void start_backward(const StartParams& params) {
     dq_vectors(params.state, tile)[first + thread_index()] = 0;
   }
 
-  auto& statistics = reinterpret_cast<backward::Statistics*>(params.state.statistics)[tile.index];
+  auto* statistics = reinterpret_cast<backward::ChunkStatistics*>(params.state.statistics) + tile.index;
   RA_UNROLL for (int round = 0; round < kRowRounds; ++round) {
     float sum = 0;
     RA_UNROLL for (int index = 0; index < kVectorElements; ++index) {
@@ -128,8 +128,8 @@ RA_INLINE void start_backward(const StartParams& params) {
     const float delta = sum_over_lanes<kLanesPerRow>(sum) - dlse[round];
     const int row = round * kRowsAtOnce + own_row(), query = tile.first_query + row;
     if (row >= kQueries || own_column() != 0) continue;
-    statistics.lse_log2[row] = lse[round] * kLog2E;
-    statistics.delta[row] = delta;
+    statistics[row / kChunk].lse_log2[row % kChunk] = lse[round] * kLog2E;
+    statistics[row / kChunk].delta[row % kChunk] = delta;
     if (query < sizes.queries) params.delta[statistic_offset(sizes, tile.batch, query, tile.head)] = delta;
   }
 }
@@ -140,6 +140,10 @@ RA_INLINE void sum_parts(const SumParams& params) {
   begin_pass();
   if (offset >= params.elements) return;
   Floats8 dk = 0, dv = 0;
+  if (params.accumulate) {
+    dk = load_vector(elements_at<float>(params.dk, offset));
+    dv = load_vector(elements_at<float>(params.dv, offset));
+  }
   _Pragma("unroll 2") for (int part = 0; part < params.parts; ++part) {
     dk += load_vector(params.parts_of_dk_then_dv + part * params.elements + offset);
     dv += load_vector(params.parts_of_dk_then_dv + (params.parts + part) * params.elements + offset);
@@ -160,10 +164,10 @@ RA_INLINE void finish_backward(const FinishParams& params) {
     sums[round] = dq_vectors(params.state, tile)[round * kPassThreads + thread_index()];
   }
   RA_UNROLL for (int round = 0; round < kRounds; ++round) {
-    const int chunk = (round * kPassThreads + thread_index()) / kGroupThreads, piece = chunk / DqPieces::kChunks;
-    const int query = DqPieces::first_query(piece) + chunk % DqPieces::kChunks * kChunk + first_column();
+    const uint32_t vector = round * kPassThreads + thread_index();
+    const int query = vector / DqPieces::kChunkVectors * kChunk + first_column();
     RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      const int column = DqPieces::first_column(piece) + row_in_group(row);
+      const int column = vector % DqPieces::kChunkVectors / kGroupThreads * kGroupRows + row_in_group(row);
       const Pair pair = ptx::pack(sums[round][2 * row] * params.scale, sums[round][2 * row + 1] * params.scale);
       rows[query][column] = Element(pair);
       rows[query + 1][column] = Element(pair >> 16);

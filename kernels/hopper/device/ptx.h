@@ -126,14 +126,25 @@ RA_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" 
 
 RA_INLINE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
+// How long L2 keeps what is loaded. The values are the cache policies that createpolicy would make.
+enum class Keeping : uint64_t { kNormal = 0x1000000000000000, kBriefly = 0x12f0000000000000 };
+
 // What lies outside the tensor is not read, and arrives as zeros.
-RA_INLINE void load_box(void* target, const TensorMap* map, int column, int head, int token, int batch, Barrier& done) {
+RA_INLINE void load_box(void* target, const TensorMap* map, int column, int head, int token, int batch, Barrier& done,
+                        Keeping keeping) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
       :
       : "r"(shared_address(target)), "l"(map), "r"(column), "r"(head), "r"(token), "r"(batch),
-        "r"(shared_address(&done))
+        "r"(shared_address(&done)), "l"(uint64_t(keeping))
       : "memory");
+}
+
+RA_INLINE void prefetch_box(const TensorMap* map, int column, int head, int token, int batch) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+               :
+               : "l"(map), "r"(column), "r"(head), "r"(token), "r"(batch));
 }
 
 RA_INLINE void load_bytes(void* target, const void* source, int bytes, Barrier& done) {
@@ -155,7 +166,7 @@ RA_INLINE void store_matrices_transposed(uint32_t row, const Pair* pairs) {
 
 RA_INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-RA_INLINE void add_four(void* target, const float* values) {
+RA_INLINE void add_four(void* target, Floats4 values) {
   asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
                :
                : "l"(target), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])

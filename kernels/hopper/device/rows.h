@@ -5,13 +5,6 @@
 
 namespace ra::hopper {
 
-template <class Value, int kCount>
-using Vector = Value __attribute__((ext_vector_type(kCount)));
-using Floats2 = Vector<float, 2>;
-using Floats4 = Vector<float, 4>;
-using Floats8 = Vector<float, kVectorElements>;
-using Elements8 = Vector<Element, kVectorElements>;
-
 RA_INLINE int64_t row_offset(const ra_tensor& tensor, int batch, int token, int head) {
   return batch * tensor.batch_stride + token * tensor.token_stride + head * tensor.head_stride;
 }
@@ -57,28 +50,55 @@ RA_INLINE void store_vector(const ra_tensor& tensor, int64_t offset, Floats8 val
   store_as(elements_at<Element>(tensor, offset), pairs);
 }
 
-// Writes the first `columns` columns of a row, a multiple of 8 or none. The whole warp must call it.
+// A thread's part of one row, as runs of four neighbouring columns: half as many accesses as an accumulator's pairs
+// would take. `columns`, how many of the row's exist in memory, is a multiple of 8 or not positive.
 template <int kColumns>
-RA_INLINE void store_row(const ra_tensor& tensor, int64_t offset, Accumulator<kColumns>& source, int row, int columns) {
-  if (tensor.dtype == RA_FLOAT32) {
-    float* target = elements_at<float>(tensor, offset) + first_column();
-    RA_UNROLL for (int slot = 0; slot < source.kSlots; slot += 2) {
-      const int column = column_offset(slot);
-      if (column < columns) store_as(target + column, Floats2{source.at(row, slot), source.at(row, slot + 1)});
+struct RowQuads {
+  static constexpr int kSpacing = 4 * kRowLanes, kCount = kColumns / kSpacing;
+  Floats4 quads[kCount];
+
+  // Neighbouring lanes swap pairs. The whole warp must call it.
+  static RA_INLINE RowQuads of(Accumulator<kColumns>& source, int row) {
+    RowQuads result;
+    const bool odd = lane_index() % 2;
+    RA_UNROLL for (int index = 0; index < kCount; ++index) {
+      const Floats2 first = {source.at(row, 4 * index), source.at(row, 4 * index + 1)};
+      const Floats2 second = {source.at(row, 4 * index + 2), source.at(row, 4 * index + 3)};
+      const Floats2 given = odd ? first : second, received = {from_lane_xor(given.x, 1), from_lane_xor(given.y, 1)};
+      result.quads[index].lo = odd ? received : first;
+      result.quads[index].hi = odd ? second : received;
     }
-    return;
+    return result;
   }
-  // Neighbouring lanes swap pairs, so that each store fills whole 32-byte sectors.
-  const bool odd = lane_index() % 2;
-  const int own_column = odd ? first_column() - 2 + kChunk : first_column();
-  Element* target = elements_at<Element>(tensor, offset) + own_column;
-  RA_UNROLL for (int slot = 0; slot < source.kSlots; slot += 4) {
-    const Pair first = ptx::pack(source.at(row, slot), source.at(row, slot + 1));
-    const Pair second = ptx::pack(source.at(row, slot + 2), source.at(row, slot + 3));
-    const Pair received = from_lane_xor(odd ? first : second, 1);
-    const Vector<Pair, 2> pairs = {odd ? received : first, odd ? second : received};
-    if (column_offset(slot) < columns - own_column) store_as(target + column_offset(slot), pairs);
+
+  RA_INLINE void load(const float* row, int columns) {
+    RA_UNROLL for (Floats4& quad : quads) quad = 0;
+    for_each(row, columns, [](const float* source, Floats4& quad) RA_LAMBDA { quad = load_as<Floats4>(source); });
   }
-}
+
+  RA_INLINE void add_atomically(float* row, int columns) {
+    for_each(row, columns, [](float* target, Floats4 quad) RA_LAMBDA { ptx::add_four(target, quad); });
+  }
+
+  // To a tensor in fp32 or the input's dtype.
+  RA_INLINE void store(const ra_tensor& tensor, int64_t offset, int columns) {
+    if (tensor.dtype == RA_FLOAT32) {
+      return for_each(elements_at<float>(tensor, offset), columns,
+                      [](float* target, Floats4 quad) RA_LAMBDA { store_as(target, quad); });
+    }
+    for_each(elements_at<Element>(tensor, offset), columns, [](Element* target, Floats4 quad) RA_LAMBDA {
+      store_as(target, Vector<Pair, 2>{ptx::pack(quad.x, quad.y), ptx::pack(quad.z, quad.w)});
+    });
+  }
+
+ private:
+  template <class Value, class Access>
+  RA_INLINE void for_each(Value* row, int columns, Access access) {
+    const int first = lane_index() % 2 ? first_column() - 2 + kChunk : first_column();
+    RA_UNROLL for (int index = 0; index < kCount; ++index) {
+      if (index * kSpacing < columns - first) access(row + first + index * kSpacing, quads[index]);
+    }
+  }
+};
 
 }  // namespace ra::hopper

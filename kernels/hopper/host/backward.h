@@ -1,7 +1,6 @@
 // Plans and launches the backward pass.
 #pragma once
 
-#include "driver.h"
 #include "schedule.h"
 
 namespace ra::hopper {
@@ -9,14 +8,14 @@ namespace ra::hopper {
 // The query state, and the kernels that make and finish it.
 class QuerySide {
  public:
-  explicit QuerySide(const ra_backward_args& args)
-      : args_(args), block_(args.block), tiles_(kTiles[tiles_index(block_)]) {
-    const int queries = tiles_.backward.queries;
-    state_.tiles = int(ceil_div<int64_t>(block_.queries, queries));
-    require_within("the number of tiles", tile_count(), 1, kMaxItems);
+  explicit QuerySide(const ra_backward_args& args) : args_(args), block_(args.block), tiles_(tiles_for(block_, false)) {
+    // Room for whole tiles of both sizes that a block may be run with.
+    const int64_t in_short_tiles = round_up<int64_t>(block_.queries, tiles_for(block_, true).backward.queries);
+    state_.chunks = int(round_up<int64_t>(in_short_tiles, tiles_.backward.queries) / kChunk);
+    require_within("the number of tiles", chunk_count(), 1, kMaxItems);
     Arena memory(args.query_state);
-    state_.dq = memory.take<float>(tile_count() * queries * tiles_.head_dim);
-    state_.statistics = memory.take<float>(tile_count() * queries * 2);
+    state_.dq = memory.take<float>(chunk_count() * kChunk * tiles_.head_dim);
+    state_.statistics = memory.take<float>(chunk_count() * kChunk * 2);
     state_.claimed = memory.take<uint32_t>(1);
     state_.progress = memory.take<uint32_t>(1);
     bytes_ = memory.bytes();
@@ -24,20 +23,22 @@ class QuerySide {
 
   const QueryState& state() const { return state_; }
   int64_t bytes() const { return bytes_; }
-  int64_t tile_count() const { return block_.batch * block_.heads * state_.tiles; }
+  int64_t chunk_count() const { return block_.batch * block_.heads * state_.chunks; }
 
   void start() const {
     const StartParams params = {sizes_of(block_), state_, args_.out, args_.dout, args_.lse, args_.dlse, args_.delta};
-    Launcher(block_).launch(Kernel::kStartBackward, tile_count(), kPassThreads, 0, &params);
+    Launcher(block_, tiles_).launch(Kernel::kStartBackward, tile_count(), kPassThreads, 0, &params);
   }
 
   void finish() const {
     const FinishParams params = {sizes_of(block_), state_, args_.dq, float(block_.scores.scale)};
     const int shared_bytes = tiles_.backward.queries * (tiles_.head_dim + kFinishPadding) * kElementBytes;
-    Launcher(block_).launch(Kernel::kFinishBackward, tile_count(), kPassThreads, shared_bytes, &params);
+    Launcher(block_, tiles_).launch(Kernel::kFinishBackward, tile_count(), kPassThreads, shared_bytes, &params);
   }
 
  private:
+  int64_t tile_count() const { return chunk_count() * kChunk / tiles_.backward.queries; }
+
   const ra_backward_args& args_;
   const ra_block& block_;
   const Tiles& tiles_;
@@ -50,34 +51,44 @@ class BackwardLaunch {
   explicit BackwardLaunch(const ra_backward_args& args)
       : args_(args),
         block_(args.block),
-        tiles_(kTiles[tiles_index(block_)]),
-        multiprocessors_(usable_multiprocessors(multiprocessors(block_), args.dk)),
+        tiles_(tiles_for(block_, typical_keys(block_) <= kFewKeysBackward)),
+        multiprocessors_(usable_multiprocessors(block_)),
         query_side_(args) {
     choose_schedule();
     Arena scratch(block_.scratch);
-    if (args.deterministic) dq_turns_ = scratch.take<uint32_t>(query_side_.tile_count());
-    if (order_.parts > 1) parts_ = scratch.take<float>(2 * order_.parts * key_elements());
+    if (args.deterministic) dq_turns_ = scratch.take<uint32_t>(query_side_.chunk_count());
+    if (sums_parts()) parts_ = scratch.take<float>(2 * order_.parts * key_elements());
     scratch_bytes_ = scratch.bytes();
   }
 
   int64_t scratch_bytes() const { return scratch_bytes_; }
 
   void run() const {
-    const Launcher launcher(block_);
-    if (dq_turns_) launcher.clear(dq_turns_, query_side_.tile_count());
-    if (order_.parts == 1) return differentiate(launcher, args_.dk, args_.dv);
+    const Launcher launcher(block_, tiles_);
+    if (dq_turns_) launcher.clear(dq_turns_, query_side_.chunk_count());
+    if (!sums_parts()) {
+      const bool starts_from_zero = order_.parts > 1 && !args_.accumulate;
+      if (starts_from_zero) {
+        launcher.clear(args_.dk.data, key_elements());
+        launcher.clear(args_.dv.data, key_elements());
+      }
+      return differentiate(launcher, args_.dk, args_.dv, args_.accumulate || starts_from_zero);
+    }
 
     const auto like_keys = [&](float* data) {
       return contiguous_floats(data, block_.keys, block_.key_heads, block_.head_dim);
     };
-    differentiate(launcher, like_keys(parts_), like_keys(parts_ + order_.parts * key_elements()));
-    const SumParams params = {parts_, args_.dk, args_.dv, key_elements(), int(order_.parts)};
+    differentiate(launcher, like_keys(parts_), like_keys(parts_ + order_.parts * key_elements()), false);
+    const SumParams params = {parts_, args_.dk, args_.dv, key_elements(), int(order_.parts), args_.accumulate != 0};
     const int64_t work_groups = ceil_div<int64_t>(key_elements(), kPassThreads * kVectorElements);
     launcher.launch(Kernel::kSumParts, work_groups, kPassThreads, 0, &params);
   }
 
  private:
   int64_t key_elements() const { return block_.batch * block_.keys * block_.key_heads * block_.head_dim; }
+
+  // Otherwise the parts, if there are several, add to dk and dv in whatever order they end.
+  bool sums_parts() const { return order_.parts > 1 && (args_.deterministic || args_.dk.dtype != RA_FLOAT32); }
 
   // Few keys do better with each key tile's queries split among work-groups.
   void choose_schedule() {
@@ -91,8 +102,9 @@ class BackwardLaunch {
     order_.claimed = query_side_.state().claimed;
   }
 
-  void differentiate(const Launcher& launcher, const ra_tensor& dk, const ra_tensor& dv) const {
+  void differentiate(const Launcher& launcher, const ra_tensor& dk, const ra_tensor& dv, bool accumulate) const {
     const BackwardTile& tile = tiles_.backward;
+    const bool reorders = tile.keys == RA_KEY_CHUNK && !args_.deterministic;
     const BackwardParams params = {/*q=*/launcher.map(block_.q, block_.queries, block_.heads, tile.queries),
                                    /*k=*/launcher.map(block_.k, block_.keys, block_.key_heads, tile.keys),
                                    /*v=*/launcher.map(block_.v, block_.keys, block_.key_heads, tile.keys),
@@ -103,8 +115,10 @@ class BackwardLaunch {
                                    /*rules=*/rules_of(block_),
                                    /*state=*/query_side_.state(),
                                    /*order=*/order_,
+                                   /*key_order=*/reorders ? args_.key_order : nullptr,
                                    /*dk=*/dk,
                                    /*dv=*/dv,
+                                   /*accumulate=*/accumulate,
                                    /*scale=*/float(block_.scores.scale),
                                    /*dq_turns=*/dq_turns_};
     launcher.launch(Kernel::kBackward, work_groups_for(order_, multiprocessors_), tile.kThreads, kSharedBytes, &params);

@@ -128,10 +128,10 @@ ContextScope::~ContextScope() {
   if (pushed_) driver().cuCtxPopCurrent(&popped);
 }
 
-Launcher::Launcher(const ra_block& block)
+Launcher::Launcher(const ra_block& block, const Tiles& tiles)
     : block_(block),
       scope_(Device::at(block.device).context),
-      kernels_(Device::at(block.device).kernels(block.q.dtype, tiles_index(block))) {}
+      kernels_(Device::at(block.device).kernels(block.q.dtype, int(&tiles - kTiles))) {}
 
 TensorMap Launcher::map(const ra_tensor& tensor, int64_t tokens, int64_t heads, int box_tokens, int box_heads) const {
   // The stride of a dimension of size 1 may be anything, but the driver checks it.
@@ -146,11 +146,11 @@ TensorMap Launcher::map(const ra_tensor& tensor, int64_t tokens, int64_t heads, 
   TensorMap map;
   RA_CALL(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16,
           std::size(sizes), tensor.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-          CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+          CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }
 
-void Launcher::clear(uint32_t* words, int64_t count) const {
+void Launcher::clear(void* words, int64_t count) const {
   RA_CALL(cuMemsetD32Async, reinterpret_cast<CUdeviceptr>(words), 0, count, static_cast<CUstream>(block_.stream));
 }
 

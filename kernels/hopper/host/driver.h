@@ -9,8 +9,6 @@ namespace ra::hopper {
 
 enum class Kernel { kForward, kMergeParts, kStartBackward, kBackward, kSumParts, kFinishBackward, kCount };
 
-inline int tiles_index(const ra_block& block) { return tiles_index(block.head_dim, !is_plain(block.scores)); }
-
 int multiprocessors(const ra_block& block);
 
 // Makes a device's primary context, which is torch's, current in this thread while it lives.
@@ -24,14 +22,15 @@ class ContextScope {
   bool pushed_;
 };
 
-// Puts work on a block's stream, with the kernels of its variant. Nothing waits, so a CUDA graph can capture it all.
+// Puts work on a block's stream, with the kernels of a row of kTiles. Nothing waits, so a CUDA graph can capture it
+// all.
 class Launcher {
  public:
-  explicit Launcher(const ra_block& block);
+  Launcher(const ra_block& block, const Tiles& tiles);
 
   // For boxes of `box_tokens` x `box_heads` rows of one panel.
   TensorMap map(const ra_tensor& tensor, int64_t tokens, int64_t heads, int box_tokens, int box_heads = 1) const;
-  void clear(uint32_t* words, int64_t count) const;
+  void clear(void* words, int64_t count) const;
   void launch(Kernel kernel, int64_t work_groups, int threads, int shared_bytes, const void* params) const;
 
  private:

@@ -3,7 +3,6 @@
 
 #include <numeric>
 
-#include "driver.h"
 #include "schedule.h"
 
 namespace ra::hopper {
@@ -31,8 +30,8 @@ class ForwardLaunch {
   explicit ForwardLaunch(const ra_forward_args& args)
       : args_(args),
         block_(args.block),
-        tiles_(kTiles[tiles_index(block_)]),
-        multiprocessors_(usable_multiprocessors(multiprocessors(block_), args.out)) {
+        tiles_(tiles_for(block_, is_short(block_))),
+        multiprocessors_(usable_multiprocessors(block_)) {
     choose_schedule();
     Arena scratch(block_.scratch);
     if (int(order_.items) > multiprocessors_) order_.claimed = scratch.take<uint32_t>(1);
@@ -46,7 +45,7 @@ class ForwardLaunch {
   int64_t scratch_bytes() const { return scratch_bytes_; }
 
   void run() const {
-    const Launcher launcher(block_);
+    const Launcher launcher(block_, tiles_);
     const RunningState state = {args_.previous, args_.out, args_.lse, block_.scores.sinks};
     if (order_.claimed) launcher.clear(order_.claimed, 1);
     if (order_.parts == 1) return attend(launcher, state);
@@ -59,6 +58,11 @@ class ForwardLaunch {
   }
 
  private:
+  // In decoding too: the last tile's arithmetic, which no load hides, is shorter.
+  static bool is_short(const ra_block& block) {
+    return typical_keys(block) <= kFewKeysForward || block.queries * block.group <= kGroupRows;
+  }
+
   int64_t rows() const { return block_.batch * block_.queries * block_.heads; }
 
   // Few rows do better with fewer warp groups, and with the keys split among work-groups.
@@ -98,7 +102,8 @@ class ForwardLaunch {
         /*tile_heads=*/packing_.heads,
         /*streams_per_key_head=*/int(packing_.streams_per_key_head),
         /*active_groups=*/packing_.groups,
-        /*in_place=*/state.previous.data == state.out.data};
+        /*in_place=*/state.previous.data == state.out.data,
+        /*keys_read_once=*/packing_.items_per_key_head() == 1};
     launcher.launch(Kernel::kForward, work_groups_for(order_, multiprocessors_), tile.threads(), kSharedBytes, &params);
   }
 

@@ -10,9 +10,9 @@
   extern "C" __attribute__((visibility("hidden"))) const char ra_##name[];
 #define RA_LIST(name) ra_##name,
 // In the order of kTiles.
-#define RA_VARIANTS(each, dtype)                                                                    \
-  each(dtype##_64_plain) each(dtype##_64_general) each(dtype##_128_plain) each(dtype##_128_general) \
-      each(dtype##_256_plain) each(dtype##_256_general)
+#define RA_VARIANTS(each, dtype)                                                                  \
+  each(dtype##_64_Plain) each(dtype##_64_General) each(dtype##_128_Plain) each(dtype##_128_Short) \
+      each(dtype##_128_General) each(dtype##_256_Plain) each(dtype##_256_General)
 
 RA_VARIANTS(RA_EMBED, bfloat16)
 RA_VARIANTS(RA_EMBED, float16)

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "arguments.h"
+#include "driver.h"
 
 namespace ra::hopper {
 
@@ -17,10 +18,21 @@ constexpr double kOperationTime = 2e-7;  // of a floating-point operation on one
 constexpr int kEnoughWaves = 4;
 
 // Work-groups hold their multiprocessors for the whole launch, so a transfer's kernel would have to wait for its end.
-// A result in fp32 is a step of a ring, beside which the next block travels; such a launch leaves a few of them free.
-inline int usable_multiprocessors(int all, const ra_tensor& result) {
+inline int usable_multiprocessors(const ra_block& block) {
   constexpr int kLeftForTransfers = 4;
-  return result.dtype == RA_FLOAT32 ? std::max(1, all - kLeftForTransfers) : all;
+  return std::max(1, multiprocessors(block) - (block.beside_transfers ? kLeftForTransfers : 0));
+}
+
+inline const Tiles& tiles_for(const ra_block& block, bool is_short) {
+  const Kind plain = is_short ? Kind::kShort : Kind::kPlain;
+  return kTiles[tiles_index(block.head_dim, is_plain(block.scores) ? plain : Kind::kGeneral)];
+}
+
+// About how many keys a query sees.
+inline int64_t typical_keys(const ra_block& block) {
+  const ra_intervals& keys = block.keys_of_query;
+  if (keys.lo) return keys.typical_size > 0 ? keys.typical_size : block.keys;
+  return Intervals(keys, block.queries, block.keys).of_row(0, int(block.queries / 2)).size();
 }
 
 struct Workload {
