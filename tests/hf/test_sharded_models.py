@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from transformers import DataCollatorWithFlattening, LlamaForCausalLM
 
+import ringattn_nn as ra
 from ringattn_nn import hf
 from tests.hf.models import (
     FAMILIES,
@@ -226,11 +227,17 @@ def test_lora_with_an_adapted_head(ranks):
 def different_tokens_raise():
     config = config_of(2)
     model = hf.enable(make_model(), config)
-    batch = plain_batch() | {"input_ids": tokens(2, 16, seed=config.rank)}
-    with pytest.raises(ValueError, match="input_ids"):
-        model(**hf.shard_batch(batch, config))
+    own_tokens = tokens(2, 16, seed=config.rank)
+    for name, changes in {
+        "input_ids": {"input_ids": own_tokens},
+        "labels": {"labels": own_tokens},
+        "position_ids": {"position_ids": torch.arange(16)[None] + config.rank},
+        "inputs_embeds": {"input_ids": None, "inputs_embeds": model.get_input_embeddings()(own_tokens)},
+    }.items():
+        with pytest.raises(ra.RankMismatchError, match=f"attention: {name} is .* on rank 0 but .* on rank 1"):
+            model(**hf.shard_batch(plain_batch() | changes, config))
     with pytest.raises(ValueError, match="sharded for"):
-        model(**hf.shard_batch(batch, config_of(4)))
+        model(**hf.shard_batch(plain_batch(), config_of(4)))
 
 
 def test_ranks_with_different_tokens_all_raise(ranks):
