@@ -11,11 +11,14 @@ from pathlib import Path
 
 import pytest
 
+from ringattn_nn.cli import ranks
+
 ROOT = Path(__file__).parents[2]
 PYTHON = [sys.executable]
 COMMAND = [*PYTHON, "-m", "ringattn_nn"]
 CHECK = ["check", "--device", "cpu"]
 LIMIT_SECONDS = 200
+SECONDS_TO_END = 10
 SEARCH_PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 # Starting the ranks is most of the cost, so only the last example ends the world.
 RUN_IN_ONE_WORLD = """
@@ -26,6 +29,7 @@ with unittest.mock.patch("torch.distributed.destroy_process_group"):
         runpy.run_path(path)
 runpy.run_path(sys.argv[-1])
 """
+reads_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def hear_ctrl_c():
@@ -99,7 +103,24 @@ def is_running(pid):
     return False
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def ends_soon(pid):
+    deadline = time.monotonic() + SECONDS_TO_END
+    while is_running(pid) and time.monotonic() < deadline:
+        time.sleep(ranks.POLL_SECONDS)
+    return not is_running(pid)
+
+
+@contextlib.contextmanager
+def killed_afterwards(*pids):
+    """A test that fails leaves nothing behind either."""
+    try:
+        yield
+    finally:
+        for pid in filter(is_running, pids):
+            os.kill(pid, signal.SIGKILL)
+
+
+@reads_proc
 @pytest.mark.parametrize(
     ("victim", "how", "status", "message"),
     [
@@ -112,15 +133,30 @@ def is_running(pid):
 def test_no_rank_outlives_the_job(victim, how, status, message):
     with started(*COMMAND, *CHECK, "--nproc", "2") as parent:
         assert parent.stdout.readline().startswith("ringattn_nn")  # the ranks have met
-        ranks = sorted(map(int, Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split()))
-        assert len(ranks) == 2
-        os.kill(parent.pid if victim == "parent" else ranks[1], how)
+        first, second = sorted(map(int, Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split()))
+        with killed_afterwards(first, second):
+            # Rank 0 stalls and rank 1 waits for it, so that neither would end by itself.
+            os.kill(first, signal.SIGSTOP)
+            os.kill(parent.pid if victim == "parent" else second, how)
+            parent.wait(LIMIT_SECONDS)
+            assert ends_soon(second)
+            if parent.returncode == -signal.SIGKILL:  # nobody is left to wake it
+                os.kill(first, signal.SIGCONT)
+            assert ends_soon(first)
         out, err = parent.communicate(timeout=LIMIT_SECONDS)
     assert parent.returncode == status
     assert message in err
     assert "Traceback" not in err
     assert "checks passed" not in out
-    deadline = time.monotonic() + 10
-    while any(map(is_running, ranks)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+
+
+@reads_proc
+def test_a_rank_that_ignores_the_signal_is_killed_with_its_workers(monkeypatch, tmp_path):
+    monkeypatch.setattr(ranks, "GRACE_SECONDS", 0.1)
+    script = "trap '' TERM; sleep 100 & echo $!; wait"
+    with subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE, start_new_session=True) as rank:
+        worker = int(rank.stdout.readline())
+        with killed_afterwards(rank.pid, worker):
+            ranks._end([ranks.Rank(0, rank, tmp_path / "report")], signal.SIGTERM)
+            assert rank.returncode == -signal.SIGKILL
+            assert ends_soon(worker)

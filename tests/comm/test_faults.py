@@ -1,18 +1,24 @@
 """Ranks that die, stall or fall out of step, and transports whose sends block."""
 
+import contextlib
 import os
 import re
 import signal
+import sys
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import ringattn_nn as ra
+from ringattn_nn.comm.exchange import Exchange, Purpose, Route
+from ringattn_nn.comm.gloo import GlooCollectivesWire
 from tests.comm.jobs import results_of, run_job, torchrun_variables
 from tests.comm.stand_ins import ROUTES, group_of
 
 TIMEOUT = 2.0  # the groups' own is far longer than a job may take, so only this one can end it
+SECONDS_TO_EXIT = 6.0  # on a busy machine
 
 
 def attend(config):
@@ -58,6 +64,7 @@ def lose_rank_one(library, strategy, ring_exchange, how):
         store.set(f"ready {dist.get_rank()}", "")
         if dist.get_rank() == 1:
             store.wait([f"ready {rank}" for rank in range(dist.get_world_size())])
+            print(f"lost at {time.monotonic()}", file=sys.stderr, flush=True)
             os.kill(os.getpid(), how)
         ra.HybridSPAttention(config)(q, q, q).sum().backward()
 
@@ -75,17 +82,19 @@ def lose_rank_one(library, strategy, ring_exchange, how):
 )
 def test_a_lost_rank_fails_the_others_and_is_named(library, strategy, ring_exchange, how):
     outcomes = run_job(torchrun_variables(3), lose_rank_one, library, strategy, ring_exchange, how, stalled=[1])
-    operation = "ring shift" if strategy == "ring_group" else "all-to-all"
-    suspects = ""
+    lost_at = float(re.search(r"lost at (\S+)", outcomes[1].stderr)[1])
+    assert time.monotonic() - lost_at < TIMEOUT + SECONDS_TO_EXIT
+    operation = r"step \d: the ring shift" if strategy == "ring_group" else r"stage \d: the all-to-all"
+    suspects = []
     for rank in (0, 2):
         assert outcomes[rank].status == 1
-        pattern = (
-            rf"CommunicationError: .*forward.*: the {operation} over \w+ failed on rank {rank}, waiting for (.*?):"
-        )
+        pattern = rf"CommunicationError: \w+ forward, {operation} over \w+ failed on rank {rank}, waiting for (.*?):"
         found = re.search(pattern, outcomes[rank].stderr)
         assert found, outcomes[rank].stderr
-        suspects += found[1]
-    assert "1" in suspects
+        suspects.append(found[1])
+    # Only gloo's sends and receives have a handle for each peer.
+    knows_the_peer = library == "gloo" and ring_exchange == "auto"
+    assert "rank 1" in suspects if knows_the_peer else all("1" in ranks for ranks in suspects)
     if how == signal.SIGSTOP:
         assert any("no answer within 2 s" in outcome.stderr for outcome in outcomes)
 
@@ -105,3 +114,53 @@ def test_ranks_out_of_step_fail_instead_of_reading_each_others_blocks():
     first, second = results_of(torchrun_variables(2), skip_backward_on_rank_one)
     assert re.search(r"(backward|gradients), step \d.*waiting for rank 1", first)
     assert re.search("forward.*waiting for rank 0", second)
+
+
+@contextlib.contextmanager
+def rank_one_lives_on():
+    """Until rank 0 is done, so that no closed socket ends rank 0's wait."""
+    yield
+    store = dist.distributed_c10d._get_default_store()
+    if dist.get_rank() == 0:
+        store.set("done", "")
+    with contextlib.suppress(dist.DistError):  # the store ends with rank 0
+        store.wait(["done"])
+
+
+def bad_argument_in_the_second_layer():
+    ra.init_distributed(device="cpu")
+    patient, config = ra.SPConfig(dist.group.WORLD), ra.SPConfig(dist.group.WORLD, timeout=TIMEOUT / 4)
+    plan, q = config.plan(8, layout="zigzag"), torch.zeros(1, 4, 3, 8, dtype=torch.float64)
+    ra.RingAttention(patient)(q, q, q, plan)
+    with rank_one_lives_on(), pytest.raises((ValueError, ra.CommunicationError)) as caught:
+        ra.RingAttention(config)(q, q, q, plan, sinks=torch.ones(2) if config.rank == 1 else None)
+    return str(caught.value)
+
+
+def test_a_bad_argument_after_the_comparison_ends_the_others_in_time():
+    first, second = results_of(torchrun_variables(2), bad_argument_in_the_second_layer)
+    assert "waiting for rank 1: no answer within 0.5 s" in first
+    assert second.startswith("sinks has shape [2]")
+
+
+def test_running_out_of_memory_in_an_exchange_is_not_blamed_on_a_peer():
+    def post():
+        raise torch.OutOfMemoryError
+
+    route = Route(wire=None, rank=0, rank_names=[0, 1], timeout=None)
+    with pytest.raises(torch.OutOfMemoryError):
+        Exchange(route, Purpose("all-reduce", "sum", [1]), [torch.zeros(1)], post)
+
+
+def collective_that_nobody_joins():
+    ra.init_distributed(device="cpu")
+    with rank_one_lives_on():
+        if dist.get_rank() == 0:
+            wire = GlooCollectivesWire(dist.group.WORLD, timeout=0.1)
+            (request,) = wire.all_to_all(torch.zeros(2), [1, 1], torch.zeros(2), [1, 1], "keys")
+            with pytest.raises(RuntimeError, match="Timed out"):
+                request.work.wait()
+
+
+def test_a_gloo_collective_ends_by_itself_and_so_lets_the_process_exit():
+    results_of(torchrun_variables(2), collective_that_nobody_joins)

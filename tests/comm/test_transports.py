@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from ringattn_nn import SPConfig
 from ringattn_nn.comm import init_distributed, make_groups, transport_for
 from ringattn_nn.comm.process_group import _sends_first
 from tests.comm.jobs import results_of, torchrun_variables
@@ -163,8 +164,9 @@ def test_what_would_be_silently_wrong_is_refused():
 
 def members_and_timeouts():
     found = []
-    for degrees in ((2, 2, 7.0), (2, 1, None), (1, 2, None)):
-        for group in make_groups(*degrees):
+    for ring, ulysses, timeout in ((2, 2, 7.0), (2, 1, None), (1, 2, None)):
+        config = SPConfig.from_degrees(ring, ulysses, timeout=timeout)
+        for group in (config.ring_group, config.ulysses_group):
             if group is not None:
                 transport = transport_for(group, timeout=None)
                 members = transport.all_gather(torch.tensor(dist.get_rank()), "ranks").tolist()
