@@ -126,6 +126,21 @@ def test_offsets_beyond_32_bits(backend, far_dim):
     assert all(torch.equal(found[name], dense[name]) for name in dense)
 
 
+def check_nan_stays_in_its_row(backend, device, case):
+    """The middle row of three is the bad one, so it precedes a clean row in any order of tasks or memory."""
+    inputs = case.inputs(device)
+    clean = on_one_device(case, backend, device, inputs)
+    for name in ("q", "k", "v", "dout"):
+        inputs[name][1] = torch.nan
+    for name, found in on_one_device(case, backend, device, inputs).items():
+        assert torch.equal(found[::2], clean[name][::2]), name
+
+
+@pytest.mark.parametrize("threads", [1, 4], ids=["whole keys", "split keys"])
+def test_nan_stays_in_its_batch_row_when_decoding(backend, threads):
+    with_threads(threads, check_nan_stays_in_its_row, backend, CPU, Case(2, 1100, batch=3, heads=2, key_heads=1))
+
+
 def forward_and_backward(backend, q, k, intervals):
     block, scores = Block(intervals), Scores(0.1, q.shape[2] // k.shape[2])
     result = backend.forward(q, k, k, block, scores, None, True)
@@ -145,8 +160,23 @@ def test_a_corrupt_table_neither_hangs_nor_leaves_the_block(backend, queries):
         assert ((out == 0) | ((out - 1).abs() < 1e-5)).all()
 
 
+def call_with_spoiled_fields(backend, entry, fields, value, dtype=torch.float32):
+    """Both passes, with `value` in these fields of one entry point's arguments."""
+
+    def spoil(name, args, launch=backend.launch):
+        for field in fields.split() if name == entry else ():
+            *path, last = field.split(".")
+            setattr(functools.reduce(getattr, path, args), last, value)
+        launch(name, args)
+
+    q, k = (torch.ones(1, 4, heads, 8, dtype=dtype) for heads in (2, 1))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend, "launch", spoil)
+        forward_and_backward(backend, q, k, Intervals(4, 4, band=(0, 1)))
+
+
 @pytest.mark.parametrize(
-    ("entry", "field", "value", "message"),
+    ("entry", "fields", "value", "message"),
     [
         ("ra_forward", "block.batch", 0, "batch is 0; it must be from 1 to 65535"),
         ("ra_forward", "block.queries", 2**28 + 1, "queries is 268435457"),
@@ -154,6 +184,7 @@ def test_a_corrupt_table_neither_hangs_nor_leaves_the_block(backend, queries):
         ("ra_forward", "block.heads", 4097, "heads is 4097"),
         ("ra_forward", "block.head_dim", 257, "head_dim is 257; it must be from 1 to 256"),
         ("ra_forward", "block.group", 0, "group is 0"),
+        ("ra_forward", "block.first_head", -1, "first_head is -1"),
         ("ra_forward", "block.first_head", 1, "key_heads is 1; 2 heads from head 1 in groups of 2 use 2"),
         ("ra_forward", "block.threads", 0, "threads is 0"),
         ("ra_forward", "block.q.dtype", 7, "the dtype of q is 7"),
@@ -163,30 +194,41 @@ def test_a_corrupt_table_neither_hangs_nor_leaves_the_block(backend, queries):
         ("ra_forward", "block.k.token_stride", -8, "k has a negative stride"),
         ("ra_forward", "block.keys_of_query.lo", 64, "only one of its two tables"),
         ("ra_forward", "block.keys_of_query.lo_shift", 2, "lo above hi"),
+        ("ra_forward", "block.keys_of_query.batch_stride", -4, "keys_of_query has a negative stride"),
         ("ra_forward", "block.scores.scale", float("nan"), "scale must be finite"),
         ("ra_forward", "block.scores.softcap", -1, "softcap must be"),
         ("ra_forward", "block.scores.dropout", 1, "dropout must be"),
         ("ra_forward", "block.scores.dropout", 0.5, "seed is null"),
         ("ra_forward", "block.scores.slopes", 64, "query_positions is null"),
+        ("ra_forward", "block.scores.slopes block.scores.query_positions", 64, "key_positions is null"),
+        ("ra_forward", "previous.data", 2, "previous must be aligned"),
+        ("ra_forward", "out.data", None, "out is null"),
         ("ra_forward", "block.scratch", None, "scratch is null"),
         ("ra_forward", "lse", None, "lse is null"),
+        ("ra_backward_start", "block.batch", 0, "batch is 0"),
+        ("ra_backward_start", "block.threads", 0, "threads is 0"),
+        ("ra_backward_start", "dout.data", None, "dout is null"),
+        ("ra_backward_start", "lse", None, "lse is null"),
         ("ra_backward_start", "out.dtype", 2, "out has dtype float16"),
         ("ra_backward_start", "query_state", 32, "query_state must be aligned to 64 bytes"),
         ("ra_backward", "delta", None, "delta is null"),
+        ("ra_backward", "block.k.data", None, "k is null"),
+        ("ra_backward", "block.threads", 0, "threads is 0"),
+        ("ra_backward", "block.scratch", None, "scratch is null"),
+        ("ra_backward", "queries_of_key.hi", 64, "queries_of_key has only one of its two tables"),
+        ("ra_backward", "dk.data", None, "dk is null"),
+        ("ra_backward", "dv.dtype", 1, "dv has dtype bfloat16"),
+        ("ra_backward", "dv.token_stride", 16, "dv must be contiguous"),
         ("ra_backward", "dk.token_stride", 16, "dk must be contiguous"),
+        ("ra_backward_finish", "block.batch", 0, "batch is 0"),
+        ("ra_backward_finish", "query_state", None, "query_state is null"),
+        ("ra_backward_finish", "dq.head_stride", 16, "dq must be contiguous"),
         ("ra_backward_finish", "dq.data", None, "dq is null"),
     ],
 )
-def test_native_code_checks_its_arguments(backend, monkeypatch, entry, field, value, message):
-    def spoil(name, args, launch=backend.launch):
-        if name == entry:
-            *path, last = field.split(".")
-            setattr(functools.reduce(getattr, path, args), last, value)
-        launch(name, args)
-
-    monkeypatch.setattr(backend, "launch", spoil)
+def test_native_code_checks_its_arguments(backend, entry, fields, value, message):
     with pytest.raises(ValueError, match=message):
-        forward_and_backward(backend, torch.ones(1, 4, 2, 8), torch.ones(1, 4, 1, 8), Intervals(4, 4, band=(0, 1)))
+        call_with_spoiled_fields(backend, entry, fields, value)
 
 
 def test_null_arguments_are_an_error(backend):

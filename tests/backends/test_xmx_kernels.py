@@ -8,9 +8,13 @@ import torch
 
 from ringattn_nn.backends import native
 from ringattn_nn.backends.contract import Block, Intervals, Scores
+from tests.backends.test_cpu_kernels import call_with_spoiled_fields, check_nan_stays_in_its_row
 from tests.backends.test_kernels import GENERAL, block_by_block, check, variants
 from tests.support.backends import target_of
 from tests.support.cases import Case, assert_exact
+
+FAR = 2**31 + 64
+WIDEST_PITCH = 2**23  # of tokens that are read where they lie
 
 
 @pytest.fixture(params=["xmx", "xmx-stand-in"], scope="module")
@@ -47,14 +51,18 @@ def test_ragged_ends_read_nothing_outside_a_tensor(cpu_target, queries, keys, he
     check(cpu_target, inputs, **fields)
 
 
-def test_offsets_past_32_bits(cpu_target):
-    """The buffer is 4 GiB of address space, of which a few pages are ever touched."""
-    fields, far = {"queries": 70, "batch": 2, "heads": 1, "key_heads": 1}, 2**31 + 64
+@pytest.mark.parametrize(
+    ("batch", "tokens", "heads", "strides"),
+    [(2, 70, 1, (FAR, 64, 64)), (1, 70, 2, (0, 64, FAR)), (1, 280, 1, (0, WIDEST_PITCH, 64))],
+    ids=["batch", "head", "token"],
+)
+def test_offsets_past_32_bits(cpu_target, batch, tokens, heads, strides):
+    """The buffer is 5 GiB of address space, of which a few pages are ever touched."""
+    fields = {"queries": tokens, "batch": batch, "heads": heads, "key_heads": heads, "window": (40, 0)}
     inputs = Case(dtype=torch.bfloat16, **fields).inputs()
-    row = inputs["q"][0].numel()
-    memory = torch.empty(far + 4 * row, dtype=torch.bfloat16)
+    memory = torch.empty(2**31 + 2**29, dtype=torch.bfloat16)
     for index, name in enumerate(("q", "k", "v", "dout")):
-        inputs[name] = memory.as_strided(inputs[name].shape, (far, 64, 64, 1), index * row).copy_(inputs[name])
+        inputs[name] = memory.as_strided(inputs[name].shape, (*strides, 1), index * 2**13).copy_(inputs[name])
     check(cpu_target, inputs, **fields)
 
 
@@ -90,6 +98,10 @@ def test_split_keys_merge_into_a_running_state_under_cut_groups(target, queries,
     assert_exact(case, block_by_block(case, *target, "zigzag", 2, 2))
 
 
+def test_nan_stays_in_its_batch_row_when_keys_are_split(target):
+    check_nan_stays_in_its_row(*target, Case(2, 600, batch=3, heads=2, key_heads=1, dtype=torch.bfloat16))
+
+
 def test_more_splits_than_lanes(target):
     check(target, queries=1, keys=4500, heads=2, key_heads=1, head_dim=32, **GENERAL | {"dropout": 0.0})
 
@@ -101,3 +113,18 @@ def test_native_code_refuses_what_it_cannot_do(target, dtype, head_dim, message)
     q = torch.zeros(1, 4, 1, head_dim, dtype=dtype, device=target.device)
     with pytest.raises(ValueError, match=f"{message}|no matrix unit"):
         target.backend.forward(q, q, q, Block(Intervals(4, 4, band=(-4, 4))), Scores(1.0, 1), None, True)
+
+
+@pytest.mark.parametrize(
+    ("entry", "field", "message"),
+    [
+        ("ra_forward", "lse", "lse is null"),
+        ("ra_forward", "block.scratch", "scratch is null"),
+        ("ra_backward_start", "dout.data", "dout is null"),
+        ("ra_backward", "dk.data", "dk is null"),
+        ("ra_backward_finish", "dq.data", "dq is null"),
+    ],
+)
+def test_each_entry_point_makes_the_common_checks(cpu_target, entry, field, message):
+    with pytest.raises(ValueError, match=message):
+        call_with_spoiled_fields(cpu_target.backend, entry, field, None, torch.bfloat16)
