@@ -14,7 +14,7 @@ from ringattn_nn.backends.contract import Block, Intervals, Scores, Softmax
 from ringattn_nn.backends.cpu import INSTRUCTION_SETS, OpenMpBackend, SyclCpuBackend, usable_instruction_sets
 from tests.backends.test_kernels import GENERAL, block_by_block
 from tests.comm.jobs import results_of
-from tests.support.cases import Case, assert_exact, on_one_device, oracle
+from tests.support.cases import Case, assert_exact, on_one_device, oracle, padding_mask
 from tests.support.strategies import HEAD_DIMS, cases, examples
 
 KINDS = (OpenMpBackend, SyclCpuBackend)
@@ -141,6 +141,14 @@ def test_nan_stays_in_its_batch_row_when_decoding(backend, threads):
     with_threads(threads, check_nan_stays_in_its_row, backend, CPU, Case(2, 1100, batch=3, heads=2, key_heads=1))
 
 
+def test_huge_padding_reaches_no_real_token_among_few_queries(backend):
+    case = Case(8, batch=2, padding=((3, 0), (1, 2)), causal=False)
+    inputs, padded = case.inputs(), ~padding_mask(case.padding, case.queries)
+    for name in ("q", "k", "v", "dout"):
+        inputs[name][padded] = inputs[name][padded].sign() * torch.finfo(case.dtype).max
+    assert_exact(case, on_one_device(case, backend, inputs=inputs))
+
+
 def forward_and_backward(backend, q, k, intervals):
     block, scores = Block(intervals), Scores(0.1, q.shape[2] // k.shape[2])
     result = backend.forward(q, k, k, block, scores, None, True)
@@ -168,6 +176,7 @@ def call_with_spoiled_fields(backend, entry, fields, value, dtype=torch.float32)
             *path, last = field.split(".")
             setattr(functools.reduce(getattr, path, args), last, value)
         launch(name, args)
+        assert name != entry, "it took the spoiled arguments"
 
     q, k = (torch.ones(1, 4, heads, 8, dtype=dtype) for heads in (2, 1))
     with pytest.MonkeyPatch.context() as patch:
@@ -231,7 +240,17 @@ def test_native_code_checks_its_arguments(backend, entry, fields, value, message
         call_with_spoiled_fields(backend, entry, fields, value)
 
 
-def test_null_arguments_are_an_error(backend):
-    assert backend.library.ra_forward_scratch_bytes(None) == 0
+def check_sizes_of_empty_arguments(library):
+    for size_of, args in (
+        (library.ra_forward_scratch_bytes, abi.ForwardArgs()),
+        (library.ra_query_state_bytes, abi.BackwardArgs()),
+        (library.ra_backward_scratch_bytes, abi.BackwardArgs()),
+    ):
+        assert (size_of(None), library.ra_last_error()) == (0, b"args is null")
+        assert size_of(args) == 0 and library.ra_last_error().startswith(b"batch is 0")
+
+
+def test_null_or_empty_arguments_are_an_error(backend):
+    check_sizes_of_empty_arguments(backend.library)
     with pytest.raises(ValueError, match="args is null"):
         backend.launch("ra_backward", None)

@@ -8,7 +8,11 @@ import torch
 
 from ringattn_nn.backends import native
 from ringattn_nn.backends.contract import Block, Intervals, Scores
-from tests.backends.test_cpu_kernels import call_with_spoiled_fields, check_nan_stays_in_its_row
+from tests.backends.test_cpu_kernels import (
+    call_with_spoiled_fields,
+    check_nan_stays_in_its_row,
+    check_sizes_of_empty_arguments,
+)
 from tests.backends.test_kernels import GENERAL, block_by_block, check, variants
 from tests.support.backends import target_of
 from tests.support.cases import Case, assert_exact
@@ -118,9 +122,11 @@ def test_native_code_refuses_what_it_cannot_do(target, dtype, head_dim, message)
 @pytest.mark.parametrize(
     ("entry", "field", "message"),
     [
+        ("ra_forward", "block.k.data", "k is null"),
         ("ra_forward", "lse", "lse is null"),
         ("ra_forward", "block.scratch", "scratch is null"),
         ("ra_backward_start", "dout.data", "dout is null"),
+        ("ra_backward", "block.v.data", "v is null"),
         ("ra_backward", "dk.data", "dk is null"),
         ("ra_backward_finish", "dq.data", "dq is null"),
     ],
@@ -128,3 +134,7 @@ def test_native_code_refuses_what_it_cannot_do(target, dtype, head_dim, message)
 def test_each_entry_point_makes_the_common_checks(cpu_target, entry, field, message):
     with pytest.raises(ValueError, match=message):
         call_with_spoiled_fields(cpu_target.backend, entry, field, None, torch.bfloat16)
+
+
+def test_sizes_are_checked_too(target):
+    check_sizes_of_empty_arguments(target.backend.library)
