@@ -161,3 +161,13 @@ def test_earlier_work_is_never_overwritten_unasked(tmp_path):
         folder.check_same_run({"--seq-len": 16})
     folder.start({})
     assert sorted(path.name for path in tmp_path.iterdir()) == ["finetune.json", "notes.txt"]
+
+
+def test_overwriting_leaves_the_users_files_of_like_names(tmp_path):
+    of_a_run = ["model.safetensors", "model-00001-of-00002.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    of_the_user = ["model_best.safetensors", "tokenizer.py", "tokenizer_notes.txt"]
+    for name in of_a_run + of_the_user:
+        (tmp_path / name).touch()
+    (tmp_path / "tokenizers").mkdir()
+    OutputFolder(tmp_path).start({})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["finetune.json", *of_the_user, "tokenizers"]

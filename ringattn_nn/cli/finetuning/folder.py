@@ -15,14 +15,17 @@ MANIFEST = "manifest.json"
 DATA_CACHE = ".packed"
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 KEPT_CHECKPOINTS = 2
-WEIGHT_FILES = ("model*.safetensors", "adapter_model.safetensors")
+# Narrow patterns, since --overwrite deletes what they match.
+WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors", "adapter_model.safetensors")
 MODEL_FILES = (
     *WEIGHT_FILES,
     "model.safetensors.index.json",
     "adapter_config.json",
     "config.json",
     "generation_config.json",
-    "tokenizer*",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
     "chat_template.jinja",
     "training_args.bin",
 )
