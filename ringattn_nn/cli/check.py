@@ -23,7 +23,7 @@ from ringattn_nn.cli.options import positive_float
 from ringattn_nn.cli.ranks import add_nproc, is_local_rank
 from ringattn_nn.comm import RING_EXCHANGES, Transport, init_distributed, make_groups, transport_for
 from ringattn_nn.comm.launchers import detect_launch
-from ringattn_nn.comm.startup import DEVICE_TYPES
+from ringattn_nn.comm.startup import DEVICE_TYPE_OF_LIBRARY, DEVICE_TYPES
 from ringattn_nn.config import SPConfig
 from ringattn_nn.modules import HybridSPAttention, RingAttention, UlyssesAttention
 
@@ -33,7 +33,7 @@ TEXT_BYTES = 256
 NAME_WIDTH = 64
 # A rank that is stuck outside any exchange, in a kernel or a driver, gives up this long after its peers would.
 STUCK_SECONDS = 60
-SCORE = struct.Struct("<d")
+ERROR_FORMAT = struct.Struct("<d")
 
 Case = tuple[str, Callable[[], float]]
 
@@ -41,7 +41,7 @@ Case = tuple[str, Callable[[], float]]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_nproc(parser)
     parser.add_argument("--device", choices=DEVICE_TYPES, help="default: an accelerator if there is one")
-    parser.add_argument("--comm", choices=("gloo", "nccl", "xccl", "ccl"), help="default: the device's library")
+    parser.add_argument("--comm", choices=(*DEVICE_TYPE_OF_LIBRARY, "ccl"), help="default: the device's library")
     parser.add_argument("--backend", choices=("auto", *BACKENDS), default="auto", help="the attention back end")
     parser.add_argument("--ring-exchange", choices=RING_EXCHANGES, default="auto", help="how blocks go round the ring")
     parser.add_argument(
@@ -126,8 +126,8 @@ def _cases(
         yield "all-gather", partial(check_cases.all_gather, world, device)
         yield "all-to-all", partial(check_cases.all_to_all, world, device)
         yield f"ring shift ({args.ring_exchange})", partial(check_cases.ring_shifts, world, device)
-    pair = next((factor for factor in range(2, world.size) if world.size % factor == 0), 1)
-    modules = ((RingAttention, 1), (UlyssesAttention, world.size), (HybridSPAttention, pair))
+    least_factor = next((factor for factor in range(2, world.size) if world.size % factor == 0), 1)
+    modules = ((RingAttention, 1), (UlyssesAttention, world.size), (HybridSPAttention, least_factor))
     for module_type, ulysses in modules:
         ring = world.size // ulysses
         groups = make_groups(ring, ulysses, args.timeout)
@@ -139,7 +139,8 @@ def _cases(
 
 
 def _judge(world: Transport, error: float) -> tuple[bool, str]:
-    errors = [SCORE.unpack(each)[0] for each in world.all_gather_bytes(SCORE.pack(error), "collecting the results")]
+    messages = world.all_gather_bytes(ERROR_FORMAT.pack(error), "collecting the results")
+    errors = [ERROR_FORMAT.unpack(each)[0] for each in messages]
     if wrong := [str(rank) for rank, each in enumerate(errors) if not each <= 1]:
         return False, f"FAILED: wrong values on rank {', '.join(wrong)} ({max(errors):.3g} times the tolerance)"
     return True, f"ok ({max(errors):.0%} of the tolerance)" if max(errors) else "ok"

@@ -10,9 +10,11 @@ from ringattn_nn.cli.finetuning.documents import TEXT_UNITS, Corpus
 from ringattn_nn.cli.finetuning.folder import OutputFolder
 from ringattn_nn.cli.options import positive_float, positive_int
 from ringattn_nn.cli.ranks import add_nproc
+from ringattn_nn.comm.startup import DEVICE_TYPES
 
 NEEDED_PACKAGES = ("transformers", "accelerate", "datasets", "matplotlib", "tqdm")
 DEFAULT_LORA_RANK = 16
+SEED_BITS = 32  # NumPy takes no more
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ranks.add_argument("--activation-checkpointing", action="store_true", help="compute each layer twice")
     ranks.add_argument("--mlp-slice", type=positive_int, metavar="TOKENS", help="compute each MLP in slices")
     ranks.add_argument("--backend", default="auto", help="the attention kernel; `ringattn-nn info` lists them")
-    ranks.add_argument("--device", choices=("cpu", "cuda", "xpu"), help="default: an accelerator if there is one")
+    ranks.add_argument("--device", choices=DEVICE_TYPES, help="default: an accelerator if there is one")
     ranks.add_argument("--timeout", type=positive_float, metavar="SECONDS", help="how long to wait for another rank")
 
 
@@ -82,8 +84,8 @@ def validate(args: argparse.Namespace) -> None:
         raise ImportError(f"finetune needs {', '.join(missing)}: pip install 'ringattn_nn[hf]'")
     if args.seq_len < 2:
         raise ValueError("--seq-len must be at least 2, as one token predicts the next")
-    if not 0 <= args.seed < 2**32:
-        raise ValueError(f"--seed must be from 0 to 2**32 - 1, got {args.seed}")
+    if not 0 <= args.seed < 2**SEED_BITS:
+        raise ValueError(f"--seed must be from 0 to 2**{SEED_BITS} - 1, got {args.seed}")
     if Path(args.model).resolve() == args.output.resolve():
         raise ValueError(f"--output {args.output} is the folder of --model; choose another")
     OutputFolder(args.output).check(resume=args.resume, overwrite=args.overwrite)

@@ -13,7 +13,7 @@ from ringattn_nn.backends import BACKENDS
 from ringattn_nn.comm import LaunchError
 from ringattn_nn.comm.intel_extensions import IPEX, ONECCL_BINDINGS
 from ringattn_nn.comm.launchers import detect_launch
-from ringattn_nn.comm.startup import is_built, is_present
+from ringattn_nn.comm.startup import DEVICE_TYPE_OF_LIBRARY, is_built, is_present
 
 NAME_WIDTH = 12
 
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     for name, backend in BACKENDS.items():
         _verdict(name, reason := backend.why_unavailable(), "" if reason else backend.describe())
     print("\nCommunication")
-    for name in ("gloo", "nccl", "xccl"):
+    for name in DEVICE_TYPE_OF_LIBRARY:
         _verdict(name, None if is_built(name) else "it is not in this build of torch", "built into torch")
     for name, extension in (("ccl", ONECCL_BINDINGS), ("ipex", IPEX)):
         _verdict(name, extension.why_unusable(), f"{extension.distribution} {extension.version()}")

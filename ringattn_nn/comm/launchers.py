@@ -23,7 +23,7 @@ class Launcher(NamedTuple):
     """The variables that a launcher sets. Of several names, the first that is set counts."""
 
     name: str
-    sign: str
+    sign: str  # shows that this launcher started the process
     rank: str
     size: tuple[str, ...]
     local_rank: tuple[str, ...]

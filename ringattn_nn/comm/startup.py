@@ -15,6 +15,8 @@ from ringattn_nn.comm.groups import backends_of, check_timeout
 from ringattn_nn.comm.launchers import Launch, detect_launch, meeting_point
 
 DEVICE_TYPES = ("cuda", "xpu", "cpu")
+# The communication libraries that a build of torch may have, and the tensors that each carries.
+DEVICE_TYPE_OF_LIBRARY = {"gloo": "cpu", "nccl": "cuda", "xccl": "xpu"}
 ALONE = Launch("none", rank=0, size=1, local_rank=0, local_size=1)
 # How long ranks wait for each other at the start when no timeout is given. Large jobs import slowly.
 MEETING_SECONDS = 600.0
@@ -79,7 +81,7 @@ def is_present(device_type: str) -> bool:
 
 
 def _default_device_type(backend: str | None) -> str:
-    only_device = {"gloo": "cpu", "nccl": "cuda", "xccl": "xpu"}.get(backend or "")
+    only_device = DEVICE_TYPE_OF_LIBRARY.get(backend or "")
     return only_device or next(kind for kind in DEVICE_TYPES if is_present(kind))
 
 
@@ -124,7 +126,7 @@ def is_built(backend: str) -> bool:
 def _check_backend(backend: str) -> None:
     for name in _names(backend):
         if not is_built(name):
-            built = ", ".join(other for other in ("gloo", "nccl", "xccl") if is_built(other))
+            built = ", ".join(filter(is_built, DEVICE_TYPE_OF_LIBRARY))
             raise LaunchError(f"backend={name!r} is not in this torch {torch.__version__}, which has {built}")
 
 

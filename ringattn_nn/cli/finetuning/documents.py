@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ringattn_nn.cli.finetuning import records
-from ringattn_nn.cli.finetuning.records import DataError, Record
+from ringattn_nn.cli.finetuning.records import DataError, Record, folded
 
 Document = str | list[dict[str, Any]]
 
@@ -162,10 +162,6 @@ def clean(text: str) -> str:
     text = text.replace("\r\n", "\n").rstrip()
     first_character = len(text) - len(text.lstrip())
     return text[text.rfind("\n", 0, first_character) + 1 :]
-
-
-def folded(name: str) -> str:
-    return name.strip().casefold()
 
 
 def shown(value: Any, most_characters: int = 60) -> str:

@@ -25,6 +25,7 @@ from ringattn_nn.hf.trainer import SPTrainer
 
 FULL_LEARNING_RATE = 2e-5
 LORA_LEARNING_RATE = 2e-4
+LORA_ALPHA_PER_RANK = 2
 WARMUP_SHARE = 0.03
 # The unsharded side of --verify has to fit one rank.
 VERIFIED_TOKENS = 1024
@@ -141,7 +142,8 @@ def load_model(args: argparse.Namespace, source: str, in_bf16: bool) -> torch.nn
         return model
     import peft
 
-    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear")
+    alpha = LORA_ALPHA_PER_RANK * args.lora
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=args.lora, lora_alpha=alpha, target_modules="all-linear")
     return peft.get_peft_model(model, lora)
 
 

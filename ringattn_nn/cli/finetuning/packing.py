@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ringattn_nn.cli.finetuning.documents import Corpus, Document
+from ringattn_nn.cli.finetuning.documents import Corpus, Document, shown
 from ringattn_nn.hf.batch import IGNORE_INDEX
 
 OPEN_ROWS = 64
@@ -64,8 +64,8 @@ def tokenize_chat(messages: list[dict[str, Any]], tokenizer: Any) -> list[int]:
     try:
         text = tokenizer.apply_chat_template(messages, tokenize=False)
     except TemplateError as error:
-        opening = messages[0]["content"][:60]
-        raise ValueError(f"the model's chat template refuses the chat that starts {opening!r}: {error}") from error
+        opening = shown(messages[0]["content"])
+        raise ValueError(f"the model's chat template refuses the chat that starts {opening}: {error}") from error
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 

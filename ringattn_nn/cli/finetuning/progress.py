@@ -13,6 +13,7 @@ from tqdm import tqdm
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 GIB = 2**30
+BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 BAR = "{desc} {bar} {n_fmt}/{total_fmt} [{elapsed}<{remaining}]{postfix}"
 
 
@@ -34,8 +35,8 @@ class Progress(TrainerCallback):
         if "loss" in kwargs["logs"]:
             self.seconds += time.perf_counter() - self.step_start
             rate = (state.num_input_tokens_seen - self.tokens_before) / self.seconds
-            self.speed = f"{rate:,.0f} tokens/s, peak memory {peak_memory(args.device) / GIB:.1f} GiB"
-            self.bar.set_postfix_str(f"loss {kwargs['logs']['loss']:.3f}, {self.speed}", refresh=False)
+            speed = f"{rate:,.0f} tokens/s, peak memory {peak_memory(args.device) / GIB:.1f} GiB"
+            self.bar.set_postfix_str(f"loss {kwargs['logs']['loss']:.3f}, {speed}", refresh=False)
             self.bar.update()
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
@@ -45,7 +46,7 @@ class Progress(TrainerCallback):
 def peak_memory(device: torch.device) -> int:
     if device.type != "cpu":
         return torch.get_device_module(device).max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * BYTES_PER_RSS_UNIT
 
 
 def write_losses(state: TrainerState, folder: Path) -> list[float]:

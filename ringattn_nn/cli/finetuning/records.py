@@ -26,6 +26,7 @@ BYTE_ORDER_MARKS = {
 SNIFFED_BYTES = 4096
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 10
+PARQUET_ROWS_AT_ONCE = 64  # each may hold a book
 LONGEST_FIELD = 2**31 - 1  # csv's own limit of 128 KiB is less than one long document
 
 
@@ -68,6 +69,11 @@ def is_unicode(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def folded(name: str) -> str:
+    """The form in which names of columns and roles are compared."""
+    return name.strip().casefold()
 
 
 def text_records(lines: Iterator[str], unit: str) -> Iterator[Record]:
@@ -125,7 +131,7 @@ def csv_records(lines: Iterator[str], is_wanted: Callable[[str], bool], delimite
     row_start = skipped + 1
     try:
         header = next(reader, [])
-        wanted = [name.strip().casefold() for name in header if is_wanted(name)]
+        wanted = [folded(name) for name in header if is_wanted(name)]
         if len(wanted) != len(set(wanted)):
             raise DataError(f"line {row_start}: two columns have the same name: {header}")
         row_start = skipped + reader.line_num + 1
@@ -166,7 +172,7 @@ def parquet_records(path: Path) -> Iterator[Record]:
 
     try:
         with parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(batch_size=64) for row in batch.to_pylist())
+            rows = (row for batch in file.iter_batches(batch_size=PARQUET_ROWS_AT_ONCE) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield f"row {number}", row
     except (pyarrow.ArrowException, OSError) as error:
