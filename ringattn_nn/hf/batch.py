@@ -62,6 +62,15 @@ def count_targets(batch: Mapping[str, Any]) -> Tensor:
     return (targets != IGNORE_INDEX).sum()
 
 
+def labels_of(targets: Tensor) -> Tensor:
+    """The `labels` from which transformers' own shift makes these targets."""
+    return pad(targets[:, :-1], (1, 0), value=IGNORE_INDEX)
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
 def loss_divisor(count: Tensor | int) -> Tensor | int:
     """A batch with no target at all has a loss of 0, not NaN."""
     if isinstance(count, Tensor):

@@ -12,13 +12,12 @@ import torch
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer, TrainingArguments
 
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.adapter import adapter_of, enable
-from ringattn_nn.hf.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, count_targets, shard_batch
+from ringattn_nn.hf.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, count_targets, labels_of, shard_batch, to_device
 from ringattn_nn.hf.head import check_chunkable
 from ringattn_nn.hf.replicas import Replicas
 from ringattn_nn.hf.support import transformers_model
@@ -137,7 +136,7 @@ class SPTrainer(Trainer):
         plan, count = local["sp_plan"], local["num_items_in_batch"]
         if self.compute_loss_func is not None:  # it may be any function of whole logits, so every rank takes it all
             outputs = gather_outputs(model(**without_labels(local)), plan)
-            labels = pad(targets_of(inputs)[:, :-1], (1, 0), value=IGNORE_INDEX)
+            labels = labels_of(targets_of(inputs))
             return self.compute_loss_func(outputs, labels, num_items_in_batch=count) / self.sp_config.size, outputs
         if self.label_smoother is not None:
             outputs = model(**without_labels(local))
@@ -222,10 +221,6 @@ def gather_outputs(outputs: Any, plan: Any) -> Any:
         return tuple(map(gather, value)) if isinstance(value, tuple) else plan.gather(value, grad="sum")
 
     return type(outputs)(**{name: value if name == "loss" else gather(value) for name, value in outputs.items()})
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    return value.to(device) if isinstance(value, Tensor) else value
 
 
 def unwrap_single(values: tuple[Any, ...]) -> Any:

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from torch.nn.parallel import DistributedDataParallel
 
 from ringattn_nn.hf.adapter import Adapter, require_adapter
-from ringattn_nn.hf.batch import IGNORE_INDEX, WholeBatch, count_targets, shard_batch
+from ringattn_nn.hf.batch import WholeBatch, count_targets, labels_of, shard_batch, to_device
 from ringattn_nn.hf.support import transformers_model
 
 # Relative errors. In 16 bits, two correct attention kernels differ by a few percent in a deep model's gradient.
@@ -67,7 +66,7 @@ def verify(
     if any(hasattr(parameter, "device_mesh") for parameter in parameters.values()):
         raise ValueError("verify needs whole parameters; call it before FSDP shards the model")
     device = next(iter(parameters.values())).device
-    batch = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
+    batch = {name: to_device(value, device) for name, value in batch.items()}
     if batch.get("labels") is None and batch.get("shift_labels") is None:
         batch["labels"] = batch.get("input_ids")
     count = int(count_targets(batch))
@@ -111,7 +110,7 @@ def stock_calls(whole: WholeBatch) -> Iterator[dict[str, Tensor]]:
     """The batch as it is; or each document alone, as stock attention does not keep them apart in every case."""
     documents, targets = whole.documents(), whole.targets()
     assert targets is not None
-    labels = pad(targets[:, :-1], (1, 0), value=IGNORE_INDEX)
+    labels = labels_of(targets)
     call = {**whole.per_token(), "position_ids": whole.positions(documents), "labels": labels, "shift_labels": targets}
     call["attention_mask"] = torch.ones_like(targets) if whole.real is None else whole.real.long()
     if documents is None or not documents.diff().any():
