@@ -30,7 +30,8 @@ class Lookahead {
 #ifdef __SYCL_DEVICE_ONLY__
     asm volatile("prefetcht1 (%0)" ::"r"(address));  // the CPU driver drops SYCL's own prefetch
 #else
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    constexpr int kForReading = 0, kKeepInL2 = 2;
+    __builtin_prefetch(reinterpret_cast<const void*>(address), kForReading, kKeepInL2);
 #endif
   }
 

@@ -25,7 +25,8 @@ namespace float16 {
 
 constexpr uint32_t kShift = 13, kSign = 0x8000, kSignShift = 16;
 constexpr uint32_t kInfinityBits = 0x7c00, kQuietNan = 0x7e00, kSmallestNormalBits = 0x400;
-constexpr uint32_t kRebias = (kExponentBias - 15) << kMantissaBits;
+constexpr int kHalfExponentBias = 15;
+constexpr uint32_t kRebias = (kExponentBias - kHalfExponentBias) << kMantissaBits;
 constexpr float kSmallestNormal = 0x1p-14f, kSubnormalStep = 0x1p-24f, kOverflow = 65536;
 
 RA_INLINE Floats widen(Words bits) {

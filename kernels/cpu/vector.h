@@ -12,10 +12,10 @@
 namespace ra::cpu {
 
 // A cast between two of the 32-bit types keeps the bits.
-using Floats = float __attribute__((vector_size(kLanes * 4)));
-using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
-using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
-using HalfWords = uint16_t __attribute__((vector_size(kLanes * 2)));
+using Floats = float __attribute__((vector_size(kLanes * sizeof(float))));
+using Ints = int32_t __attribute__((vector_size(kLanes * sizeof(int32_t))));
+using Words = uint32_t __attribute__((vector_size(kLanes * sizeof(uint32_t))));
+using HalfWords = uint16_t __attribute__((vector_size(kLanes * sizeof(uint16_t))));
 
 constexpr uint32_t kSignBit = 0x80000000u;
 constexpr int kMantissaBits = 23, kExponentBias = 127;
