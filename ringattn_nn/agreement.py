@@ -46,7 +46,7 @@ def agree(config: SPConfig, operation: str, describe: Callable[[], Mapping[str, 
     except Exception as error:
         failure, fields = error, {_ERROR: f"{type(error).__name__}: {error}"}
     report = json.dumps(fields).encode()
-    label = f"comparing the arguments of {operation}"
+    label = f"comparing the arguments (of {operation})"  # in brackets, so that ranks in different operations meet
     summary = _SUMMARY.pack(hashlib.blake2b(report, digest_size=16).digest(), len(report))
     digests, lengths = zip(*map(_SUMMARY.unpack, config.all_gather_bytes(summary, label)), strict=True)
     if len(set(digests)) > 1:

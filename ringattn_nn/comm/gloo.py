@@ -84,4 +84,5 @@ class GlooCollectivesWire(GlooWire):
 
 def _tag(tensor: Tensor, label: str) -> int:
     """Ranks that are out of step then time out. Under one tag they would read each other's bytes, or abort."""
-    return zlib.crc32(f"{label} {tensor.dtype} {tensor.numel()}".encode()) & LARGEST_TAG
+    step, _, _remark = label.partition(" (")
+    return zlib.crc32(f"{step} {tensor.dtype} {tensor.numel()}".encode()) & LARGEST_TAG

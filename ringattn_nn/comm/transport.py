@@ -27,7 +27,7 @@ class Transport(ABC):
     """A group of ranks, numbered from 0. All of them make the same calls in the same order, with contiguous tensors.
 
     Several exchanges may be under way at once. `label` names the operation and step in the error that a dead or
-    stalled peer causes.
+    stalled peer causes. It is the same on all ranks, apart from a remark in brackets at its end.
     """
 
     rank: int

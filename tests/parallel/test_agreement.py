@@ -133,6 +133,18 @@ def gather(seq_len=8, layout="zigzag", dtype=torch.float32, **options):
     return config_of(2, 2).plan(seq_len, layout=layout).gather(torch.zeros(2, 2, dtype=dtype), **options)
 
 
+def another_call_on_rank_2():
+    config, x = config_of(4, timeout=10), torch.zeros(1, 2, 1, 8)
+    with pytest.raises(ra.RankMismatchError) as caught:
+        config.plan(8).gather(x) if config.rank == 2 else ra.RingAttention(config)(x, x, x)
+    return str(caught.value)
+
+
+def test_a_rank_that_makes_another_call_is_named_at_once(ranks):
+    for message in ranks.run(another_call_on_rank_2):
+        assert "operation is attention on ranks 0, 1, 3 but plan.gather on rank 2" in message
+
+
 def other_misuses():
     config = config_of(2, 2)
     for name, value in {"seq_len": 7, "layout": "striped", "dtype": torch.int32, "dim": 0, "grad": "sum"}.items():
