@@ -152,24 +152,28 @@ def test_processors_criteria_and_clocks_follow_rank_0(ranks):
     assert len(results[0][0][0]) == 9 and len(results[0][1][0]) < 500
 
 
-def cache_bytes(degrees, chunk_size):
+def cache_bytes(degrees, prompt, decoded, chunk_size):
     config = config_of(*degrees)
     _, model = both_models(config, num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=9000)
     cache, widths, storages = hf.ShardedCache(config), [], set()
     model.lm_head.register_forward_hook(lambda _, args, out: widths.append(out.shape[1]))
     model.lm_head.register_forward_hook(lambda *_: storages.add(cache.layers[0].data_ptr()) if widths[-1] else None)
-    hf.generate(model, tokens(1, 8192), past_key_values=cache, max_new_tokens=257, prefill_chunk_size=chunk_size)
-    assert sum(widths) == 257, "only the last position's logits are computed"
+    hf.generate(
+        model, tokens(1, prompt), past_key_values=cache, max_new_tokens=decoded + 1, prefill_chunk_size=chunk_size
+    )
+    assert sum(widths) == decoded + 1, "only the last position's logits are computed"
     assert len(storages) <= 2, "the storage is not copied per token"
-    total = (8192 + 256) * 2 * 2 * 8 * 4
+    total = (prompt + decoded) * 2 * model.config.num_key_value_heads * model.config.head_dim * model.dtype.itemsize
     assert abs(cache.nbytes * config.size / total - 1) < 0.1
     return int(cache.slots_below(cache.lengths[:, None]))
 
 
-@pytest.mark.parametrize(("degrees", "chunk_size"), [((2, 2), None), ((4, 1), 1001)], ids=str)
-def test_each_rank_keeps_its_share(ranks, degrees, chunk_size):
-    held = ranks.run(cache_bytes, degrees, chunk_size)
-    assert sum(held) == 8192 + 256 and max(held) - min(held) <= 2
+@pytest.mark.parametrize(
+    ("degrees", "prompt", "decoded", "chunk_size"), [((2, 2), 8192, 256, None), ((4, 1), 2048, 64, 251)], ids=str
+)
+def test_each_rank_keeps_its_share(ranks, degrees, prompt, decoded, chunk_size):
+    held = ranks.run(cache_bytes, degrees, prompt, decoded, chunk_size)
+    assert sum(held) == prompt + decoded and max(held) - min(held) <= 2
 
 
 def different_prompts_raise():
