@@ -61,6 +61,10 @@ class SPConfig:
         check_flag("check", self.check)
         if self.ulysses_stages is not None:
             _count("ulysses_stages", self.ulysses_stages)
+        if self.timeout is not None and any(isinstance(g, Transport) for g in (self.ring_group, self.ulysses_group)):
+            raise ValueError("timeout cannot apply to a Transport, which does its own waiting; leave it None")
+        if self.ring_exchange != "auto" and isinstance(self.ring_group, Transport):
+            raise ValueError('ring_exchange cannot apply to a Transport, which shifts in its own way; leave it "auto"')
         connect = functools.partial(transport_for, timeout=_seconds(self.timeout), ring_exchange=self.ring_exchange)
         object.__setattr__(self, "ring_transport", connect(self.ring_group))
         object.__setattr__(self, "ulysses_transport", connect(self.ulysses_group))

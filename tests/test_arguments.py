@@ -135,3 +135,9 @@ assert not {"transformers", "intel_extension_for_pytorch", "torch._dynamo"} & se
 assert "libringattn" not in open("/proc/self/maps").read()
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("option", [{"timeout": 5}, {"ring_exchange": "all_to_all"}], ids=str)
+def test_options_that_a_transport_would_ignore_are_refused(option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} cannot apply to a Transport"):
+        ra.SPConfig(Replay(0, 2), **option)

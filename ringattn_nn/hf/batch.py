@@ -51,6 +51,8 @@ def shard_batch(
     for name, tensor in per_token.items():
         plan.compare_also(**{name: tensor if tensor.ndim == 2 else tensor[..., :COMPARED_FEATURES]})
         local[name] = plan.shard(tensor, fill=IGNORE_INDEX if name in LABEL_KEYS else 0).contiguous()
+    if targets is not None:
+        plan.compare_also(num_items_in_batch=torch.as_tensor(local["num_items_in_batch"]).double().flatten())
     return {**local, "attention_mask": ShardedMask(plan, whole.batch_size), "sp_plan": plan}
 
 

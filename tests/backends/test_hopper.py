@@ -1,6 +1,5 @@
-"""What of the "hopper" back end can be tested without a GPU: its choices, and its library's argument checks."""
+"""What of the "hopper" back end can be tested without a GPU: its choices, and what its library needs."""
 
-import functools
 import subprocess
 
 import pytest
@@ -9,10 +8,9 @@ import torch
 from ringattn_nn.backends import abi
 from ringattn_nn.backends.contract import Intervals
 from ringattn_nn.backends.hopper import HopperBackend
-from ringattn_nn.backends.library import Unavailable, library_path, open_library
+from ringattn_nn.backends.library import Unavailable, library_path
 
 GPU = torch.device("cuda:0")
-BAD_ARGUMENT = 1
 
 
 @pytest.fixture(scope="module")
@@ -71,26 +69,3 @@ def test_the_library_needs_no_cuda_or_sycl_runtime(path):
     needed = subprocess.run(["ldd", path], capture_output=True, text=True, check=True).stdout
     assert "libc.so" in needed
     assert not any(name in needed for name in ("libcuda", "libsycl", "not found"))
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"block.head_dim": 12}, "multiple of 8"),
-        ({"block.head_dim": 264}, "head_dim is 264"),
-        ({f"{name}.dtype": 0 for name in ("block.q", "block.k", "block.v", "out")}, "bfloat16 or float16"),
-        ({"block.k.data": 4098}, "k must be aligned to 16 bytes"),
-        ({"block.v.token_stride": 0}, "v must have strides"),
-        ({"block.q.head_stride": 68}, "q must have strides"),
-        ({"out.token_stride": 132}, "out must have strides"),
-    ],
-)
-def test_bad_arguments_are_refused_before_the_driver_is_opened(path, changes, message):
-    library, tensor = open_library(path), abi.Tensor(4096, 512, 128, 64, abi.DTYPES[torch.bfloat16])
-    block = abi.Block(1, 4, 4, 2, 2, 64, group=1, q=tensor, k=tensor, v=tensor, scores=abi.Scores(1.0))
-    args = abi.ForwardArgs(block, out=tensor, lse=4096)
-    for name, value in changes.items():
-        *owners, field = name.split(".")
-        setattr(functools.reduce(getattr, owners, args), field, value)
-    assert library.ra_forward(args) == BAD_ARGUMENT
-    assert message in library.ra_last_error().decode()

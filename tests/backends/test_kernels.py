@@ -210,8 +210,9 @@ def test_the_rounding_of_a_narrow_output_stays_out_of_dq(target):
 
 
 @variants
-def test_nan_stays_in_its_batch_row(target, variant):
-    case = Case(queries=70, batch=3, key_heads=2, dtype=target.dtypes[0], **variant | {"sinks": False})
+@pytest.mark.parametrize(("queries", "keys"), [(70, None), (2, 1100)], ids=["training", "decoding"])
+def test_nan_stays_in_its_batch_row(target, variant, queries, keys):
+    case = Case(queries, keys, batch=3, key_heads=2, dtype=target.dtypes[0], **variant | {"sinks": False})
     inputs = case.inputs(target.device)
     clean = on_one_device(case, *target, inputs, deterministic=True)
     for name, poison in (("q", torch.nan), ("k", torch.inf), ("v", torch.nan), ("dout", -torch.inf)):
@@ -236,6 +237,15 @@ def test_huge_padding_reaches_no_real_token(target, causal, variant):
     inputs = case.inputs(target.device)
     padded = ~padding_mask(padding, case.queries, target.device)
     for name in ("q", "k", "v", "dout"):
+        inputs[name][padded] = inputs[name][padded].sign() * torch.finfo(case.dtype).max
+    assert_exact(case, on_one_device(case, *target, inputs))
+
+
+def test_huge_padding_in_a_cache_reaches_no_query(target):
+    padding = ((37, 0), (1700, 90))
+    case = Case(2, 2100, batch=2, key_heads=2, head_dim=128, key_padding=padding, causal=False, dtype=target.dtypes[0])
+    inputs, padded = case.inputs(target.device), ~padding_mask(padding, case.keys, target.device)
+    for name in "kv":
         inputs[name][padded] = inputs[name][padded].sign() * torch.finfo(case.dtype).max
     assert_exact(case, on_one_device(case, *target, inputs))
 

@@ -232,6 +232,7 @@ def different_tokens_raise():
         "input_ids": {"input_ids": own_tokens},
         "labels": {"labels": own_tokens},
         "position_ids": {"position_ids": torch.arange(16)[None] + config.rank},
+        "num_items_in_batch": {"num_items_in_batch": 30 + config.rank},
         "inputs_embeds": {"input_ids": None, "inputs_embeds": model.get_input_embeddings()(own_tokens)},
     }.items():
         with pytest.raises(ra.RankMismatchError, match=f"attention: {name} is .* on rank 0 but .* on rank 1"):

@@ -1,0 +1,151 @@
+"""The Hopper library's host code on a stand-in for NVIDIA's driver: what it launches, and what it refuses."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from ringattn_nn.backends import abi
+from ringattn_nn.backends.contract import Block, Intervals, Scores
+from ringattn_nn.backends.hopper import HopperBackend
+from ringattn_nn.backends.library import Unavailable, library_path, open_library
+from tests.backends.test_cpu_kernels import call_with_spoiled_fields, check_sizes_of_empty_arguments
+
+pytestmark = pytest.mark.skipif(torch.version.cuda is not None, reason="torch may have opened the real driver")
+
+
+class OnStandIn(HopperBackend):
+    def load(self):
+        return open_library(library_path("hopper", "hopper"))
+
+    def stream(self, device):
+        return None
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    compiler = shutil.which(os.environ.get("CC", "cc")) or pytest.skip("no C compiler")
+    source, path = Path(__file__).parents[1] / "support/cuda_stand_in.c", tmp_path_factory.mktemp("cuda") / "driver.so"
+    subprocess.run([compiler, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", path], check=True)
+    return ctypes.CDLL(str(path))
+
+
+@pytest.fixture(scope="module")
+def backend(driver):
+    try:
+        library_path("hopper", "hopper")
+    except Unavailable as reason:
+        pytest.skip(f'"hopper": {reason}')
+    return OnStandIn()
+
+
+def launches_of(backend, driver, intervals, deterministic=False, key_dtype=torch.bfloat16, **block):
+    """Of both passes: each kernel's work-groups, and then the tokens in a tile of each of its inputs."""
+    noted = ctypes.c_char.in_dll(driver, "launches")
+    noted.value = b"\0"
+    q = torch.empty(1, intervals.rows, 32, 128, dtype=torch.bfloat16)
+    k, block, scores = q.new_empty(1, intervals.columns, 8, 128), Block(intervals, **block), Scores(0.1, 4)
+    gradients = backend.backward(q, backend.forward(q, k, k, block, scores, None, True), q, None, scores, deterministic)
+    gradients.add_block(k, k, block, *k.new_empty(2, *k.shape, dtype=key_dtype))
+    lines = map(str.split, ctypes.string_at(ctypes.addressof(noted)).decode().splitlines())
+    return {name: [*map(int, numbers)] for name, *numbers in lines}
+
+
+def everything(queries, keys):
+    return Intervals(queries, keys, band=(-queries, keys))
+
+
+@pytest.mark.parametrize(("beside_transfers", "work_groups"), [(False, 132), (True, 128)])
+def test_a_launch_leaves_room_for_transfers(backend, driver, beside_transfers, work_groups):
+    launches = launches_of(backend, driver, everything(4096, 4096), beside_transfers=beside_transfers)
+    assert launches["Forward"][0] == launches["Backward"][0] == work_groups
+
+
+@pytest.mark.parametrize(
+    ("seen", "keys_forward", "queries_backward"), [(512, 128, 64), (2048, 176, 64), (4096, 176, 80)]
+)
+def test_tiles_suit_the_keys_that_a_query_sees(backend, driver, seen, keys_forward, queries_backward):
+    band = Intervals(8192, 8192, band=(1 - seen, 1))
+    for intervals in (band, Intervals(8192, 8192, band.bounds(torch.device("cpu")), typical_size=seen)):
+        launches = launches_of(backend, driver, intervals)
+        assert (launches["Forward"][2], launches["Backward"][1]) == (keys_forward, queries_backward)
+
+
+def test_decoding_splits_the_keys_over_the_device(backend, driver):
+    launches = launches_of(backend, driver, everything(1, 32768))
+    assert launches["Forward"][0] == 128 and "MergeParts" in launches
+
+
+@pytest.mark.parametrize(
+    ("deterministic", "key_dtype", "summed_in_order"),
+    [(True, torch.float32, True), (False, torch.bfloat16, True), (False, torch.float32, False)],
+)
+def test_split_key_gradients_are_added_atomically_only_where_they_may_be(
+    backend, driver, deterministic, key_dtype, summed_in_order
+):
+    launches = launches_of(backend, driver, everything(8192, 128), deterministic, key_dtype)
+    assert launches["Backward"][0] > 8 and ("SumParts" in launches) == summed_in_order
+
+
+@pytest.mark.parametrize(
+    ("entry", "fields", "value", "message"),
+    [
+        ("ra_forward", "block.head_dim", 4, "multiple of 8"),
+        ("ra_forward", "block.head_dim", 264, "head_dim is 264"),
+        ("ra_forward", "block.q.dtype block.k.dtype block.v.dtype out.dtype", 0, "bfloat16 or float16"),
+        ("ra_forward", "block.k.data", 4098, "k must be aligned to 16 bytes"),
+        ("ra_forward", "block.v.token_stride", 0, "v must have strides"),
+        ("ra_forward", "block.q.head_stride", 12, "q must have strides"),
+        ("ra_forward", "out.token_stride", 20, "out must have strides"),
+        ("ra_forward", "previous.data", 4100, "previous must be aligned to 16 bytes"),
+        ("ra_forward", "lse", None, "lse is null"),
+        ("ra_forward", "block.device", -1, "device is -1"),
+        ("ra_forward", "block.keys block.keys_of_query.hi_shift", 2**20, "scratch is null"),
+        ("ra_backward_start", "delta", None, "delta is null"),
+        ("ra_backward_start", "block.head_dim", 4, "multiple of 8"),
+        ("ra_backward_start", "out.token_stride", 20, "out must have strides"),
+        ("ra_backward_start", "dout.token_stride", 20, "dout must have strides"),
+        ("ra_backward", "dk.data", None, "dk is null"),
+        ("ra_backward", "accumulate", 1, "dk has dtype bfloat16; it must be float32"),
+        ("ra_backward", "block.q.dtype block.k.dtype block.v.dtype dout.dtype dk.dtype dv.dtype", 0, "bfloat16 or"),
+        ("ra_backward", "block.k.data", 4098, "k must be aligned to 16 bytes"),
+        ("ra_backward", "dout.token_stride", 20, "dout must have strides"),
+        ("ra_backward", "dk.data", 4098, "dk must be aligned to 16 bytes"),
+        ("ra_backward", "dv.data", 4098, "dv must be aligned to 16 bytes"),
+        ("ra_backward", "deterministic", 1, "scratch is null"),
+        ("ra_backward_finish", "query_state", None, "query_state is null"),
+        ("ra_backward_finish", "block.q.dtype dq.dtype", 0, "bfloat16 or float16"),
+        ("ra_backward_finish", "dq.data", 4098, "dq must be aligned to 16 bytes"),
+    ],
+)
+def test_every_entry_point_checks_its_arguments(backend, entry, fields, value, message):
+    with pytest.raises(ValueError, match=message):
+        call_with_spoiled_fields(backend, entry, fields, value, torch.bfloat16)
+
+
+def test_sizes_of_null_or_empty_arguments(backend):
+    check_sizes_of_empty_arguments(backend.library)
+
+
+def test_more_tiles_than_the_kernels_can_count_are_refused(backend):
+    tensor = abi.Tensor(4096, 8, 8, 8, abi.DTYPES[torch.bfloat16])
+    sizes = abi.MAX_BATCH, abi.MAX_TOKENS, 1, 1, 1, 8
+    block = abi.Block(*sizes, group=1, q=tensor, k=tensor, v=tensor, scores=abi.Scores(1.0))
+    for size_of, args in (("forward_scratch", abi.ForwardArgs), ("query_state", abi.BackwardArgs)):
+        assert getattr(backend.library, f"ra_{size_of}_bytes")(args(block)) == 0
+        assert backend.library.ra_last_error().startswith(b"the number of tiles is")
+
+
+def test_the_driver_s_errors_become_python_ones(backend, driver):
+    with pytest.raises(RuntimeError, match="cuDeviceGet failed: invalid device ordinal"):
+        call_with_spoiled_fields(backend, "ra_forward", "block.device", 5, torch.bfloat16)
+    q, full = torch.ones(1, 4, 1, 256, dtype=torch.float16), ctypes.c_int.in_dll(driver, "memory_is_full")
+    full.value = 1
+    with pytest.raises(MemoryError):
+        backend.forward(q, q, q, Block(everything(4, 4)), Scores(0.1, 1), None, True)
+    full.value = 0
+    assert backend.forward(q, q, q, Block(everything(4, 4)), Scores(0.1, 1), None, True).out.shape == q.shape
