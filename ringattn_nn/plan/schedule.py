@@ -28,8 +28,8 @@ def local_schedule(
         intervals = Intervals(queries.length, key_count, table.contiguous())
     if not with_positions:
         return (Block(intervals),)
-    positions = (torch.arange(first, key_count, dtype=torch.int32, device=device) for first in (offset, 0))
-    return (Block(intervals, *positions),)
+    of_queries, of_keys = (torch.arange(first, key_count, dtype=torch.int32, device=device) for first in (offset, 0))
+    return (Block(intervals, of_queries, of_keys),)
 
 
 def ring_schedule(

@@ -1,6 +1,7 @@
 """What of the "hopper" back end can be tested without a GPU: its choices, and what its library needs."""
 
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
@@ -63,6 +64,8 @@ def test_key_chunks_go_by_document_with_the_longest_first_and_the_shortest_last(
     causal = Intervals(len(ends), len(ends), torch.stack([torch.arange(len(ends)), ends])[:, None].int())
     assert HopperBackend().key_order(causal, 1).tolist() == [[3, 4, 5, 6, 7, 8, 0, 1, 9, 2, 10, 11]]
     assert HopperBackend().key_order(causal, 2) is None  # the kernel would look for an order for each row
+    two_rows = HopperBackend().key_order(replace(causal, table=causal.table.repeat(1, 2, 1)), 2)
+    assert two_rows.is_contiguous() and two_rows.dtype == torch.int32 and torch.equal(*two_rows)
 
 
 def test_the_library_needs_no_cuda_or_sycl_runtime(path):

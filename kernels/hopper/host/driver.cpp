@@ -159,16 +159,14 @@ void Launcher::launch(Kernel kernel, int64_t work_groups, int threads, int share
   CUlaunchAttribute early_start = {};  // see ptx::wait_for_previous_kernel()
   early_start.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   early_start.value.programmaticStreamSerializationAllowed = 1;
-  const CUlaunchConfig config = {unsigned(work_groups),
-                                 1,
-                                 1,
-                                 unsigned(threads),
-                                 1,
-                                 1,
-                                 unsigned(shared_bytes),
-                                 static_cast<CUstream>(block_.stream),
-                                 &early_start,
-                                 1};
+  CUlaunchConfig config = {};
+  config.gridDimX = work_groups;
+  config.blockDimX = threads;
+  config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
+  config.sharedMemBytes = shared_bytes;
+  config.hStream = static_cast<CUstream>(block_.stream);
+  config.attrs = &early_start;
+  config.numAttrs = 1;
   RA_CALL(cuLaunchKernelEx, &config, kernels_[int(kernel)], arguments, nullptr);
 }
 
