@@ -49,16 +49,12 @@ class Intervals:
         """A table's chunks of `KEY_CHUNK` rows, in the order of their work: contiguous int32 `[batch or 1, chunks]`.
 
         Chunks that end at the same column, as those of one document do, stay together, since they read the same data.
-        The shortest go last on their own, to even out the load.
         """
         assert self.table is not None
         last_rows = torch.arange(KEY_CHUNK - 1, self.rows + KEY_CHUNK - 1, KEY_CHUNK, device=self.table.device)
         ends = self.table[1].index_select(1, last_rows.clamp_(max=self.rows - 1))
-        lengths = ends - self.table[0, :, ::KEY_CHUNK]
-        longest_of_run = lengths.gather(1, torch.searchsorted(ends, ends))
-        is_short = lengths <= lengths.amax(1, keepdim=True) // 4
-        work = torch.where(is_short, lengths, longest_of_run)
-        return work.argsort(dim=1, descending=True, stable=True).int().contiguous()
+        longest_of_run = (ends - self.table[0, :, ::KEY_CHUNK]).gather(1, torch.searchsorted(ends, ends))
+        return longest_of_run.argsort(dim=1, descending=True, stable=True).int().contiguous()
 
 
 class Block(NamedTuple):

@@ -27,6 +27,10 @@ def _require(condition: object, reason: str) -> None:
         raise NotImplementedError(reason)
 
 
+def _require_one_device(problem: Problem) -> None:
+    _require(problem.case.ranks == 1, "it runs on one device, and would see only this rank's shard")
+
+
 def _dense_attention(problem: Problem) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     case = problem.case
     _require(case.window is None and case.documents is None, "it has no windows or documents")
@@ -35,6 +39,7 @@ def _dense_attention(problem: Problem) -> Callable[[Tensor, Tensor, Tensor], Ten
 
 
 def sdpa(problem: Problem, kernel: SDPBackend | None = None) -> Step:
+    _require_one_device(problem)
     attend = _dense_attention(problem)
 
     def attend_on_kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -47,6 +52,7 @@ def sdpa(problem: Problem, kernel: SDPBackend | None = None) -> Step:
 def flex(problem: Problem) -> Step:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+    _require_one_device(problem)
     case, device = problem.case, problem.device
     _require(case.causal and case.queries == case.key_count, "only causal self-attention is set up for it")
     # Tensors, not constants, so that all cases of one shape share a compilation.
@@ -64,6 +70,7 @@ def flex(problem: Problem) -> Step:
 
 
 def varlen(problem: Problem) -> Step:
+    _require_one_device(problem)
     varlen_attn = importlib.import_module("torch.nn.attention.varlen").varlen_attn
     case = problem.case
     _require(case.queries == case.key_count, "only self-attention is set up for it")

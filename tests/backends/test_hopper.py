@@ -58,11 +58,11 @@ def test_only_what_the_copy_engine_cannot_read_is_copied(view, copied):
     assert backend.readable(readable) is readable
 
 
-def test_key_chunks_go_by_document_with_the_longest_first_and_the_shortest_last():
+def test_key_chunks_go_by_document_with_the_longest_first():
     lengths = torch.tensor([3, 8, 1]) * abi.KEY_CHUNK - torch.tensor([0, 0, 5])
     ends = lengths.cumsum(0).repeat_interleave(lengths)
     causal = Intervals(len(ends), len(ends), torch.stack([torch.arange(len(ends)), ends])[:, None].int())
-    assert HopperBackend().key_order(causal, 1).tolist() == [[3, 4, 5, 6, 7, 8, 0, 1, 9, 2, 10, 11]]
+    assert HopperBackend().key_order(causal, 1).tolist() == [[3, 4, 5, 6, 7, 8, 9, 10, 0, 1, 2, 11]]
     assert HopperBackend().key_order(causal, 2) is None  # the kernel would look for an order for each row
     two_rows = HopperBackend().key_order(replace(causal, table=causal.table.repeat(1, 2, 1)), 2)
     assert two_rows.is_contiguous() and two_rows.dtype == torch.int32 and torch.equal(*two_rows)

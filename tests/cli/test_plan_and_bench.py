@@ -49,11 +49,12 @@ def test_operations_count_unmasked_pairs():
 def test_bench_writes_figures_plots_and_a_timeline(capsys, tmp_path):
     shape = "--seq-len 512 --heads 2 --head-dim 16 --dtype fp32 --ring 2 --replay --device cpu --threads 1"
     threads = torch.get_num_threads()
-    assert main(f"bench {shape} --peers ring-cpu unsharded varlen --trace --output {tmp_path}".split()) == 0
+    assert main(f"bench {shape} --peers ring-cpu unsharded sdpa flex varlen --trace --output {tmp_path}".split()) == 0
     torch.set_num_threads(threads)
     (row,) = json.loads((tmp_path / "own.json").read_text())["rows"]
     assert row["tflops"] == pytest.approx(row["operations"] / row["seconds"] / 1e12) and row["peak_bytes"] > 0
-    assert set(row["peers"]) == {"ring-cpu", "unsharded"} and "varlen did not run" in capsys.readouterr().out
+    assert set(row["peers"]) == {"ring-cpu", "unsharded"}
+    assert capsys.readouterr().out.count("did not run: NotImplementedError: it runs on one device") == 3
     assert (tmp_path / "own.png").read_bytes().startswith(PNG)
     names = {event.get("name") for event in json.loads(next(tmp_path.glob("*.trace.json")).read_text())["traceEvents"]}
     assert {f"ringattn_nn.{name} forward 0" for name in ("compute", "exchange", "wait")} <= names
