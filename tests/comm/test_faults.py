@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import ringattn_nn as ra
+from ringattn_nn.comm import Transport
 from ringattn_nn.comm.exchange import Exchange, Purpose, Route
 from ringattn_nn.comm.gloo import GlooCollectivesWire
 from tests.comm.jobs import results_of, run_job, torchrun_variables
@@ -37,9 +38,10 @@ def on_every_route():
     ra.init_distributed(device="cpu", timeout=30)
     results = []
     for library, ring_exchange in ROUTES:
-        with group_of(library) as group:
-            results.append(attend(ra.SPConfig(ring_group=group, ring_exchange=ring_exchange, timeout=30)))
-            results.append(attend(ra.SPConfig(ulysses_group=group, timeout=30)))
+        with group_of(library, timeout=30) as group:
+            options = {} if isinstance(group, Transport) else {"ring_exchange": ring_exchange, "timeout": 30}
+            results.append(attend(ra.SPConfig(ring_group=group, **options)))
+            results.append(attend(ra.SPConfig(ulysses_group=group, **options | {"ring_exchange": "auto"})))
     dist.barrier()
     return results
 
