@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ringattn_nn.config import SPConfig
 
-ROUNDS = 5
-ROUND_SECONDS = 0.06
-# A GPU at its power limit takes tenths of a second to find its clock, so a short round inherits the last side's.
-GPU_ROUND_SECONDS = 0.25
+CPU_ROUNDS, CPU_ROUND_SECONDS = 5, 0.06
+# At its power limit a GPU's clock dips about once a second. Shorter rounds would hand the dips to one side.
+GPU_ROUNDS, GPU_ROUND_SECONDS = 3, 1.0
+SAMPLE_CALLS = 10
 CALLS_PER_GRAPH = 10
 Run = Callable[[], object]
 
@@ -32,18 +32,28 @@ def seconds_of(run: Run, device: torch.device, repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def alternate(runs: Mapping[str, Run], device: torch.device, group: SPConfig, rounds: int = ROUNDS) -> dict[str, float]:
+def alternate(runs: Mapping[str, Run], device: torch.device, group: SPConfig, once: bool = False) -> dict[str, float]:
     """Each run's median time on the group's slowest rank. They take turns, so that drift hits all alike."""
 
     def slowest(seconds: float) -> float:  # also lines the ranks up for the next turn
         return float(group.all_gather(torch.tensor(seconds, device=device)).max())
 
-    round_seconds = ROUND_SECONDS if device.type == "cpu" else GPU_ROUND_SECONDS
-    repeats = {name: max(1, round(round_seconds / slowest(seconds_of(run, device)))) for name, run in runs.items()}
-    turns = [
-        {name: slowest(seconds_of(run, device, repeats[name])) for name, run in runs.items()} for _ in range(rounds)
-    ]
+    rounds, each = (CPU_ROUNDS, CPU_ROUND_SECONDS) if device.type == "cpu" else (GPU_ROUNDS, GPU_ROUND_SECONDS)
+    # A training step hands over to autograd's GPU thread once for all its layers. Here every call would pay for that.
+    with torch.autograd.set_multithreading_enabled(False):
+        repeats = {name: _calls_in(each, run, device, slowest) for name, run in runs.items()}
+        turns = [
+            {name: slowest(seconds_of(run, device, repeats[name])) for name, run in runs.items()}
+            for _ in range(1 if once else rounds)
+        ]
     return {name: statistics.median(turn[name] for turn in turns) for name in runs}
+
+
+def _calls_in(seconds: float, run: Run, device: torch.device, slowest: Callable[[float], float]) -> int:
+    one = slowest(seconds_of(run, device))
+    if one < seconds / SAMPLE_CALLS**2:  # a lone short call is mostly the wait for its end
+        one = slowest(seconds_of(run, device, SAMPLE_CALLS))
+    return max(1, round(seconds / one))
 
 
 def in_graph(run: Run) -> Run:

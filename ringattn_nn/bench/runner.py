@@ -93,7 +93,7 @@ def _slowest_rank(case: Case, options: SPConfig, device: torch.device) -> Proble
     if case.once or case.ring > MOST_RANKS_TRIED or case.delay:
         return problem_of(case.ring - 1)
     steps = {str(rank): problem_of(rank).ours() for rank in range(case.ring)}
-    times = meters.alternate(steps, device, SPConfig(), rounds=1)
+    times = meters.alternate(steps, device, SPConfig(), once=True)
     return problem_of(int(max(times, key=times.__getitem__)))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -27,7 +28,7 @@ class Replay(Transport):
 
     def shift(self, send: Tensor, receive: Tensor, distance: int, label: str) -> Pending:
         delay = self.forward_delay if distance > 0 else self.backward_delay
-        pause = _start_pause(delay, send.device) if delay else None
+        pause = _start_pause(delay, send.device, send.dtype) if delay else None
 
         def arrive() -> None:
             if pause:
@@ -55,14 +56,21 @@ class Replay(Transport):
         return [message] * self.size
 
 
-def _start_pause(seconds: float, device: torch.device) -> Callable[[], None]:
+@functools.cache
+def _wire(device: torch.device, dtype: torch.dtype) -> torch.cuda.Stream:
+    """A stream for each kind of message, so that the delays of keys and of gradients run side by side."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def _start_pause(seconds: float, device: torch.device, dtype: torch.dtype) -> Callable[[], None]:
     """Start a clock when the work queued so far has run. The result waits for it, as a transport would."""
     if device.type == "cuda":
-        compute, wire = torch.cuda.current_stream(device), torch.cuda.Stream(device, priority=-1)
+        compute, wire = torch.cuda.current_stream(device), _wire(device, dtype)
         wire.wait_stream(compute)
         with torch.cuda.stream(wire):
             torch.cuda._sleep(int(seconds * torch.cuda.get_device_properties(device).clock_rate * 1e3))
-        return lambda: compute.wait_stream(wire)
+        arrival = wire.record_event()
+        return lambda: compute.wait_event(arrival)
     if device.type != "cpu":
         raise ValueError(f"messages can be delayed on cpu and cuda, not on {device.type}")
     due = time.perf_counter() + seconds

@@ -75,6 +75,13 @@ def test_tiles_suit_the_keys_that_a_query_sees(backend, driver, seen, keys_forwa
         assert (launches["Forward"][2], launches["Backward"][1]) == (keys_forward, queries_backward)
 
 
+def test_a_thread_without_a_context_can_launch_and_is_left_without(backend, driver):
+    assert "Backward" in launches_of(backend, driver, everything(4, 4))
+    context = ctypes.c_void_p(1)
+    driver.cuCtxGetCurrent(ctypes.byref(context))
+    assert context.value is None
+
+
 def test_decoding_splits_the_keys_over_the_device(backend, driver):
     launches = launches_of(backend, driver, everything(1, 32768))
     assert launches["Forward"][0] == 128 and "MergeParts" in launches

@@ -122,12 +122,13 @@ def errors_by_ring_size(sizes):
     }
 
 
-class TestLongRings:
-    @pytest.fixture(scope="class")
-    def eight_ranks(self):
-        with RankPool(8) as pool:
-            yield pool
+@pytest.fixture(scope="class")
+def eight_ranks():
+    with RankPool(8) as pool:
+        yield pool
 
+
+class TestLongRings:
     def test_D1_bf16_error_does_not_grow_with_the_ring(self, eight_ranks):
         errors = eight_ranks.run(errors_by_ring_size, (1, 2, 4, 8))[0]
         assert all(error <= 1.5 * errors[1][name] for each in errors.values() for name, error in each.items()), errors
