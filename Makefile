@@ -12,7 +12,7 @@ DEMO_BACKEND = $$(test -e ringattn_nn/lib/sycl-cpu.missing && echo openmp || ech
 SANITIZED_PYTHON = PYTHONPATH="$$(echo "$(BIN)"/../lib/python*/site-packages)" ASAN_OPTIONS=detect_leaks=0 \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" "$(BIN)/python" -S
 
-.PHONY: build environment demo test lint sanitize install-routes clean
+.PHONY: build environment demo test sweeps lint sanitize install-routes clean
 
 # Compiles what changed, and puts the libraries in the tree, from which the package runs.
 build: environment
@@ -26,7 +26,7 @@ environment:
 	@cat pyproject.toml "$(CONSTRAINTS)" | cmp -s - .venv/requirements || { \
 	  set -ex; \
 	  test -x .venv/bin/pip || $(PYTHON) -m venv .venv; \
-	  .venv/bin/pip install --constraint "$(CONSTRAINTS)" --editable '.[sycl,hf,bench,dev]' \
+	  .venv/bin/pip install --constraint "$(CONSTRAINTS)" --editable '.[sycl,hf,trl,bench,dev]' \
 	    --config-settings wheel.cmake=false --config-settings editable.mode=inplace; \
 	  cat pyproject.toml "$(CONSTRAINTS)" >.venv/requirements; }
 
@@ -42,6 +42,9 @@ lint: environment
 
 test: lint build
 	$(RUN) pytest
+
+sweeps: build
+	$(RUN) pytest -m sweep --timeout 0
 
 # In a copy of the package, since a sanitised library aborts any Python that has not preloaded the sanitiser.
 sanitize: environment

@@ -5,7 +5,7 @@ from ringattn_nn.comm import CommunicationError, init_distributed
 from ringattn_nn.config import SPConfig
 from ringattn_nn.functional import attention
 from ringattn_nn.modules import HybridSPAttention, RingAttention, UlyssesAttention
-from ringattn_nn.plan.sequence import SequencePlan
+from ringattn_nn.sequence_plan import SequencePlan
 
 __version__ = "0.1.0"
 __all__ = [

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ringattn_nn.backends.abi import MAX_BATCH, MAX_HEADS, MAX_TOKENS
 from ringattn_nn.backends.contract import accumulator_dtype
-from ringattn_nn.plan.masks import Reach, Window, reach_of
+from ringattn_nn.plan.masks import Window, WindowSize, read_window
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Options(NamedTuple):
-    reach: Reach
+    window: WindowSize
     scale: float | None
     softcap: float | None
     dropout: float
@@ -41,7 +41,7 @@ def read_options(
     if not 0 <= (dropout := _number("dropout", dropout)) < 1:
         raise ValueError(f"dropout is {dropout}; it must be at least 0 and below 1")
     check_flag("causal", causal)
-    return Options(reach_of(causal, window), scale, softcap, dropout)
+    return Options(read_window(causal, window), scale, softcap, dropout)
 
 
 def read_inputs(q: Tensor, k: Tensor, v: Tensor, alibi_slopes: Tensor | None, sinks: Tensor | None) -> Inputs:

@@ -21,8 +21,8 @@ from ringattn_nn.comm import Transport, make_groups, transport_for
 from ringattn_nn.handles import handle_to
 from ringattn_nn.plan.cost import cheapest_layout
 from ringattn_nn.plan.layouts import check_layout
-from ringattn_nn.plan.masks import Window, key_bounds, reach_of, read_tokens
-from ringattn_nn.plan.sequence import SequencePlan
+from ringattn_nn.plan.masks import Window, key_bounds, read_tokens, read_window
+from ringattn_nn.sequence_plan import SequencePlan
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -139,7 +139,7 @@ class SPConfig:
             raise ValueError(f"seq_len is {seq_len}; the limit is {MAX_TOKENS}")
         check_layout(layout)
         check_flag("causal", causal)
-        reach, host = reach_of(causal, window), torch.device("cpu")
+        reach, host = read_window(causal, window), torch.device("cpu")
         tokens = read_tokens(seq_len, attention_mask, document_ids, cu_seqlens, host)
         if layout == "auto" and self.ring_size == 1:
             layout = "contiguous"

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ringattn_nn.arguments import check_flag, read_inputs, read_options
 from ringattn_nn.backends import Backend
-from ringattn_nn.parallel import jobs, operators, shortcut
-from ringattn_nn.parallel.autograd import Attention
-from ringattn_nn.parallel.remainder import keeps_remainder
+from ringattn_nn.engine import jobs, operators, shortcut
+from ringattn_nn.engine.autograd import Attention
+from ringattn_nn.engine.remainder import keeps_remainder
 from ringattn_nn.plan.masks import Window
 
 

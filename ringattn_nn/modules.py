@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from ringattn_nn.agreement import wants_gradient
 from ringattn_nn.arguments import Options, read_inputs, read_options
 from ringattn_nn.config import SPConfig
-from ringattn_nn.parallel import jobs, operators
-from ringattn_nn.parallel.autograd import Attention
+from ringattn_nn.engine import jobs, operators
+from ringattn_nn.engine.autograd import Attention
 from ringattn_nn.plan.masks import Window
-from ringattn_nn.plan.sequence import SequencePlan
+from ringattn_nn.sequence_plan import SequencePlan
 
 
 class HybridSPAttention(nn.Module):

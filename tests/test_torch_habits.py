@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 import ringattn_nn as ra
 from ringattn_nn.bench.stand_ins import Replay
-from ringattn_nn.parallel import jobs
+from ringattn_nn.engine import jobs
 from tests.support.cases import Case, across_ranks, assert_exact, differentiate, on_one_device
 from tests.support.ranks import config_of
 

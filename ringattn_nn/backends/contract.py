@@ -61,14 +61,19 @@ class Block(NamedTuple):
     """How the queries relate to one block of keys."""
 
     keys_of_query: Intervals
-    # Global positions, int32 `[queries]` and `[keys]`. Present when `Scores.needs_positions`.
+    # Global positions, contiguous int32 `[queries]` and `[keys]`. Present when `ScoreParams.needs_positions`.
+    # The keys' are `[batch, keys]` where the rows hold different keys; see `Backend.takes_per_row`.
     query_positions: Tensor | None = None
     key_positions: Tensor | None = None
     beside_transfers: bool = False  # messages travel meanwhile, and on a GPU their kernels need room
 
 
-class Scores(NamedTuple):
-    """How a query and a key become a weight. Slopes and sinks are `[local heads]`, in the accumulator's dtype."""
+class ScoreParams(NamedTuple):
+    """How a query and a key become a weight.
+
+    Slopes and sinks are contiguous `[local heads]`, in the accumulator's dtype. Slopes may be `[batch, local heads]`;
+    see `Backend.takes_per_row`.
+    """
 
     scale: float
     group: int  # query heads per key head
@@ -84,24 +89,27 @@ class Scores(NamedTuple):
         return self.slopes is not None or self.dropout > 0
 
 
-class Softmax(NamedTuple):
+class OutAndLse(NamedTuple):
     """Attention over the blocks seen so far. Both tensors are contiguous."""
 
     out: Tensor
     lse: Tensor  # `[batch, heads, queries]`
 
 
+Scores, Softmax = ScoreParams, OutAndLse  # the names that backends written for 0.1 import
+
+
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def nothing_seen(q: Tensor, sinks: Tensor | None, dtype: torch.dtype) -> Softmax:
+def nothing_seen(q: Tensor, sinks: Tensor | None, dtype: torch.dtype) -> OutAndLse:
     """The softmax before any key: output 0, and `lse` -inf or the sink."""
     batch, queries, heads, _ = q.shape
     lse = q.new_full((batch, heads, queries), -torch.inf, dtype=accumulator_dtype(q.dtype))
     if sinks is not None:
         lse.copy_(sinks[:, None])
-    return Softmax(q.new_zeros(q.shape, dtype=dtype), lse)
+    return OutAndLse(q.new_zeros(q.shape, dtype=dtype), lse)
 
 
 class BackwardPass(ABC):
@@ -123,6 +131,12 @@ class BackwardPass(ABC):
 
 class Backend(ABC):
     name: str
+    # Whether it reads slopes and key positions that have a batch dimension. If not, it gets such rows one by one.
+    takes_per_row = False
+
+    def takes_value_dim(self, head_dim: int, value_dim: int) -> bool:
+        """Whether v, the output and their gradients may have this head size of their own. If not, they are padded."""
+        return False
 
     @abstractmethod
     def why_unavailable(self) -> str | None:
@@ -138,8 +152,8 @@ class Backend(ABC):
 
     @abstractmethod
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, so_far: Softmax | None, final: bool
-    ) -> Softmax:
+        self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams, so_far: OutAndLse | None, final: bool
+    ) -> OutAndLse:
         """Merge one block into `so_far`, which is used up; None starts from the sinks.
 
         The output has the dtype of q if `final`, else the accumulator's.
@@ -147,5 +161,5 @@ class Backend(ABC):
 
     @abstractmethod
     def backward(
-        self, q: Tensor, result: Softmax, dout: Tensor, dlse: Tensor | None, scores: Scores, deterministic: bool
+        self, q: Tensor, result: OutAndLse, dout: Tensor, dlse: Tensor | None, scores: ScoreParams, deterministic: bool
     ) -> BackwardPass: ...

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ringattn_nn.backends import abi
-from ringattn_nn.backends.contract import Backend, BackwardPass, Block, Intervals, Scores, Softmax
+from ringattn_nn.backends.contract import Backend, BackwardPass, Block, Intervals, OutAndLse, ScoreParams
 from ringattn_nn.backends.library import Unavailable
 
 _write_block = abi.writer(abi.Block, "batch", "threads")
@@ -74,8 +74,8 @@ class NativeBackend(Backend):
             raise abi.ERRORS[status](f'back end "{self.name}": {library.ra_last_error().decode()}')
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, so_far: Softmax | None, final: bool
-    ) -> Softmax:
+        self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams, so_far: OutAndLse | None, final: bool
+    ) -> OutAndLse:
         q, k, v = self.in_reach(q), self.in_reach(k), self.in_reach(v)
         batch, queries, heads, head_dim = q.shape
         dtype = q.dtype if final else torch.float32
@@ -91,14 +91,14 @@ class NativeBackend(Backend):
         scratch = _memory(self.library.ra_forward_scratch_bytes(args), q)
         args.block.scratch = _address(scratch)
         self.launch("ra_forward", args)
-        return Softmax(out, lse)
+        return OutAndLse(out, lse)
 
     def backward(
-        self, q: Tensor, result: Softmax, dout: Tensor, dlse: Tensor | None, scores: Scores, deterministic: bool
+        self, q: Tensor, result: OutAndLse, dout: Tensor, dlse: Tensor | None, scores: ScoreParams, deterministic: bool
     ) -> BackwardPass:
         return _NativeBackward(self, q, result, dout, dlse, scores, deterministic)
 
-    def query_side(self, q: Tensor, scores: Scores) -> abi.Block:
+    def query_side(self, q: Tensor, scores: ScoreParams) -> abi.Block:
         """The arguments that stay the same from block to block."""
         batch, queries, heads, head_dim = q.shape
         device, block = q.device, abi.Block()
@@ -115,10 +115,10 @@ class _NativeBackward(BackwardPass):
         self,
         backend: NativeBackend,
         q: Tensor,
-        result: Softmax,
+        result: OutAndLse,
         dout: Tensor,
         dlse: Tensor | None,
-        scores: Scores,
+        scores: ScoreParams,
         deterministic: bool,
     ) -> None:
         q, out, dout = backend.in_reach(q), backend.in_reach(result.out), backend.in_reach(dout)

@@ -11,7 +11,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringattn_nn.backends import dropout
-from ringattn_nn.backends.contract import Backend, BackwardPass, Block, Scores, Softmax, accumulator_dtype, nothing_seen
+from ringattn_nn.backends.contract import (
+    Backend,
+    BackwardPass,
+    Block,
+    OutAndLse,
+    ScoreParams,
+    accumulator_dtype,
+    nothing_seen,
+)
 
 QUERY_TILE, KEY_TILE = 256, 512
 
@@ -34,7 +42,7 @@ def _heads_first(tensor: Tensor, tokens: slice) -> Tensor:
     return tensor[:, tokens].transpose(1, 2).to(accumulator_dtype(tensor.dtype))
 
 
-def _tiles(q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores) -> Iterator[_Tile]:
+def _tiles(q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams) -> Iterator[_Tile]:
     """The tiles in which some query may see some key."""
     batch, queries, heads, _ = q.shape
     key_head = (torch.arange(heads, device=q.device) + scores.first_head % scores.group) // scores.group
@@ -85,8 +93,8 @@ class TorchBackend(Backend):
         return f"any device, PyTorch {torch.__version__}"
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, so_far: Softmax | None, final: bool
-    ) -> Softmax:
+        self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams, so_far: OutAndLse | None, final: bool
+    ) -> OutAndLse:
         out, lse = so_far or nothing_seen(q, scores.sinks, accumulator_dtype(q.dtype))
         with _no_autocast(q.device):
             for tile in _tiles(q, k, v, block, scores):
@@ -98,16 +106,16 @@ class TorchBackend(Backend):
                 lse_rows.copy_(row_max + total.log())
                 # The largest term is exactly 1, so the clamp only spares rows that have seen nothing from 0 / 0.
                 out_rows.mul_(earlier).add_(weights.mul_(tile.dropout_factor) @ tile.v).div_(total.clamp_(min=1))
-        return Softmax(out.to(q.dtype) if final else out, lse)
+        return OutAndLse(out.to(q.dtype) if final else out, lse)
 
     def backward(
-        self, q: Tensor, result: Softmax, dout: Tensor, dlse: Tensor | None, scores: Scores, deterministic: bool
+        self, q: Tensor, result: OutAndLse, dout: Tensor, dlse: Tensor | None, scores: ScoreParams, deterministic: bool
     ) -> BackwardPass:
         return _TiledBackward(q, result, dout, dlse, scores)
 
 
 class _TiledBackward(BackwardPass):
-    def __init__(self, q: Tensor, result: Softmax, dout: Tensor, dlse: Tensor | None, scores: Scores) -> None:
+    def __init__(self, q: Tensor, result: OutAndLse, dout: Tensor, dlse: Tensor | None, scores: ScoreParams) -> None:
         everything = slice(None)
         delta = (_heads_first(result.out, everything) * _heads_first(dout, everything)).sum(-1)
         self.delta = delta if dlse is None else delta - dlse

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from ringattn_nn.backends import abi, sycl_runtime
-from ringattn_nn.backends.contract import Scores
+from ringattn_nn.backends.contract import ScoreParams
 from ringattn_nn.backends.cpu import INSTRUCTION_SETS
 from ringattn_nn.backends.library import Unavailable, built_file, library_path, open_library
 from ringattn_nn.backends.native import NativeBackend
@@ -86,7 +86,7 @@ class XmxBackend(NativeBackend):
                 self._cpu_queue = _make_cpu_queue(library)
             return self._cpu_queue
 
-    def query_side(self, q: torch.Tensor, scores: Scores) -> abi.Block:
+    def query_side(self, q: torch.Tensor, scores: ScoreParams) -> abi.Block:
         if reason := self._device_verdict(q.device, q.dtype):
             raise ValueError(f'back end "{self.name}": {reason}')
         return super().query_side(q, scores)

@@ -13,7 +13,7 @@ from ringattn_nn.config import SPConfig
 from ringattn_nn.functional import attention
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.plan.layouts import deal
-from ringattn_nn.plan.masks import key_bounds, reach_of, read_tokens
+from ringattn_nn.plan.masks import key_bounds, read_tokens, read_window
 from ringattn_nn.reference import dense_attention
 
 # Runs a pass, and returns the output and then any gradients, each as `[batch, tokens, heads, head_dim]`.
@@ -34,7 +34,7 @@ def operations(case: Case) -> float:
     """Of all ranks: 4 x head size per unmasked pair and head forward, and 2.5 times that backward."""
     queries = read_tokens(case.queries, None, document_ids(case, _HOST), None, _HOST)
     keys = None if case.key_count == case.queries else read_tokens(case.key_count, None, None, None, _HOST)
-    lo, hi = key_bounds(reach_of(case.causal, case.window), queries, keys, case.queries, _HOST)[:, 0]
+    lo, hi = key_bounds(read_window(case.causal, case.window), queries, keys, case.queries, _HOST)[:, 0]
     forward = 4 * case.head_dim * case.heads * case.batch * int((hi - lo).sum())
     return forward * (1 + BACKWARD_PER_FORWARD * case.backward)
 
@@ -89,7 +89,7 @@ class Problem:
         slots = torch.linspace(0, max(real - 1, 0), min(real, CHECKED_QUERIES)).long()
         query = self.plan.indices[slots]
         ahead = torch.arange(case.key_count) - (query + case.key_count - case.queries)[:, None]
-        reach = reach_of(case.causal, case.window)
+        reach = read_window(case.causal, case.window)
         visible = (-ahead <= reach.left) & (ahead <= reach.right)
         if self.ids is not None:
             ids = self.ids[0].cpu()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringattn_nn.backends.contract import BackwardPass, Block, Scores, Softmax, nothing_seen
+from ringattn_nn.backends.contract import BackwardPass, Block, OutAndLse, ScoreParams, nothing_seen
 from ringattn_nn.backends.tiled import TorchBackend
 from ringattn_nn.comm.transport import Done, Pending, Transport
 
@@ -83,12 +83,12 @@ class IdleBackend(TorchBackend):
     name = "idle"
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, so_far: Softmax | None, final: bool
-    ) -> Softmax:
+        self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams, so_far: OutAndLse | None, final: bool
+    ) -> OutAndLse:
         return so_far or nothing_seen(q, None, q.dtype)
 
     def backward(
-        self, q: Tensor, result: Softmax, dout: Tensor, dlse: Tensor | None, scores: Scores, deterministic: bool
+        self, q: Tensor, result: OutAndLse, dout: Tensor, dlse: Tensor | None, scores: ScoreParams, deterministic: bool
     ) -> BackwardPass:
         return _IdleBackward(q)
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from ringattn_nn.backends.abi import MAX_HEADS, MAX_TOKENS
 from ringattn_nn.cli import shapes
 from ringattn_nn.cli.options import positive_int
-from ringattn_nn.parallel.heads import split_heads
+from ringattn_nn.engine.heads import split_heads
 from ringattn_nn.plan.cost import cheapest_layout
 from ringattn_nn.plan.estimate import Shape, estimate, tile_owners
 from ringattn_nn.plan.layouts import LAYOUTS
-from ringattn_nn.plan.masks import key_bounds, reach_of, read_tokens
+from ringattn_nn.plan.masks import key_bounds, read_tokens, read_window
 
 MIB = 2**20
 MOST_RANKS = 4096
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     size, host = job.ring * job.ulysses, torch.device("cpu")
     offsets = job.documents and torch.tensor([0, *job.documents]).cumsum(0)
     tokens, slots = read_tokens(job.seq_len, None, None, offsets, host), -(-job.seq_len // size)
-    bounds = key_bounds(reach_of(job.mask == "causal", job.window), tokens, None, slots * size, host)
+    bounds = key_bounds(read_window(job.mask == "causal", job.window), tokens, None, slots * size, host)
     (heads,) = split_heads(job.heads, job.key_heads, job.ulysses, 1)
     most_heads, most_key_heads = (max(map(len, each)) for each in heads)
     shape = Shape(job.batch, most_heads, most_key_heads, job.head_dim, job.dtype.itemsize)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ringattn_nn.config import SPConfig
 from ringattn_nn.modules import HybridSPAttention
-from ringattn_nn.plan.sequence import SequencePlan
+from ringattn_nn.sequence_plan import SequencePlan
 
 PLANS_KEPT = 32
 UNBOUNDED = -1

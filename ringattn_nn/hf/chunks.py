@@ -11,11 +11,11 @@ from torch.nn.functional import pad
 
 from ringattn_nn.arguments import Inputs, read_inputs
 from ringattn_nn.backends.contract import Intervals
+from ringattn_nn.engine import decode
+from ringattn_nn.engine.jobs import scores_of
 from ringattn_nn.hf.cache import NO_TOKEN, Placement, ShardedCache
 from ringattn_nn.modules import HybridSPAttention
-from ringattn_nn.parallel import decode
-from ringattn_nn.parallel.jobs import scores_of
-from ringattn_nn.plan.sequence import SequencePlan
+from ringattn_nn.sequence_plan import SequencePlan
 
 # Bounds the memory of a later turn, in which every rank attends with the queries of all.
 QUERIES_PER_EXCHANGE = 4096
@@ -59,9 +59,9 @@ class Chunk(ABC):
     ) -> Tensor:
         """Attend to this rank's part of the cache with `q`, the queries from column `first` of `positions`."""
         options = attention.options()
-        key = options.reach.left, first
+        key = options.window.left, first
         if key not in self._intervals:
-            self._intervals[key] = self._find_keys(positions[:, first : first + q.shape[1]], options.reach.left)
+            self._intervals[key] = self._find_keys(positions[:, first : first + q.shape[1]], options.window.left)
         slots, intervals = self._intervals[key]
         return decode.attend_to_own_keys(self.config, q, held[:, :, slots], intervals, scores_of(inputs, options, None))
 

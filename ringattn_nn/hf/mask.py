@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from torch import Tensor
 
 from ringattn_nn.modules import HybridSPAttention
-from ringattn_nn.plan.sequence import SequencePlan
+from ringattn_nn.sequence_plan import SequencePlan
 
 if TYPE_CHECKING:
     from ringattn_nn.hf.chunks import Chunk

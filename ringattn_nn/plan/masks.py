@@ -15,14 +15,14 @@ from ringattn_nn.backends.abi import MAX_BATCH, MAX_TOKENS
 Window = tuple[int | None, int | None]
 
 
-class Reach(NamedTuple):
+class WindowSize(NamedTuple):
     """How far a query sees to each side, inclusive. `MAX_TOKENS` is unbounded."""
 
     left: int
     right: int
 
 
-def reach_of(causal: bool, window: Window | None) -> Reach:
+def read_window(causal: bool, window: Window | None) -> WindowSize:
     sides = (None, None) if window is None else window
     wanted = "it must be (left, right), each a count of tokens from 0 or None for no limit"
     if not isinstance(sides, (tuple, list)) or len(sides) != 2:
@@ -31,7 +31,7 @@ def reach_of(causal: bool, window: Window | None) -> Reach:
         if side is not None and (isinstance(side, bool) or not isinstance(side, (int, Integral)) or side < 0):
             raise ValueError(f"window is {window!r}; {wanted}")
     left, right = (MAX_TOKENS if side is None else min(int(side), MAX_TOKENS) for side in sides)
-    return Reach(left, 0 if causal else right)
+    return WindowSize(left, 0 if causal else right)
 
 
 class Tokens(NamedTuple):
@@ -70,7 +70,7 @@ def read_tokens(
     return Tokens(length, _spans(real, opens), opens is not None)
 
 
-def key_bounds(reach: Reach, queries: Tokens, keys: Tokens | None, slots: int, device: torch.device) -> Tensor:
+def key_bounds(reach: WindowSize, queries: Tokens, keys: Tokens | None, slots: int, device: torch.device) -> Tensor:
     """The keys `[lo, hi)` of each of `slots` positions, as int32 `[2, batch or 1, slots]`.
 
     `keys` is None for self-attention. Otherwise the sequences align at their last tokens. Filler sees nothing.

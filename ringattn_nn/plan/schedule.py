@@ -7,14 +7,14 @@ from torch import Tensor
 
 from ringattn_nn.backends.contract import Block, Intervals
 from ringattn_nn.plan.cost import count_tiles
-from ringattn_nn.plan.masks import Reach, Tokens, key_bounds
+from ringattn_nn.plan.masks import Tokens, WindowSize, key_bounds
 
 # One entry per step, equally many on all ranks. None is a step at which this rank has no work.
 Schedule = tuple[Block | None, ...]
 
 
 def local_schedule(
-    reach: Reach, queries: Tokens, keys: Tokens | None, device: torch.device, with_positions: bool
+    reach: WindowSize, queries: Tokens, keys: Tokens | None, device: torch.device, with_positions: bool
 ) -> Schedule:
     """The one step of a rank that holds all tokens. The spans are on `device`, and the host never waits for it."""
     key_count = (keys or queries).length

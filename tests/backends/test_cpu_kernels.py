@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ringattn_nn.backends import abi
-from ringattn_nn.backends.contract import Block, Intervals, Scores, Softmax
+from ringattn_nn.backends.contract import Block, Intervals, OutAndLse, ScoreParams
 from ringattn_nn.backends.cpu import INSTRUCTION_SETS, OpenMpBackend, SyclCpuBackend, usable_instruction_sets
 from tests.backends.test_kernels import GENERAL, block_by_block
 from tests.comm.jobs import results_of
@@ -52,14 +52,14 @@ def check_split_keys(build, queries, variant):
 
 def check_conversions_on_every_value(build, dtype):
     every = torch.arange(-(2**15), 2**15).short().view(dtype).view(1, 1, -1, 64)
-    zeros, scores = torch.zeros_like(every), Scores(1.0, 1)
+    zeros, scores = torch.zeros_like(every), ScoreParams(1.0, 1)
     widened = build.forward(zeros, zeros, every, Block(Intervals(1, 1, band=(0, 1))), scores, None, False).out
     torch.testing.assert_close(widened, every.float(), rtol=0, atol=0, equal_nan=True)
 
     ties = every.float() / 2 + every.view(torch.int16).add(1).view(dtype).float() / 2
     overflow = every.float() * (1 + torch.finfo(dtype).eps / 4)
     for wide in (widened, ties, ties.nextafter(zeros.float()), ties.nextafter(ties * 2), overflow):
-        so_far = Softmax(wide.clone(), torch.zeros(1, every.shape[2], 1))
+        so_far = OutAndLse(wide.clone(), torch.zeros(1, every.shape[2], 1))
         narrowed = build.forward(zeros, zeros, zeros, Block(Intervals(1, 1)), scores, so_far, True).out
         torch.testing.assert_close(narrowed, wide.to(dtype), rtol=0, atol=0, equal_nan=True)
 
@@ -150,7 +150,7 @@ def test_huge_padding_reaches_no_real_token_among_few_queries(backend):
 
 
 def forward_and_backward(backend, q, k, intervals):
-    block, scores = Block(intervals), Scores(0.1, q.shape[2] // k.shape[2])
+    block, scores = Block(intervals), ScoreParams(0.1, q.shape[2] // k.shape[2])
     result = backend.forward(q, k, k, block, scores, None, True)
     gradients, dkv = backend.backward(q, result, q, None, scores, False), k.new_empty(2, *k.shape)
     gradients.add_block(k, k, block, *dkv)

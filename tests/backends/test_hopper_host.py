@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ringattn_nn.backends import abi
-from ringattn_nn.backends.contract import Block, Intervals, Scores
+from ringattn_nn.backends.contract import Block, Intervals, ScoreParams
 from ringattn_nn.backends.hopper import HopperBackend
 from ringattn_nn.backends.library import Unavailable, library_path, open_library
 from tests.backends.test_cpu_kernels import call_with_spoiled_fields, check_sizes_of_empty_arguments
@@ -48,7 +48,7 @@ def launches_of(backend, driver, intervals, deterministic=False, key_dtype=torch
     noted = ctypes.c_char.in_dll(driver, "launches")
     noted.value = b"\0"
     q = torch.empty(1, intervals.rows, 32, 128, dtype=torch.bfloat16)
-    k, block, scores = q.new_empty(1, intervals.columns, 8, 128), Block(intervals, **block), Scores(0.1, 4)
+    k, block, scores = q.new_empty(1, intervals.columns, 8, 128), Block(intervals, **block), ScoreParams(0.1, 4)
     gradients = backend.backward(q, backend.forward(q, k, k, block, scores, None, True), q, None, scores, deterministic)
     gradients.add_block(k, k, block, *k.new_empty(2, *k.shape, dtype=key_dtype))
     lines = map(str.split, ctypes.string_at(ctypes.addressof(noted)).decode().splitlines())
@@ -153,6 +153,6 @@ def test_the_driver_s_errors_become_python_ones(backend, driver):
     q, full = torch.ones(1, 4, 1, 256, dtype=torch.float16), ctypes.c_int.in_dll(driver, "memory_is_full")
     full.value = 1
     with pytest.raises(MemoryError):
-        backend.forward(q, q, q, Block(everything(4, 4)), Scores(0.1, 1), None, True)
+        backend.forward(q, q, q, Block(everything(4, 4)), ScoreParams(0.1, 1), None, True)
     full.value = 0
-    assert backend.forward(q, q, q, Block(everything(4, 4)), Scores(0.1, 1), None, True).out.shape == q.shape
+    assert backend.forward(q, q, q, Block(everything(4, 4)), ScoreParams(0.1, 1), None, True).out.shape == q.shape

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import ringattn_nn as ra
 from ringattn_nn.arguments import read_inputs, read_options
-from ringattn_nn.backends.contract import Block, Intervals, Scores, accumulator_dtype
-from ringattn_nn.parallel.jobs import Masks, draw_seed, local_job
-from ringattn_nn.parallel.remainder import dlse_with_remainder, keeps_remainder, round_off
+from ringattn_nn.backends.contract import Block, Intervals, ScoreParams, accumulator_dtype
+from ringattn_nn.engine.jobs import Masks, draw_seed, local_job
+from ringattn_nn.engine.remainder import dlse_with_remainder, keeps_remainder, round_off
 from ringattn_nn.plan.layouts import LAYOUTS, deal
 from tests.support.backends import EVERY_BACKEND, target_of
 from tests.support.cases import Case, assert_exact, on_one_device, padding_mask
@@ -115,7 +115,7 @@ def test_key_gradients_are_added_to_what_is_there(target, queries, deterministic
     case = Case(queries, keys=300, heads=2, key_heads=1, dtype=target.dtypes[0])
     q, k, v, dout = map(case.inputs(target.device).get, ("q", "k", "v", "dout"))
     first_200_keys = torch.tensor([0, 200], dtype=torch.int32, device=target.device).repeat_interleave(queries)
-    block, scores = Block(Intervals(queries, 300, first_200_keys.view(2, 1, -1))), Scores(0.1, 2)
+    block, scores = Block(Intervals(queries, 300, first_200_keys.view(2, 1, -1))), ScoreParams(0.1, 2)
     result = target.backend.forward(q, k, v, block, scores, None, True)
     gradients = target.backend.backward(q, result, dout, None, scores, deterministic)
     written = torch.full((2, *k.shape), torch.nan, dtype=accumulator_dtype(case.dtype), device=target.device)

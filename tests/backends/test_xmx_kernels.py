@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ringattn_nn.backends import native
-from ringattn_nn.backends.contract import Block, Intervals, Scores
+from ringattn_nn.backends.contract import Block, Intervals, ScoreParams
 from tests.backends.test_cpu_kernels import (
     call_with_spoiled_fields,
     check_nan_stays_in_its_row,
@@ -116,7 +116,7 @@ def test_more_splits_than_lanes(target):
 def test_native_code_refuses_what_it_cannot_do(target, dtype, head_dim, message):
     q = torch.zeros(1, 4, 1, head_dim, dtype=dtype, device=target.device)
     with pytest.raises(ValueError, match=f"{message}|no matrix unit"):
-        target.backend.forward(q, q, q, Block(Intervals(4, 4, band=(-4, 4))), Scores(1.0, 1), None, True)
+        target.backend.forward(q, q, q, Block(Intervals(4, 4, band=(-4, 4))), ScoreParams(1.0, 1), None, True)
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ import ringattn_nn as ra
 from ringattn_nn.bench.cases import random_documents
 from ringattn_nn.bench.meters import peak_bytes
 from ringattn_nn.bench.stand_ins import Replay
-from ringattn_nn.parallel.heads import split_heads
+from ringattn_nn.engine.heads import split_heads
 from ringattn_nn.plan.estimate import Shape, estimate
 from ringattn_nn.plan.layouts import LAYOUTS, deal
-from ringattn_nn.plan.masks import Tokens, key_bounds, reach_of
+from ringattn_nn.plan.masks import Tokens, key_bounds, read_window
 from ringattn_nn.reference import visible_pairs
 from tests.support.cases import padding_mask
 from tests.support.strategies import cases, examples
@@ -71,7 +71,7 @@ def test_schedules_cover_the_mask_with_no_idle_launch_or_step(case, layout, ring
         plan = config.plan(case.queries, layout=layout, **case.masks())
         key_mask = padding_mask(case.key_padding, case.keys)
         kv_plan = case.keys and config.plan(case.keys, layout=layout, attention_mask=key_mask)
-        schedule = plan.schedule(reach_of(case.causal, case.window), kv_plan, CPU, False)
+        schedule = plan.schedule(read_window(case.causal, case.window), kv_plan, CPU, False)
         lengths.add(len(schedule))
         for step in range(ring):
             expected = visible[:, queries[rank]][:, :, keys[(rank - step) % ring]]
@@ -89,7 +89,7 @@ def test_schedules_cover_the_mask_with_no_idle_launch_or_step(case, layout, ring
 def test_padding_between_documents_is_no_hole():
     mask, ids = torch.tensor([[1, 1, 0, 0, 1, 0, 1]]), torch.tensor([[0, 0, 0, 1, 1, 1, 2]])
     plan = ra.SPConfig().plan(7, attention_mask=mask, document_ids=ids)
-    (block,) = plan.schedule(reach_of(False, None), None, CPU, False)
+    (block,) = plan.schedule(read_window(False, None), None, CPU, False)
     assert torch.equal(
         dense(block.keys_of_query), visible_pairs(7, 7, query_mask=mask, key_mask=mask, document_ids=ids)
     )
@@ -103,7 +103,7 @@ def test_padding_between_documents_is_no_hole():
     ],
 )
 def test_counted_costs(window, costs):
-    bounds = key_bounds(reach_of(True, window), Tokens(65536), None, 65536, CPU)
+    bounds = key_bounds(read_window(True, window), Tokens(65536), None, 65536, CPU)
     assert {name: round(estimate(bounds, name, 8, 1, Shape(1, 1, 1, 1, 2)).cost, 2) for name in costs} == costs
 
 
@@ -125,7 +125,7 @@ def test_planning_memory_is_linear_in_the_tokens():
     def peak(tokens, ranks):
         def plan_and_schedule():
             plan = config_at(3, ranks).plan(tokens, document_ids=torch.arange(tokens)[None] // 1000)
-            plan.schedule(reach_of(True, None), None, CPU, False)
+            plan.schedule(read_window(True, None), None, CPU, False)
 
         return peak_bytes(plan_and_schedule, CPU)
 

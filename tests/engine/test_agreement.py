@@ -9,7 +9,7 @@ import torch.distributed as dist
 import ringattn_nn as ra
 from ringattn_nn.arguments import Inputs
 from ringattn_nn.comm.group_transport import GroupTransport
-from ringattn_nn.parallel import jobs
+from ringattn_nn.engine import jobs
 from tests.support.cases import Case, across_ranks, assert_exact
 from tests.support.ranks import config_of
 

@@ -13,7 +13,7 @@ from ringattn_nn.backends.tiled import TorchBackend
 from ringattn_nn.bench.meters import peak_bytes
 from ringattn_nn.bench.stand_ins import IdleBackend, Replay
 from ringattn_nn.plan.estimate import Shape, estimate
-from ringattn_nn.plan.masks import Tokens, key_bounds, reach_of
+from ringattn_nn.plan.masks import Tokens, key_bounds, read_window
 from tests.support.ranks import group_of
 
 CPU = torch.device("cpu")
@@ -105,7 +105,7 @@ def test_ulysses_posts_the_next_stage_before_it_computes():
 
 
 def test_the_plan_command_counts_what_is_sent_and_held():
-    bounds = key_bounds(reach_of(True, None), Tokens(8 * 1024), None, 8 * 1024, CPU)
+    bounds = key_bounds(read_window(True, None), Tokens(8 * 1024), None, 8 * 1024, CPU)
     counted = estimate(bounds, "zigzag", 8, 1, Shape(1, 8, 4, 32, 2))
     assert sum(send.nbytes for send, _ in diary_of(0, 8).messages) * 128 == counted.bytes_sent
     inputs, running_dq = 1024 * 24 * 32 * 2, 1024 * 8 * 32 * 4

@@ -8,19 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringattn_nn.backends.contract import Scores, Softmax, accumulator_dtype, nothing_seen
+from ringattn_nn.backends.contract import OutAndLse, ScoreParams, accumulator_dtype, nothing_seen
 from ringattn_nn.comm import Transport
-from ringattn_nn.parallel.heads import Stage, shares_key_heads
-from ringattn_nn.parallel.remainder import dlse_with_remainder, keeps_remainder, round_off
-from ringattn_nn.parallel.ring import Ring, ring_backward, ring_forward
-from ringattn_nn.parallel.ulysses import Exchange
+from ringattn_nn.engine.heads import Stage, shares_key_heads
+from ringattn_nn.engine.remainder import dlse_with_remainder, keeps_remainder, round_off
+from ringattn_nn.engine.ring import Ring, ring_backward, ring_forward
+from ringattn_nn.engine.ulysses import Exchange
 
 
 class Job(NamedTuple):
     """Everything about one call but q, k and v."""
 
     ring: Ring
-    scores: Scores  # for all heads
+    scores: ScoreParams  # for all heads
     deterministic: bool
     ulysses: Transport
     stages: tuple[Stage, ...]  # none if the heads are not split
@@ -54,10 +54,10 @@ def unflatten(tensors: Sequence[Tensor]) -> list[Saved]:
     return [Saved(*tensors[start : start + width]) for start in range(0, len(tensors), width)]
 
 
-def forward(job: Job, q: Tensor, k: Tensor, v: Tensor) -> tuple[Softmax, list[Saved]]:
+def forward(job: Job, q: Tensor, k: Tensor, v: Tensor) -> tuple[OutAndLse, list[Saved]]:
     if not job.stages:
         saved = _attend(job.ring, q, k, v, job.scores)
-        return Softmax(saved.out, saved.lse), [saved]
+        return OutAndLse(saved.out, saved.lse), [saved]
 
     def fetch(index: int) -> list[Callable[[], Tensor]]:
         exchange, (query_heads, key_heads) = Exchange(job.ulysses, "forward", index), job.stages[index]
@@ -77,7 +77,7 @@ def forward(job: Job, q: Tensor, k: Tensor, v: Tensor) -> tuple[Softmax, list[Sa
         returning.append(exchange.to_tokens(_as_tokens(saved.lse), stage.query_heads, _as_tokens(lse)))
     for arrived in returning:
         arrived()
-    return Softmax(out, lse), stages
+    return OutAndLse(out, lse), stages
 
 
 def backward(job: Job, stages: Sequence[Saved], dout: Tensor, dlse: Tensor | None) -> Gradients:
@@ -113,7 +113,7 @@ def backward(job: Job, stages: Sequence[Saved], dout: Tensor, dlse: Tensor | Non
     return Gradients(dq, dkv.to(dout.dtype), dsinks)
 
 
-def _attend(ring: Ring, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Saved:
+def _attend(ring: Ring, q: Tensor, k: Tensor, v: Tensor, scores: ScoreParams) -> Saved:
     if not q.numel():  # then it is empty all around this ring
         return Saved(q, k, v, *nothing_seen(q, scores.sinks, q.dtype))
     wide = keeps_remainder(q, k, scores.dropout)
@@ -123,14 +123,14 @@ def _attend(ring: Ring, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Save
 
 
 def _attend_backward(
-    job: Job, saved: Saved, dout: Tensor, dlse: Tensor | None, scores: Scores, key_dtype: torch.dtype
+    job: Job, saved: Saved, dout: Tensor, dlse: Tensor | None, scores: ScoreParams, key_dtype: torch.dtype
 ) -> Gradients:
     q, k, v, out, lse, last_visitor, remainder = saved
     if not q.numel():
         dsinks = None if scores.sinks is None else torch.zeros_like(scores.sinks)
         return Gradients(q.new_empty(q.shape), k.new_zeros((2, *k.shape), dtype=key_dtype), dsinks)
     dlse = dlse_with_remainder(dlse, remainder, dout)
-    gradients = job.ring.backend.backward(q, Softmax(out, lse), dout, dlse, scores, job.deterministic)
+    gradients = job.ring.backend.backward(q, OutAndLse(out, lse), dout, dlse, scores, job.deterministic)
     dkv = ring_backward(job.ring, gradients, k, v, last_visitor, key_dtype)
     dsinks = None
     if scores.sinks is not None:
@@ -139,7 +139,7 @@ def _attend_backward(
     return Gradients(gradients.finish(), dkv, dsinks)
 
 
-def _scores_of(job: Job, stage: Stage) -> Scores:
+def _scores_of(job: Job, stage: Stage) -> ScoreParams:
     mine, scores = stage.query_heads[job.ulysses.rank], job.scores
     slopes, sinks = (None if each is None else each[mine.start : mine.stop] for each in (scores.slopes, scores.sinks))
     return scores._replace(first_head=mine.start, slopes=slopes, sinks=sinks)

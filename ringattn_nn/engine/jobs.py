@@ -13,15 +13,15 @@ from ringattn_nn.agreement import agree, fingerprint
 from ringattn_nn.arguments import Inputs, Options
 from ringattn_nn.backends import Backend, choose_backend
 from ringattn_nn.backends.abi import MAX_TOKENS
-from ringattn_nn.backends.contract import Scores
+from ringattn_nn.backends.contract import ScoreParams
 from ringattn_nn.comm import transport_for
 from ringattn_nn.config import SPConfig
-from ringattn_nn.parallel.heads import split_heads
-from ringattn_nn.parallel.passes import Job
-from ringattn_nn.parallel.ring import Ring
+from ringattn_nn.engine.heads import split_heads
+from ringattn_nn.engine.passes import Job
+from ringattn_nn.engine.ring import Ring
 from ringattn_nn.plan.masks import Tokens, read_tokens
 from ringattn_nn.plan.schedule import local_schedule
-from ringattn_nn.plan.sequence import SequencePlan
+from ringattn_nn.sequence_plan import SequencePlan
 
 _ALONE = transport_for(None, timeout=None)
 _MOST_STAGES = 4
@@ -66,7 +66,7 @@ def local_job(
             f"document_ids and cu_seqlens need as many queries as keys, but q has {q.shape[1]} and k {k.shape[1]}"
         )
     scores = scores_of(inputs, options, seed)
-    schedule = local_schedule(options.reach, queries, keys, q.device, scores.needs_positions)
+    schedule = local_schedule(options.window, queries, keys, q.device, scores.needs_positions)
     ring = Ring(_ALONE, schedule, choose_backend(backend, q.device, q.dtype, q.shape[3]))
     return Job(ring, scores, _deterministic(deterministic), _ALONE, (), k.shape)
 
@@ -83,7 +83,7 @@ def sharded_job(
     if seed is not None:  # rank 0 decides, without a visit to the host
         seed = config.all_reduce(seed * (config.rank == 0))
     scores = scores_of(inputs, options, seed)
-    schedule = plan.schedule(options.reach, kv_plan, q.device, scores.needs_positions)
+    schedule = plan.schedule(options.window, kv_plan, q.device, scores.needs_positions)
     stages = split_heads(q.shape[2], k.shape[2], config.ulysses_size, most_stages) if config.ulysses_size > 1 else ()
     if len(schedule) > 1 or len(stages) > 1:
         schedule = tuple(block and block._replace(beside_transfers=True) for block in schedule)
@@ -140,7 +140,7 @@ def compare_ranks(config: SPConfig, plans: Plans, options: Options, read: Callab
     def describe() -> dict[str, object]:
         (q, k, _, slopes, sinks), backward, returns_lse = read()
         choose_backend(config.backend, q.device, q.dtype, q.shape[3])
-        left, right = (None if side == MAX_TOKENS else side for side in options.reach)
+        left, right = (None if side == MAX_TOKENS else side for side in options.window)
         fields = {
             "batch size": q.shape[0],
             "length of q": q.shape[1],
@@ -173,11 +173,11 @@ def compare_ranks(config: SPConfig, plans: Plans, options: Options, read: Callab
     return read().inputs
 
 
-def scores_of(inputs: Inputs, options: Options, seed: Tensor | None) -> Scores:
+def scores_of(inputs: Inputs, options: Options, seed: Tensor | None) -> ScoreParams:
     q, k, _, slopes, sinks = inputs
     scale = q.shape[3] ** -0.5 if options.scale is None else options.scale
     sinks = None if sinks is None else sinks.detach()
-    return Scores(scale, q.shape[2] // k.shape[2], 0, options.softcap, options.dropout, seed, slopes, sinks)
+    return ScoreParams(scale, q.shape[2] // k.shape[2], 0, options.softcap, options.dropout, seed, slopes, sinks)
 
 
 def _deterministic(asked: bool) -> bool:

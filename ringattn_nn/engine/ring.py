@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringattn_nn.backends.contract import Backend, BackwardPass, Scores, Softmax, accumulator_dtype, nothing_seen
+from ringattn_nn.backends.contract import Backend, BackwardPass, OutAndLse, ScoreParams, accumulator_dtype, nothing_seen
 from ringattn_nn.comm import Pending, Transport
-from ringattn_nn.parallel.tracing import traced
+from ringattn_nn.engine.tracing import traced
 from ringattn_nn.plan.schedule import Schedule
 
 
@@ -22,8 +22,8 @@ class Ring(NamedTuple):
 
 
 def ring_forward(
-    ring: Ring, q: Tensor, k: Tensor, v: Tensor, scores: Scores, dtype: torch.dtype
-) -> tuple[Softmax, Tensor | None]:
+    ring: Ring, q: Tensor, k: Tensor, v: Tensor, scores: ScoreParams, dtype: torch.dtype
+) -> tuple[OutAndLse, Tensor | None]:
     """Attend to every rank's keys, with the output in `dtype`. Also returns the last visitor, for `ring_backward`."""
     steps = len(ring.schedule)
     busy = [step for step, block in enumerate(ring.schedule) if block is not None]

@@ -12,11 +12,11 @@ from einops import rearrange
 from torch import Tensor
 
 from ringattn_nn.backends import choose_backend
-from ringattn_nn.backends.contract import Block, Intervals, Scores, accumulator_dtype, nothing_seen
+from ringattn_nn.backends.contract import Block, Intervals, ScoreParams, accumulator_dtype, nothing_seen
 from ringattn_nn.config import SPConfig
 
 
-def attend_to_own_keys(config: SPConfig, q: Tensor, kv: Tensor, keys: Intervals | None, scores: Scores) -> Tensor:
+def attend_to_own_keys(config: SPConfig, q: Tensor, kv: Tensor, keys: Intervals | None, scores: ScoreParams) -> Tensor:
     """The partial result over `kv`, `[k, v]`. `keys` is None if no query sees any of them."""
     scores = scores._replace(sinks=scores.sinks if config.rank == 0 else None)  # a sink counts once
     if keys is None:

@@ -12,7 +12,7 @@ from einops import rearrange
 from torch import Tensor
 
 from ringattn_nn.comm import Pending, Transport
-from ringattn_nn.parallel.tracing import traced
+from ringattn_nn.engine.tracing import traced
 
 
 class Exchange(NamedTuple):

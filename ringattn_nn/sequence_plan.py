@@ -13,14 +13,14 @@ from torch.autograd.function import once_differentiable
 from ringattn_nn.agreement import agree, fingerprint, wants_gradient
 from ringattn_nn.handles import handle_to
 from ringattn_nn.plan.layouts import deal
-from ringattn_nn.plan.masks import Reach, Tokens, key_bounds
+from ringattn_nn.plan.masks import Tokens, WindowSize, key_bounds
 from ringattn_nn.plan.schedule import Schedule, local_schedule, ring_schedule
 
 if TYPE_CHECKING:
     from ringattn_nn.config import SPConfig
 
 _HOST = torch.device("cpu")
-_Schedules = dict[tuple[Reach, torch.device, bool], Schedule]
+_Schedules = dict[tuple[WindowSize, torch.device, bool], Schedule]
 
 
 class _Memory:
@@ -101,7 +101,7 @@ class SequencePlan:
         return fields | self.memory.also_compared
 
     def schedule(
-        self, reach: Reach, kv_plan: SequencePlan | None, device: torch.device, with_positions: bool
+        self, reach: WindowSize, kv_plan: SequencePlan | None, device: torch.device, with_positions: bool
     ) -> Schedule:
         """This rank's ring steps, worked out once per mask and device."""
         known = self.memory.schedules if kv_plan is None else self.memory.cross_schedules.setdefault(kv_plan.memory, {})
@@ -111,7 +111,7 @@ class SequencePlan:
         return known[key]
 
     def _new_schedule(
-        self, reach: Reach, kv_plan: SequencePlan | None, device: torch.device, with_positions: bool
+        self, reach: WindowSize, kv_plan: SequencePlan | None, device: torch.device, with_positions: bool
     ) -> Schedule:
         key_side, keys = (self, None) if kv_plan is None else (kv_plan, kv_plan.tokens)
         if not self.seq_len or not key_side.seq_len:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringattn_nn.backends.contract import Softmax
-from ringattn_nn.parallel.autograd import first_order_only
-from ringattn_nn.parallel.passes import Job
+from ringattn_nn.backends.contract import OutAndLse
+from ringattn_nn.engine.autograd import first_order_only
+from ringattn_nn.engine.passes import Job
 
 
 def memo_for(q: Tensor, k: Tensor, v: Tensor, window: object, *options: object) -> list[Job] | None:
@@ -52,7 +52,7 @@ class OneBlock(torch.autograd.Function):
         _, (block,), backend = job.ring
 
         def gradients() -> tuple[Tensor, ...]:
-            backward = backend.backward(q, Softmax(out, lse), dout, None, job.scores, job.deterministic)
+            backward = backend.backward(q, OutAndLse(out, lse), dout, None, job.scores, job.deterministic)
             dk, dv = k.new_empty(job.key_shape), k.new_empty(job.key_shape)
             backward.add_block(k, v, block, dk, dv)
             return backward.finish(), dk, dv

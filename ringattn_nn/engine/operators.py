@@ -12,11 +12,11 @@ from ringattn_nn.agreement import wants_gradient
 from ringattn_nn.arguments import Inputs, Options
 from ringattn_nn.backends.contract import accumulator_dtype
 from ringattn_nn.config import SPConfig
+from ringattn_nn.engine import jobs, passes
+from ringattn_nn.engine.heads import split_heads
+from ringattn_nn.engine.remainder import keeps_remainder
 from ringattn_nn.handles import target_of
-from ringattn_nn.parallel import jobs, passes
-from ringattn_nn.parallel.heads import split_heads
-from ringattn_nn.parallel.remainder import keeps_remainder
-from ringattn_nn.plan.masks import Reach
+from ringattn_nn.plan.masks import WindowSize
 
 
 class _Counts(NamedTuple):
@@ -56,13 +56,13 @@ def local_attention(
 ) -> tuple[Tensor, Tensor]:
     cu_seqlens = None if masks.cu_seqlens is None else torch.as_tensor(masks.cu_seqlens)
     sources = [masks.attention_mask, masks.document_ids, cu_seqlens, None, None, None]
-    return _call(inputs, options, sources, _Counts(*options.reach, int(deterministic)), backend)
+    return _call(inputs, options, sources, _Counts(*options.window, int(deterministic)), backend)
 
 
 def sharded_attention(inputs: Inputs, options: Options, config: SPConfig, plans: jobs.Plans) -> tuple[Tensor, Tensor]:
     sources = [None, None, None, config.handle, *(None if plan is None else plan.handle for plan in plans)]
     group = config.ring_size, config.ulysses_size, config.ulysses_rank, jobs.most_stages(config, inputs.q)
-    return _call(inputs, options, sources, _Counts(*options.reach, 0, int(wants_gradient(*inputs)), *group), "")
+    return _call(inputs, options, sources, _Counts(*options.window, 0, int(wants_gradient(*inputs)), *group), "")
 
 
 def _call(
@@ -85,7 +85,9 @@ def _job(q: Tensor, k: Tensor, settings: _Settings) -> passes.Job:
     """q and k give only shapes, dtype and device."""
     inputs, counts = Inputs(q, k, k, settings.alibi_slopes, settings.sinks), _Counts(*settings.counts)
     scale, softcap, dropout = settings.numbers
-    options = Options(Reach(counts.left, counts.right), None if scale == math.inf else scale, softcap or None, dropout)
+    options = Options(
+        WindowSize(counts.left, counts.right), None if scale == math.inf else scale, softcap or None, dropout
+    )
     if settings.config is None:
         masks = jobs.Masks(settings.attention_mask, settings.document_ids, settings.cu_seqlens)
         return jobs.local_job(inputs, options, masks, settings.backend, bool(counts.deterministic), settings.seed)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ringattn_nn.parallel import passes
+from ringattn_nn.engine import passes
 
 _Gradients = tuple[Tensor | None, ...]
 
