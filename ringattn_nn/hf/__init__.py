@@ -9,12 +9,12 @@ try:
 except ImportError as error:
     raise ImportError("ringattn_nn.hf needs transformers: pip install 'ringattn_nn[hf]'") from error
 
-from ringattn_nn.hf.adapter import disable, enable
-from ringattn_nn.hf.batch import count_targets, shard_batch
-from ringattn_nn.hf.cache import ShardedCache
-from ringattn_nn.hf.generation import generate
-from ringattn_nn.hf.loss import backward
-from ringattn_nn.hf.verification import Verification, verify
+from ringattn_nn.hf.generation.cache import ShardedCache
+from ringattn_nn.hf.generation.loop import generate
+from ringattn_nn.hf.models.adapter import disable, enable
+from ringattn_nn.hf.models.batch import count_targets, shard_batch
+from ringattn_nn.hf.models.loss import backward
+from ringattn_nn.hf.models.verification import Verification, verify
 
 if TYPE_CHECKING:
     from ringattn_nn.hf.trainer import SPTrainer

@@ -16,11 +16,19 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer, TrainingArguments
 
 from ringattn_nn.config import SPConfig
-from ringattn_nn.hf.adapter import adapter_of, enable
-from ringattn_nn.hf.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, count_targets, labels_of, shard_batch, to_device
-from ringattn_nn.hf.head import check_chunkable
+from ringattn_nn.hf.models.adapter import adapter_of, enable
+from ringattn_nn.hf.models.batch import (
+    IGNORE_INDEX,
+    LABEL_KEYS,
+    WholeBatch,
+    count_targets,
+    labels_of,
+    shard_batch,
+    to_device,
+)
+from ringattn_nn.hf.models.head import check_chunkable
+from ringattn_nn.hf.models.support import transformers_model
 from ringattn_nn.hf.replicas import Replicas
-from ringattn_nn.hf.support import transformers_model
 
 AFTER_TORCHS_OWN_DEVICES = 917  # a priority among torch.load's handlers; no two may be equal
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 
 import ringattn_nn as ra
 from ringattn_nn import hf
-from ringattn_nn.hf import chunks
+from ringattn_nn.hf.generation import chunks
 from tests.hf.models import FAMILIES, make_model, tokens
 from tests.support.ranks import config_of, group_of
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ringattn_nn.cli.finetuning.documents import Corpus, Document, shown
-from ringattn_nn.hf.batch import IGNORE_INDEX
+from ringattn_nn.hf.models.batch import IGNORE_INDEX
 
 OPEN_ROWS = 64
 TOKENIZED_AT_ONCE = 256

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ringattn_nn.hf.loss import LogitTransform, linear_loss, recomputed_loss
+from ringattn_nn.hf.models.loss import LogitTransform, linear_loss, recomputed_loss
 
 PROBE_LOGITS = (-40.0, -3.0, 0.0, 1.0, 12.0, 90.0)
 

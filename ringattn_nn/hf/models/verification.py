@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ringattn_nn.hf.adapter import Adapter, require_adapter
-from ringattn_nn.hf.batch import WholeBatch, count_targets, labels_of, shard_batch, to_device
-from ringattn_nn.hf.support import transformers_model
+from ringattn_nn.hf.models.adapter import Adapter, require_adapter
+from ringattn_nn.hf.models.batch import WholeBatch, count_targets, labels_of, shard_batch, to_device
+from ringattn_nn.hf.models.support import transformers_model
 
 # Relative errors. In 16 bits, two correct attention kernels differ by a few percent in a deep model's gradient.
 TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}

@@ -13,7 +13,8 @@ from ringattn_nn.arguments import Inputs, read_inputs
 from ringattn_nn.backends.contract import Intervals
 from ringattn_nn.engine import decode
 from ringattn_nn.engine.jobs import scores_of
-from ringattn_nn.hf.cache import NO_TOKEN, Placement, ShardedCache
+from ringattn_nn.hf.generation.cache import NO_TOKEN, Placement, ShardedCache
+from ringattn_nn.hf.models.mask import ShardedMask
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.sequence_plan import SequencePlan
 
@@ -130,3 +131,14 @@ class SingleToken(Chunk):
     def output(self, attention: HybridSPAttention, inputs: Inputs, held: Tensor) -> Tensor:
         partial_result = self.partial_output(attention, inputs, held, self.positions, 0, inputs.q)
         return decode.merge_shared_queries(self.config, partial_result)
+
+
+class CachedMask(ShardedMask):
+    """The mask of a call within `generate`, whose layers extend a `ShardedCache` and attend to it."""
+
+    def __init__(self, chunk: Chunk, batch_size: int, tokens: int) -> None:
+        self.chunk, self.config, self.shape = chunk, chunk.config, (batch_size, tokens)
+        self.plan = self.window = None
+
+    def attend(self, attention: HybridSPAttention, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        return self.chunk.attend(attention, q, k, v, sinks)

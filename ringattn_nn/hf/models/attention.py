@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ringattn_nn.hf.mask import ShardedMask
+from ringattn_nn.hf.models.mask import ShardedMask
 from ringattn_nn.modules import HybridSPAttention
 
 # FlashAttention's wrapper picks its kernel by the model's implementation name, so it cannot run under ours.

@@ -15,12 +15,11 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList, MaxTimeCriteria, StoppingCriteriaList
 
 from ringattn_nn.agreement import agree, fingerprint
-from ringattn_nn.hf.adapter import CACHE_KEYWORDS, degrees, require_adapter
-from ringattn_nn.hf.cache import NO_TOKEN, ShardedCache
-from ringattn_nn.hf.chunks import chunk_of
-from ringattn_nn.hf.consensus import FollowFirstRank, own_generator_kept, shared_criteria
-from ringattn_nn.hf.mask import CachedMask
-from ringattn_nn.hf.support import check_model, transformers_model
+from ringattn_nn.hf.generation.cache import NO_TOKEN, ShardedCache
+from ringattn_nn.hf.generation.chunks import CachedMask, chunk_of
+from ringattn_nn.hf.generation.consensus import FollowFirstRank, own_generator_kept, shared_criteria
+from ringattn_nn.hf.models.adapter import CACHE_KEYWORDS, degrees, require_adapter
+from ringattn_nn.hf.models.support import check_model, transformers_model
 
 # Each with the values that leave it switched off.
 REFUSED_OPTIONS: dict[str, tuple[Any, ...]] = {

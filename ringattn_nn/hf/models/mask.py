@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from torch import Tensor
 
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.sequence_plan import SequencePlan
-
-if TYPE_CHECKING:
-    from ringattn_nn.hf.chunks import Chunk
 
 NOT_A_TENSOR = (
     "this batch is sharded, and the model tried to read its attention_mask as a tensor. Call "
@@ -60,14 +57,3 @@ class ShardedMask:
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(NOT_A_TENSOR)
-
-
-class CachedMask(ShardedMask):
-    """The mask of a call within `generate`, whose layers extend a `ShardedCache` and attend to it."""
-
-    def __init__(self, chunk: Chunk, batch_size: int, tokens: int) -> None:
-        self.chunk, self.config, self.shape = chunk, chunk.config, (batch_size, tokens)
-        self.plan = self.window = None
-
-    def attend(self, attention: HybridSPAttention, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        return self.chunk.attend(attention, q, k, v, sinks)

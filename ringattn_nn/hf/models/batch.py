@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from torch.utils.data import get_worker_info
 
 from ringattn_nn.config import SPConfig
-from ringattn_nn.hf.mask import ShardedMask
+from ringattn_nn.hf.models.mask import ShardedMask
 
 IGNORE_INDEX = -100
 # Enough to tell tokens apart. A checksum of whole embeddings would copy gigabytes to the host.

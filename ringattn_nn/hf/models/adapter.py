@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ringattn_nn.config import SPConfig
-from ringattn_nn.hf import attention
-from ringattn_nn.hf.head import check_chunkable, has_stock_forward, run_with_chunked_loss
-from ringattn_nn.hf.mask import ShardedMask
-from ringattn_nn.hf.mlp import SlicedForward, find_mlps
-from ringattn_nn.hf.rope import GlobalRope
-from ringattn_nn.hf.support import check_model, check_outputs, transformers_model
+from ringattn_nn.hf.models import attention
+from ringattn_nn.hf.models.head import check_chunkable, has_stock_forward, run_with_chunked_loss
+from ringattn_nn.hf.models.mask import ShardedMask
+from ringattn_nn.hf.models.mlp import SlicedForward, find_mlps
+from ringattn_nn.hf.models.rope import GlobalRope
+from ringattn_nn.hf.models.support import check_model, check_outputs, transformers_model
 
 Model = TypeVar("Model", bound=nn.Module)
 ADAPTER = "ringattn_adapter"

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import cross_entropy, linear
 from torch.utils.checkpoint import checkpoint
 
-from ringattn_nn.hf.batch import IGNORE_INDEX
+from ringattn_nn.hf.models.batch import IGNORE_INDEX
 
 # Each chunk reads the head and updates its gradient once, which a GPU hides only behind thousands of tokens.
 CPU_CHUNK_TOKENS = 256

@@ -1,0 +1,1 @@
+"""Generating over a cache that is sharded by token."""

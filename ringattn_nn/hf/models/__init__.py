@@ -1,0 +1,1 @@
+"""Running a transformers model on a shard of the sequence."""
