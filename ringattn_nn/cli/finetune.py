@@ -88,7 +88,11 @@ def validate(args: argparse.Namespace) -> None:
         raise ValueError(f"--seed must be from 0 to 2**{SEED_BITS} - 1, got {args.seed}")
     if Path(args.model).resolve() == args.output.resolve():
         raise ValueError(f"--output {args.output} is the folder of --model; choose another")
-    OutputFolder(args.output).check(resume=args.resume, overwrite=args.overwrite)
+    folder = OutputFolder(args.output)
+    folder.check(resume=args.resume, overwrite=args.overwrite)
+    folder.check_spares("--model", Path(args.model))
+    for file in corpus_of(args).files:
+        folder.check_spares("--data", file)
     corpus_of(args).summary()
 
 

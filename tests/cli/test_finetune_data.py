@@ -171,3 +171,26 @@ def test_overwriting_leaves_the_users_files_of_like_names(tmp_path):
     (tmp_path / "tokenizers").mkdir()
     OutputFolder(tmp_path).start({})
     assert sorted(path.name for path in tmp_path.iterdir()) == ["finetune.json", *of_the_user, "tokenizers"]
+
+
+def test_resuming_does_not_start_again_over_checkpoints_that_lost_files(tmp_path):
+    folder = OutputFolder(tmp_path)
+    folder.start({})
+    write_checkpoint(folder, 2, seal=False)
+    folder.check(resume=True, overwrite=False)
+    folder.seal(2)
+    (tmp_path / "checkpoint-2" / "optimizer.pt").unlink()
+    with pytest.raises(ValueError, match="checkpoint-2 has lost files"):
+        folder.check(resume=True, overwrite=False)
+
+
+def test_a_run_does_not_replace_its_own_base_model(tmp_path):
+    folder = OutputFolder(tmp_path / "out")
+    folder.start({})
+    write_checkpoint(folder, 2)
+    (tmp_path / "link").symlink_to(tmp_path / "out" / "checkpoint-2")
+    for model in ("out/checkpoint-2", "link"):
+        with pytest.raises(ValueError, match="part of the run"):
+            folder.check_spares("--model", tmp_path / model)
+    (tmp_path / "out" / "base").mkdir()
+    folder.check_spares("--model", tmp_path / "out" / "base")

@@ -48,8 +48,26 @@ class OutputFolder:
             raise ValueError(f"{self.path} is not empty, and holds no run to resume. {advice}")
         if not resume:
             raise ValueError(f"{self.path} holds an earlier run. Pass --resume to go on with it. {advice}")
-        if self.last_checkpoint() is None and any(any(self.path.glob(pattern)) for pattern in WEIGHT_FILES):
+        if self.last_checkpoint() is not None:
+            return
+        if any(any(self.path.glob(pattern)) for pattern in WEIGHT_FILES):
             raise ValueError(f"{self.path} holds a finished model, and no whole checkpoint to resume from. {advice}")
+        # A kill in the first save leaves one checkpoint, with no manifest. Anything more was once whole.
+        found = self.checkpoints()
+        if len(found) > 1 or any((checkpoint / MANIFEST).exists() for checkpoint in found):
+            raise ValueError(
+                f"{found[-1]} has lost files, and no checkpoint is whole, so --resume would start again. Put them "
+                f"back, or train on from its weights with --model {found[-1]} and another --output"
+            )
+
+    def check_spares(self, option: str, path: Path) -> None:
+        """Refuses an input that a run would delete or write over, by whichever links it is reached."""
+        patterns = (*MODEL_FILES, *REPORT_FILES)
+        of_run = [*self.checkpoints(), *(file for pattern in patterns for file in self.path.glob(pattern))]
+        replaced = {self.path.resolve() / entry.name for entry in of_run}
+        for needed in (path, *(path.iterdir() if path.is_dir() else ())):
+            if replaced & {needed.resolve(), *needed.resolve().parents}:
+                raise ValueError(f"{option} {path} is part of the run in {self.path}; choose another --output")
 
     def check_same_run(self, settings: dict[str, Any]) -> None:
         earlier = json.loads((self.path / SETTINGS).read_text())
