@@ -17,7 +17,7 @@ from ringattn_nn.hf.models.loss import backward
 from ringattn_nn.hf.models.verification import Verification, verify
 
 if TYPE_CHECKING:
-    from ringattn_nn.hf.trainer import SPTrainer
+    from ringattn_nn.hf.trainers.trainer import SPTrainer
 
 __all__ = [
     "SPTrainer",
@@ -36,7 +36,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # transformers.Trainer takes seconds to import, and a plain training loop has no use for it.
     if name == "SPTrainer":
-        from ringattn_nn.hf.trainer import SPTrainer
+        from ringattn_nn.hf.trainers.trainer import SPTrainer
 
         return SPTrainer
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -21,7 +21,7 @@ from ringattn_nn.cli.finetuning.packing import collate, packed_dataset
 from ringattn_nn.cli.finetuning.progress import Progress, write_losses
 from ringattn_nn.comm import init_distributed
 from ringattn_nn.config import SPConfig
-from ringattn_nn.hf.trainer import SPTrainer
+from ringattn_nn.hf.trainers.trainer import SPTrainer
 
 FULL_LEARNING_RATE = 2e-5
 LORA_LEARNING_RATE = 2e-4

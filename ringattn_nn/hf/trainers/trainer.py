@@ -28,7 +28,7 @@ from ringattn_nn.hf.models.batch import (
 )
 from ringattn_nn.hf.models.head import check_chunkable
 from ringattn_nn.hf.models.support import transformers_model
-from ringattn_nn.hf.replicas import Replicas
+from ringattn_nn.hf.trainers.replicas import Replicas
 
 AFTER_TORCHS_OWN_DEVICES = 917  # a priority among torch.load's handlers; no two may be equal
 

@@ -1,0 +1,1 @@
+"""Trainers and loaders in which a sequence-parallel group acts as one process."""
