@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ringattn_nn.agreement import agree, fingerprint, wants_gradient
+from ringattn_nn.engine.reshard import Permutation, Resharding, head_shares
 from ringattn_nn.handles import handle_to
 from ringattn_nn.plan.layouts import deal
 from ringattn_nn.plan.masks import Tokens, WindowSize, key_bounds
@@ -87,6 +88,24 @@ class SequencePlan:
 
         agree(self.config, "plan.gather", check)
         return _Gather.apply(x, self, dim % x.dim(), grad == "sum")
+
+    def own_heads(self, heads: int) -> range:
+        """The heads that `to_heads` gives this rank: consecutive in rank order, and as equally many as they go."""
+        return head_shares(heads, self.config.size)[self.config.rank]
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        """From `[batch, local_len, heads, ...]` to the whole sequence, in order, for this rank's heads."""
+        moves = self._resharding(x, x.shape[2])
+        return Permutation.apply(x, moves.to_heads, moves.to_tokens)
+
+    def to_tokens(self, x: Tensor, heads: int) -> Tensor:
+        """The inverse of `to_heads`, with 0 in the spare slots. `heads` counts those of all ranks."""
+        moves = self._resharding(x, heads)
+        return Permutation.apply(x, moves.to_tokens, moves.to_heads)
+
+    def _resharding(self, x: Tensor, heads: int) -> Resharding:
+        groups = self.config.ring_transport, self.config.ulysses_transport
+        return Resharding(*groups, heads, self.local_len, self._slot_of_position().to(x.device))
 
     def compare_also(self, **tensors: Tensor) -> None:
         """Add whole-batch tensors, such as the token ids, to what the ranks compare at the plan's first use."""
