@@ -66,6 +66,7 @@ class Block(NamedTuple):
     query_positions: Tensor | None = None
     key_positions: Tensor | None = None
     beside_transfers: bool = False  # messages travel meanwhile, and on a GPU their kernels need room
+    only: bool = False  # no other block comes for these queries in this pass
 
 
 class ScoreParams(NamedTuple):

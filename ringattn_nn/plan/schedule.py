@@ -27,9 +27,9 @@ def local_schedule(
         table = key_bounds(reach, queries, keys, queries.length, device)
         intervals = Intervals(queries.length, key_count, table.contiguous())
     if not with_positions:
-        return (Block(intervals),)
+        return (Block(intervals, only=True),)
     of_queries, of_keys = (torch.arange(first, key_count, dtype=torch.int32, device=device) for first in (offset, 0))
-    return (Block(intervals, of_queries, of_keys),)
+    return (Block(intervals, of_queries, of_keys, only=True),)
 
 
 def ring_schedule(
