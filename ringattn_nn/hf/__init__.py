@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 try:
@@ -17,7 +18,8 @@ from ringattn_nn.hf.models.loss import backward
 from ringattn_nn.hf.models.verification import Verification, verify
 
 if TYPE_CHECKING:
-    from ringattn_nn.hf.trainers.trainer import SPTrainer
+    from ringattn_nn.hf.trainers.loader import data_loader
+    from ringattn_nn.hf.trainers.trainer import SPTrainer, sequence_parallel
 
 __all__ = [
     "SPTrainer",
@@ -25,18 +27,20 @@ __all__ = [
     "Verification",
     "backward",
     "count_targets",
+    "data_loader",
     "disable",
     "enable",
     "generate",
+    "sequence_parallel",
     "shard_batch",
     "verify",
 ]
 
+# transformers.Trainer takes seconds to import, and a plain training loop has no use for it.
+_IMPORTED_ON_USE = {"SPTrainer": "trainer", "sequence_parallel": "trainer", "data_loader": "loader"}
+
 
 def __getattr__(name: str) -> Any:
-    # transformers.Trainer takes seconds to import, and a plain training loop has no use for it.
-    if name == "SPTrainer":
-        from ringattn_nn.hf.trainers.trainer import SPTrainer
-
-        return SPTrainer
+    if name in _IMPORTED_ON_USE:
+        return getattr(importlib.import_module(f"ringattn_nn.hf.trainers.{_IMPORTED_ON_USE[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,92 +1,40 @@
-"""Makes accelerate load and gather by data-parallel replica, where a replica is one sequence-parallel group."""
+"""Data-parallel replicas, where a replica is one sequence-parallel group."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
-from accelerate import Accelerator
-from accelerate.data_loader import prepare_data_loader
-from accelerate.utils import recursively_apply
-from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+import torch.distributed as dist
 
 from ringattn_nn.config import SPConfig
 
+Value = TypeVar("Value")
+
 
 class Replicas:
-    """Takes over an accelerator's `prepare_data_loader` and `gather`, on which its other methods and Trainer build.
+    """Which group this rank is in. A group's leader is its lowest rank. Every rank of the world must make one."""
 
-    All ranks of a group then load the same batches, and a gathered sample or token count appears once.
-    """
-
-    def __init__(self, accelerator: Accelerator, config: SPConfig) -> None:
-        self.accelerator = accelerator
-        self.gather_all_ranks = accelerator.gather
-        own_rank = torch.tensor([accelerator.process_index], device=accelerator.device)
-        leader = config.all_gather(own_rank).min().reshape(1)
-        self.leaders: list[int] = self.gather_all_ranks(leader).unique().tolist()
+    def __init__(self, config: SPConfig) -> None:
+        self.world = dist.get_world_size() if dist.is_initialized() else 1
+        own = (dist.get_rank() if dist.is_initialized() else 0).to_bytes(4, "big")
+        self.leader = int.from_bytes(min(config.all_gather_bytes(own, "finding the group's leader")), "big")
+        self.leaders: list[int] = sorted(set(self.from_all_ranks(self.leader)))
         self.count = len(self.leaders)
-        self.index = self.leaders.index(int(leader))
-        accelerator.gather = self.gather
-        accelerator.prepare_data_loader = self.prepare_data_loader
+        self.index = self.leaders.index(self.leader)
 
-    def gather(self, tensors: Any) -> Any:
-        def from_leaders(gathered: Tensor) -> Tensor:
-            return gathered.unflatten(0, (self.accelerator.num_processes, -1))[self.leaders].flatten(0, 1)
+    def from_all_ranks(self, value: Value) -> list[Value]:
+        values: list[Any] = [value] * self.world
+        if self.world > 1:
+            dist.all_gather_object(values, value)
+        return values
 
-        if self.count == 1:
-            return recursively_apply(torch.atleast_1d, tensors, error_on_other_type=True)
-        return recursively_apply(from_leaders, self.gather_all_ranks(tensors))
+    def from_leaders(self, value: Value) -> list[Value]:
+        """Each replica's value, which is its leader's."""
+        values = self.from_all_ranks(value if self.world == 1 or dist.get_rank() == self.leader else None)
+        return [values[leader] for leader in self.leaders]  # type: ignore[misc]
 
-    def prepare_data_loader(self, loader: DataLoader, device_placement: bool | None = None) -> DataLoader:
-        loader = copy.copy(loader)
-        seed_worker = loader.worker_init_fn
-        if isinstance(seed_worker, partial) and "rank" in seed_worker.keywords:
-            loader.worker_init_fn = partial(seed_worker, rank=self.index)
-        if isinstance(loader.dataset, IterableDataset) and self.count > 1:
-            vars(loader)["dataset"] = Stream.of(loader.dataset)  # DataLoader forbids the plain assignment
-        settings = self.accelerator.dataloader_config
-        return prepare_data_loader(
-            loader,
-            self.accelerator.device,
-            num_processes=self.count,
-            process_index=self.index,
-            put_on_device=self.accelerator.device_placement if device_placement is None else device_placement,
-            rng_types=list(self.accelerator.rng_types),
-            dispatch_batches=False,
-            split_batches=settings.split_batches,
-            even_batches=settings.even_batches,
-            use_seedable_sampler=settings.use_seedable_sampler,
-            data_seed=settings.data_seed,
-            non_blocking=settings.non_blocking,
-        )
-
-    def rows_not_repeated(self, rows: int) -> int:
-        """How many rows of the current batch are new: accelerate fills the last batches with the first samples."""
-        loading = self.accelerator.gradient_state
-        if self.count == 1 or not loading.end_of_dataloader or loading.remainder <= 0:
-            return rows
-        if rows * self.count != loading.active_dataloader.total_batch_size:  # flattened: rows are not samples
-            return rows
-        return min(rows, max(0, loading.remainder - self.index * rows))
-
-
-class Stream(IterableDataset):
-    """Hides a stream's files from accelerate, which would deal those out and leave replicas unequal step counts."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-
-    @staticmethod
-    def of(dataset: Any) -> IterableDataset:
-        return Stream(dataset) if hasattr(dataset, "n_shards") else dataset
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.dataset)
-
-    def set_epoch(self, epoch: int) -> None:
-        self.dataset.set_epoch(epoch)
+    def from_rank_zero(self, value: Value) -> Value:
+        box = [value]
+        if self.world > 1:
+            dist.broadcast_object_list(box, src=0)
+        return box[0]

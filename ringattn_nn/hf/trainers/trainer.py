@@ -1,36 +1,48 @@
-"""A `transformers.Trainer` whose every batch is split over a sequence-parallel group."""
+"""Any `transformers.Trainer`, with every batch split over a sequence-parallel group."""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterator, Sized
-from itertools import islice
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sized
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeGuard
+from weakref import WeakSet
 
 import torch
-import torch.distributed as dist
-from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.utils.data import DataLoader, IterableDataset
-from transformers import Trainer, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.models.adapter import adapter_of, enable
-from ringattn_nn.hf.models.batch import (
-    IGNORE_INDEX,
-    LABEL_KEYS,
-    WholeBatch,
-    count_targets,
-    labels_of,
-    shard_batch,
-    to_device,
-)
+from ringattn_nn.hf.models.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, count_targets, loss_divisor
 from ringattn_nn.hf.models.head import check_chunkable
 from ringattn_nn.hf.models.support import transformers_model
+from ringattn_nn.hf.trainers import rollouts
+from ringattn_nn.hf.trainers.outputs import NextTokenSmoother
+from ringattn_nn.hf.trainers.processes import Processes, Seen
 from ringattn_nn.hf.trainers.replicas import Replicas
+from ringattn_nn.hf.trainers.support import complete_accelerator, refuse_unsupported
+from ringattn_nn.hf.trainers.swapping import swapped
+from ringattn_nn.hf.trainers.whole import CallSettings, WholeBatchModel
 
-AFTER_TORCHS_OWN_DEVICES = 917  # a priority among torch.load's handlers; no two may be equal
+# Within these, models take whole batches and a group counts as one process. Elsewhere, as in a callback that
+# generates on rank 0 alone, both are stock.
+STEPS = ("training_step", "prediction_step", "compute_loss")
+PRECOMPUTING = "_precompute_ref_logps"  # of DPO and KTO
+
+
+def sequence_parallel(trainer_class: type[Trainer]) -> type[Any]:
+    """A subclass that also takes `sp_config` and the other options of `SPTrainer`. Its loss code runs unchanged."""
+    if not isinstance(trainer_class, type) or not issubclass(trainer_class, Trainer):
+        raise TypeError(f"trainer_class must be transformers.Trainer or a subclass of it, got {trainer_class!r:.80}")
+    if issubclass(trainer_class, SPTrainer):
+        return trainer_class
+    if trainer_class is Trainer:
+        return SPTrainer
+    return type(trainer_class.__name__, (trainer_class, SPTrainer), {"__doc__": trainer_class.__doc__})
 
 
 class SPTrainer(Trainer):
@@ -41,61 +53,142 @@ class SPTrainer(Trainer):
 
     model: Any
     eval_dataset: Any
+    label_smoother: Any
+    _in_step = False
 
-    def __init__(
-        self,
-        *args: Any,
-        sp_config: SPConfig,
-        chunked_loss: bool = True,
-        mlp_slice: int | None = None,
-        layout: str = "auto",
-        **kwargs: Any,
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs = self.take_options(kwargs)
+        self._enabled: WeakSet[nn.Module] = WeakSet()
+        self._calls = CallSettings(self.layout)
+        # On the instance, since a subclass may override a step and never call ours.
+        vars(self).update({name: self.as_one_process()(getattr(self, name)) for name in STEPS})
+        if hasattr(self, PRECOMPUTING):
+            vars(self)[PRECOMPUTING] = functools.partial(self.precompute, getattr(self, PRECOMPUTING))
+        super().__init__(*args, **kwargs)
+
+        self.enable_model(self.model)
+        if self.is_language_model() and self.label_smoother is not None:
+            self.label_smoother = NextTokenSmoother(self.label_smoother.epsilon)
+        others = [each for each in type(self).__mro__ if issubclass(each, Trainer) and not issubclass(each, SPTrainer)]
+        if self.is_language_model() and others == [Trainer]:
+            self.model_accepts_loss_kwargs = True  # the loss is always over the count of all micro-batches
+
+    def set_options(
+        self, *, sp_config: SPConfig, chunked_loss: bool = True, mlp_slice: int | None = None, layout: str = "auto"
     ) -> None:
+        """The keywords that a sequence-parallel trainer takes beyond the stock one's."""
         if not isinstance(sp_config, SPConfig):
             raise TypeError(f"sp_config must be a ringattn_nn.SPConfig, got {type(sp_config).__name__}")
         sp_config.plan(1, layout=layout)  # refuses an unknown layout now
         self.sp_config, self.chunked_loss, self.mlp_slice, self.layout = sp_config, chunked_loss, mlp_slice, layout
-        super().__init__(*args, **kwargs)
-        self.enable_model(self.model)
-        self.model_accepts_loss_kwargs = True  # the loss is always over the count of all micro-batches
-        if self.neftune_noise_alpha is not None:  # its noise is divided by the root of the length that it sees
-            self.neftune_noise_alpha /= math.sqrt(sp_config.size)
+        self.enable_options: dict[str, Any] = {"mlp_slice": mlp_slice}
+
+    def take_options(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Returns the keywords that are not ours."""
+        ours = {name: kwargs[name] for name in inspect.signature(self.set_options).parameters if name in kwargs}
+        if ours or not hasattr(self, "sp_config"):
+            self.set_options(**ours)
+        return {name: value for name, value in kwargs.items() if name not in ours}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Where another trainer's `__init__` comes first, it would not hand our keywords on."""
+        super().__init_subclass__(**options)
+        if issubclass(next(each for each in cls.__mro__ if "__init__" in vars(each)), SPTrainer):
+            return
+        stock_init = cls.__init__
+
+        def __init__(self: SPTrainer, *args: Any, **kwargs: Any) -> None:
+            stock_init(self, *args, **(self.take_options(kwargs) if "sp_config" in kwargs else kwargs))
+
+        cls.__init__ = __init__  # type: ignore[method-assign]
+
+    def create_accelerator_and_postprocess(self) -> None:
+        refuse_unsupported(self.args, self.sp_config)
+        super().create_accelerator_and_postprocess()
+        complete_accelerator(self)
+        self.replicas = Replicas(self.sp_config)
+        self._processes = Processes(self.accelerator, self.replicas)
+        self._calls.shards_generation = rollouts.samples_completions(self.args)
+        rollouts.count_generations_by_replica(self.args, self.replicas)
+
+    # Models
 
     def enable_model(self, model: nn.Module) -> nn.Module:
-        if self.chunked_loss and self.compute_loss_func is None and self.label_smoother is None:
-            check_chunkable(transformers_model(model))
+        """An option that the trainer was not given stays as the caller's own `enable` left it."""
         adapter = adapter_of(model)
-        if adapter is None:
-            return enable(model, self.sp_config, mlp_slice=self.mlp_slice)
-        mlp_slice = adapter.mlp_slice if self.mlp_slice is None else self.mlp_slice
-        return enable(model, self.sp_config, chunked_loss=adapter.chunked_loss, mlp_slice=mlp_slice)
+        earlier = {name: getattr(adapter, name) for name in ("chunked_loss", *self.enable_options) if adapter}
+        given = {name: value for name, value in self.enable_options.items() if value not in (None, False)}
+        enable(model, self.sp_config, **self.enable_options | earlier | given)
+        self._enabled.add(transformers_model(model))
+        if self.chunked_loss and type(self).compute_loss is SPTrainer.compute_loss and self.takes_models_loss(model):
+            check_chunkable(transformers_model(model))
+        return model
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         model = super().call_model_init(trial)
         return self.enable_model(model) if hasattr(self, "label_smoother") else model  # else __init__ goes on to do it
 
-    def create_accelerator_and_postprocess(self) -> None:
-        refuse_unsupported(self.args, self.sp_config)
-        super().create_accelerator_and_postprocess()
-        state = self.accelerator.state
-        if self.is_deepspeed_enabled or state.parallelism_config is not None:
-            raise ValueError("SPTrainer works with DDP and FSDP, not with deepspeed or a parallelism_config")
-        if state.distributed_type == DistributedType.MULTI_CPU:
-            let_torch_load_to_numbered_cpus()
-        if self.args.fsdp and state.distributed_type == DistributedType.MULTI_CPU:
-            # accelerate would quietly use DDP on CPUs, though FSDP2 runs there.
-            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-            state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args)
-            if state.mixed_precision != "no":
-                state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
-            self.is_fsdp_enabled = True
-        self.replicas = Replicas(self.accelerator, self.sp_config)
+    def sharded_models(self) -> list[nn.Module]:
+        """The policy, its reference, and any other model of the trainer's that the caller has enabled."""
+        for model in filter(is_transformers_model, (self.model, getattr(self, "ref_model", None))):
+            if transformers_model(model) not in self._enabled or adapter_of(model) is None:
+                self.enable_model(model)
+        held = [each for value in vars(self).values() for each in (value if is_short_list(value) else [value])]
+        models = dict.fromkeys(map(transformers_model, filter(is_transformers_model, held)))
+        return [model for model in models if adapter_of(model) is not None]
+
+    def is_language_model(self, model: nn.Module | None = None) -> bool:
+        inner = transformers_model(self.model if model is None else model)
+        return inner.can_generate() or (inner.get_output_embeddings() is not None and self.is_causal(inner))
+
+    @staticmethod
+    def is_causal(model: PreTrainedModel) -> bool:
+        return any(getattr(module, "is_causal", False) for module in model.modules())
+
+    def is_stock(self, method: str) -> bool:
+        """Whether `super()` leads from here to transformers' own method."""
+        return getattr(super(), method).__func__ is getattr(Trainer, method)
+
+    def takes_models_loss(self, model: nn.Module) -> bool:
+        own_loss = self.compute_loss_func is not None or self.label_smoother is not None
+        return self.is_stock("compute_loss") and not own_loss and self.is_language_model(model)
+
+    @contextmanager
+    def as_one_process(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not self._in_step:
+                for model in self.sharded_models():
+                    stack.enter_context(WholeBatchModel(model, self._calls).in_place())
+                stack.enter_context(self._processes.shown_to(self))
+                stack.enter_context(swapped(self, _in_step=True))
+                if (rollout_func := getattr(self, "rollout_func", None)) is not None:
+                    stack.enter_context(swapped(self, rollout_func=rollouts.from_leader(rollout_func, self.replicas)))
+            yield
+
+    def precompute(self, stock: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL's main process writes the results beside the dataset. One in memory has such a folder per process."""
+        writes = self.accelerator.is_main_process or not getattr(dataset, "cache_files", True)
+        with self.as_one_process(), swapped(self, accelerator=Seen(self.accelerator, is_main_process=writes)):
+            return stock(dataset, *args, **kwargs)
+
+    # Batches and counts
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return super().get_total_train_batch_size(args) // self.sp_config.size
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         return super().floating_point_ops(inputs) // self.sp_config.size
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        rollouts.seed_by_replica(self.args, self.replicas)
+        if self.args.eval_strategy != "no":
+            rollouts.check_eval_generations(self.args, self.replicas)
+        return super().train(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        rollouts.seed_by_replica(self.args, self.replicas)
+        rollouts.check_eval_generations(self.args, self.replicas)
+        return super().evaluation_loop(*args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -112,14 +205,30 @@ class SPTrainer(Trainer):
             return list(dataset)
         return dataset
 
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
-    ) -> tuple[list[Any], Tensor | None]:
-        batches = list(islice(epoch_iterator, num_batches))
-        if not batches:
-            return batches, None
-        count = torch.stack([count_targets(batch).to(device) for batch in batches]).sum()
-        return batches, self.accelerator.gather(count).sum() if self.args.average_tokens_across_devices else count
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        """Counts the targets that `shard_batch` keeps, which leaves out padding that has a label."""
+        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if batches and (count is not None or self.model_accepts_loss_kwargs) and self.has_targets(batches[0]):
+            count = torch.stack([count_targets(batch).to(device) for batch in batches]).sum()
+            count = loss_divisor(self.accelerator.gather(count).sum() if self.counts_across_replicas() else count)
+        return batches, count
+
+    def counts_across_replicas(self) -> bool:
+        return bool(self.args.average_tokens_across_devices)
+
+    def own_count(self, batch: dict[str, Any]) -> Tensor | int:
+        """The `num_items_in_batch` that gives the mean over this batch alone, after Trainer's own scaling."""
+        return loss_divisor(count_targets(batch)) * (self.replicas.count if self.counts_across_replicas() else 1)
+
+    def has_targets(self, batch: Any) -> bool:
+        """Whether it is a language model's batch with a label per token."""
+        if not isinstance(batch, Mapping) or not self.is_language_model():
+            return False
+        tokens = batch.get("input_ids", batch.get("inputs_embeds"))
+        shapes = [getattr(batch.get(name), "shape", None) for name in LABEL_KEYS]
+        return isinstance(tokens, Tensor) and tokens.shape[:2] in shapes
+
+    # Losses
 
     def compute_loss(
         self,
@@ -128,108 +237,70 @@ class SPTrainer(Trainer):
         return_outputs: bool = False,
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
-        """A loss whose mean over all ranks is the whole batch's. The outputs are the whole sequence's."""
-        share, outputs = self.loss_share(model, inputs, return_outputs, num_items_in_batch)
-        spans_replicas = num_items_in_batch is not None and self.args.average_tokens_across_devices
-        loss = share * self.sp_config.size * (self.replicas.count if spans_replicas else 1)
-        return (loss, outputs) if return_outputs else loss
-
-    def loss_share(
-        self, model: nn.Module, inputs: dict[str, Any], with_outputs: bool, count: Tensor | int | None
-    ) -> tuple[Tensor, Any]:
-        """This rank's share of the loss; and the outputs, which are the whole sequence's if `with_outputs`."""
-        local = shard_batch(inputs, self.sp_config, layout=self.layout, num_items_in_batch=count)
-        if "labels" not in local:
+        """Trainer's own. It reads no logits, so the model need not form them."""
+        if not self.is_stock("compute_loss"):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        takes_models_loss = self.takes_models_loss(self.model)
+        if self.has_targets(inputs):
+            if num_items_in_batch is None and self.model_accepts_loss_kwargs:
+                num_items_in_batch = self.own_count(inputs)
+            if not takes_models_loss:
+                inputs = self.with_masked_labels(inputs)
+        elif takes_models_loss and all(inputs.get(name) is None for name in LABEL_KEYS):
             raise ValueError(f"the batch has no labels to take a loss from; its keys are {sorted(inputs)}")
-        plan, count = local["sp_plan"], local["num_items_in_batch"]
-        if self.compute_loss_func is not None:  # it may be any function of whole logits, so every rank takes it all
-            outputs = gather_outputs(model(**without_labels(local)), plan)
-            labels = labels_of(targets_of(inputs))
-            return self.compute_loss_func(outputs, labels, num_items_in_batch=count) / self.sp_config.size, outputs
-        if self.label_smoother is not None:
-            outputs = model(**without_labels(local))
-            share = self.label_smoother(outputs, local["shift_labels"], num_items_in_batch=count)
-        else:
-            outputs = model(**local, chunked_loss=self.chunked_loss and not with_outputs, return_dict=True)
-            share = outputs["loss"]
-        return share, gather_outputs(outputs, plan) if with_outputs else outputs
+        chunked = self.chunked_loss and takes_models_loss and not return_outputs
+        with self.as_one_process(), swapped(self._calls, by_stock_loss=True, chunked_loss=chunked):
+            result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        return (result[0], as_stock(result[1])) if return_outputs else result
 
-    @torch.no_grad()
+    def with_masked_labels(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """For a loss that shifts `labels` itself. The smoother also takes a target that lies past the last token."""
+        targets = WholeBatch(batch).targets()
+        assert targets is not None
+        labels = pad(targets, (1, 0 if self.compute_loss_func is None else -1), value=IGNORE_INDEX)
+        return {name: value for name, value in batch.items() if name not in LABEL_KEYS} | {"labels": labels}
+
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Any, Any, Any]:
-        """The loss, logits and labels of the whole batch, the same on every rank of the group."""
-        inputs = {name: to_device(value, self.args.device) for name, value in inputs.items()}
+        """Unlike Trainer's, it asks for logits only if they are wanted, and leaves repeated samples out of the loss."""
+        if not self.is_stock("prediction_step"):
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        if not self.has_targets(inputs):
+            with swapped(self._calls, gathers_at_once=True):
+                return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+
+        inputs = dict(self._prepare_inputs(inputs))
         labels = tuple(inputs[name] for name in self.label_names if inputs.get(name) is not None)
-        loss: Tensor | None = None
-        outputs: Any = None
-        with self.compute_loss_context_manager():
-            if any(inputs.get(name) is not None for name in LABEL_KEYS):
-                targets = targets_of(inputs).clone()
-                targets[self.replicas.rows_not_repeated(len(targets)) :] = IGNORE_INDEX
-                result = self.compute_loss(model, {**inputs, "shift_labels": targets}, not prediction_loss_only)
-                scaled_share, outputs = (result, None) if prediction_loss_only else result
-                loss = self.sp_config.all_reduce(scaled_share.float().reshape(1))[0] / self.sp_config.size
-            elif not prediction_loss_only:
-                local = shard_batch(inputs, self.sp_config, layout=self.layout)
-                outputs = gather_outputs(model(**without_labels(local)), local["sp_plan"])
+        for name in LABEL_KEYS:
+            if inputs.get(name) is not None:
+                inputs[name] = masked = inputs[name].clone()
+                masked[self._processes.rows_not_repeated(len(masked)) :] = IGNORE_INDEX
+        count = self.own_count(inputs) if self.model_accepts_loss_kwargs or self.compute_loss_func else None
+        with torch.no_grad(), self.compute_loss_context_manager():
+            result = self.compute_loss(model, inputs, not prediction_loss_only, num_items_in_batch=count)
         if prediction_loss_only:
-            return loss, None, None
-        predictions = tuple(value for name, value in outputs.items() if name not in ("loss", *(ignore_keys or ())))
-        return loss, unwrap_single(predictions), unwrap_single(labels) if labels else None
+            return result.mean(), None, None
+        loss, outputs = result[0].mean(), as_stock(result[1])
+        if ignore_keys is None:
+            ignore_keys = getattr(self.model.config, "keys_to_ignore_at_inference", [])
+        if isinstance(outputs, Mapping):
+            outputs = (loss, *(value for name, value in outputs.items() if name not in ("loss", *ignore_keys)))
+        return loss, unwrap_single(outputs[1:]), unwrap_single(labels) if labels else None
 
 
-def refuse_unsupported(args: Any, config: SPConfig) -> None:
-    world = dist.get_world_size() if dist.is_initialized() else 1
-    if args.world_size != world or world % config.size:
-        raise ValueError(
-            f"Trainer sees {args.world_size} process(es), torch.distributed {world}, and sp_config has groups of "
-            f"{config.size}, so gradients would not be summed. Call ringattn_nn.init_distributed() before making the "
-            "TrainingArguments, and on CPUs pass use_cpu=True"
-        )
-    refusals = {
-        "deepspeed (use DDP or fsdp)": args.deepspeed,
-        "parallelism_config (sp_config takes its place)": args.parallelism_config,
-        "several GPUs in one process (start a rank for each)": args.n_gpu > 1,
-        "use_liger_kernel (its loss replaces the model's forward; chunked_loss saves as much)": args.use_liger_kernel,
-        "dispatch_batches=True (ranks of a group need the same batch)": args.accelerator_config.dispatch_batches,
-        "dataloader_in_order=False (ranks of a group need the same batch)": not args.dataloader_in_order,
-        "train_sampling_strategy='batch_rebalance' (it deals batches by rank)": (
-            args.train_sampling_strategy == "batch_rebalance"
-        ),
-        "eval_use_gather_object (it would count each sample once per rank)": args.eval_use_gather_object,
-    }
-    for option, given in refusals.items():
-        if given:
-            raise ValueError(f"SPTrainer does not support {option}")
+def is_transformers_model(value: Any) -> TypeGuard[nn.Module]:
+    return isinstance(value, nn.Module) and any(isinstance(module, PreTrainedModel) for module in value.modules())
 
 
-@functools.cache
-def let_torch_load_to_numbered_cpus() -> None:
-    """transformers 5.17 resumes a CPU rank's optimizer to "cpu:0", which torch.load does not know."""
-    torch.serialization.register_package(
-        AFTER_TORCHS_OWN_DEVICES,
-        tagger=lambda storage: None,
-        deserializer=lambda storage, location: storage if location.startswith("cpu:") else None,
-    )
+def is_short_list(value: Any) -> bool:
+    """Such as `reward_funcs`, and unlike a dataset."""
+    return isinstance(value, (list, tuple)) and bool(value) and callable(value[0])
 
 
-def targets_of(batch: dict[str, Any]) -> Tensor:
-    targets = WholeBatch(batch).targets()
-    assert targets is not None
-    return targets
+def as_stock(outputs: Any) -> Any:
+    return outputs.as_stock() if hasattr(outputs, "as_stock") else outputs
 
 
-def without_labels(local: dict[str, Any]) -> dict[str, Any]:
-    return {**{name: value for name, value in local.items() if name not in LABEL_KEYS}, "return_dict": True}
-
-
-def gather_outputs(outputs: Any, plan: Any) -> Any:
-    def gather(value: Any) -> Any:
-        return tuple(map(gather, value)) if isinstance(value, tuple) else plan.gather(value, grad="sum")
-
-    return type(outputs)(**{name: value if name == "loss" else gather(value) for name, value in outputs.items()})
-
-
-def unwrap_single(values: tuple[Any, ...]) -> Any:
+def unwrap_single(values: Any) -> Any:
     return values[0] if len(values) == 1 else values

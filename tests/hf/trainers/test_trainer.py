@@ -52,14 +52,14 @@ def make_data(kind):
     return Stream(SAMPLES) if kind == "stream" else SAMPLES
 
 
-def make_trainer(folder, config, rows, *, lora=False, data="list", extra=None, **arguments):
+def make_trainer(folder, config, rows, *, lora=False, data="list", extra=None, trainer_class=None, **arguments):
     """`rows` at a time over all replicas; the stock Trainer if there is no config."""
     model = make_model(tie_word_embeddings=True)
     if lora:
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False))
-    replicas = 1 if config is None else dist.get_world_size() // config.size
+    replicas = 1 if config is None or not dist.is_initialized() else dist.get_world_size() // config.size
     defaults = {
         "per_device_train_batch_size": rows // replicas,
         "gradient_accumulation_steps": 2,
@@ -76,9 +76,9 @@ def make_trainer(folder, config, rows, *, lora=False, data="list", extra=None, *
     options |= extra or {}
     args = TrainingArguments(str(folder), **defaults | arguments)
     if config is None:
-        trainer = Trainer(model, args, **options)
+        trainer = (trainer_class or Trainer)(model, args, **options)
     else:
-        trainer = hf.SPTrainer(model, args, **options, sp_config=config, layout="zigzag")
+        trainer = (trainer_class or hf.SPTrainer)(model, args, **options, sp_config=config, layout="zigzag")
     trainer.remove_callback(PrinterCallback)
     return trainer
 
@@ -107,7 +107,7 @@ def assert_same_run(curves, folder, expected_curves, expected_folder, tolerance=
 
 
 RUNS = {
-    "H7 2 replicas of 2": ((2, 1), {}, {}),
+    "2 replicas of 2": ((2, 1), {}, {}),
     "hybrid, checkpointing": ((2, 2), {CHECKPOINTING: True}, {}),
     "fsdp2": ((2, 1), {}, FSDP),
     "lora": ((1, 2), {"lora": True}, {}),
@@ -154,7 +154,7 @@ def evaluate(folder, degrees, as_stream=False):
 
 
 @pytest.mark.parametrize(("degrees", "as_stream"), [((1, 1), False), ((2, 1), False), ((2, 1), True), ((2, 2), False)])
-def test_H8_evaluate_and_predict(ranks, tmp_path, degrees, as_stream):
+def test_evaluate_and_predict(ranks, tmp_path, degrees, as_stream):
     expected, _, expected_logits, expected_labels = evaluate(tmp_path, None)
     for metrics, chunked_loss, logits, labels in ranks.run(evaluate, tmp_path, degrees, as_stream):
         assert [metrics["eval_loss"], chunked_loss] == pytest.approx([expected["eval_loss"]] * 2, rel=1e-5)
@@ -192,7 +192,7 @@ def one_epoch_in_workers(folder):
     return seen
 
 
-def test_H9_a_random_collator_in_loader_workers(ranks, tmp_path):
+def test_a_random_collator_in_loader_workers(ranks, tmp_path):
     seen = ranks.run(one_epoch_in_workers, tmp_path)
     assert seen[0] == seen[1] and seen[2] == seen[3]
     assert sorted(row[0] for row in seen[0] + seen[2]) == list(range(8))

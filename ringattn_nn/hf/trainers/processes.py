@@ -1,0 +1,134 @@
+"""Makes accelerate load, count and gather as if each sequence-parallel group were one process."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from accelerate import Accelerator, utils
+from accelerate.data_loader import prepare_data_loader
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from ringattn_nn.hf.trainers.loader import seeding_by_replica
+from ringattn_nn.hf.trainers.replicas import Replicas
+from ringattn_nn.hf.trainers.swapping import swapped
+
+COLLECTIVES = ("gather", "gather_object", "reduce")
+
+
+class Processes:
+    """Takes over an accelerator's `prepare_data_loader` and `gather`, on which its other methods and Trainer build.
+
+    All ranks of a group then load the same batches, and a gathered sample or token count appears once.
+    """
+
+    def __init__(self, accelerator: Accelerator, replicas: Replicas) -> None:
+        self.accelerator, self.replicas = accelerator, replicas
+        accelerator.gather = self.gather
+        accelerator.prepare_data_loader = self.prepare_data_loader
+
+    @contextmanager
+    def shown_to(self, trainer: Any) -> Iterator[None]:
+        """Inside, the trainer's code counts replicas where it would count processes.
+
+        This holds only for a step, as saving needs the true ranks. GRPO, among others, calls accelerate's collectives
+        by the names that its module imported, and so those are exchanged too.
+        """
+        modules = {sys.modules.get(each.__module__) for each in (*type(trainer).__mro__, Accelerator)}
+        with ExitStack() as stack:
+            for module in filter(None, modules):
+                imported = [name for name in COLLECTIVES if vars(module).get(name) is getattr(utils, name)]
+                stack.enter_context(swapped(module, **{name: getattr(self, name) for name in imported}))
+            shown = Seen(self.accelerator, num_processes=self.replicas.count, process_index=self.replicas.index)
+            stack.enter_context(swapped(trainer, accelerator=shown))
+            yield
+
+    def gather(self, tensor: Any) -> Any:
+        def from_leaders(gathered: Tensor) -> Tensor:
+            by_rank = gathered.unflatten(0, (self.replicas.world, len(gathered) // self.replicas.world))
+            return by_rank[self.replicas.leaders].flatten(0, 1)
+
+        # Also with one replica: a reward function may give each rank another result, and the leader's counts.
+        if self.replicas.world == 1:
+            return utils.recursively_apply(torch.atleast_1d, tensor, error_on_other_type=True)
+        return utils.recursively_apply(from_leaders, utils.gather(tensor))
+
+    def gather_object(self, items: Any) -> Any:
+        if self.replicas.count == 1:
+            return items
+        return [item for of_replica in self.replicas.from_leaders(items) for item in of_replica]
+
+    def reduce(self, tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
+        def reduce_one(one: Tensor) -> Tensor:
+            by_replica = self.gather(one.detach()[None])
+            if reduction == "max":
+                return by_replica.amax(0)
+            total = by_replica.sum(0, dtype=one.dtype)
+            return total / self.replicas.count if reduction == "mean" else total
+
+        return utils.recursively_apply(reduce_one, tensor, error_on_other_type=True)
+
+    def prepare_data_loader(self, loader: DataLoader, device_placement: bool | None = None) -> DataLoader:
+        loader = copy.copy(loader)
+        loader.worker_init_fn = seeding_by_replica(loader.worker_init_fn, self.replicas)
+        if isinstance(loader.dataset, IterableDataset) and self.replicas.count > 1:
+            vars(loader)["dataset"] = Stream.of(loader.dataset)  # DataLoader forbids the plain assignment
+        settings = self.accelerator.dataloader_config
+        return prepare_data_loader(
+            loader,
+            self.accelerator.device,
+            num_processes=self.replicas.count,
+            process_index=self.replicas.index,
+            put_on_device=self.accelerator.device_placement if device_placement is None else device_placement,
+            rng_types=list(self.accelerator.rng_types),
+            dispatch_batches=False,
+            split_batches=settings.split_batches,
+            even_batches=settings.even_batches,
+            use_seedable_sampler=settings.use_seedable_sampler,
+            data_seed=settings.data_seed,
+            non_blocking=settings.non_blocking,
+        )
+
+    def rows_not_repeated(self, rows: int) -> int:
+        """How many rows of the current batch are new: accelerate fills the last batches with the first samples."""
+        loading, count = self.accelerator.gradient_state, self.replicas.count
+        if count == 1 or not loading.end_of_dataloader or loading.remainder <= 0:
+            return rows
+        if rows * count != loading.active_dataloader.total_batch_size:  # flattened: rows are not samples
+            return rows
+        return min(rows, max(0, loading.remainder - self.replicas.index * rows))
+
+
+class Seen:
+    """An accelerator with some properties replaced. Its own methods still read the true ones."""
+
+    def __init__(self, accelerator: Any, **properties: Any) -> None:
+        vars(self).update(properties, _accelerator=accelerator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._accelerator, name, value)
+
+
+class Stream(IterableDataset):
+    """Hides a stream's files from accelerate, which would deal those out and leave replicas unequal step counts."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    @staticmethod
+    def of(dataset: Any) -> IterableDataset:
+        return Stream(dataset) if hasattr(dataset, "n_shards") else dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.dataset)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.dataset.set_epoch(epoch)

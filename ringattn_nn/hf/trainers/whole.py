@@ -1,0 +1,165 @@
+"""A model that takes the whole batch, shards it inside, and returns whole results, so a loss needs no change."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ringattn_nn.config import SPConfig
+from ringattn_nn.hf.generation.loop import generate
+from ringattn_nn.hf.models.adapter import CACHE_KEYWORDS, is_sharded, require_adapter
+from ringattn_nn.hf.models.batch import shard_batch
+from ringattn_nn.hf.models.noise import default_generator
+from ringattn_nn.hf.models.support import transformers_model
+from ringattn_nn.hf.trainers.fused_head import fused_scores, with_shifted_ids
+from ringattn_nn.hf.trainers.outputs import Shard, WholeOutput, group_sum, with_summed_gradient
+from ringattn_nn.hf.trainers.swapping import swapped
+from ringattn_nn.sequence_plan import SequencePlan
+
+
+@dataclass
+class CallSettings:
+    """What the trainer knows of the calls that are being made."""
+
+    layout: str
+    shards_generation: bool = False
+    by_stock_loss: bool = False  # the caller is transformers' own compute_loss
+    chunked_loss: bool = False  # it reads nothing but the loss
+    gathers_at_once: bool = False  # the caller iterates over the output
+
+
+class WholeBatchModel:
+    """Stands in for the `forward` of an enabled model and of its backbone, inside any peft, DDP or FSDP2 wrapper."""
+
+    def __init__(self, model: nn.Module, settings: CallSettings) -> None:
+        self.model: Any = transformers_model(model)
+        self.config = require_adapter(model).config
+        self.settings = settings
+        self.is_running = False
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in {self.model, self.model.base_model}:
+                forward = update_wrapper(partial(self.forward, module, module.forward), module.forward, updated=())
+                stack.enter_context(swapped(module, forward=forward))
+            if hasattr(self.model, "generate"):
+                stand_in = partial(self.generate, self.model.generate, self.model.forward)
+                stack.enter_context(swapped(self.model, generate=stand_in))
+            yield
+
+    def generate(self, stock_generate: Any, own_forward: Any, /, *args: Any, **options: Any) -> Any:
+        in_our_generate = self.model.forward is not own_forward
+        with swapped(self, is_running=True):
+            if in_our_generate or not self.settings.shards_generation:
+                return stock_generate(*args, **options)
+            result = generate(self.model, *args, **options)
+        take_first_ranks_generator(self.config, getattr(result, "sequences", result).device)
+        return result
+
+    def forward(self, module: Any, stock_forward: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        if self.is_running:
+            return stock_forward(*args, **keywords)
+        self.is_running = True
+        try:
+            call = by_name(module, args, keywords)
+            if is_sharded(call) or (not self.settings.by_stock_loss and needs_whole_sequence(call)):
+                return stock_forward(*args, **keywords)
+            return self.sharded_forward(module, stock_forward, call)
+        finally:
+            self.is_running = False
+
+    def sharded_forward(self, module: Any, forward: Callable[..., Any], call: dict[str, Any]) -> Any:
+        as_dict, keep = call.pop("return_dict", module.config.return_dict), call.pop("logits_to_keep", 0)
+        is_fused = call.get("fused_lm_head", False)
+        local = shard_whole(with_shifted_ids(call) if is_fused else call, self.config, layout=self.settings.layout)
+        plan = local["sp_plan"]
+        with neftune_as_on_whole(self.model, plan.seq_len):
+            if is_fused:
+                return fused_scores(module, forward, call, local)
+            if "labels" in local and module is not module.base_model:
+                local["chunked_loss"] = self.settings.chunked_loss
+            output = forward(**local, return_dict=True)
+        whole = whole_output(output, plan, keep)
+        if not as_dict:
+            return whole.to_tuple()
+        return whole.as_stock() if self.settings.gathers_at_once else whole
+
+
+shard_whole = torch.compiler.disable(shard_batch)
+
+
+def take_first_ranks_generator(config: SPConfig, device: torch.device) -> None:
+    """Only its generator has moved on with the sampling, and the ranks go on to shuffle the samples alike."""
+    generator = default_generator(device)
+    states = config.all_gather_bytes(bytes(generator.get_state().tolist()), "sharing the generator's state")
+    generator.set_state(torch.frombuffer(bytearray(states[0]), dtype=torch.uint8))
+
+
+def by_name(module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    names = list(inspect.signature(type(module).forward).parameters)[1:] if args else []
+    call = dict(zip(names, args, strict=False)) | keywords
+    return {name: value for name, value in call.items() if value is not None}
+
+
+def needs_whole_sequence(call: dict[str, Any]) -> bool:
+    """Such a call runs on every rank as it would in one process, which is right but saves nothing."""
+    reasons = {
+        "a key-value cache": call.get("use_cache") or any(name in call for name in CACHE_KEYWORDS),
+        "output_attentions": call.get("output_attentions"),
+        "a 4D attention_mask": getattr(call.get("attention_mask"), "ndim", 2) == 4,
+    }
+    for reason, given in reasons.items():
+        if given:
+            warnings.warn(f"a model call with {reason} is not sharded: every rank runs it whole", stacklevel=2)
+            return True
+    return False
+
+
+@torch.compiler.disable
+def whole_output(output: Any, plan: SequencePlan, logits_to_keep: Tensor | int) -> WholeOutput:
+    kept = None
+    if isinstance(logits_to_keep, Tensor):
+        kept = logits_to_keep.cpu()
+    elif logits_to_keep:
+        kept = torch.arange(plan.seq_len)[-logits_to_keep:]
+
+    def whole(name: str, value: Any) -> Any:
+        first = value[0] if isinstance(value, tuple) and value else value
+        if name == "loss":
+            return group_sum(value, plan.config)
+        if name == "router_logits" and isinstance(first, Tensor) and first.ndim == 2:
+            return Shard(value, plan, rows=len(first) // plan.local_len)
+        if isinstance(first, Tensor) and first.ndim >= 3 and first.shape[1] == plan.local_len:
+            return Shard(value, plan, kept if name == "logits" else None)
+        if name in ("logits", "aux_loss") and isinstance(value, Tensor):  # of a pooled head, and of a router
+            return with_summed_gradient(value, plan.config)
+        return value
+
+    stock_type: type = type(output)
+    return WholeOutput.like(stock_type)({name: whole(name, value) for name, value in output.items()})
+
+
+@contextmanager
+def neftune_as_on_whole(model: Any, seq_len: int) -> Iterator[None]:
+    """NEFTune divides its noise by the root of the length that the embedding sees."""
+    embedding = model.get_input_embeddings()
+    alpha = getattr(embedding, "neftune_noise_alpha", None)
+    if alpha is None:
+        yield
+        return
+
+    def rescale(module: Any, args: Any, output: Tensor) -> None:
+        module.neftune_noise_alpha = alpha * math.sqrt(output.shape[1] / seq_len)
+
+    with swapped(embedding, neftune_noise_alpha=alpha), embedding.register_forward_hook(rescale, prepend=True):
+        yield

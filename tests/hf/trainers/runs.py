@@ -1,0 +1,193 @@
+"""Short runs of TRL's trainers, stock or sequence-parallel. SGD shows a gradient that is off by a factor."""
+
+import os
+import random
+from dataclasses import dataclass, field
+
+import huggingface_hub.constants
+import pytest
+import torch
+import torch.distributed as dist
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, PrinterCallback
+
+import ringattn_nn as ra
+from ringattn_nn import hf
+from tests.hf.models import VOCABULARY, make_model, relative_error
+from tests.support.ranks import config_of
+
+os.environ["TQDM_DISABLE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL reports each trainer that is made
+datasets = pytest.importorskip("datasets")
+peft = pytest.importorskip("peft")
+trl = pytest.importorskip("trl")
+datasets.disable_progress_bars()
+
+SPECIAL = ["<pad>", "<eos>", "user", "assistant"]
+WORDS = [f"w{index}" for index in range(VOCABULARY - len(SPECIAL))]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }} {% if m.role == 'assistant' %}{% generation %}{{ m.content }} <eos> "
+    "{% endgeneration %}{% else %}{{ m.content }} <eos> {% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
+MOE = {"family": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+FSDP = {"fsdp": True, "fsdp_config": {"version": 2}}
+CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if name in trl.SFTConfig.__dataclass_fields__
+)
+TIMES = ("runtime", "_per_second", "_time")
+
+
+def save_model(folder, **changes):
+    """A model with its tokenizer, from which trainers also load their reference model."""
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(SPECIAL + WORDS)}, "<pad>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="<pad>", eos_token="<eos>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+    make_model(pad_token_id=0, eos_token_id=1, **changes).save_pretrained(folder)
+    return str(folder)
+
+
+def make_rows(kind, count=16):
+    draw = random.Random(0)
+
+    def text():
+        return " " + " ".join(draw.choices(WORDS, k=draw.randint(3, 11)))
+
+    def chat():
+        return [{"role": role, "content": text()} for role in ("user", "assistant") * 2]
+
+    row = {
+        "SFT": lambda: {"prompt": text(), "completion": text()},
+        "chats": lambda: {"messages": chat()},
+        "DPO": lambda: {"prompt": text(), "chosen": text(), "rejected": text()},
+        "KTO": lambda: {"prompt": text(), "completion": text(), "label": draw.random() < 0.5},
+        "Reward": lambda: {"chosen": text(), "rejected": text(), "margin": draw.random()},
+        "GRPO": lambda: {"prompt": text()},
+        "RLOO": lambda: {"prompt": text()},
+    }[kind]
+    return datasets.Dataset.from_list([row() for _ in range(count)])
+
+
+def even_tokens(completion_ids, **_):
+    return [sum(token % 2 == 0 for token in ids) / len(ids) + 0.01 * ids[0] for ids in completion_ids]
+
+
+@dataclass
+class Run:
+    """`rows` is the batch over all replicas."""
+
+    kind: str
+    arguments: dict = field(default_factory=dict)
+    model: dict = field(default_factory=dict)
+    keywords: dict = field(default_factory=dict)
+    lora: dict | None = None
+    data: str | None = None
+    rows: int = 4
+    stock_class: type | None = None
+    parallel_class: type | None = None
+    evaluates: bool = True
+    device: str = "cpu"
+
+    def trainer(self, source, folder, degrees, **arguments):
+        """Stock TRL if there are no degrees."""
+        world = dist.get_world_size() if dist.is_initialized() else 1
+        config = degrees and (config_of(*degrees) if world > 1 else ra.SPConfig())
+        rows = self.rows * (config.size if config else 1) // world
+        defaults = {
+            "per_device_train_batch_size": rows,
+            "per_device_eval_batch_size": rows,
+            "gradient_accumulation_steps": 2,
+            "max_steps": 3,
+            "max_grad_norm": 3.0,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "disable_tqdm": True,
+            "report_to": "none",
+            "use_cpu": self.device == "cpu",
+            "bf16": False,
+            "pad_to_multiple_of": None,
+            CHECKPOINTING: False,
+        }
+        keywords = {"train_dataset": make_rows(self.data or self.kind), **self.keywords}
+        keywords["eval_dataset"] = make_rows(self.data or self.kind, 8)
+        if self.kind in ("GRPO", "RLOO"):
+            defaults |= {"num_generations": 2, "max_completion_length": 5}
+            keywords.setdefault("reward_funcs", even_tokens)
+        if self.lora is not None:
+            task = "SEQ_CLS" if self.kind == "Reward" else "CAUSAL_LM"
+            options = {"r": 2, "target_modules": ["q_proj", "v_proj", "o_proj"], "init_lora_weights": False}
+            keywords["peft_config"] = peft.LoraConfig(task_type=task, **options | self.lora)
+        if keywords.get("ref_model"):
+            keywords["ref_model"] = AutoModelForCausalLM.from_pretrained(source)
+            keywords["ref_model"].model.norm.weight.data *= 0.9
+        args = getattr(trl, f"{self.kind}Config")(str(folder), **defaults | self.arguments | arguments)
+
+        trainer_class = self.stock_class or getattr(trl, f"{self.kind}Trainer")
+        if config:
+            trainer_class = self.parallel_class or hf.sequence_parallel(trainer_class)
+            keywords["sp_config"] = config
+        trainer = trainer_class(source, args=args, processing_class=AutoTokenizer.from_pretrained(source), **keywords)
+        trainer.optimizer_cls_and_kwargs = (torch.optim.SGD, {"lr": 0.05, "momentum": 0.5})
+        trainer.remove_callback(PrinterCallback)
+        return trainer
+
+    def __call__(self, source, folder, degrees=None, resume=None, **arguments):
+        trainer = self.trainer(source, folder, degrees, **arguments)
+        start = weights_of(trainer.model)
+        widths = watch_widths(trainer)
+        trainer.train(resume)
+        if trainer.args.fsdp:
+            assert any(hasattr(parameter, "device_mesh") for parameter in trainer.model.parameters())
+        if self.evaluates:
+            trainer.evaluate()
+        logs = [
+            {name: value for name, value in entry.items() if not name.endswith(TIMES) and name != "train_loss"}
+            for entry in trainer.state.log_history
+        ]
+        widest = torch.tensor(max(widths), device=trainer.args.device)
+        if dist.is_initialized():
+            dist.all_reduce(widest, dist.ReduceOp.MAX)
+        return Result(logs, weights_of(trainer.model) - start, int(widest))
+
+
+@dataclass
+class Result:
+    logs: list
+    update: torch.Tensor
+    widest: int  # the most tokens per row that the policy's or the reference's first layer took, on any rank
+
+
+def weights_of(model):
+    for module in model.modules():
+        if hasattr(module, "reshard"):
+            module.reshard()
+    whole = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters())
+    return torch.cat([weight.detach().flatten().float().cpu() for weight in whole])
+
+
+def watch_widths(trainer):
+    widths = []
+    for model in (trainer.model, getattr(trainer, "ref_model", None)):
+        if model is not None:
+            layer = next(module for module in model.modules() if type(module).__name__.endswith("DecoderLayer"))
+            layer.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    return widths
+
+
+def assert_same(results, expected, size, tolerance=1e-4, but=()):
+    """`but` names logged values to leave out. Every rank must have seen no more than its share of any batch."""
+    assert expected.update.norm() > 1e-3
+    for result in results:
+        for logged, wanted in zip(result.logs, expected.logs, strict=True):
+            assert logged.keys() == wanted.keys()
+            # While the policy equals its reference, rounding decides which reward is the larger.
+            left_out = (*but, "rewards/accuracies") if abs(wanted.get("rewards/margins", 1)) < 1e-6 else but
+            for name in wanted.keys() - left_out:
+                close = pytest.approx(wanted[name], rel=tolerance, abs=tolerance / 5)
+                assert logged[name] == close, f"{name} at step {wanted['step']}: {logged[name]} for {wanted[name]}"
+        assert (error := relative_error(result.update, expected.update)) <= tolerance, error
+        assert result.widest <= -(-expected.widest // size), (result.widest, expected.widest)

@@ -1,0 +1,150 @@
+"""Subclasses of Trainer whose `compute_loss` calls the model itself."""
+
+import copy
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy, kl_div
+from transformers import Trainer, TrainerCallback
+
+import ringattn_nn as ra
+from ringattn_nn import hf
+from tests.hf.models import VOCABULARY, make_model, tokens
+from tests.hf.trainers.test_trainer import EVEN_SAMPLES, FSDP, assert_same_run, make_trainer
+from tests.support.ranks import config_of
+
+SAMPLES = [{"input_ids": tokens(10, seed=index)} for index in range(12)]
+
+
+def models_loss(self, model, inputs):
+    return model(**inputs).loss
+
+
+def loss_and_logits(self, model, inputs):
+    outputs = model(**inputs)
+    with torch.no_grad():
+        self.accuracy = (outputs.logits.argmax(-1) == inputs["labels"]).float().mean()
+    return outputs["loss"] + 0.1 * outputs[1].logsumexp(-1).square().mean()
+
+
+def logits_alone(self, model, inputs):
+    (logits,) = model(inputs["input_ids"], inputs["attention_mask"], return_dict=False)
+    return cross_entropy(logits[:, :-1].transpose(1, 2), inputs["labels"][:, 1:])
+
+
+def last_logits(self, model, inputs):
+    logits = model(inputs["input_ids"], logits_to_keep=4).logits
+    return cross_entropy(logits[:, :-1].transpose(1, 2), inputs["labels"][:, -3:])
+
+
+def hidden_states(self, model, inputs):
+    outputs = model(**inputs, output_hidden_states=True)
+    return outputs.loss + outputs.hidden_states[1].diff(dim=1).square().mean()
+
+
+def distilled(self, model, inputs):
+    with torch.no_grad():
+        wanted = self.teacher.lm_head(self.teacher.model(inputs["input_ids"]).last_hidden_state)
+    return kl_div(model(inputs["input_ids"]).logits.log_softmax(-1), wanted.softmax(-1), reduction="batchmean")
+
+
+class OwnLoss(Trainer):
+    def __init__(self, *args, loss, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.loss, self.model_accepts_loss_kwargs = loss, False
+        self.teacher = make_model(initializer_range=0.1)
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss = self.loss(self, model, inputs)
+        return (loss, {}) if return_outputs else loss
+
+
+class ReleasedStyle(hf.SPTrainer, OwnLoss):
+    compute_loss = OwnLoss.compute_loss
+
+
+def train(folder, degrees, loss, parallel_class=None, **arguments):
+    config = degrees and config_of(*degrees)
+    trainer_class = (parallel_class or hf.sequence_parallel(OwnLoss)) if config else OwnLoss
+    extra = {"loss": loss, "train_dataset": SAMPLES}
+    trainer = make_trainer(folder, config, 4, trainer_class=trainer_class, extra=extra, **arguments)
+    widths, gathered = [], []
+    for model in (trainer.model, hf.enable(trainer.teacher, config) if config else trainer.teacher):
+        model.get_decoder().layers[0].register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    with pytest.MonkeyPatch.context() as patch:
+        gather = ra.SequencePlan.gather
+        patch.setattr(ra.SequencePlan, "gather", lambda *args, **kw: gathered.append(args[1]) or gather(*args, **kw))
+        trainer.train()
+    trainer.save_model()
+    if config:
+        assert max(widths) == 10 // config.size
+        reads_logits = loss in (loss_and_logits, logits_alone, distilled)
+        assert any(each.shape[-1] == VOCABULARY for each in gathered) == reads_logits
+    steps = [entry for entry in trainer.state.log_history if "loss" in entry]
+    losses = [[entry[name] for entry in steps] for name in ("loss", "grad_norm")]
+    return [*losses, [trainer.evaluate(SAMPLES[:8])["eval_loss"]] * len(steps)]
+
+
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [
+        (models_loss, {"parallel_class": ReleasedStyle}),
+        (loss_and_logits, {}),
+        *(
+            pytest.param(loss, options, marks=pytest.mark.sweep)
+            for loss in (logits_alone, last_logits, hidden_states, distilled)
+            for options in ({}, FSDP)
+        ),
+        pytest.param(models_loss, FSDP, marks=pytest.mark.sweep),
+        pytest.param(loss_and_logits, FSDP, marks=pytest.mark.sweep),
+    ],
+)
+def test_it_is_sharded_and_exact(ranks, tmp_path, loss, options):
+    expected = train(tmp_path / "stock", None, loss)
+    curves = ranks.run(train, tmp_path / "sharded", (2, 1), loss, **options)
+    assert_same_run(curves, tmp_path / "sharded", expected, tmp_path / "stock")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("options", [FSDP, {"lora": True}], ids=["fsdp2", "lora"])
+def test_mixed_precision_wrappers_gather_no_logits(ranks, tmp_path, options):
+    ranks.run(train, tmp_path, (2, 1), models_loss, bf16=True, **options)
+
+
+class SampleOnRankZero(TrainerCallback):
+    def on_step_end(self, args, state, control, model, **_):
+        if args.process_index == 0:
+            stock = hf.disable(copy.deepcopy(model))
+            assert torch.equal(*(each.generate(tokens(1, 5), max_new_tokens=3) for each in (model, stock)))
+            torch.testing.assert_close(*(each(tokens(1, 5)).logits for each in (model, stock)))
+
+
+def train_with_callback(folder):
+    trainer = make_trainer(folder, config_of(2), 4, extra={"callbacks": [SampleOnRankZero()]}, max_steps=1)
+    trainer.train()
+    return trainer.accelerator.num_processes
+
+
+def test_between_steps_the_model_and_the_accelerator_are_stock(ranks, tmp_path):
+    assert ranks.run(train_with_callback, tmp_path) == [4] * 4
+
+
+def test_a_call_that_needs_the_whole_sequence_says_so(tmp_path):
+    def with_cache(self, model, inputs):
+        outputs = model(**inputs, use_cache=True)
+        assert model.generate(inputs["input_ids"], num_beams=2, max_new_tokens=2).shape[1] == 10
+        return outputs.loss
+
+    trainer_class, batch = hf.sequence_parallel(OwnLoss), {name: tokens(1, 8) for name in ("input_ids", "labels")}
+    trainer = make_trainer(tmp_path, ra.SPConfig(), 4, trainer_class=trainer_class, extra={"loss": with_cache})
+    with pytest.warns(UserWarning, match="key-value cache is not sharded"):
+        loss = trainer.compute_loss(trainer.model, batch)
+    assert loss.item() == pytest.approx(make_model(tie_word_embeddings=True)(**batch).loss.item())
+
+
+def test_bad_arguments(tmp_path):
+    with pytest.raises(TypeError, match="subclass"):
+        hf.sequence_parallel(dict)
+    with pytest.raises(TypeError, match="sp_config"):
+        hf.sequence_parallel(OwnLoss)(make_model(), loss=models_loss, train_dataset=EVEN_SAMPLES)
+    assert hf.sequence_parallel(hf.sequence_parallel(Trainer)) is hf.SPTrainer
