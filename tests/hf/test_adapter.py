@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from torch.utils.data import DataLoader
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification, DynamicCache
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCache
 
 import ringattn_nn as ra
 from ringattn_nn import hf
@@ -87,12 +87,8 @@ def test_a_checkpoint_holds_nothing_of_ours(tmp_path):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: make_model("mamba"), "recurrent"),
-        (lambda: make_model("lfm2", layer_types=["conv", "full_attention"]), "convolution"),
-        (lambda: make_model("llama4_text", attention_chunk_size=4, intermediate_size_mlp=8), "chunked"),
-        (lambda: make_model("gpt_oss", output_router_logits=True), "output_router_logits"),
         (lambda: make_model("gemma2", output_attentions=True), "output_attentions"),
-        (lambda: AutoModelForTokenClassification.from_config(make_model().config), "language-model head"),
+        (lambda: AutoModel.from_config(AutoConfig.for_model("t5")), "encoder-decoder"),
         (lambda: AutoModelForCausalLM.from_config(AutoConfig.for_model("bloom")), "AttentionInterface"),
     ],
 )
@@ -107,12 +103,13 @@ def test_enable_refuses_by_name(make, cause):
     ("extra", "cause"),
     [
         ({"output_attentions": True}, "output_attentions"),
-        ({"output_router_logits": True}, "router"),
+        ({"pixel_values": torch.zeros(2, 3, 4, 4)}, "pixel_values"),
+        ({"labels": torch.zeros(2, dtype=torch.long)}, "labels"),
         ({"attention_mask": torch.zeros(2, 1, 16, 16)}, "4D"),
         ({"past_key_values": DynamicCache()}, "past_key_values"),
         ({"position_ids": None}, "position_ids"),
         ({"shift_labels": None}, "shift_labels"),
-        ({"is_causal": False}, "bidirectional"),
+        ({"encoder_hidden_states": torch.zeros(2, 16, 32)}, "cross-attention"),
     ],
 )
 def test_a_sharded_call_refuses_by_name(extra, cause):
@@ -126,11 +123,10 @@ def test_a_sharded_call_refuses_by_name(extra, cause):
         ({"attention_mask": torch.ones(2, 1, 16, 16)}, "4D"),
         ({"attention_mask": torch.ones(2, 15)}, r"attention_mask.*\[2, 16\].*\[2, 15\]"),
         ({"attention_mask": (torch.arange(32) != 5).view(2, 16)}, "attention_mask"),
-        ({"labels": torch.zeros(2, dtype=torch.long)}, "labels"),
+        ({"labels": torch.zeros(2, 15, dtype=torch.long)}, "labels"),
         ({"input_ids": None}, "one of input_ids and inputs_embeds"),
         ({"input_ids": [[1, 2]]}, "input_ids.*a list"),
         ({"cu_seq_lens_q": torch.tensor([0, 5, 30])}, "cu_seq_lens_q"),
-        ({"pixel_values": torch.zeros(2, 3, 4, 4)}, "pixel_values"),
         ({"logits_to_keep": 1}, "logits_to_keep"),
     ],
 )
@@ -159,9 +155,6 @@ def test_learned_positions():
 
 def test_chunked_loss_refuses_what_it_would_get_wrong():
     model = make_model()
-    model.config.final_logit_softcapping = 2.0  # which Llama does not apply
-    with pytest.raises(ValueError, match="chunked_loss=False"):
-        sharded_result(model, plain_batch(), ALONE, chunked_loss=True)
     model.loss_function = lambda *args, **kwargs: 0
     with pytest.raises(ValueError, match="loss_function"):
         hf.enable(model, ALONE, chunked_loss=True)

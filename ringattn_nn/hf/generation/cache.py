@@ -39,7 +39,9 @@ class ShardedCache:
 
     def reset(self) -> None:
         """Forget everything, and free the memory."""
-        self.layers: list[Tensor] = []  # each `[2, batch, capacity, key_heads, head_dim]`
+        self.layers: list[Tensor] = []  # keys and values in turn, each `[batch, capacity, key_heads, head_dim]`
+        self.states: list[Tensor] = []  # of convolutions and recurrent layers, whole on every rank
+        self.origin: dict[str, object] = {}  # what, besides the tokens, all these depend on
         self.columns_dealt = 0  # the next one goes to the rank of this number, modulo the size
         # The rest is on the host. `positions` is sorted in each row, with `MAX_TOKENS` in the free slots.
         self.lengths = torch.zeros(0, dtype=torch.int64, device="cpu")
@@ -48,8 +50,8 @@ class ShardedCache:
 
     @property
     def nbytes(self) -> int:
-        """What the keys and values take on this rank, spare capacity included."""
-        return sum(layer.nbytes for layer in self.layers)
+        """What keys, values and states take on this rank, spare capacity included."""
+        return sum(layer.nbytes for layer in (*self.layers, *self.states))
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """The real tokens of the longest row, on all ranks together."""
@@ -76,6 +78,9 @@ class ShardedCache:
                     "conversation so far, or call reset() on the cache for a new one"
                 )
             kept.append(min(common, len(row) - 1))
+        if self.states and kept != self.lengths.tolist():  # a state cannot go back
+            self.reset()
+            return self.keep_common_start(rows)
         self.truncate(self.lengths.new_tensor(kept))
         return [row[count:] for row, count in zip(rows, kept, strict=True)]
 
@@ -92,25 +97,33 @@ class ShardedCache:
         self.positions[rows, slots[real]] = positions[real]
         return Placement(rows, columns, slots[real])
 
-    def store(self, layer: int, k: Tensor, v: Tensor, placement: Placement) -> Tensor:
-        """Write one layer's new keys and values, and return all of that layer's as `[k, v]`."""
-        if layer == len(self.layers):
+    def store(self, index: int, new: Tensor, placement: Placement) -> Tensor:
+        """Write a layer's new keys, or its values, and return all of them."""
+        if index == len(self.layers):
             if self.get_seq_length():
                 raise ValueError(ANOTHER_MODEL)
-            self.layers.append(k.new_zeros((2, len(k), 0, *k.shape[2:])))
-        held = self.layers[layer]
-        if (held.dtype, held.device, held.shape[3:]) != (k.dtype, k.device, k.shape[2:]):
+            self.layers.append(new.new_zeros((len(new), 0, *new.shape[2:])))
+        held = self.layers[index]
+        if (held.dtype, held.device, held.shape[2:]) != (new.dtype, new.device, new.shape[2:]):
             raise ValueError(ANOTHER_MODEL)
         # Kernels may load, and then mask, the slots past a row's end: they must hold finite values.
-        held = self.layers[layer] = _with_room(held, 2, self.positions.shape[1], 0, exactly=True)
+        held = self.layers[index] = _with_room(held, 1, self.positions.shape[1], 0, exactly=True)
         rows, columns, slots = placement
         if len(rows):
-            held[:, rows, slots] = torch.stack([k, v])[:, rows, columns]
+            held[rows, slots] = new[rows, columns]
         return held
 
-    def commit(self, token_ids: Tensor, positions: Tensor, layers: int) -> None:
+    def state(self, index: int) -> Tensor | None:
+        """A scan's, which it may change in place. None in the first chunk."""
+        if index < len(self.states):
+            return _with_room(self.states[index], 0, 0, 0)
+        if self.get_seq_length():
+            raise ValueError(ANOTHER_MODEL)
+        return None
+
+    def commit(self, token_ids: Tensor, positions: Tensor, stored: int) -> None:
         """Count a whole chunk as cached, once every layer has stored its share."""
-        if layers != len(self.layers):
+        if stored != len(self.layers):
             raise ValueError(ANOTHER_MODEL)
         real = positions != NO_TOKEN
         self.lengths = self.lengths + real.sum(1)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from functools import cached_property, partial
+from operator import itemgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +16,9 @@ from ringattn_nn.backends.contract import Intervals
 from ringattn_nn.engine import decode
 from ringattn_nn.engine.jobs import scores_of
 from ringattn_nn.hf.generation.cache import NO_TOKEN, Placement, ShardedCache
-from ringattn_nn.hf.models.mask import ShardedMask
+from ringattn_nn.hf.models.patterns import Pattern
+from ringattn_nn.hf.models.scans import Scan, Tensors
+from ringattn_nn.hf.models.sharded_call import plan_with
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.sequence_plan import SequencePlan
 
@@ -22,18 +26,32 @@ from ringattn_nn.sequence_plan import SequencePlan
 QUERIES_PER_EXCHANGE = 4096
 
 
-def chunk_of(cache: ShardedCache, positions: Tensor, device: torch.device) -> Chunk:
+class Layer(NamedTuple):
+    """One layer's call of attention, and all of its keys and values that this rank holds."""
+
+    attention: HybridSPAttention
+    pattern: Pattern
+    inputs: Inputs
+    keys: Tensor
+    values: Tensor
+
+
+def chunk_of(cache: ShardedCache, positions: Tensor, device: torch.device, has_windows: bool) -> Chunk:
     """`positions` is `[batch, tokens]` on the host, padded on the left with `NO_TOKEN`."""
-    kind = SingleToken if positions.shape[1] == 1 else LaterChunk if cache.get_seq_length() else FirstChunk
-    return kind(cache, positions, device)
+    if positions.shape[1] == 1:
+        return SingleToken(cache, positions, device)
+    if cache.get_seq_length():
+        return LaterChunk(cache, positions, device)
+    # Striped lays any window and any padded row evenly on the ring. Without those, every layout leaves the cache level.
+    return FirstChunk(cache, positions, device, "striped" if has_windows or (positions == NO_TOKEN).any() else "auto")
 
 
 class Chunk(ABC):
     def __init__(self, cache: ShardedCache, positions: Tensor, device: torch.device) -> None:
         self.cache, self.config, self.positions, self.device = cache, cache.config, positions, device
         self._placement = Placement(*(each.to(device) for each in cache.place(self.kept_here())))
-        self.layers_done = 0
-        self._intervals: dict[tuple[int, int], tuple[slice, Intervals | None]] = {}
+        self.stored = self.scanned = 0
+        self._intervals: dict[tuple[object, ...], tuple[slice, Intervals | None]] = {}
 
     @abstractmethod
     def shard(self, whole: Tensor) -> Tensor:
@@ -43,32 +61,74 @@ class Chunk(ABC):
         """The positions of those whose keys this rank keeps."""
         return self.shard(self.positions)
 
-    def attend(self, attention: HybridSPAttention, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+    def attend(
+        self, attention: HybridSPAttention, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> Tensor:
         """Store the next layer's keys and values, and attend with the options of `attention`."""
         if attention.dropout:
             raise ValueError("attention dropout is on, which generate does not apply; call model.eval() first")
         inputs = read_inputs(q, k, v, None, sinks)
-        held = self.cache.store(self.layers_done, inputs.k, inputs.v, self._placement)
-        self.layers_done += 1
-        return self.output(attention, inputs, held).to(inputs.q.dtype)
+        keys = self.cache.store(self.stored, inputs.k, self._placement)
+        values = self.cache.store(self.stored + 1, inputs.v, self._placement)
+        self.stored += 2
+        return self.output(Layer(attention, pattern, inputs, keys, values)).to(inputs.q.dtype)
 
     @abstractmethod
-    def output(self, attention: HybridSPAttention, inputs: Inputs, held: Tensor) -> Tensor: ...
+    def output(self, layer: Layer) -> Tensor: ...
 
-    def partial_output(
-        self, attention: HybridSPAttention, inputs: Inputs, held: Tensor, positions: Tensor, first: int, q: Tensor
-    ) -> Tensor:
+    def scan(self, scan: Scan, is_step: bool) -> Tensor:
+        """Carry the next scan on from its state. The heads are dealt out, and all ranks then get the whole state."""
+        rank, size = self.config.rank, self.config.size
+        state = self.cache.state(self.scanned)
+        state = None if state is None else scan.dealt(state, 1, size).chunk(size, 1)[rank].contiguous()
+        output, state = self.resume(scan, scan.share(self.to_heads, rank, size), state, is_step)
+        self.keep_state(self.config.all_gather(state).movedim(0, 1).flatten(1, 2)[:, : scan.heads].contiguous())
+        return self.to_tokens(output)[:, :, : scan.heads]
+
+    def keep_state(self, state: Tensor) -> None:
+        self.cache.states[self.scanned : self.scanned + 1] = [state]
+        self.scanned += 1
+
+    def resume(self, scan: Scan, tensors: Tensors, state: Tensor | None, is_step: bool) -> tuple[Tensor, Tensor]:
+        """Padding must not touch a state, so rows that have any go one by one."""
+        paddings = (self.positions == NO_TOKEN).sum(1).tolist()
+        if not any(paddings):
+            return scan.resume(tensors, state, is_step)
+        output, states = torch.zeros_like(tensors[scan.MAIN]), {}
+        for row, padding in enumerate(paddings):
+            if padding < output.shape[1]:
+                tokens = slice(row, row + 1), slice(padding, None)
+                own = scan.per_token(tensors, itemgetter(tokens))
+                output[tokens], states[row] = scan.resume(own, None if state is None else state[tokens[0]], is_step)
+        if state is None:
+            some = next(iter(states.values()))
+            state = some.new_zeros(len(output), *some.shape[1:])
+        return output, torch.cat([states.get(row, state[row, None]) for row in range(len(output))])
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        """As the plan's, for this chunk's columns."""
+        return x
+
+    def to_tokens(self, x: Tensor) -> Tensor:
+        return x
+
+    def partial_output(self, layer: Layer, positions: Tensor, first: int, q: Tensor) -> Tensor:
         """Attend to this rank's part of the cache with `q`, the queries from column `first` of `positions`."""
-        options = attention.options()
-        key = options.window.left, first
+        key = layer.pattern.window, layer.pattern.chunk, first
         if key not in self._intervals:
-            self._intervals[key] = self._find_keys(positions[:, first : first + q.shape[1]], options.window.left)
+            self._intervals[key] = self._find_keys(positions[:, first : first + q.shape[1]], layer.pattern)
         slots, intervals = self._intervals[key]
-        return decode.attend_to_own_keys(self.config, q, held[:, :, slots], intervals, scores_of(inputs, options, None))
+        scores = scores_of(layer.inputs, layer.attention.options(), None)
+        keys, values = layer.keys[:, slots], layer.values[:, slots]
+        return decode.attend_to_own_keys(self.config, q, torch.stack([keys, values]), intervals, scores)
 
-    def _find_keys(self, positions: Tensor, left: int) -> tuple[slice, Intervals | None]:
+    def _find_keys(self, positions: Tensor, pattern: Pattern) -> tuple[slice, Intervals | None]:
         """The slots that these queries see, and each query's interval within them."""
-        lo, hi = self.cache.slots_below(positions - left), self.cache.slots_below(positions + 1)
+        left = pattern.window[0] if pattern.window else None
+        earliest = torch.zeros_like(positions) if left is None else positions - left
+        if pattern.chunk is not None:
+            earliest = positions - positions % pattern.chunk
+        lo, hi = self.cache.slots_below(earliest), self.cache.slots_below(positions + 1)
         # Filler after the last token sees nothing, and must keep the order.
         end_so_far = hi.cummax(1).values
         bounds = torch.stack([torch.where(positions == NO_TOKEN, end_so_far, lo), end_so_far])
@@ -84,17 +144,27 @@ class Chunk(ABC):
 class FirstChunk(Chunk):
     """The cache is empty, so this is sequence-parallel attention as in training."""
 
-    @cached_property
-    def plan(self) -> SequencePlan:
-        # Striped, so that any window and any padded row lies evenly on the ring.
-        real = self.positions != NO_TOKEN
-        return self.config.plan(real.shape[1], layout="striped", attention_mask=None if real.all() else real)
+    def __init__(self, cache: ShardedCache, positions: Tensor, device: torch.device, layout: str) -> None:
+        self.real = real = positions != NO_TOKEN
+        self.plan = cache.config.plan(real.shape[1], layout=layout, attention_mask=None if real.all() else real)
+        self.plans: dict[Pattern, SequencePlan] = {}
+        super().__init__(cache, positions, device)
 
     def shard(self, whole: Tensor) -> Tensor:
         return self.plan.shard(whole, fill=NO_TOKEN)
 
-    def output(self, attention: HybridSPAttention, inputs: Inputs, held: Tensor) -> Tensor:
-        return attention(inputs.q, inputs.k, inputs.v, self.plan, sinks=inputs.sinks)
+    def output(self, layer: Layer) -> Tensor:
+        pattern, inputs = layer.pattern, layer.inputs
+        if pattern not in self.plans:
+            is_plain = pattern.chunk is None and pattern.blocks is None
+            self.plans[pattern] = self.plan if is_plain else plan_with(self.plan, pattern, self.real, None)
+        return layer.attention(inputs.q, inputs.k, inputs.v, self.plans[pattern], sinks=inputs.sinks)
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        return self.plan.to_heads(x)
+
+    def to_tokens(self, x: Tensor) -> Tensor:
+        return self.plan.to_tokens(x, x.shape[2] * self.config.size)
 
 
 class LaterChunk(Chunk):
@@ -102,20 +172,34 @@ class LaterChunk(Chunk):
 
     def in_whole_rounds(self, whole: Tensor) -> Tensor:
         before = self.cache.columns_dealt % self.config.size
-        return pad(whole, (before, -(before + whole.shape[1]) % self.config.size), value=NO_TOKEN)
+        return pad(whole, (before, -(before + whole.shape[-1]) % self.config.size), value=NO_TOKEN)
 
     def shard(self, whole: Tensor) -> Tensor:
         return self.in_whole_rounds(whole)[:, self.config.rank :: self.config.size]
 
-    def output(self, attention: HybridSPAttention, inputs: Inputs, held: Tensor) -> Tensor:
+    def output(self, layer: Layer) -> Tensor:
         size = self.config.size
-        attend = partial(self.partial_output, attention, inputs, held, self.in_whole_rounds(self.positions))
+        attend = partial(self.partial_output, layer, self.in_whole_rounds(self.positions))
         slots = max(1, QUERIES_PER_EXCHANGE // size)
         pieces = (
             decode.attend_with_dealt_queries(self.config, q, partial(attend, number * slots * size)).to(q.dtype)
-            for number, q in enumerate(inputs.q.split(slots, 1))
+            for number, q in enumerate(layer.inputs.q.split(slots, 1))
         )
         return torch.cat(list(pieces), 1)
+
+    @cached_property
+    def end_to_end(self) -> SequencePlan:
+        """The ranks' shards one after another, which a transposition turns into rounds."""
+        return self.config.plan(self.in_whole_rounds(self.positions).shape[1], layout="contiguous")
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        rounds = self.end_to_end.to_heads(x).unflatten(1, (self.config.size, -1)).transpose(1, 2).flatten(1, 2)
+        return rounds.narrow(1, self.cache.columns_dealt % self.config.size, self.positions.shape[1])
+
+    def to_tokens(self, x: Tensor) -> Tensor:
+        rounds = self.in_whole_rounds(x.movedim(1, -1)).movedim(-1, 1)
+        shards = rounds.unflatten(1, (-1, self.config.size)).transpose(1, 2).flatten(1, 2)
+        return self.end_to_end.to_tokens(shards, x.shape[2] * self.config.size)
 
 
 class SingleToken(Chunk):
@@ -128,17 +212,11 @@ class SingleToken(Chunk):
         my_turn = self.cache.columns_dealt % self.config.size == self.config.rank
         return self.positions if my_turn else torch.full_like(self.positions, NO_TOKEN)
 
-    def output(self, attention: HybridSPAttention, inputs: Inputs, held: Tensor) -> Tensor:
-        partial_result = self.partial_output(attention, inputs, held, self.positions, 0, inputs.q)
+    def output(self, layer: Layer) -> Tensor:
+        partial_result = self.partial_output(layer, self.positions, 0, layer.inputs.q)
         return decode.merge_shared_queries(self.config, partial_result)
 
-
-class CachedMask(ShardedMask):
-    """The mask of a call within `generate`, whose layers extend a `ShardedCache` and attend to it."""
-
-    def __init__(self, chunk: Chunk, batch_size: int, tokens: int) -> None:
-        self.chunk, self.config, self.shape = chunk, chunk.config, (batch_size, tokens)
-        self.plan = self.window = None
-
-    def attend(self, attention: HybridSPAttention, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        return self.chunk.attend(attention, q, k, v, sinks)
+    def scan(self, scan: Scan, is_step: bool) -> Tensor:
+        output, state = self.resume(scan, scan.tensors, self.cache.state(self.scanned), is_step)
+        self.keep_state(state)
+        return output

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import copy
-import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList, MaxTimeCriteria, StoppingCriteriaList
 
 from ringattn_nn.agreement import agree, fingerprint
-from ringattn_nn.hf.generation.cache import NO_TOKEN, ShardedCache
-from ringattn_nn.hf.generation.chunks import CachedMask, chunk_of
+from ringattn_nn.hf.generation.cache import ShardedCache
 from ringattn_nn.hf.generation.consensus import FollowFirstRank, own_generator_kept, shared_criteria
-from ringattn_nn.hf.models.adapter import CACHE_KEYWORDS, degrees, require_adapter
-from ringattn_nn.hf.models.support import check_model, transformers_model
+from ringattn_nn.hf.generation.forward import CachedForward
+from ringattn_nn.hf.generation.origin import drop_if_stale, inputs_origin, model_origin
+from ringattn_nn.hf.models.adapter import degrees, require_adapter
+from ringattn_nn.hf.models.support import CACHE_KEYWORDS, check_model, transformers_model
+from ringattn_nn.hf.models.swaps import replaced
 
 # Each with the values that leave it switched off.
 REFUSED_OPTIONS: dict[str, tuple[Any, ...]] = {
@@ -41,14 +38,15 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Any:
     Greedy search and sampling work. `prefill_chunk_size` bounds the tokens per forward pass, over all ranks. For a
     later turn, pass the same `ShardedCache` as `past_key_values`, and the whole conversation as `input_ids`.
     """
-    config = require_adapter(model).config
+    adapter = require_adapter(model)
+    config = adapter.config
     inner: Any = transformers_model(model)
     wrappers_config = vars(model).get("generation_config", inner.generation_config)  # peft's may have its own
     given = [cache for name in CACHE_KEYWORDS if (cache := options.pop(name, None)) is not None]
     cache = given[0] if given else ShardedCache(config)
 
     def describe() -> dict[str, object]:
-        check_model(model)  # peft may have wrapped it since it was enabled
+        check_model(model, inner)  # peft may have wrapped it since it was enabled
         _check_prompt(input_ids, options.get("attention_mask"), inner.get_input_embeddings().weight.shape[0])
         if not isinstance(cache, ShardedCache) or degrees(cache.config) != degrees(config):
             raise ValueError(f"past_key_values is {cache!r:.80}; it must be a ShardedCache for {config!r}")
@@ -67,76 +65,21 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Any:
         "logits_processor": LogitsProcessorList(processors),
         "stopping_criteria": StoppingCriteriaList(shared_criteria(config, criteria)),
     }
-    forward = CachedForward(inner, cache, settings.get("prefill_chunk_size"))
+    adapter.examine(0, inner.device, with_head=False)
+    inputs = inputs_origin(adapter, input_ids, options)
+    drop_if_stale(cache, model, inputs)
+    forward = CachedForward(adapter, cache, settings.get("prefill_chunk_size"))
     with (
-        _replaced(inner, forward=forward, generation_config=wrappers_config),
+        replaced(inner, forward=forward, generation_config=wrappers_config),
         own_generator_kept(config, input_ids.device),
     ):
         result = inner.generate(input_ids, **_overridden(options))
+    if given or not isinstance(result, Tensor):
+        cache.origin |= inputs | model_origin(model)
     for name in CACHE_KEYWORDS:
         if not isinstance(result, Tensor) and name in result:
             result[name] = cache
     return result
-
-
-class CachedForward:
-    """Stands in for the model's forward. The cache that transformers keeps stays empty, so its first call is whole."""
-
-    def __init__(self, model: Any, cache: ShardedCache, chunk_size: int | None) -> None:
-        self.model_forward = model.forward
-        self.rope = require_adapter(model).rope
-        self.cache, self.chunk_size = cache, chunk_size
-        self.started = False
-        self.__signature__ = inspect.signature(model.forward)  # generate reads it
-
-    def __call__(self, input_ids: Tensor, attention_mask: Tensor | None = None, **call: Any) -> Any:
-        stock_caches = {name: call.pop(name) for name in CACHE_KEYWORDS if name in call}
-        token_ids = input_ids[:, -1:].cpu() if self.started else self._uncached(input_ids, attention_mask)
-        self.started = True
-        real = token_ids != NO_TOKEN
-        positions = torch.where(real, self.cache.lengths[:, None] + real.cumsum(1) - 1, NO_TOKEN)
-        # The last token goes alone. Then all ranks get its logits, and no others are computed.
-        last = positions.shape[1] - 1
-        step = self.chunk_size or max(last, 1)
-        no_logits = call | {"logits_to_keep": input_ids.new_zeros(0, dtype=torch.int64)}
-        self.rope.largest = int(positions.max())
-        try:
-            for first in range(0, last, step):
-                columns = slice(first, min(first + step, last))
-                self._extend(token_ids[:, columns], positions[:, columns], input_ids.device, no_logits)
-            output = self._extend(token_ids[:, last:], positions[:, last:], input_ids.device, call)
-        finally:
-            self.rope.largest = None
-        return type(output)(**{**output, **stock_caches})
-
-    def _uncached(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
-        """The real tokens that the cache lacks, padded on the left."""
-        token_ids = input_ids.cpu().long()
-        real = torch.ones_like(token_ids, dtype=torch.bool) if attention_mask is None else attention_mask.cpu() != 0
-        if not real[:, -1].all():
-            raise ValueError("attention_mask ends in padding, from which nothing can be continued; pad on the left")
-        rest = self.cache.keep_common_start([row[is_real] for row, is_real in zip(token_ids, real, strict=True)])
-        return pad_sequence([row.flip(0) for row in rest], batch_first=True, padding_value=NO_TOKEN).flip(1)
-
-    def _extend(self, token_ids: Tensor, positions: Tensor, device: torch.device, call: dict[str, Any]) -> Any:
-        chunk = chunk_of(self.cache, positions, device)
-        my_ids, my_positions = (chunk.shard(each).clamp(min=0).to(device) for each in (token_ids, positions))
-        mask = CachedMask(chunk, *my_ids.shape)
-        output = self.model_forward(
-            **call | {"input_ids": my_ids, "position_ids": my_positions, "attention_mask": mask, "use_cache": False}
-        )
-        self.cache.commit(token_ids, positions, chunk.layers_done)
-        return output
-
-
-@contextmanager
-def _replaced(model: nn.Module, **attributes: object) -> Iterator[None]:
-    before = {name: getattr(model, name) for name in attributes}
-    vars(model).update(attributes)
-    try:
-        yield
-    finally:
-        vars(model).update(before)
 
 
 def _check_prompt(input_ids: Tensor, attention_mask: Tensor | None, vocabulary: int) -> None:

@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import MethodType
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.models import attention
-from ringattn_nn.hf.models.head import check_chunkable, has_stock_forward, run_with_chunked_loss
-from ringattn_nn.hf.models.mask import ShardedMask
+from ringattn_nn.hf.models.call import Call
+from ringattn_nn.hf.models.forward import ShardedForward, check_arguments, plan_of
+from ringattn_nn.hf.models.head import check_chunkable
+from ringattn_nn.hf.models.layers import CountingForward, ScanningForward, find_scanning_layers, recurrent_mask
 from ringattn_nn.hf.models.mlp import SlicedForward, find_mlps
+from ringattn_nn.hf.models.probe import Findings, Probe
 from ringattn_nn.hf.models.rope import GlobalRope
-from ringattn_nn.hf.models.support import check_model, check_outputs, transformers_model
+from ringattn_nn.hf.models.support import Entry, check_model, decoder_of, refusal, transformers_model, with_its_head
+from ringattn_nn.hf.models.swaps import functions_swapped
 
 Model = TypeVar("Model", bound=nn.Module)
 ADAPTER = "ringattn_adapter"
 REPLACED_FORWARD = "ringattn_replaced_forward"
-CACHE_KEYWORDS = ("cache", "past_key_values")
+RECURRENT_MASK = "create_recurrent_attention_mask"
 
 
 def enable(model: Model, config: SPConfig, *, chunked_loss: bool = False, mlp_slice: int | None = None) -> Model:
@@ -36,31 +42,33 @@ def enable(model: Model, config: SPConfig, *, chunked_loss: bool = False, mlp_sl
         raise TypeError(f"config must be a ringattn_nn.SPConfig, got {type(config).__name__}")
     if mlp_slice is not None and (isinstance(mlp_slice, bool) or not isinstance(mlp_slice, int) or mlp_slice < 1):
         raise ValueError(f"mlp_slice must be a positive number of tokens or None, got {mlp_slice!r}")
-    check_model(model)
-    inner = transformers_model(model)
+    inner = with_its_head(transformers_model(model))
+    check_model(model, inner)
     if chunked_loss:
         check_chunkable(inner)
-    mlps = [] if mlp_slice is None else find_mlps(inner.get_decoder())
+    mlps = [] if mlp_slice is None else find_mlps(decoder_of(inner))
 
-    disable(model)
+    disable(decoder_of(inner))
     take_own_config(inner)
     adapter = Adapter(inner, config, chunked_loss, mlp_slice)
     adapter.changes += [SlicedForward(mlp, mlp_slice) for mlp in mlps if mlp_slice is not None]
-    setattr(inner, ADAPTER, adapter)
-    wrap_forward(inner)
+    for entry in adapter.entries:
+        setattr(entry.module, ADAPTER, adapter)
+        wrap_forward(entry.module)
     return model
 
 
 def disable(model: Model) -> Model:
     """Undo `enable`, in place. A model that is not enabled stays as it is."""
-    inner = transformers_model(model)
-    adapter = vars(inner).pop(ADAPTER, None)
+    adapter = adapter_of(model)
     if adapter is not None:
-        for change in adapter.changes:
+        for change in reversed(adapter.changes):
             change.remove()
-        take_own_config(inner)
-        inner.set_attn_implementation(adapter.stock_attention)
-        unwrap_forward(inner)
+        for entry in adapter.entries:
+            delattr(entry.module, ADAPTER)
+            unwrap_forward(entry.module)
+        take_own_config(adapter.model)
+        adapter.decoder.set_attn_implementation(adapter.stock_attention)
     return model
 
 
@@ -79,71 +87,104 @@ class Adapter:
     """What `enable` did to one model. It is copied along with the model, and is no part of its state_dict."""
 
     def __init__(self, model: PreTrainedModel, config: SPConfig, chunked_loss: bool, mlp_slice: int | None) -> None:
-        self.config = config
-        self.chunked_loss = chunked_loss
-        self.mlp_slice = mlp_slice
+        self.model, self.config, self.chunked_loss, self.mlp_slice = model, config, chunked_loss, mlp_slice
+        self.decoder = decoder = decoder_of(model)
         # transformers has a public setter for this, and no getter. A model built from the config of an enabled one
         # starts with our name.
-        self.stock_attention = model.config._attn_implementation.removeprefix(attention.NAME_PREFIX)
+        self.stock_attention = decoder.config._attn_implementation.removeprefix(attention.NAME_PREFIX)
         usable = self.stock_attention in attention.USABLE_UNDER_OUR_NAME
-        self.unsharded_attention = self.stock_attention if usable else model.get_correct_attn_implementation(None)
+        self.unsharded_attention = self.stock_attention if usable else decoder.get_correct_attn_implementation(None)
         self.attention = attention.register(self.unsharded_attention)
-        model.set_attn_implementation(self.attention)
+        decoder.set_attn_implementation(self.attention)
+        if decoder.config._attn_implementation != self.attention:
+            raise refusal(model, "its attention does not go through transformers' AttentionInterface")
 
-        decoder = model.get_decoder()
+        holders = (each for each in model.modules() if isinstance(each, PreTrainedModel))
+        self.entries = [Entry(each, decoder) for each in holders if decoder in each.modules()]  # outermost first
+        self.call: Call | None = None  # the one that is running
+        self.findings: dict[Any, Findings] = {}
+        self.structure: list[Any] = []  # of the model that they are about
+        self.refuses = True
+        self.scan_kernels: dict[Any, bool] = {}
         self.rope = GlobalRope()
-        self.changes: list[Any] = [
-            decoder.register_forward_pre_hook(self.enter_decoder, with_kwargs=True),
-            decoder.register_forward_hook(self.leave_decoder, always_call=True),
-            *self.rope.attach(decoder),
-        ]
+        scanning = [ScanningForward(layer) for layer in find_scanning_layers(decoder)]
+        self.scans = bool(scanning)
+        self.changes: list[Any] = [*self.rope.attach(decoder), *scanning]
+        if self.entries[-1].has_pooler:
+            self.changes.append(decoder.get_submodule("pooler").register_forward_pre_hook(self.before_pooler))
 
-    def enter_decoder(self, decoder: nn.Module, args: tuple[Any, ...], call: dict[str, Any]) -> Any:
-        mask = call.get("attention_mask")
-        plan = mask.plan if isinstance(mask, ShardedMask) else call.get("sp_plan")
+    def before_pooler(self, pooler: nn.Module, args: tuple[Any, ...]) -> Any:
+        return None if self.call is None else (self.call.whole(args[0]), *args[1:])
+
+    def forward(self, module: nn.Module, args: tuple[Any, ...], call: dict[str, Any]) -> Any:
+        """Every call of an entry comes here."""
+        stock = stock_forward(module)
+        if self.call is not None and module is not self.decoder:
+            return stock(*args, **call)
+        depth = [entry.module is module for entry in self.entries].index(True)
+        entry = self.entries[depth]
+        arguments = dict(zip(entry.parameters, args, strict=False)) | call
+        if self.call is not None:
+            with functions_swapped(module, {RECURRENT_MASK: recurrent_mask}) if self.scans else nullcontext():
+                return self.call.run_decoder(stock, arguments)
+        plan = plan_of(arguments)
         if plan is None:
-            return None
+            return stock(*args, **call)
+
         if degrees(plan.config) != degrees(self.config):
             raise ValueError(f"the batch was sharded for {plan.config}, but the model was enabled for {self.config}")
-        if mask is not None and not isinstance(mask, ShardedMask):
-            raise ValueError(
-                "a sharded call takes no attention_mask of its own, 4D or 2D; put the [batch, tokens] mask in the "
-                "whole batch that goes to shard_batch"
-            )
-        if call.get("position_ids") is None:
-            raise ValueError("a sharded call needs the global position_ids that shard_batch makes")
-        check_outputs(decoder.config, call)
-        if call.get("use_cache") or any(call.get(name) is not None for name in CACHE_KEYWORDS):
-            raise ValueError("use_cache and past_key_values would keep one shard's keys; use ringattn_nn.hf.generate")
-        self.rope.group = self.config
-        if mask is None:
-            mask = ShardedMask(plan, len(call["position_ids"]))
-        return args, {**call, "attention_mask": mask, "use_cache": False}
+        check_arguments(entry, arguments)
+        findings = self.examine(depth, arguments["position_ids"].device, with_head=True)
+        sharded = ShardedForward(entry, partial(self.within, module), arguments, plan, findings, self.scan_kernels)
+        return sharded.run(self.running, self.chunked_loss)
 
-    def leave_decoder(self, decoder: nn.Module, args: Any, output: Any) -> None:
-        self.rope.group = None
+    def within(self, module: nn.Module, /, **arguments: Any) -> Any:
+        """The module's own forward, as a part of the running call if there is one."""
+        return self.forward(module, (), arguments)
 
-    def sharded_loss(self, model: PreTrainedModel, stock_forward: Callable[..., Any], call: dict[str, Any]) -> Any:
-        """The model's output with this rank's share of the loss."""
-        if call.get("shift_labels") is None or call.get("num_items_in_batch") is None:
-            raise ValueError("labels in a sharded call need the shift_labels and num_items_in_batch of shard_batch")
-        chunked = call.pop("chunked_loss", self.chunked_loss)
-        if not chunked and not has_stock_forward(model):
-            return stock_forward(**call)
+    @contextmanager
+    def running(self, call: Call, largest_position: int | None = None) -> Iterator[None]:
+        self.call = call
+        self.rope.group, self.rope.largest = call.config if largest_position is None else None, largest_position
+        try:
+            yield
+        finally:
+            self.call = self.rope.group = self.rope.largest = None
 
-        # Not every model hands these on to its loss, so the loss is taken here.
-        labels, targets, count = call.pop("labels"), call.pop("shift_labels"), call.pop("num_items_in_batch")
-        as_dict = call.pop("return_dict", None)
-        call_model = partial(stock_forward, **call, return_dict=True)
-        if chunked:
-            summed, output = run_with_chunked_loss(model, call_model, targets)
-            loss, logits = summed / (count.to(summed.device) if isinstance(count, Tensor) else count), None
-        else:
-            output = call_model()
-            logits = output.logits
-            loss = model.loss_function(logits, labels, logits.shape[-1], shift_labels=targets, num_items_in_batch=count)
-        output = type(output)(**{**output, "loss": loss, "logits": logits})
-        return output if (model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
+    def examine(self, depth: int, device: torch.device, with_head: bool) -> Findings:
+        """What the probe finds from this entry on. It runs at first use, and again when the model's modules change."""
+        findings = Findings(*self.found(depth, device, with_head))
+        if findings.refusal is not None and self.refuses:
+            raise refusal(self.model, findings.refusal)
+        return findings
+
+    @torch.compiler.assume_constant_result  # so that it runs while torch.compile traces, outside the graph
+    def found(self, depth: int, device: torch.device, with_head: bool) -> tuple[Any, ...]:
+        structure = [type(module).forward for module in self.model.modules()]
+        if structure != self.structure:
+            self.structure, self.findings = structure, {}
+        key = depth, with_head, self.entries[depth].module.training
+        if device.type == "meta":
+            return tuple(Findings())
+        if key not in self.findings or not self.findings[key].is_conclusive:
+            self.findings[key] = self.probe(depth, device, with_head)
+        return tuple(self.findings[key])
+
+    @torch.compiler.disable
+    def probe(self, depth: int, device: torch.device, with_head: bool) -> Findings:
+        module = self.entries[depth].module
+        # A sharded call is inside the module's hooks and wrappers, and accelerate's autocast cannot be entered twice.
+        forward: Callable[..., Any] = partial(self.within, module) if with_head else module.forward
+        if self.entries[depth].head == "whole" and module is not self.decoder:  # that head is given all tokens
+            module = forward = self.entries[depth + 1].module
+        return Probe(module, forward, self.running, self.repair_counting, device, with_head).findings()
+
+    def repair_counting(self, layer: nn.Module) -> None:
+        if layer not in self.counting_layers():
+            self.changes.append(CountingForward(layer))
+
+    def counting_layers(self) -> list[nn.Module]:
+        return [change.module for change in self.changes if isinstance(change, CountingForward)]
 
 
 def degrees(config: SPConfig) -> tuple[int, int]:
@@ -163,17 +204,18 @@ def take_own_config(model: PreTrainedModel) -> None:
         setattr(module, name, copy.deepcopy(value, copies))
 
 
+def stock_forward(model: nn.Module) -> Callable[..., Any]:
+    return vars(model)[REPLACED_FORWARD] or partial(type(model).forward, model)
+
+
 def wrap_forward(model: PreTrainedModel) -> None:
     """A hook would not do, as peft calls `forward` directly."""
     if REPLACED_FORWARD in vars(model):
         return
 
     def forward(self: PreTrainedModel, *args: Any, **call: Any) -> Any:
-        stock_forward = vars(self)[REPLACED_FORWARD] or partial(type(self).forward, self)
         adapter = vars(self).get(ADAPTER)
-        if adapter is None or call.get("labels") is None or not is_sharded(call) or self.base_model is self:
-            return stock_forward(*args, **call)
-        return adapter.sharded_loss(self, partial(stock_forward, *args), call)
+        return stock_forward(self)(*args, **call) if adapter is None else adapter.forward(self, args, call)
 
     # Trainer and generate read the signature. functools.wraps would let accelerate strip this wrapper with its own.
     vars(forward).update(__signature__=inspect.signature(type(model).forward), is_ringattn_forward=True)
@@ -187,7 +229,3 @@ def unwrap_forward(model: PreTrainedModel) -> None:
         del model.forward
         if (replaced := vars(model).pop(REPLACED_FORWARD)) is not None:
             model.forward = replaced
-
-
-def is_sharded(call: dict[str, Any]) -> bool:
-    return call.get("sp_plan") is not None or isinstance(call.get("attention_mask"), ShardedMask)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,13 +9,15 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ringattn_nn.hf.models.mask import ShardedMask
+from ringattn_nn.hf.models.call import Call, CallMask, LayerMask
+from ringattn_nn.hf.models.swaps import namespaces_of
 from ringattn_nn.modules import HybridSPAttention
 
 # FlashAttention's wrapper picks its kernel by the model's implementation name, so it cannot run under ours.
 USABLE_UNDER_OUR_NAME = ("sdpa", "eager", "flex_attention")
 NAME_PREFIX = "ringattn_nn_over_"
-UNSUPPORTED_SCORE_TERMS = ("position_bias", "alibi", "head_mask", "indices")
+# Any other tensor that a layer hands to attention is a term of the scores, or a choice of keys, that we do not know.
+KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position")
 
 
 def register(stock: str) -> str:
@@ -28,46 +29,54 @@ def register(stock: str) -> str:
 
 
 def make_mask(stock: str, /, *, attention_mask: Any = None, **request: Any) -> Any:
-    if not isinstance(attention_mask, ShardedMask):
+    if not isinstance(attention_mask, CallMask):
         return AttentionMaskInterface()[stock](attention_mask=attention_mask, **request)
-    # transformers clears this flag whenever the pattern is more than causal with a window.
-    if not request.get("allow_is_causal_skip", True):
-        raise ValueError(
-            "the model asks for a bidirectional or custom attention mask; only causal masks, with or without a "
-            "sliding window, can be sharded"
-        )
-    return attention_mask.with_window(request.get("local_size"))
+    return LayerMask(attention_mask.call, attention_mask.call.pattern(request))
 
 
 def attend(
     stock: str, module: nn.Module, /, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Takes `[batch, heads, tokens, head_dim]`; returns `[batch, tokens, heads, head_dim]` and the weights, if any."""
-    if not isinstance(attention_mask, ShardedMask):
-        if options.get("sp_plan") is not None:
+    if not isinstance(attention_mask, LayerMask) or attention_mask.pattern is None:
+        if options.get("sp_plan") is not None or isinstance(attention_mask, (CallMask, LayerMask)):
             raise ValueError(f"{type(module).__name__} builds an attention mask of its own, which cannot be sharded")
         return stock_attention(stock, module)(module, query, key, value, attention_mask, **options)
 
-    refuse_unsupported(module, options)
+    call, pattern = attention_mask.call, attention_mask.pattern
+    refuse_unsupported(module, call, options)
+    if key.shape[2] != query.shape[2]:
+        raise ValueError(f"{type(module).__name__} attends to keys that are not one per token, which cannot be sharded")
+    if stock == "eager":
+        call.check_eager(partial(eager_attention, module), query, key, value, options)
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    if len(q) == 1 < len(call.real):  # CountingForward has laid the rows end to end
+        q, k, v = (tensor[0].unflatten(0, (len(call.real), -1)) for tensor in (q, k, v))
     attention = HybridSPAttention(
-        attention_mask.config,
-        causal=True,
-        window=None if attention_mask.window is None else (attention_mask.window - 1, 0),
+        call.config,
+        causal=pattern.causal,
+        window=pattern.window,
         scale=options.get("scaling"),
         softcap=options.get("softcap"),
         dropout=options.get("dropout", 0.0),  # the model passes 0 in eval mode
     )
-    return attention_mask.attend(attention, q, k, v, options.get("s_aux")), None
+    output = call.attend(attention, pattern, q, k, v, options.get("s_aux")).contiguous()  # some models view it
+    return output.view(len(query), -1, *output.shape[2:]), None
 
 
 def stock_attention(stock: str, module: nn.Module) -> Callable[..., tuple[Tensor, Tensor | None]]:
-    if stock == "eager":  # each model has its own, beside its attention class
-        return sys.modules[type(module).forward.__module__].eager_attention_forward
-    return AttentionInterface()[stock]
+    return eager_attention if stock == "eager" else AttentionInterface()[stock]
 
 
-def refuse_unsupported(module: nn.Module, options: dict[str, Any]) -> None:
-    for name in UNSUPPORTED_SCORE_TERMS:
-        if options.get(name) is not None:
+def eager_attention(module: nn.Module, /, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+    """Each model has its own, beside its attention class."""
+    for namespace in namespaces_of(module):
+        if "eager_attention_forward" in namespace:
+            return namespace["eager_attention_forward"](module, *args, **options)
+    raise ValueError(f"{type(module).__name__} has no eager_attention_forward; load it with attn_implementation='sdpa'")
+
+
+def refuse_unsupported(module: nn.Module, call: Call, options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if isinstance(value, Tensor) and name not in KNOWN_TENSORS and name not in call.keywords:
             raise ValueError(f"{type(module).__name__} passes {name} to attention, which cannot be sharded")

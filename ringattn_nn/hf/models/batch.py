@@ -6,16 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.utils.data import get_worker_info
 
 from ringattn_nn.config import SPConfig
+from ringattn_nn.hf.models.boundary import cut_positions
 from ringattn_nn.hf.models.mask import ShardedMask
+from ringattn_nn.hf.models.positions import Numbering
+from ringattn_nn.hf.models.support import head_kind, mask_hints
 
 IGNORE_INDEX = -100
 # Enough to tell tokens apart. A checksum of whole embeddings would copy gigabytes to the host.
-COMPARED_FEATURES = 8
+COMPARED_FEATURES, COMPARED_VALUES = 8, 2**16
 LABEL_KEYS = ("labels", "shift_labels")
 # These describe the whole sequence. The plan takes their place.
 PLAN_KEYS = ("attention_mask", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -27,41 +30,70 @@ def shard_batch(
     *,
     layout: str = "auto",
     num_items_in_batch: Tensor | int | None = None,
+    model: nn.Module | None = None,
 ) -> dict[str, Any]:
     """This rank's keyword arguments for an enabled model. Every rank of the group passes the same whole batch.
 
     The model's loss is then this rank's summed loss over `num_items_in_batch`, by default `count_targets(batch)`.
+    With `model`, the layout "auto" suits that model's masks; without, plain causal attention.
     """
     if get_worker_info() is not None:  # the loader would wait for ever for a batch that cannot be pickled
         raise RuntimeError(
             "shard_batch cannot run in a loader worker, as a plan holds process groups; call it in the loop"
         )
     whole = WholeBatch(batch)
-    documents = whole.documents()
-    plan = config.plan(whole.seq_len, layout=layout, attention_mask=whole.real, document_ids=documents)
-    per_token = {**whole.per_token(), "position_ids": whole.positions(documents)}
+    documents, hints = whole.documents(), {} if model is None else mask_hints(model)
+    plan = config.plan(whole.seq_len, layout=layout, attention_mask=whole.real, document_ids=documents, **hints)
+    per_token, positions = whole.per_token(), whole.positions(documents)
     local = {name: value for name, value in whole.items.items() if name not in PLAN_KEYS}
 
     targets = whole.targets()
     if targets is not None:
         per_token = {"labels": targets, **per_token, "shift_labels": targets}
-        count = local.get("num_items_in_batch") if num_items_in_batch is None else num_items_in_batch
+    count = whole.items.get("num_items_in_batch") if num_items_in_batch is None else num_items_in_batch
+    defaults = ["position_ids"] if "position_ids" not in whole.items else []
+    if any(name in whole.items for name in LABEL_KEYS):
+        defaults += ["num_items_in_batch"] if count is None else []
         local["num_items_in_batch"] = loss_divisor(count_targets(batch) if count is None else count)
+        plan.compare_also(num_items_in_batch=torch.as_tensor(local["num_items_in_batch"]).double().flatten())
 
+    plan.compare_also(position_ids=positions)
+    local["position_ids"] = cut_positions(positions, whole.batch_size, plan.shard).contiguous()
     for name, tensor in per_token.items():
         plan.compare_also(**{name: tensor if tensor.ndim == 2 else tensor[..., :COMPARED_FEATURES]})
         local[name] = plan.shard(tensor, fill=IGNORE_INDEX if name in LABEL_KEYS else 0).contiguous()
-    if targets is not None:
-        plan.compare_also(num_items_in_batch=torch.as_tensor(local["num_items_in_batch"]).double().flatten())
-    return {**local, "attention_mask": ShardedMask(plan, whole.batch_size), "sp_plan": plan}
+    for name, tensor in whole.whole_on_every_rank().items():
+        plan.compare_also(**{name: tensor.flatten()[:: max(1, tensor.numel() // COMPARED_VALUES)]})
+    mask = ShardedMask(
+        plan,
+        whole.real_or_all(),
+        is_padded=whole.real is not None and not whole.real.all(),
+        documents=documents if documents is not None and documents.diff().any() else None,
+        token_ids=whole.items.get("input_ids"),
+        labels=whole.items.get("labels"),
+        sharded=list(per_token),
+        made_here={name: local[name] for name in defaults},
+    )
+    return {**local, "attention_mask": mask, "sp_plan": plan}
 
 
-def count_targets(batch: Mapping[str, Any]) -> Tensor:
-    """How many tokens of a whole batch count towards the loss."""
-    targets = WholeBatch(batch).targets()
+def count_targets(batch: Mapping[str, Any], model: nn.Module | None = None) -> Tensor:
+    """How many labels of a whole batch count towards the loss. Pass `model` if its labels are not for next tokens."""
+    whole = WholeBatch(batch)
+    labels = whole.items.get("labels")
+    if labels is not None and (whole.has_row_labels or (model is not None and head_kind(model) in ("token", "whole"))):
+        return count_labels(labels.to(whole.device), whole.real_or_all())
+    targets = whole.targets()
     if targets is None:
         raise ValueError(f"the batch has no labels to count; its keys are {sorted(batch)}")
     return (targets != IGNORE_INDEX).sum()
+
+
+def count_labels(labels: Tensor, real: Tensor) -> Tensor:
+    """Of those that are not shifted: one for each token, or one for each row."""
+    if labels.shape == real.shape and not labels.is_floating_point():
+        return ((labels != IGNORE_INDEX) & real).sum()
+    return (labels != IGNORE_INDEX).reshape(len(labels), -1).any(1).sum()
 
 
 def labels_of(targets: Tensor) -> Tensor:
@@ -106,6 +138,18 @@ class WholeBatch:
         self.device = tokens.device
         mask = self.one_per_token("attention_mask")
         self.real = None if mask is None else mask != 0
+        # Some collators number a row's documents in its mask: 1 1 2 2 2 0.
+        self.numbered_mask = mask if mask is not None and (mask > 1).any() else None
+        labels = self.items.get("labels")
+        self.has_row_labels = (
+            isinstance(labels, Tensor)
+            and labels.shape[:1] == (self.batch_size,)
+            and (labels.is_floating_point() or labels.shape[1:] == () or labels.shape[1:] == (1,) != (self.seq_len,))
+        )
+
+    def real_or_all(self) -> Tensor:
+        shape = self.batch_size, self.seq_len
+        return torch.ones(shape, dtype=torch.bool, device=self.device) if self.real is None else self.real
 
     def one_per_token(self, name: str) -> Tensor | None:
         value = self.items.get(name)
@@ -122,22 +166,31 @@ class WholeBatch:
                 return value.to(self.device).expand(shape)
         raise ValueError(f"{name} must be a tensor of shape [batch, tokens] = {list(shape)}, got {describe(value)}")
 
+    def other_tensors(self) -> dict[str, Tensor]:
+        skipped = (*PLAN_KEYS, "position_ids")
+        return {name: each for name, each in self.items.items() if isinstance(each, Tensor) and name not in skipped}
+
     def per_token(self) -> dict[str, Tensor]:
         """The tensors to shard as they are."""
-        found = {}
-        for name, value in self.items.items():
-            if name in (*PLAN_KEYS, "position_ids") or not isinstance(value, Tensor) or value.ndim < 2:
-                continue
-            if value.shape[:2] != (self.batch_size, self.seq_len):
-                raise ValueError(
-                    f"{name} cannot be sharded: it has shape {list(value.shape)}, which does not start with "
-                    f"[batch, tokens] = {[self.batch_size, self.seq_len]}"
-                )
-            found[name] = value
-        return found
+        return {
+            name: value
+            for name, value in self.other_tensors().items()
+            if value.shape[:2] == (self.batch_size, self.seq_len) and not (name == "labels" and self.has_row_labels)
+        }
+
+    def whole_on_every_rank(self) -> dict[str, Tensor]:
+        """Images, and labels for whole rows."""
+        per_token = self.per_token()
+        return {
+            name: value
+            for name, value in self.other_tensors().items()
+            if name not in per_token and (value.ndim > 1 or name == "labels")
+        }
 
     def targets(self) -> Tensor | None:
         """The token that each position predicts. Padding neither predicts nor is predicted."""
+        if self.has_row_labels:
+            return None
         labels, targets = map(self.one_per_token, LABEL_KEYS)
         if targets is None:
             if labels is None:
@@ -145,8 +198,8 @@ class WholeBatch:
             targets = pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
         if self.real is None:
             return targets
-        next_is_real = pad(self.real[:, 1:], (0, 1), value=True)
-        return targets.masked_fill(~(self.real & next_is_real), IGNORE_INDEX)
+        continues = self.real[:, 1:] if self.numbered_mask is None else self.numbered_mask.diff() == 0
+        return targets.masked_fill(~(self.real & pad(continues, (0, 1), value=True)), IGNORE_INDEX)
 
     def documents(self) -> Tensor | None:
         """An id per token that changes where a document starts; None if the batch says nothing of documents."""
@@ -154,15 +207,37 @@ class WholeBatch:
             return self.documents_from_offsets()
         if "seq_idx" in self.items:
             return self.one_per_token("seq_idx")
-        positions = self.one_per_token("position_ids")
-        if positions is None:
+        numbers, positions = self.numbered_mask, self.text_positions()
+        if numbers is None and positions is None:
             return None
         if self.real is None:
-            starts = positions.diff() != 1  # transformers' own rule
-        else:  # positions at padding are arbitrary, so compare with the last real token
-            last_real = (self.token_index() * self.real).cummax(1).values[:, :-1]
-            starts = self.real[:, 1:] & (positions[:, 1:] <= positions.gather(1, last_real))
-        return pad(starts, (1, 0)).cumsum(1)
+            assert positions is not None
+            return pad(positions.diff() != 1, (1, 0)).cumsum(1)  # transformers' own rule
+        # Positions at padding are arbitrary, so compare with the last real token, if there is one.
+        last_real = torch.where(self.real, self.token_index(), -1).cummax(1).values[:, :-1]
+        starts = torch.zeros_like(self.real[:, 1:])
+        if numbers is not None:
+            starts |= numbers[:, 1:] != numbers.gather(1, last_real.clamp(min=0))
+        if positions is not None:
+            starts |= positions[:, 1:] <= positions.gather(1, last_real.clamp(min=0))
+        return pad(starts & self.real[:, 1:] & (last_real >= 0), (1, 0)).cumsum(1)
+
+    def given_positions(self) -> Tensor | None:
+        """`[batch, tokens]`, or with a first dimension for the axes of a multimodal RoPE."""
+        positions = self.items.get("position_ids")
+        if isinstance(positions, Tensor) and positions.shape[1:] in (
+            (self.batch_size, self.seq_len),
+            (1, self.seq_len),
+        ):
+            return positions.to(self.device).expand(-1, self.batch_size, -1)
+        return self.one_per_token("position_ids")
+
+    def text_positions(self) -> Tensor | None:
+        """Time, height and width say nothing of documents. A fourth axis, which comes first, counts the tokens."""
+        positions = self.given_positions()
+        if positions is None or positions.ndim == 2:
+            return positions
+        return positions[0] if len(positions) == 4 else None
 
     def documents_from_offsets(self) -> Tensor:
         given = [torch.as_tensor(self.items[name]) for name in ("cu_seq_lens_q", "cu_seq_lens_k") if name in self.items]
@@ -176,13 +251,8 @@ class WholeBatch:
 
     def positions(self, documents: Tensor | None) -> Tensor:
         """The batch's own position_ids, or else a count from the start of each document."""
-        positions = self.one_per_token("position_ids")
-        if positions is not None:
-            return positions
-        index = self.token_index()
-        if documents is None:
-            return index
-        return index - (index * pad(documents.diff() != 0, (1, 0))).cummax(1).values
+        positions = self.given_positions()
+        return Numbering().positions(self.real_or_all(), None, documents) if positions is None else positions
 
     def token_index(self) -> Tensor:
         return torch.arange(self.seq_len, device=self.device).expand(self.batch_size, -1)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import cross_entropy, linear
-from torch.utils.checkpoint import checkpoint
 
 from ringattn_nn.hf.models.batch import IGNORE_INDEX
 
@@ -29,15 +27,10 @@ def backward(loss: Tensor, *, averaged_over: int) -> None:
 
 
 class LogitTransform(NamedTuple):
-    """What a model does between its head and its loss."""
+    """What most models do between their head and their loss, if anything."""
 
     scale: float = 1.0
     softcap: float | None = None
-
-    @classmethod
-    def of(cls, config: Any) -> LogitTransform:
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(scale, getattr(config, "final_logit_softcapping", None))
 
     def apply(self, logits: Tensor) -> Tensor:
         if self.scale != 1:
@@ -45,11 +38,10 @@ class LogitTransform(NamedTuple):
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
 
-def chunks_with_targets(targets: Tensor) -> list[Tensor]:
-    """The indices of the tokens that count, in even chunks. The others, a prompt for instance, cost nothing."""
-    counted = (targets != IGNORE_INDEX).nonzero().squeeze(1)
-    largest = CPU_CHUNK_TOKENS if targets.device.type == "cpu" else GPU_CHUNK_TOKENS
-    return list(counted.split(min(largest, -(-len(targets) // FEWEST_CHUNKS))))
+def chunks_of(wanted: Tensor) -> list[Tensor]:
+    """The indices of the wanted tokens, in even chunks. The others, a prompt for instance, cost nothing."""
+    largest = CPU_CHUNK_TOKENS if wanted.device.type == "cpu" else GPU_CHUNK_TOKENS
+    return list(wanted.nonzero().squeeze(1).split(min(largest, -(-len(wanted) // FEWEST_CHUNKS))))
 
 
 def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
@@ -66,22 +58,9 @@ def linear_loss(
         return LinearLoss.apply(hidden, weight, bias, targets, transform, dtype, torch.is_grad_enabled())
 
 
-def recomputed_loss(
-    hidden: Tensor, head: Callable[[Tensor], Tensor], targets: Tensor, transform: LogitTransform
-) -> Tensor:
-    """The same for any head, such as one with LoRA, whose logits are computed again in the backward pass."""
-
-    def chunk_loss(chunk: Tensor, chunk_targets: Tensor) -> Tensor:
-        logits = transform.apply(head(chunk))
-        return cross_entropy(logits.to(at_least_fp32(logits.dtype)), chunk_targets, reduction="sum")
-
-    chunks = chunks_with_targets(targets)
-    pieces = hidden[torch.cat(chunks)].split([len(rows) for rows in chunks])
-    losses = [
-        checkpoint(chunk_loss, piece, targets[rows], use_reentrant=False)
-        for piece, rows in zip(pieces, chunks, strict=True)
-    ]
-    return torch.stack(losses).sum()
+def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """The cross entropy of each row of `[tokens, classes]`."""
+    return cross_entropy(logits.to(at_least_fp32(logits.dtype)), targets.to(logits.device), reduction="none")
 
 
 class LinearLoss(torch.autograd.Function):
@@ -107,7 +86,7 @@ class LinearLoss(torch.autograd.Function):
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         loss = hidden.new_zeros((), dtype=at_least_fp32(dtype))
 
-        for rows in chunks_with_targets(targets):
+        for rows in chunks_of(targets != IGNORE_INDEX):
             chunk = hidden[rows].to(dtype)
             chunk_loss, dlogits = softmax_loss(linear(chunk, weight, bias), targets[rows], transform, needs_gradient)
             loss += chunk_loss

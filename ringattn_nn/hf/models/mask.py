@@ -1,24 +1,22 @@
-"""What a sharded call passes as `attention_mask`."""
+"""What `shard_batch` returns as `attention_mask`."""
 
 from __future__ import annotations
 
-import copy
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 from torch import Tensor
 
-from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.sequence_plan import SequencePlan
 
 NOT_A_TENSOR = (
-    "this batch is sharded, and the model tried to read its attention_mask as a tensor. Call "
-    "ringattn_nn.hf.enable(model, config) first. If you did, the model uses the mask outside attention, "
-    "which cannot be sharded"
+    "this batch is sharded, and its attention_mask was read as a tensor. Call ringattn_nn.hf.enable(model, config) "
+    "on the whole model first. Code outside the model needs the mask of the whole batch"
 )
 
 
 class ShardedMask:
-    """Carries the plan, which holds padding and documents, through a model's mask code to its attention layers.
+    """Carries the plan, and what else an enabled model needs to know of the whole batch.
 
     A model that was never enabled would ignore `sp_plan` and attend within its shard. Reading this stops it instead.
     It is a plain class because FSDP2's mixed precision copies dataclasses.
@@ -26,27 +24,29 @@ class ShardedMask:
 
     ndim = 2
 
-    def __init__(self, plan: SequencePlan, batch_size: int, window: int | None = None) -> None:
-        self.plan: SequencePlan | None = plan
-        self.config = plan.config
-        self.shape = (batch_size, plan.local_len)
-        self.window = window  # as transformers counts it: with the query itself
-
-    def with_window(self, window: int | None) -> ShardedMask:
-        mask = copy.copy(self)
-        mask.window = window
-        return mask
-
-    def attend(self, attention: HybridSPAttention, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        return attention(q, k, v, self.plan, sinks=sinks)
+    def __init__(
+        self,
+        plan: SequencePlan,
+        real: Tensor,
+        *,
+        is_padded: bool,
+        documents: Tensor | None,
+        token_ids: Tensor | None,
+        labels: Tensor | None,
+        sharded: Collection[str],
+        made_here: dict[str, Tensor | int],
+    ) -> None:
+        self.plan, self.shape = plan, (len(real), plan.local_len)
+        self.real, self.is_padded = real, is_padded
+        self.documents, self.token_ids, self.labels = documents, token_ids, labels
+        self.sharded = sharded  # the names of the tensors that were
+        self.made_here = made_here  # the defaults for what the batch lacked, which a model may have its own for
 
     def to(self, *args: Any, **kwargs: Any) -> ShardedMask:
         return self
 
-    view = to  # GPT-2 flattens its mask first
-
     def __repr__(self) -> str:
-        return f"ShardedMask(shape={self.shape}, window={self.window})"
+        return f"ShardedMask(shape={self.shape})"
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(NOT_A_TENSOR)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ringattn_nn.hf.models.swaps import WrappedForward
+
 
 def find_mlps(decoder: nn.Module) -> list[nn.Module]:
     mlps = [module for name, module in decoder.named_modules() if name.rpartition(".")[2] in ("mlp", "feed_forward")]
@@ -16,26 +18,18 @@ def find_mlps(decoder: nn.Module) -> list[nn.Module]:
     return mlps
 
 
-class SlicedForward:
-    """Stands in for an MLP's `forward`. Each slice is computed again in the backward pass."""
+class SlicedForward(WrappedForward):
+    """Each slice is computed again in the backward pass."""
 
     def __init__(self, mlp: nn.Module, tokens: int) -> None:
-        self.mlp = mlp
+        super().__init__(mlp)
         self.tokens = tokens
-        self.replaced = vars(mlp).get("forward")
-        self.whole = mlp.forward
-        mlp.forward = self
-
-    def remove(self) -> None:
-        del self.mlp.forward
-        if self.replaced is not None:
-            self.mlp.forward = self.replaced
 
     def __call__(self, hidden: Tensor) -> Any:
         slices = hidden.reshape(1, -1, hidden.shape[-1]).split(self.tokens, dim=1)
         if len(slices) == 1:
-            return self.whole(hidden)
-        results = [checkpoint(self.whole, piece, use_reentrant=False) for piece in slices]
+            return self.stock(hidden)
+        results = [checkpoint(self.stock, piece, use_reentrant=False) for piece in slices]
         if isinstance(results[0], Tensor):
             return torch.cat(results, dim=1).view_as(hidden)
         # A mixture of experts also returns its router's scores, a row per token.

@@ -17,8 +17,9 @@ class GlobalRope:
     """Shows rotary embeddings the group's largest position as one more token, and drops that token again."""
 
     def __init__(self) -> None:
-        self.group: SPConfig | None = None  # set while a sharded call is inside the decoder
+        self.group: SPConfig | None = None  # set while a sharded call runs
         self.largest: int | None = None  # set instead while generate feeds a prompt piece by piece
+        self.modules: list[nn.Module] = []
 
     def attach(self, decoder: nn.Module) -> list[RemovableHandle]:
         handles = []
@@ -26,9 +27,26 @@ class GlobalRope:
             rope_type = getattr(module, "rope_type", "default")
             types = set(rope_type.values()) if isinstance(rope_type, dict) else {rope_type}
             if not types <= FIXED_FREQUENCY_TYPES:
+                self.modules.append(module)
                 handles.append(module.register_forward_pre_hook(self.append_largest, with_kwargs=True))
                 handles.append(module.register_forward_hook(self.drop_largest))
         return handles
+
+    def regime(self, largest: int) -> list[int]:
+        """Equal for two largest positions only if they give the same frequencies."""
+        regimes = []
+        for module in self.modules:
+            config: Any = getattr(module, "config", None)
+            parameters = getattr(config, "rope_parameters", None) or {}
+            for each in [parameters] if "rope_type" in parameters else list(parameters.values()) or [{}]:
+                kind = (each or {}).get("rope_type")
+                if kind == "longrope":
+                    regimes.append(int(largest >= each["original_max_position_embeddings"]))
+                elif kind == "dynamic":
+                    regimes.append(max(largest + 1, config.max_position_embeddings))
+                elif kind not in FIXED_FREQUENCY_TYPES:
+                    regimes.append(largest)
+        return regimes
 
     def append_largest(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.group is None and self.largest is None:

@@ -1,20 +1,29 @@
-"""Which models and calls can be sharded. The rest is refused by name."""
+"""The parts of a transformers model, and what can be refused without running it."""
 
 from __future__ import annotations
 
-import re
+import gc
+import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-TOKENWISE_OR_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "dense", "sparse", "moe"}
-RECURRENT_CLASS_NAME = re.compile(r"mamba|rwkv|recurrent|rglru|lstm|deltanet|linearatt|lightningatt", re.IGNORECASE)
-REFUSED_OUTPUTS = {
-    "output_attentions": "attention weights are never formed",
-    "output_router_logits": "the router's load-balancing loss is not a sum over shards",
-}
+HeadKind = Literal["next_token", "token", "whole", "none"]
+# transformers names its classes for their task.
+TOKEN_TASKS = ("ForTokenClassification", "ForMaskedLM")
+TOKEN_LOSSES = ("ForTokenClassification", "ForMaskedLMLoss")
+CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
+TEXT_INPUTS = (
+    "input_ids",
+    "inputs_embeds",
+    "attention_mask",
+    "position_ids",
+    "labels",
+    "shift_labels",
+    "logits_to_keep",
+)
 
 
 def transformers_model(model: nn.Module) -> PreTrainedModel:
@@ -26,9 +35,85 @@ def transformers_model(model: nn.Module) -> PreTrainedModel:
     raise TypeError(f"model must be a transformers model, or a wrapper around one, got {type(model).__name__}")
 
 
-def check_model(wrapped: nn.Module) -> None:
-    model = transformers_model(wrapped)
-    reason = why_tokens_mix_outside_attention(model) or why_not_a_causal_decoder(model)
+def with_its_head(model: PreTrainedModel) -> PreTrainedModel:
+    """The model whose backbone this is. Left out, a pooling head would score each shard alone."""
+    if model.base_model is not model:
+        return model
+    # A module does not know its parent. The garbage collector leads to the parent's `_modules`, and on to the parent.
+    tables = [each for each in gc.get_referrers(model) if type(each) is dict]
+    holders = gc.get_referrers(*tables) if tables else []
+    holders += gc.get_referrers(*[each for each in holders if type(each) is dict and "_modules" in each])
+    owners = {each for each in holders if issubclass(type(each), PreTrainedModel) and model in each.children()}
+    if len(owners) > 1:
+        raise ValueError(f"this {type(model).__name__} is part of several models; enable the one that you will call")
+    return with_its_head(owners.pop()) if owners else model
+
+
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The stack of text layers, of an encoder too: the innermost model that holds the token embeddings."""
+    embeddings = model.get_input_embeddings()
+    models = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    return [model, *(each for each in models if any(part is embeddings for part in each.modules()))][-1]
+
+
+def has_stock_forward(model: PreTrainedModel) -> bool:
+    return type(model).forward.__module__.startswith("transformers.")
+
+
+def head_kind(model: nn.Module) -> HeadKind:
+    """What the labels are for: the next token, each token itself, or whatever a head makes of the whole sequence."""
+    model = transformers_model(model)
+    if model.can_generate() and model.get_output_embeddings() is not None:
+        return "next_token"
+    if "labels" not in parameter_names(model) and model.base_model is model:
+        return "none"
+    for_tokens = any(each.__name__.endswith(TOKEN_TASKS) for each in type(model).__mro__)
+    if for_tokens and has_stock_forward(model) and getattr(model.loss_function, "__name__", "") in TOKEN_LOSSES:
+        return "token"
+    return "whole"
+
+
+def parameter_names(module: nn.Module) -> list[str]:
+    """Those of `forward`, in order."""
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+
+
+class Entry:
+    """A module at which a sharded call may come in: the model, its backbone, or its decoder."""
+
+    def __init__(self, module: PreTrainedModel, decoder: PreTrainedModel) -> None:
+        self.module, self.head, self.parameters = module, head_kind(module), parameter_names(module)
+        self.has_towers = module is not decoder and module.config.get_text_config() is not module.config
+        self.has_pooler = module is decoder and isinstance(getattr(decoder, "pooler", None), nn.Module)
+
+    def extra_inputs(self, arguments: Mapping[str, Any]) -> list[str]:
+        """The inputs that this module takes besides text: images, token types and the like."""
+        names = (name for name in self.parameters if name not in TEXT_INPUTS)
+        return [name for name in names if is_given(arguments.get(name))]
+
+
+def is_given(value: Any) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, (list, dict)) and bool(value))
+
+
+def mask_hints(model: nn.Module) -> dict[str, Any]:
+    """`causal` and `window` for `SPConfig.plan`. They only guide the layout."""
+    decoder = decoder_of(transformers_model(model))
+    config = decoder.config
+    flags = {module.is_causal for module in decoder.modules() if hasattr(module, "is_causal")}
+    causal = getattr(config, "is_causal", True) is not False and flags != {False}
+    size = getattr(config, "sliding_window", None)
+    # One layer that sees every key outweighs many with a window.
+    if not isinstance(size, int) or size < 1 or "full_attention" in (getattr(config, "layer_types", None) or ()):
+        return {"causal": causal}
+    return {"causal": causal, "window": (size - 1, 0) if causal else (size, size)}
+
+
+def check_model(wrapped: nn.Module, model: PreTrainedModel) -> None:
+    reason = None
+    if model.config.is_encoder_decoder:
+        reason = "it is an encoder-decoder model, and cross-attention is not supported"
     for module in wrapped.modules():
         for adapter in getattr(module, "peft_config", {}).values():
             if adapter.is_prompt_learning:
@@ -36,40 +121,17 @@ def check_model(wrapped: nn.Module) -> None:
             if getattr(adapter, "alora_invocation_tokens", None):
                 reason = "activated LoRA would look for its alora_invocation_tokens in one shard; use plain LoRA"
     if reason is not None:
-        raise ValueError(f"{type(model).__name__} cannot be sharded: {reason}")
+        raise refusal(model, reason)
     check_outputs(model.config, {})
 
 
-def why_tokens_mix_outside_attention(model: PreTrainedModel) -> str | None:
-    for name, module in reversed(list(model.named_modules())):  # the innermost is the most telling
-        if isinstance(module, nn.Conv1d):
-            return f"{name} is a convolution along the sequence, in a recurrent or convolution layer"
-        if isinstance(module, nn.RNNBase) or RECURRENT_CLASS_NAME.search(type(module).__name__):
-            return f"{name} ({type(module).__name__}) is a recurrent layer"
-    config = model.config.get_text_config()
-    if unknown := set(getattr(config, "layer_types", None) or ()) - TOKENWISE_OR_ATTENTION_LAYERS:
-        return f"its layer_types include {', '.join(sorted(unknown))}; full_attention and sliding_attention work"
-    if getattr(config, "attention_chunk_size", None) is not None:
-        return "attention_chunk_size (chunked attention) is not supported"
-    if getattr(config, "attn_temperature_tuning", False):
-        return "attn_temperature_tuning counts positions from the start of the shard"
-    return None
+def refusal(model: nn.Module, reason: str) -> ValueError:
+    return ValueError(f"{type(model).__name__} cannot be sharded: {reason}")
 
 
-def why_not_a_causal_decoder(model: PreTrainedModel) -> str | None:
-    if model.config.is_encoder_decoder:
-        return "it is an encoder-decoder model; only causal language models work"
-    if not model.is_backend_compatible():
-        return "its attention does not go through transformers' AttentionInterface"
-    if any(getattr(module, "is_causal", True) is False for module in model.get_decoder().modules()):
-        return "its attention is bidirectional (is_causal is False); only causal language models work"
-    if model.base_model is not model and model.get_output_embeddings() is None:
-        return "its head is not a language-model head; load it with AutoModelForCausalLM or AutoModel"
-    return None
-
-
-def check_outputs(config: Any, call: Mapping[str, Any]) -> None:
-    for name, reason in REFUSED_OUTPUTS.items():
-        asked = call.get(name)
-        if getattr(config, name, False) if asked is None else asked:
-            raise ValueError(f"{name}=True cannot be sharded, as {reason}; set it to False")
+def check_outputs(config: Any, arguments: Mapping[str, Any]) -> None:
+    asked = arguments.get("output_attentions")
+    if getattr(config, "output_attentions", False) if asked is None else asked:
+        raise ValueError(
+            "output_attentions=True cannot be sharded, as attention weights are never formed; set it to False"
+        )

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,8 +14,21 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ringattn_nn.hf.models.adapter import Adapter, require_adapter
-from ringattn_nn.hf.models.batch import WholeBatch, count_targets, labels_of, shard_batch, to_device
-from ringattn_nn.hf.models.support import transformers_model
+from ringattn_nn.hf.models.batch import (
+    IGNORE_INDEX,
+    PLAN_KEYS,
+    WholeBatch,
+    count_targets,
+    labels_of,
+    shard_batch,
+    to_device,
+)
+from ringattn_nn.hf.models.boundary import cut_arguments
+from ringattn_nn.hf.models.forward import LOSS_KEYS
+from ringattn_nn.hf.models.loss import token_losses
+from ringattn_nn.hf.models.probe import evaluating
+from ringattn_nn.hf.models.router import wants_router_loss
+from ringattn_nn.hf.models.support import head_kind, transformers_model
 
 # Relative errors. In 16 bits, two correct attention kernels differ by a few percent in a deep model's gradient.
 TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
@@ -69,17 +84,18 @@ def verify(
     batch = {name: to_device(value, device) for name, value in batch.items()}
     if batch.get("labels") is None and batch.get("shift_labels") is None:
         batch["labels"] = batch.get("input_ids")
-    count = int(count_targets(batch))
+    count = int(count_targets(batch, model))
     if count == 0:
         raise ValueError("verify needs a batch in which some label counts; all of these are ignored")
 
     with torch.enable_grad(), evaluating(model):
-        loss = model(**shard_batch(batch, adapter.config, layout=layout, num_items_in_batch=count)).loss
+        with unguarded(adapter):
+            loss = model(
+                **shard_batch(batch, adapter.config, layout=layout, num_items_in_batch=count, model=model)
+            ).loss
         gradients = gradients_of(loss, parameters)
-        with stock_attention(model, adapter):
-            calls = stock_calls(WholeBatch(batch))
-            losses = [model(**call, num_items_in_batch=count, use_cache=False).loss for call in calls]
-            stock_loss = torch.stack(losses).sum()
+        with stock_attention(adapter):
+            stock_loss = loss_of_stock(model, WholeBatch(batch), count)
             stock_gradients = gradients_of(stock_loss, parameters)
 
     errors, norms = [], []
@@ -106,43 +122,58 @@ def gradients_of(loss: Tensor, parameters: dict[str, nn.Parameter]) -> tuple[Ten
     return torch.autograd.grad(loss, list(parameters.values()), allow_unused=True, materialize_grads=True)
 
 
-def stock_calls(whole: WholeBatch) -> Iterator[dict[str, Tensor]]:
-    """The batch as it is; or each document alone, as stock attention does not keep them apart in every case."""
-    documents, targets = whole.documents(), whole.targets()
+def loss_of_stock(model: nn.Module, whole: WholeBatch, count: int) -> Tensor:
+    """On the user's batch; or on each document alone, as stock models do not keep them apart in every case."""
+    call = {name: each for name, each in whole.items.items() if name not in (*PLAN_KEYS, *LOSS_KEYS)}
+    head, real, documents = head_kind(model), whole.real_or_all(), whole.documents()
+    if whole.real is not None:
+        call["attention_mask"] = real.long()
+    if head == "whole":
+        return model(**call, labels=whole.items["labels"]).loss
+    targets = whole.targets() if head == "next_token" else whole.items["labels"].masked_fill(~real, IGNORE_INDEX)
     assert targets is not None
-    labels = labels_of(targets)
-    call = {**whole.per_token(), "position_ids": whole.positions(documents), "labels": labels, "shift_labels": targets}
-    call["attention_mask"] = torch.ones_like(targets) if whole.real is None else whole.real.long()
+    call["labels"] = labels_of(targets) if head == "next_token" else targets
     if documents is None or not documents.diff().any():
-        yield call
-        return
+        return share_of(model, call, targets, count)
+    if whole.whole_on_every_rank() or wants_router_loss(transformers_model(model).config, call):
+        raise ValueError("verify runs packed documents one by one, which images and a router loss forbid; unpack them")
+    losses = []
     for row, row_documents in enumerate(documents):
-        start = 0
-        for length in row_documents.unique_consecutive(return_counts=True)[1].tolist():
-            document = {name: tensor[row : row + 1, start : start + length] for name, tensor in call.items()}
-            start += length
-            if document["attention_mask"].any():
-                yield document
+        ends = row_documents.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
+        for start, end in pairwise([0, *ends]):
+            document = partial(torch.narrow, dim=1, start=start, length=end - start)
+            if (document(targets)[row] != IGNORE_INDEX).any():
+                alone = cut_arguments(call, real.shape, lambda x, row=row, cut=document: cut(x)[row, None])  # type: ignore[misc]
+                losses.append(share_of(model, alone, document(targets)[row, None], count))
+    return torch.stack(losses).sum()
+
+
+def share_of(model: nn.Module, call: dict[str, Any], targets: Tensor, count: int) -> Tensor:
+    """The model's loss is a mean over its labels. A next-token head leaves out the last target, for want of one."""
+    output = model(**call, use_cache=False)
+    if head_kind(model) != "next_token":
+        return output.loss * (targets != IGNORE_INDEX).sum() / count
+    seen = (targets[:, :-1] != IGNORE_INDEX).sum()
+    last = token_losses(output.logits[:, -1], targets[:, -1]).sum()
+    return (output.loss * seen + last if seen else last) / count
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+def unguarded(adapter: Adapter) -> Iterator[None]:
+    """So that the report tells how wrong a refused model would be."""
+    adapter.refuses = False
     try:
         yield
     finally:
-        for module, training in modes:
-            module.training = training
+        adapter.refuses = True
 
 
 @contextmanager
-def stock_attention(model: nn.Module, adapter: Adapter) -> Iterator[None]:
-    inner = transformers_model(model)
+def stock_attention(adapter: Adapter) -> Iterator[None]:
     # SDPA has no softcap, and some releases drop it silently.
-    has_softcap = getattr(inner.config.get_text_config(), "attn_logit_softcapping", None) is not None
-    inner.set_attn_implementation("eager" if has_softcap else adapter.unsharded_attention)
+    has_softcap = getattr(adapter.decoder.config, "attn_logit_softcapping", None) is not None
+    adapter.decoder.set_attn_implementation("eager" if has_softcap else adapter.unsharded_attention)
     try:
         yield
     finally:
-        inner.set_attn_implementation(adapter.attention)
+        adapter.decoder.set_attn_implementation(adapter.attention)

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.generation.loop import generate
-from ringattn_nn.hf.models.adapter import CACHE_KEYWORDS, is_sharded, require_adapter
+from ringattn_nn.hf.models.adapter import require_adapter
 from ringattn_nn.hf.models.batch import shard_batch
+from ringattn_nn.hf.models.forward import plan_of
 from ringattn_nn.hf.models.noise import default_generator
-from ringattn_nn.hf.models.support import transformers_model
+from ringattn_nn.hf.models.support import CACHE_KEYWORDS, transformers_model
 from ringattn_nn.hf.trainers.fused_head import fused_scores, with_shifted_ids
 from ringattn_nn.hf.trainers.outputs import Shard, WholeOutput, group_sum, with_summed_gradient
 from ringattn_nn.hf.trainers.swapping import swapped
@@ -72,7 +73,7 @@ class WholeBatchModel:
         self.is_running = True
         try:
             call = by_name(module, args, keywords)
-            if is_sharded(call) or (not self.settings.by_stock_loss and needs_whole_sequence(call)):
+            if plan_of(call) is not None or (not self.settings.by_stock_loss and needs_whole_sequence(call)):
                 return stock_forward(*args, **keywords)
             return self.sharded_forward(module, stock_forward, call)
         finally:

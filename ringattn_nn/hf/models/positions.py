@@ -1,0 +1,38 @@
+"""The ways in which models number the tokens of a batch that brings no `position_ids`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+class Numbering(NamedTuple):
+    """Count from `first` at the start of each document, passing over the masked tokens or those of one id."""
+
+    first: int = 0
+    skips_masked: bool = False
+    skips_id: int | None = None
+
+    def positions(self, real: Tensor, token_ids: Tensor | None, documents: Tensor | None) -> Tensor:
+        counted = real if self.skips_masked else torch.ones_like(real)
+        if self.skips_id is not None and token_ids is not None:
+            counted = token_ids != self.skips_id
+        return (count_in_documents(counted, documents) * counted + self.first - 1).clamp(min=0)
+
+
+def known_numberings(pad_id: int | None) -> list[Numbering]:
+    """As in Llama, OPT and PaliGemma; and as in RoBERTa."""
+    plain = [Numbering(first, skips_masked) for first in (0, 1) for skips_masked in (False, True)]
+    return plain if pad_id is None else [*plain, Numbering(pad_id + 1, skips_id=pad_id)]
+
+
+def count_in_documents(counted: Tensor, documents: Tensor | None) -> Tensor:
+    """For each token, how many of its document count, up to and with itself."""
+    total = counted.cumsum(1)
+    if documents is None:
+        return total
+    starts = pad(documents.diff() != 0, (1, 0))
+    return total - ((total - counted.long()) * starts).cummax(1).values

@@ -1,0 +1,311 @@
+"""Finding out by experiment whether a model can be sharded, and what it does round its layers.
+
+The model runs a few times on some dozen tokens, with `ProbeCall` for attention and scans. Then equal tokens must give
+equal results, wherever they stand and whatever stands beside them. One neighbour is NaN, which passes even a gate
+whose weights are still zero. Passes that are compared have equally many tokens, so that they round alike.
+"""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ringattn_nn.hf.models.call import Call, CallMask
+from ringattn_nn.hf.models.head import fitted_transform, known_logits
+from ringattn_nn.hf.models.loss import LogitTransform, token_losses
+from ringattn_nn.hf.models.noise import default_generator
+from ringattn_nn.hf.models.positions import Numbering, known_numberings
+from ringattn_nn.hf.models.probe_call import ProbeCall, tensors_in
+from ringattn_nn.hf.models.router import wants_router_loss
+from ringattn_nn.hf.models.support import decoder_of, has_stock_forward, head_kind, parameter_names, refusal
+
+SHAPES = ((5, 7), (7, 5))
+NAN_AT, OTHER_AT = (1, 2), (3, 2)
+POSITION = 3
+TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 1e-2}
+FULL_PRECISION_TOLERANCE, LOSS_TOLERANCE = 1e-3, 1e-5
+
+
+class Findings(NamedTuple):
+    refusal: str | None = None
+    numbering: Numbering | None = Numbering()
+    transform: LogitTransform | None = None  # None if the model does more than that after its head
+    loss_is_plain: bool = True  # the cross entropy of its logits, and nothing else
+    loss_is_a_sum: bool = False  # its own forward takes shift_labels, and divides all by num_items_in_batch
+    draws_noise: bool = True
+    is_conclusive: bool = True
+
+
+class Result(NamedTuple):
+    call: ProbeCall
+    output: Any
+    per_token: list[Tensor]  # hidden states, and logits if there are any
+
+
+class Probe:
+    """`forward` is `model`'s. `running` makes a call the current one; `repair` mends an attention layer that counts."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        forward: Callable[..., Any],
+        running: Callable[[Call, int], AbstractContextManager[None]],
+        repair: Callable[[nn.Module], None],
+        device: torch.device,
+        with_head: bool,
+    ) -> None:
+        self.model, self.forward, self.running, self.repair, self.device = model, forward, running, repair, device
+        self.decoder, self.with_head = decoder_of(model), with_head
+        config = self.decoder.config
+        self.embeddings = self.decoder.get_input_embeddings()
+        vocabulary = cast(Tensor, self.embeddings.weight).shape[0]
+        pad_id = getattr(config, "pad_token_id", None)
+        self.pad_id = pad_id if pad_id is not None and 0 <= pad_id < vocabulary else None
+        self.ids = [each for each in range(vocabulary // 2, vocabulary)[:8] if each != self.pad_id]
+        self.far = max(POSITION, (getattr(config, "max_position_embeddings", None) or 0) // 2)
+        self.arguments: dict[str, Any] = {"use_cache": False, "return_dict": True}
+        if wants_router_loss(model.config, {}):
+            self.arguments["output_router_logits"] = False
+        if not with_head and "logits_to_keep" in parameter_names(model):
+            self.arguments["logits_to_keep"] = torch.zeros(0, dtype=torch.long, device=device)
+        dtypes = {parameter.dtype for parameter in model.parameters()}
+        dtypes |= {torch.get_autocast_dtype(device.type)} if torch.is_autocast_enabled(device.type) else set()
+        self.tolerance = max(TOLERANCES.get(dtype, FULL_PRECISION_TOLERANCE) for dtype in dtypes)
+
+    def findings(self) -> Findings:
+        with torch.no_grad(), buffers_kept(self.model), uncompiled():
+            try:
+                return self.experiments()
+            except (ValueError, TypeError, AttributeError, IndexError, RuntimeError, AssertionError) as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                raise refusal(self.model, self.reason_for(error)) from error
+
+    def experiments(self) -> Findings:
+        with evaluating(self.model):
+            ids, real = self.varied_batch()
+            unnumbered = self.run(ids, real, checks_eager=True)
+            if any(each.isnan().any() for each in unnumbered.per_token):
+                warnings.warn(f"{type(self.model).__name__} gives NaN, and so could not be checked", stacklevel=1)
+                return Findings(is_conclusive=False)
+            if (reason := self.why_not_token_by_token()) is not None:
+                return Findings(refusal=reason)
+            found = Findings(numbering=self.numbering(unnumbered, ids, real), draws_noise=False)
+            if self.with_head and self.model.get_output_embeddings() is not None:
+                found = found._replace(transform=self.transform(ids, real))
+        if self.model.training:
+            if any(each.isnan().any() for each in self.undisturbed(self.run_alike(SHAPES[0]))):
+                return Findings(refusal=self.why_mixed())
+            drew = not torch.equal(default_generator(self.device).get_state(), self.generator_state)
+            found = found._replace(draws_noise=drew)
+        if self.with_head and head_kind(self.model) == "next_token":
+            is_plain, is_a_sum = self.loss_kinds(ids, real)
+            found = found._replace(loss_is_plain=is_plain, loss_is_a_sum=is_a_sum)
+        return found
+
+    def run(
+        self, ids: Tensor, real: Tensor, *, tracks: bool = False, checks_eager: bool = False, **extra: Any
+    ) -> Result:
+        call = ProbeCall(real, ids.shape, checks_eager)
+        call.keywords, self.mask = list(extra), CallMask(call)
+        arguments = {"input_ids": ids, "attention_mask": self.mask, "sp_plan": call.plan, **self.arguments, **extra}
+        devices = [] if self.device.type == "cpu" else [self.device]
+        with (
+            torch.random.fork_rng(devices, device_type=self.device.type if devices else "cuda"),
+            self.running(call, self.far),
+            call.counts if tracks else nullcontext(),
+        ):
+            output = self.forward(**arguments)
+            self.generator_state = default_generator(self.device).get_state()
+        if call.hidden is None:
+            raise ValueError(f"it does not call its {type(self.decoder).__name__} through forward")
+        candidates = call.hidden, output.get("logits") if self.with_head else None
+        return Result(call, output, [each for each in candidates if each is not None])
+
+    def varied_batch(self) -> tuple[Tensor, Tensor]:
+        """Padded on the left, and with one more pad token that is not masked."""
+        ids = torch.tensor(self.ids, device=self.device).repeat(2, 7)[:, :7].contiguous()
+        real = torch.ones_like(ids, dtype=torch.bool)
+        real[0, :2] = False
+        if self.pad_id is not None:
+            ids[0, :2] = ids[1, 3] = self.pad_id
+        return ids, real
+
+    def run_alike(self, shape: tuple[int, int], tracks: bool = False) -> Result:
+        """A shard of one token, over and over, but for two. The mask is that of a longer sequence, with holes."""
+        ids = torch.full(shape, self.ids[0], device=self.device)
+        positions = torch.full_like(ids, POSITION)
+        ids[OTHER_AT], positions[OTHER_AT] = self.ids[-1], self.far if shape == SHAPES[0] else 0
+        real = (torch.arange(2 * shape[1] + 2, device=self.device) % 3 != 1).expand(shape[0], -1)
+
+        def spoil(module: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
+            embeddings = embeddings.clone()
+            if embeddings.shape[:2] == shape:
+                embeddings[NAN_AT] = torch.nan
+            return embeddings
+
+        with self.embeddings.register_forward_hook(spoil):
+            result = self.run(ids, real, tracks=tracks, position_ids=positions)
+        if any(each.shape[:2] != shape for each in result.per_token):
+            raise ValueError("its output does not have one row for each token")
+        return result
+
+    def undisturbed(self, result: Result) -> list[Tensor]:
+        return [ordinary_tokens(each) for each in result.per_token]
+
+    def why_not_token_by_token(self) -> str | None:
+        results = [self.run_alike(shape, tracks=True) for shape in SHAPES]
+        if any(each.isnan().any() for result in results for each in self.undisturbed(result)):
+            return self.why_mixed()
+        first, second = (result.call.counts for result in results)
+        for result in results:
+            result.call.counts.elsewhere.update(*map(result.call.counts.sources, result.per_token))
+        for module in first.elsewhere & second.elsewhere:  # in one pass, a size of the model's may be the tokens'
+            return f"{self.name_of(module)} numbers the tokens itself, without position_ids"
+        if counting := first.in_own_attention & second.in_own_attention:
+            for layer in counting:
+                self.repair(layer)
+            results = [self.run_alike(shape) for shape in SHAPES]
+        for pair in zip(*map(self.undisturbed, results), strict=True):
+            if not self.are_alike(torch.cat(pair)):
+                return self.why_mixed(or_placed=True)
+        return None
+
+    def are_alike(self, tokens: Tensor) -> bool:
+        tokens = tokens.float().nan_to_num(torch.nan, 0, 0)  # some models rule logits out with -inf
+        return bool((tokens - tokens[0]).abs().max() <= self.tolerance * tokens[0].abs().max())
+
+    def why_mixed(self, or_placed: bool = False) -> str:
+        """Names the first module whose output shows the fault."""
+        culprits = []
+
+        def look(module: nn.Module, args: Any, output: Any) -> None:
+            for tensor in tensors_in(output):
+                if tensor.ndim == 3 and tensor.shape[:2] == SHAPES[0] and tensor.is_floating_point():
+                    tokens = ordinary_tokens(tensor)
+                    if tokens.numel() and (tokens.isnan().any() or (or_placed and not self.are_alike(tokens))):
+                        culprits.append(module)
+
+        def look_at_inputs(module: nn.Module, args: Any, kwargs: Any) -> None:
+            if not culprits:
+                look(parents.get(module, module), None, [*args[:1], kwargs.get("hidden_states")])
+
+        parents = {child: module for module in self.model.modules() for child in module.children()}
+        with ExitStack() as hooks:
+            for module in self.model.modules():
+                hooks.enter_context(module.register_forward_pre_hook(look_at_inputs, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(look))
+            self.run_alike(SHAPES[0])
+        culprit = culprits[0] if culprits else self.model
+        if or_placed:
+            return (
+                f"{self.name_of(culprit)} depends on a token's place, or on the length or the attention_mask of the "
+                "sequence, other than through position_ids and AttentionInterface"
+            )
+        if any(isinstance(each, nn.Conv1d) for each in (culprit, *culprit.children())):
+            return f"{self.name_of(culprit)} mixes tokens in a convolution or recurrent layer of an unknown kind"
+        return f"{self.name_of(culprit)} mixes tokens outside AttentionInterface, or in an unknown recurrent layer"
+
+    def numbering(self, unnumbered: Result, ids: Tensor, real: Tensor) -> Numbering | None:
+        """Which positions give what the model computes when it is given none."""
+        expected, errors = unnumbered.call.hidden[real].float(), {}
+        for numbering in known_numberings(self.pad_id):
+            positions = numbering.positions(real, ids, None)
+            if positions.max() > max(2 * self.far - 1, 2 * ids.shape[1]):  # past the end of a learned table
+                continue
+            found = self.run(ids, real, position_ids=positions).call.hidden[real].float()
+            errors[numbering] = ((found - expected).norm() / expected.norm()).item()
+            if errors[numbering] == 0:
+                break
+        best = min(errors, key=errors.__getitem__)
+        return best if errors[best] <= self.tolerance / 10 else None
+
+    def transform(self, ids: Tensor, real: Tensor) -> LogitTransform | None:
+        head, raw = self.model.get_output_embeddings(), []
+        with head.register_forward_hook(lambda module, args, output: raw.append(output.clone())):
+            logits = self.run(ids, real).output.logits
+        if len(raw) != 1 or raw[0].shape != logits.shape:
+            return None
+        try:
+            with head.register_forward_hook(lambda *_: known_logits()):
+                transform = fitted_transform(self.run(ids, real).output.logits)
+        except (RuntimeError, IndexError):  # it does something to some tokens of the vocabulary
+            return None
+        if transform is None:
+            return None
+        error = (transform.apply(raw[0].float()) - logits).abs().max()
+        return transform if error <= 4 * torch.finfo(raw[0].dtype).eps * logits.abs().max() else None
+
+    def loss_kinds(self, ids: Tensor, real: Tensor) -> tuple[bool, bool]:
+        real = torch.ones_like(real)
+        output = self.run(ids, real, labels=ids).output
+        loss, logits = output.get("loss"), output.get("logits")
+        if loss is None:
+            return True, False
+        tolerance = max(LOSS_TOLERANCE, 2 * torch.finfo(loss.dtype).eps) * loss.abs()
+        is_plain = logits is not None and bool(
+            (token_losses(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).mean() - loss).abs() <= tolerance
+        )
+        if is_plain and has_stock_forward(self.model):
+            return True, False
+        whole, half = (
+            self.run(ids, real, labels=labels, shift_labels=ids, num_items_in_batch=count).output.loss
+            for labels, count in ((ids, ids.numel()), (ids.flip(1), 2 * ids.numel()))
+        )
+        return is_plain, bool((whole - 2 * half).abs() <= tolerance)
+
+    def reason_for(self, error: Exception) -> str:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        modules = (each for frame in reversed(frames) if isinstance(each := frame.f_locals.get("self"), nn.Module))
+        name = self.name_of(next(modules, self.model))
+        if frames[-1].f_globals.get("__name__", "").startswith("ringattn_nn."):
+            return f"in {name}, {error}"
+        cause = "uses the attention_mask outside AttentionInterface" if self.mask.was_read else "fails on a shard"
+        return f"{name} {cause} ({type(error).__name__}: {error})"
+
+    def name_of(self, module: nn.Module | None) -> str:
+        name = next((name for name, each in self.model.named_modules() if each is module), "")
+        return f"{name} ({type(module).__name__})" if name else "its forward"
+
+
+def ordinary_tokens(tensor: Tensor) -> Tensor:
+    ordinary = tensor.new_ones(tensor.shape[:2], dtype=torch.bool)
+    ordinary[NAN_AT] = ordinary[OTHER_AT] = False
+    return tensor[ordinary]
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def buffers_kept(model: nn.Module) -> Iterator[None]:
+    """Running statistics, such as a router's, must not see the probe."""
+    small = [each for each in model.buffers() if each.numel() <= 2**20 and not each.is_inference()]
+    kept = [(each, each._version, each.clone()) for each in small]
+    try:
+        yield
+    finally:
+        for buffer, version, values in kept:
+            if buffer._version != version or not torch.equal(buffer, values):
+                buffer.copy_(values)
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Layers that were compiled one by one would be compiled again for the probe."""
+    can_switch = hasattr(torch.compiler, "set_stance") and not torch.compiler.is_compiling()
+    return torch.compiler.set_stance("force_eager") if can_switch else nullcontext()
