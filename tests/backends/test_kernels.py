@@ -28,7 +28,8 @@ def target(request):
 
 
 def cases_for(target):
-    head_dims = [size for size in (64, 128, *HEAD_DIMS) if target.takes(target.dtypes[0], size)]
+    wide = (320, 512) if target.backend.name.startswith("triton") else ()
+    head_dims = [size for size in (64, 128, *HEAD_DIMS, *wide) if target.takes(target.dtypes[0], size)]
     return cases(target.dtypes, head_dims, longest=260 if target.device.type == "cpu" else 900)
 
 

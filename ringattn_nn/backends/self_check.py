@@ -1,0 +1,74 @@
+"""One small case, both passes, against "torch": what a backend must pass on hardware that it has never run on."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ringattn_nn.backends.contract import Backend, Block, Intervals, ScoreParams
+from ringattn_nn.backends.tiled import TorchBackend
+
+# Whole tiles with and without a mask, and a ragged one, in every backend's tile sizes.
+TOKENS, FIRST_BLOCK, HEADS, KV_HEADS = 333, 200, 4, 2
+# Of each result's norm. Rounding gives a quarter of this or less; fp32 may run as TF32.
+TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 8e-3}
+_HOST = torch.device("cpu")
+
+
+@cache
+def why_wrong(backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    """How the backend fails the check; None if it passes."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f'backend "{backend.name}" checks itself at its first use on this GPU, which a CUDA graph cannot capture; '
+            "run the call once before capturing it"
+        )
+    gpu = None if device.type == "cpu" else torch.get_device_module(device)
+    if gpu and device.index is None:
+        device = torch.device(device.type, gpu.current_device())
+
+    def compare() -> str | None:
+        expected = _both_passes(TorchBackend(), _HOST, dtype, head_dim)
+        try:
+            with gpu.device(device) if gpu else nullcontext():
+                found = _both_passes(backend, device, dtype, head_dim)
+        except Exception as error:  # compilers and drivers raise all kinds
+            last_line = str(error).strip().rpartition("\n")[2]
+            return f"it raised {type(error).__name__}: {last_line}"
+        for name, truth in expected.items():
+            if not (error_size := float((found[name] - truth).norm() / truth.norm())) <= TOLERANCES[dtype]:
+                return f'its {name} differs from that of "torch" by {error_size:.2g} of its size'
+        return None
+
+    # A new thread has none of the caller's modes: autocast, inference, fake tensors, a checkpoint's recording.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(compare).result()
+
+
+def _both_passes(backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: int) -> dict[str, Tensor]:
+    """Causal attention as two ring steps, one with a band and one with a table. Results are in fp32, on the host."""
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, dout = (
+        torch.randn(1, TOKENS, heads, head_dim, generator=generator, dtype=torch.float32).to(device, dtype)
+        for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)
+    )
+    later = Intervals(TOKENS, TOKENS - FIRST_BLOCK, band=(-TOKENS, 1 - FIRST_BLOCK))
+    steps = [
+        (slice(FIRST_BLOCK), Block(Intervals(TOKENS, FIRST_BLOCK, band=(-TOKENS, 1)))),
+        (slice(FIRST_BLOCK, None), Block(Intervals(TOKENS, later.columns, later.bounds(device)))),
+    ]
+    scores, result = ScoreParams(head_dim**-0.5, HEADS // KV_HEADS), None
+    for keys, block in steps:
+        result = backend.forward(q, k[:, keys], v[:, keys], block, scores, result, final=result is not None)
+    assert result is not None
+    gradients = backend.backward(q, result, dout, None, scores, False)
+    parts = [k.new_full((2, *k[:, keys].shape), torch.nan, dtype=torch.float32) for keys, _ in steps]
+    for (keys, block), (dk, dv) in zip(steps, parts, strict=True):
+        gradients.add_block(k[:, keys], v[:, keys], block, dk, dv)
+    dk, dv = torch.cat(parts, 2)
+    results = {"output": result.out, "lse": result.lse, "dq": gradients.finish(), "dk": dk, "dv": dv}
+    return {name: each.to(_HOST, torch.float32) for name, each in results.items()}

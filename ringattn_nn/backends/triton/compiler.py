@@ -1,0 +1,131 @@
+"""Compiles the kernels of a variant, and launches them.
+
+Triton's own launcher looks at every argument of every call, and compiles anew when a length becomes 1 or a multiple of
+16. Here the types are declared in arguments.py, so a launch only passes values on.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from functools import cache
+from typing import Any, NamedTuple, get_type_hints
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime import driver
+
+from ringattn_nn.backends.triton import backward, forward
+from ringattn_nn.backends.triton.arguments import INPUT_POINTER
+from ringattn_nn.backends.triton.tiles import Family, Tile, Variant, family_of
+
+MOST_SPLITS, MERGE_WIDTH = 64, 64
+STATISTICS_ROWS, STATISTICS_WIDTH = 32, 64
+_POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
+_COMPILING = threading.Lock()
+
+
+class Chip(NamedTuple):
+    target: GPUTarget | None  # None in the interpreter
+    family: Family
+    multiprocessors: int
+    has_tf32: bool
+
+
+@cache
+def chip_of(device: torch.device) -> Chip:
+    if device.type == "cpu":
+        return Chip(None, family_of("interpreter", None), 8, False)
+    module = torch.get_device_module(device)
+    with module.device(device):
+        target = driver.active.get_current_target()
+    properties, architecture = module.get_device_properties(device), target.arch
+    if target.backend == "cuda" and (override := triton.knobs.runtime.override_arch):
+        architecture = int(override.removeprefix("sm"))
+    count = properties.gpu_subslice_count if device.type == "xpu" else properties.multi_processor_count
+    has_tf32 = target.backend == "cuda" or architecture == "gfx942"
+    return Chip(target, family_of(target.backend, architecture), count, has_tf32)
+
+
+class Source(NamedTuple):
+    """A kernel with all that is fixed when it compiles."""
+
+    function: triton.JITFunction
+    dtype: torch.dtype
+    constants: dict[str, object]  # its last parameters, in their order
+    tile: Tile
+
+    def compile(self, target: GPUTarget) -> CompiledKernel:
+        signature: dict[str, object] = {}
+        divisors: dict[tuple[int, int], object] = {}
+        for index, (name, record) in enumerate(inspect.get_annotations(self.function.fn, eval_str=True).items()):
+            if name in self.constants:
+                signature[name] = "constexpr"
+            elif name != "return":
+                fields = [each.__metadata__ for each in get_type_hints(record, include_extras=True).values()]
+                signature[name] = record(*(kind.replace(INPUT_POINTER, _POINTERS[self.dtype]) for kind, _ in fields))
+                divisors |= {(index, at): [["tt.divisibility", by]] for at, (_, by) in enumerate(fields) if by > 1}
+        options = {"num_warps": self.tile.warps, "num_stages": self.tile.stages, "sanitize_overflow": False}
+        return triton.compile(ASTSource(self.function, signature, self.constants, divisors), target, options)
+
+
+def sweep_source(function: triton.JITFunction, variant: Variant, tile: Tile) -> Source:
+    constants: dict[str, object] = {
+        "ROWS": tile.rows,
+        "COLUMNS": tile.columns,
+        "QK_WIDTH": tile.slice or variant.qk_width,
+        "V_WIDTH": tile.slice or variant.v_width,
+        "CHUNK": tile.chunk,
+        "GENERAL": variant.general,
+        "PRECISION": "tf32" if variant.tf32 else "ieee",
+    }
+    if function is backward.key_gradients:
+        constants["TWO_LOOPS"] = tile.two_loops
+    return Source(function, variant.dtype, constants, tile)
+
+
+def forward_sources(family: Family, variant: Variant) -> list[Source]:
+    row, constants = variant.row(family), {"SPLITS": MOST_SPLITS, "WIDTH": MERGE_WIDTH}
+    merge = Source(forward.merge_splits, variant.dtype, {**constants}, Tile(1, MOST_SPLITS, 4, 1))
+    return [*(sweep_source(forward.attend, variant, tile) for tile in (row.forward, row.few_queries)), merge]
+
+
+def backward_sources(family: Family, variant: Variant) -> list[Source]:
+    row, constants = variant.row(family), {"ROWS": STATISTICS_ROWS, "WIDTH": STATISTICS_WIDTH}
+    return [
+        Source(backward.row_statistics, variant.dtype, {**constants}, Tile(STATISTICS_ROWS, 1, 4, 1)),
+        sweep_source(backward.query_gradient, variant, row.query_gradient),
+        sweep_source(backward.key_gradients, variant, row.key_gradients),
+    ]
+
+
+class Kernel:
+    """A source, ready to run on one device."""
+
+    def __init__(self, source: Source, device: torch.device) -> None:
+        self.tile, self._constants, self._index = source.tile, tuple(source.constants.values()), device.index
+        self._module, self._launcher = torch.get_device_module(device), source.function
+        if target := chip_of(device).target:
+            with _COMPILING, self._module.device(device):
+                self._launcher = source.compile(target)
+                self._launcher[1, 1, 1]  # loads it, or raises if it does not fit
+
+    def __call__(self, grid: tuple[int, int, int], *arguments: Any) -> None:
+        if self._index is None or self._index == self._module.current_device():
+            self._launcher[grid](*arguments, *self._constants)
+        else:
+            with self._module.device(self._index):
+                self._launcher[grid](*arguments, *self._constants)
+
+
+# A pass gets all its kernels at once, so that no later length has to wait for one.
+@cache
+def forward_kernels(device: torch.device, variant: Variant) -> tuple[Kernel, ...]:
+    return tuple(Kernel(source, device) for source in forward_sources(chip_of(device).family, variant))
+
+
+@cache
+def backward_kernels(device: torch.device, variant: Variant) -> tuple[Kernel, ...]:
+    return tuple(Kernel(source, device) for source in backward_sources(chip_of(device).family, variant))

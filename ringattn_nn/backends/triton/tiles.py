@@ -1,0 +1,134 @@
+"""The table of tile sizes, and the choice of its row for a GPU and a kind of call."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+MAX_HEAD_DIM = 512
+NARROWEST = 64
+FEWEST_COLUMNS = 16  # that a matrix product takes
+
+
+class Tile(NamedTuple):
+    """A program holds `rows` rows, and takes `columns` columns a step, with loads `stages - 1` steps ahead."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+    # If not 0, a program makes only this many elements of each head, and sums its products `chunk` elements at a time.
+    slice: int = 0
+    chunk: int = 0
+    # For dk and dv. With a loop of its own for the tiles that need the mask, the weights stay in registers. With one
+    # loop they pass through shared memory, and each product deals its tile to the warps in its own best way. Triton 3.6
+    # cannot pipeline that form for Hopper's matrix instructions.
+    two_loops: bool = True
+
+
+class Row(NamedTuple):
+    forward: Tile
+    few_queries: Tile
+    query_gradient: Tile
+    key_gradients: Tile
+
+
+class Family(NamedTuple):
+    """GPUs that share their tiles. Rows are keyed by the largest head size that they take."""
+
+    half: dict[int, Row]
+    single: dict[int, Row]
+
+
+def _row(*tiles: tuple[Any, ...], two_loops: bool = True) -> Row:
+    return Row(*(Tile(*tile)._replace(two_loops=two_loops) for tile in tiles))
+
+
+_SINGLE = {
+    64: _row((64, 32, 4, 2), (16, 32, 4, 2), (32, 32, 4, 2), (32, 32, 4, 2)),
+    512: _row((64, 32, 8, 2, 128, 32), (16, 32, 4, 2, 128, 32), *[(64, 32, 8, 2, 128, 32)] * 2, two_loops=False),
+}
+_HOPPER = Family(  # 227 KiB of shared memory
+    {
+        64: _row((128, 64, 4, 3), (16, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
+        128: _row((128, 128, 8, 3), (16, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+        256: _row((128, 64, 8, 2), (16, 32, 4, 3), (128, 32, 8, 3), (128, 64, 8, 3, 128, 64)),
+        512: _row(
+            (128, 64, 8, 3, 256, 64), (16, 32, 4, 2), (64, 64, 8, 3, 512, 64), (64, 64, 8, 3, 256, 64), two_loops=False
+        ),
+    },
+    _SINGLE,
+)
+_BLACKWELL = Family(  # 227 KiB, and 512 columns of tensor memory
+    {
+        64: _row((128, 64, 4, 3), (16, 64, 4, 3), (128, 64, 4, 3), (128, 64, 8, 3)),
+        128: _row((128, 128, 8, 2), (16, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 2)),
+        256: _row((128, 64, 8, 2), (16, 32, 4, 3), (128, 32, 8, 2), (128, 64, 8, 3, 128, 64)),
+        512: _row(
+            (128, 64, 8, 3, 256, 64),
+            (16, 32, 4, 2),
+            (128, 64, 8, 3, 256, 64),
+            (128, 64, 8, 3, 128, 64),
+            two_loops=False,
+        ),
+    },
+    _SINGLE,
+)
+_AMPERE = Family(  # 163 KiB
+    {
+        64: _row((128, 64, 4, 3), (16, 64, 4, 3), (128, 64, 4, 3), (128, 32, 4, 3)),
+        128: _row((128, 64, 4, 2), (16, 64, 4, 3), (256, 32, 8, 3), (64, 64, 4, 2), two_loops=False),
+        256: _row((64, 64, 4, 2), (16, 32, 4, 3), (64, 64, 8, 2), (64, 64, 8, 2), two_loops=False),
+        512: _row((64, 32, 8, 2), (16, 32, 4, 2), (64, 64, 8, 3, 512, 64), (64, 64, 8, 3, 256, 64), two_loops=False),
+    },
+    _SINGLE,
+)
+_ADA = Family(  # 99 KiB
+    {
+        64: _row((128, 64, 4, 3), (16, 64, 4, 3), (128, 64, 4, 2), (128, 32, 4, 3)),
+        128: _row((128, 64, 8, 3), (16, 64, 4, 3), (128, 32, 8, 3), (128, 32, 8, 3)),
+        256: _row((64, 32, 4, 2), (16, 32, 4, 3), (32, 32, 4, 2), (32, 32, 4, 2), two_loops=False),
+        512: _row((32, 32, 4, 2), (16, 32, 4, 2), (64, 64, 8, 3, 512, 64), (64, 64, 8, 3, 256, 64), two_loops=False),
+    },
+    _SINGLE,
+)
+_OTHER = Family(  # 64 KiB
+    {
+        64: _row((128, 64, 4, 2), (16, 64, 4, 2), (128, 64, 4, 2), (128, 32, 4, 2)),
+        128: _row((128, 64, 4, 2), (16, 64, 4, 2), (128, 32, 4, 2), (64, 32, 4, 2)),
+        256: _row((64, 32, 4, 2), (16, 32, 4, 2), (64, 32, 4, 1), (32, 32, 4, 1)),
+        512: _row((64, 32, 4, 2, 256, 64), (16, 32, 4, 2, 256, 64), *[(32, 32, 4, 2, 256, 64)] * 2, two_loops=False),
+    },
+    _SINGLE,
+)
+_BY_CAPABILITY: dict[object, Family] = {80: _AMPERE, 87: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
+
+
+def family_of(vendor: str, architecture: object) -> Family:
+    """For the `backend` and `arch` of a Triton target, such as "cuda" and 86."""
+    return _BY_CAPABILITY.get(architecture, _ADA) if vendor == "cuda" else _OTHER
+
+
+class Variant(NamedTuple):
+    """All that a set of compiled kernels depends on, but for the GPU."""
+
+    dtype: torch.dtype
+    qk_width: int
+    v_width: int
+    general: bool  # softcap, ALiBi, dropout, or a scale that is not positive
+    tf32: bool
+
+    def row(self, family: Family) -> Row:
+        rows = family.single if self.dtype == torch.float32 else family.half
+        row = rows[min(width for width in rows if width >= max(self.qk_width, self.v_width))]
+        return Row(*map(_for_general_scores, row)) if self.general else row
+
+
+def _for_general_scores(tile: Tile) -> Tile:
+    """They need twice the registers, and are masked in every tile."""
+    return tile._replace(columns=max(FEWEST_COLUMNS, tile.columns // 2), two_loops=False)
+
+
+def width_of(head_dim: int) -> int:
+    return max(NARROWEST, 1 << (head_dim - 1).bit_length())

@@ -1,0 +1,217 @@
+"""Device code that all kernels share: which tile a program takes, which columns it sees, and loads and products.
+
+A program holds a tile of rows and sweeps the columns that they see. Rows are queries, but for dk and dv, where they
+are keys.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ringattn_nn.backends.triton.arguments import ALIGNMENT_BYTES, ALIGNMENT_ELEMENTS, Bounds, Operand, Result, Sizes
+
+VECTOR_BYTES, VECTOR_ELEMENTS = tl.constexpr(ALIGNMENT_BYTES), tl.constexpr(ALIGNMENT_ELEMENTS)
+# Neighbouring programs work on this many KV heads: few enough to share tiles in L2, and enough to level the last wave.
+HEADS_AT_ONCE = tl.constexpr(8)
+
+
+class Span(NamedTuple):
+    """The rows see nothing outside `[begin, end)`, and each sees all of the whole tiles `[inner_begin, inner_end)`."""
+
+    begin: tl.tensor
+    inner_begin: tl.tensor
+    inner_end: tl.tensor
+    end: tl.tensor
+
+
+class Seen(NamedTuple):
+    """The columns of each row, as `[rows, 1]`."""
+
+    lo: tl.tensor
+    count: tl.tensor
+
+
+class Tile(NamedTuple):
+    """Some rows of an operand, each at `base` plus its offset in bytes."""
+
+    base: tl.tensor
+    offsets: tl.tensor
+    dim: tl.tensor
+
+
+class Queries(NamedTuple):
+    """The rows of a tile in which the heads that share a KV head alternate. Rows past the end repeat the last query."""
+
+    query: tl.tensor
+    head: tl.tensor
+    exists: tl.tensor
+    first: tl.tensor
+    last: tl.tensor
+
+
+@triton.jit
+def place(sizes: Sizes, LAST_FIRST: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's tile of rows, batch row and KV head. Under a causal mask, the longest sweeps start first."""
+    lanes = sizes.batch * sizes.kv_heads
+    tiles = tl.num_programs(0) // lanes
+    first_lane = tl.program_id(0) // tiles // HEADS_AT_ONCE * HEADS_AT_ONCE
+    index, width = tl.program_id(0) - first_lane * tiles, tl.minimum(lanes - first_lane, HEADS_AT_ONCE)
+    tile, lane = index // width, first_lane + index % width
+    if LAST_FIRST:
+        tile = tiles - 1 - tile
+    return tile, (lane // sizes.kv_heads).to(tl.int64), lane % sizes.kv_heads
+
+
+@triton.jit
+def heads_of(sizes: Sizes, kv_head: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The first query head of a KV head, and their number. A Ulysses rank may hold only a part of a group."""
+    begin = kv_head * sizes.group - sizes.first_head % sizes.group
+    first = tl.maximum(begin, 0)
+    return first, tl.minimum(begin + sizes.group, sizes.heads) - first
+
+
+@triton.jit
+def packed_queries(sizes: Sizes, tile: tl.tensor, kv_head: tl.tensor, ROWS: tl.constexpr) -> Queries:
+    first_head, heads = heads_of(sizes, kv_head)
+    first_row = tile.to(tl.int64) * ROWS
+    first = first_row // heads
+    skipped, first = (first_row - first * heads).to(tl.int32), tl.minimum(first, sizes.queries).to(tl.int32)
+    row = skipped + tl.arange(0, ROWS)
+    query, last = first + row // heads, tl.minimum(first + (skipped + ROWS - 1) // heads, sizes.queries - 1)
+    return Queries(tl.minimum(query, last), first_head + row % heads, query <= last, first, last)
+
+
+@triton.jit
+def interval(bounds: Bounds, batch: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
+    if bounds.has_table != 0:
+        entry = bounds.table + batch * bounds.batch_stride + row
+        lo, hi = tl.load(entry), tl.load(entry + bounds.hi_offset)
+    else:
+        lo = tl.minimum(tl.maximum(row + bounds.lo_shift, 0), bounds.columns)
+        hi = tl.minimum(tl.maximum(row + bounds.hi_shift, 0), bounds.columns)
+    return lo, hi
+
+
+@triton.jit
+def seen_by(bounds: Bounds, batch: tl.tensor, row: tl.tensor) -> Seen:
+    lo, hi = interval(bounds, batch, row)
+    return Seen(lo[:, None], tl.maximum(hi - lo, 0).to(tl.uint32)[:, None])
+
+
+@triton.jit
+def span_of(
+    bounds: Bounds, batch: tl.tensor, first: tl.tensor, last: tl.tensor, COLUMNS: tl.constexpr, ALIGN: tl.constexpr
+) -> Span:
+    """This split's share of what the rows from `first` to `last` see. It begins at a multiple of `ALIGN`."""
+    first_lo, first_hi = interval(bounds, batch, first)
+    last_lo, last_hi = interval(bounds, batch, last)
+    begin = first_lo // ALIGN * ALIGN
+    length = tl.where(last_hi > first_lo, last_hi - begin, 0)
+    share = tl.cdiv(length, COLUMNS * tl.num_programs(1)) * COLUMNS
+    end = begin + tl.minimum(length, (tl.program_id(1) + 1) * share)
+    begin += tl.program_id(1) * share
+    end = tl.maximum(begin, end)
+    inner_begin = begin + tl.cdiv(tl.maximum(tl.minimum(last_lo, end) - begin, 0), COLUMNS) * COLUMNS
+    inner_end = inner_begin + tl.maximum(tl.minimum(first_hi, end) - inner_begin, 0) // COLUMNS * COLUMNS
+    return Span(begin, inner_begin, inner_end, end)
+
+
+@triton.jit
+def columns_from(span: Span, start: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Those past the end repeat the last, so that no load needs a mask for them."""
+    return tl.minimum(start + tl.arange(0, COLUMNS), span.end - 1)
+
+
+@triton.jit
+def at_edge(span: Span, start: tl.tensor) -> tl.tensor:
+    return (start < span.inner_begin) | (start >= span.inner_end)
+
+
+@triton.jit
+def visible(seen: Seen, start: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """One comparison tests both bounds, as a column before `lo` wraps round."""
+    return (tl.arange(0, COLUMNS)[None, :] + (start - seen.lo)).to(tl.uint32) < seen.count
+
+
+@triton.jit
+def masked(values: tl.tensor, fill: tl.constexpr, seen: Seen, span: Span, start: tl.tensor) -> tl.tensor:
+    changed, needs_mask = values, at_edge(span, start)
+    if needs_mask:
+        changed = tl.where(visible(seen, start, values.shape[1]), values, fill)
+    return after_branch(needs_mask, changed, values)
+
+
+@triton.jit
+def after_branch(taken: tl.tensor, changed: tl.tensor, unchanged: tl.tensor) -> tl.tensor:
+    """`changed`, which a branch may have left as it was.
+
+    Triton keeps scores in registers between two products only if it sees the second depend on the first, and it does
+    not look into branches. This shows it the dependence, and is folded into the branch afterwards.
+    """
+    return tl.where(taken, changed, unchanged)
+
+
+@triton.jit
+def tile_at(operand: Operand, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> Tile:
+    """`head` is one for all rows, or one for each."""
+    # Unsigned factors of 32 bits make each row's address a single instruction, which then needs no register.
+    offsets = token.to(tl.uint32).to(tl.int64) * operand.token_bytes.to(tl.uint32).to(tl.int64)
+    base = operand.data + batch * operand.batch_stride
+    if len(head.shape) == 0:
+        base += head * operand.head_stride
+    else:
+        offsets += head * operand.head_stride * (operand.data.dtype.element_ty.primitive_bitwidth // 8)
+    return Tile(base, offsets, operand.dim)
+
+
+@triton.jit
+def slice_of_head(WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    """The elements of a head for which this program makes results: all, unless the products go by chunks."""
+    element = tl.arange(0, WIDTH)
+    if CHUNK > 0:
+        element += tl.program_id(2) * WIDTH
+    return element
+
+
+@triton.jit
+def load(tile: Tile, element: tl.tensor) -> tl.tensor:
+    addresses = (tile.base + element).to(tl.int64)[None, :] + tile.offsets[:, None]
+    pointers = tl.multiple_of(addresses.to(tile.base.dtype), [VECTOR_BYTES, VECTOR_BYTES])
+    return tl.load(tl.max_contiguous(pointers, [1, VECTOR_ELEMENTS]), (element < tile.dim)[None, :], other=0.0)
+
+
+@triton.jit
+def products(
+    rows: tl.tensor, columns: tl.tensor, row_at: Tile, column_at: Tile, CHUNK: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """`rows @ columns.T` over whole heads. Those too large to hold are read again, `CHUNK` elements at a time."""
+    if CHUNK == 0:
+        total = tl.dot(rows, tl.trans(columns), input_precision=PRECISION)
+    else:
+        total = tl.zeros([rows.shape[0], columns.shape[0]], tl.float32)
+        for start in range(0, row_at.dim, CHUNK):
+            element = tl.multiple_of(start, CHUNK) + tl.arange(0, CHUNK)
+            total = tl.dot(load(row_at, element), tl.trans(load(column_at, element)), total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
+def result_offsets(result: Result, row: tl.tensor, exists: tl.tensor, element: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Offsets and their mask. `row` counts over all dimensions but the last."""
+    return row[:, None] * result.dim + element[None, :], exists[:, None] & (element < result.dim)[None, :]
+
+
+@triton.jit
+def store(
+    result: Result, row: tl.tensor, exists: tl.tensor, element: tl.tensor, values: tl.tensor, accumulate: tl.tensor
+) -> None:
+    offsets, mask = result_offsets(result, row, exists, element)
+    if result.is_narrow != 0:
+        tl.store(result.narrow + offsets, values.to(result.narrow.dtype.element_ty), mask)
+    else:
+        if accumulate != 0:
+            values += tl.load(result.wide + offsets, mask)
+        tl.store(result.wide + offsets, values, mask)
