@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -20,12 +21,15 @@ COMMANDS = {
     "plan": "compare the layouts' balance, traffic and memory for a job",
     "bench": "time attention beside its peers",
     "finetune": "fine-tune a HuggingFace model on long sequences",
+    "generate": "ask a model about a long file",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     ranks.follow_parent()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # file names and samples may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = None
     try:
         command, args = _parse(words)
@@ -55,6 +59,6 @@ def _run(command: ModuleType, args: argparse.Namespace, words: list[str]) -> int
     count = ranks.ranks_to_start(getattr(args, "nproc", None))
     if hasattr(command, "validate") and not ranks.is_local_rank():
         command.validate(args)
-    if count:
+    if count and not getattr(args, "dry_run", False):
         return ranks.run_local_ranks(count, words, on_cpu=getattr(args, "device", None) == "cpu")
     return command.run(args)

@@ -1,107 +1,84 @@
-"""`ringattn-nn finetune`: its options, and the checks that need no model."""
+"""`ringattn-nn finetune`."""
 
 from __future__ import annotations
 
 import argparse
-import importlib.util
+import signal
 from pathlib import Path
 
-from ringattn_nn.cli.finetuning.documents import TEXT_UNITS, Corpus
-from ringattn_nn.cli.finetuning.folder import OutputFolder
+from ringattn_nn import finetune as jobs
+from ringattn_nn.cli.failures import SIGNAL_BASE
+from ringattn_nn.cli.model_flags import MODEL_HELP, add_data, add_model_changes, add_ranks, options_of
 from ringattn_nn.cli.options import positive_float, positive_int
-from ringattn_nn.cli.ranks import add_nproc
-from ringattn_nn.comm.startup import DEVICE_TYPES
-
-NEEDED_PACKAGES = ("transformers", "accelerate", "datasets", "matplotlib", "tqdm")
-DEFAULT_LORA_RANK = 16
-SEED_BITS = 32  # NumPy takes no more
+from ringattn_nn.cli.ranks import ranks_to_start
+from ringattn_nn.finetune.inputs import check_output, output_folder, read_data
+from ringattn_nn.finetune.options import CHOICES, DEFAULT_LORA_RANK, FinetuneOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, help="a causal language model: its name on the hub, or a folder")
+    parser.add_argument("--model", required=True, help=MODEL_HELP)
+    parser.add_argument("--dry-run", action="store_true", help="show what would be trained on, and load no weights")
 
-    data = parser.add_argument_group("data")
-    data.add_argument(
-        "--data",
-        required=True,
-        nargs="+",
-        type=Path,
-        metavar="PATH",
-        help="text, JSON Lines, JSON, CSV, TSV or Parquet files, or folders of them",
-    )
-    data.add_argument("--column", help="the column of text or chat messages (default: text, messages or conversations)")
-    data.add_argument(
-        "--text-unit",
-        choices=TEXT_UNITS,
-        help="what one document of a text file is (default: a line of a .txt file, all of a .md or .rst file)",
-    )
-    data.add_argument("--encoding", help="of files that are neither UTF-8, UTF-16 nor UTF-32, such as cp1252")
-    data.add_argument("--seq-len", type=positive_int, default=4096, help="tokens to pack into a row (default: 4096)")
+    data = add_data(parser, usual_split="train", usual_unit="a line of a .txt file, all of a .md or .rst file")
+    data.add_argument("--seq-len", type=positive_int, help="tokens to pack into a row (default: 4096)")
+
+    held_out = parser.add_argument_group("held-out data")
+    held_out.add_argument("--eval-data", nargs="+", action="extend", type=Path, metavar="PATH", help="as --data")
+    held_out.add_argument("--eval-split", help="of --eval-data, or else of --data (default: validation, or test)")
+    held_out.add_argument("--eval-share", type=positive_float, help="hold out this share of the documents, as in 0.05")
+    held_out.add_argument("--eval-every", type=positive_int, metavar="STEPS", help="default: as --save-every")
+
+    add_model_changes(parser, usual_length="--seq-len")
 
     output = parser.add_argument_group("output")
-    output.add_argument("--output", required=True, type=Path, help="the folder for the model, plot and checkpoints")
+    output.add_argument("--output", type=Path, help="the folder for the model, plot and checkpoints")
     earlier_work = output.add_mutually_exclusive_group()
     earlier_work.add_argument("--resume", action="store_true", help="go on from its last whole checkpoint")
     earlier_work.add_argument("--overwrite", action="store_true", help="replace the run that it holds")
     saving = output.add_mutually_exclusive_group()
-    saving.add_argument("--save-every", type=positive_int, default=100, metavar="STEPS", help="default: 100")
+    saving.add_argument("--save-every", type=positive_int, metavar="STEPS", help="default: 100, and on SIGTERM")
     saving.add_argument("--no-checkpoints", action="store_true", help="save only the final model")
+    output.add_argument("--merge", action="store_true", help="at the end, add the LoRA adapter into the weights")
+    output.add_argument("--report-to", nargs="+", metavar="NAME", help="tensorboard, wandb, or another of Trainer's")
 
     training = parser.add_argument_group("training")
     length = training.add_mutually_exclusive_group()
     length.add_argument("--steps", type=positive_int, help="optimizer steps")
-    length.add_argument("--epochs", type=positive_float, default=1.0, help="passes over the data (default: 1)")
-    training.add_argument("--batch-size", type=positive_int, default=1, help="rows per group at a time (default: 1)")
-    training.add_argument("--accumulate", type=positive_int, default=1, metavar="BATCHES", help="per step (default: 1)")
+    length.add_argument("--epochs", type=positive_float, help="passes over the data (default: 1)")
+    training.add_argument("--batch-size", type=positive_int, help="rows per group at a time (default: 1)")
+    training.add_argument("--accumulate", type=positive_int, metavar="BATCHES", help="per step (default: 1)")
     training.add_argument("--lr", type=positive_float, help="peak learning rate (default: 2e-5, or 2e-4 with --lora)")
+    training.add_argument("--warmup", type=float, help="steps, or below 1 a share of them (default: 0.03)")
+    training.add_argument("--schedule", choices=CHOICES["schedule"], help="after the warm-up (default: linear)")
+    training.add_argument("--weight-decay", type=float, help="AdamW's (default: 0)")
     training.add_argument(
         "--lora",
         type=positive_int,
         nargs="?",
-        const=DEFAULT_LORA_RANK,
+        const=True,
         metavar="RANK",
         help=f"train a LoRA adapter instead of all weights (default rank: {DEFAULT_LORA_RANK})",
     )
-    training.add_argument("--dtype", choices=("fp32", "bf16"), help="of the arithmetic (default: bf16, fp32 on CPUs)")
-    training.add_argument("--seed", type=int, default=0)
+    training.add_argument("--seed", type=int, help="default: 0")
     training.add_argument("--verify", action="store_true", help="check the first batch against unsharded attention")
 
-    ranks = parser.add_argument_group("ranks and memory")
-    add_nproc(parser)
-    ranks.add_argument("--ring", type=positive_int, help="ranks in a ring (default: all that --ulysses leaves)")
-    ranks.add_argument("--ulysses", type=positive_int, default=1, help="ranks that share out the heads (default: 1)")
+    ranks = add_ranks(parser)
     ranks.add_argument("--fsdp", action="store_true", help="shard weights and optimizer state over all ranks")
     ranks.add_argument("--activation-checkpointing", action="store_true", help="compute each layer twice")
-    ranks.add_argument("--mlp-slice", type=positive_int, metavar="TOKENS", help="compute each MLP in slices")
-    ranks.add_argument("--backend", default="auto", help="the attention kernel; `ringattn-nn info` lists them")
-    ranks.add_argument("--device", choices=DEVICE_TYPES, help="default: an accelerator if there is one")
-    ranks.add_argument("--timeout", type=positive_float, metavar="SECONDS", help="how long to wait for another rank")
 
 
 def validate(args: argparse.Namespace) -> None:
-    needed = (*NEEDED_PACKAGES, "peft") if args.lora else NEEDED_PACKAGES
-    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
-        raise ImportError(f"finetune needs {', '.join(missing)}: pip install 'ringattn_nn[hf]'")
-    if args.seq_len < 2:
-        raise ValueError("--seq-len must be at least 2, as one token predicts the next")
-    if not 0 <= args.seed < 2**SEED_BITS:
-        raise ValueError(f"--seed must be from 0 to 2**{SEED_BITS} - 1, got {args.seed}")
-    if Path(args.model).resolve() == args.output.resolve():
-        raise ValueError(f"--output {args.output} is the folder of --model; choose another")
-    folder = OutputFolder(args.output)
-    folder.check(resume=args.resume, overwrite=args.overwrite)
-    folder.check_spares("--model", Path(args.model))
-    for file in corpus_of(args).files:
-        folder.check_spares("--data", file)
-    corpus_of(args).summary()
+    options = options_of(FinetuneOptions, args)
+    jobs.require_packages(*(["peft"] if options.lora else []))
+    if not args.dry_run and ranks_to_start(args.nproc):  # otherwise this process is about to check for itself
+        output_folder(options).recover()
+        check_output(options)
+        read_data(options)
 
 
 def run(args: argparse.Namespace) -> int:
-    from ringattn_nn.cli.finetuning.job import finetune  # imports transformers, which takes seconds
-
-    finetune(args, corpus_of(args))
-    return 0
-
-
-def corpus_of(args: argparse.Namespace) -> Corpus:
-    return Corpus.of(args.data, column=args.column, text_unit=args.text_unit, encoding=args.encoding)
+    options = options_of(FinetuneOptions, args)
+    if args.dry_run:
+        jobs.dry_run(options)
+        return 0
+    return 0 if jobs.finetune(options).finished else SIGNAL_BASE + signal.SIGTERM

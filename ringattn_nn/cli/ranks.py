@@ -146,6 +146,15 @@ def _supervise(ranks: list[Rank], caught: list[int]) -> int:
         if None not in statuses:
             return 0
         time.sleep(POLL_SECONDS)
+    if caught[0] == signal.SIGTERM:
+        # The ranks may save a checkpoint, which takes as long as it takes. The sender has SIGKILL for its own limit.
+        _signal(ranks, signal.SIGTERM)
+        while set(caught) == {signal.SIGTERM} and all(rank.process.poll() is None for rank in ranks):
+            if any(map(_last_words, ranks)):
+                break
+            time.sleep(POLL_SECONDS)
+        if all(rank.process.poll() != -signal.SIGTERM for rank in ranks) and any(map(_last_words, ranks)):
+            return _report_cause(ranks)
     print("ringattn-nn: interrupted", file=sys.stderr)
     return SIGNAL_BASE + caught[0]
 
@@ -171,13 +180,17 @@ def _report_cause(ranks: list[Rank]) -> int:
     return FAILED
 
 
-def _end(ranks: list[Rank], first_signal: int) -> None:
+def _signal(ranks: list[Rank], number: int) -> None:
     # Each rank leads a process group, which holds its data loader's workers too.
+    for rank in ranks:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(rank.process.pid, number)
+            os.killpg(rank.process.pid, signal.SIGCONT)
+
+
+def _end(ranks: list[Rank], first_signal: int) -> None:
     for stop_signal, seconds in ((first_signal, GRACE_SECONDS), (signal.SIGKILL, None)):
-        for rank in ranks:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(rank.process.pid, stop_signal)
-                os.killpg(rank.process.pid, signal.SIGCONT)
+        _signal(ranks, stop_signal)
         start = time.monotonic()
         for rank in ranks:
             with contextlib.suppress(subprocess.TimeoutExpired):

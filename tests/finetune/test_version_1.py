@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from ringattn_nn.finetune.data.version_1 import CorpusV1
 from tests.finetune.tiny import losses, run_command, seeded_model, sentence, word_tokenizer, write_model
 
 SETTINGS = """{
@@ -128,3 +129,9 @@ def test_every_flag_still_works(ranks, tmp_path):
     printed = ranks.run(run_command, *command, *second.split(), "--overwrite", "--no-checkpoints")[0]
     assert "2 replica(s)" in printed and len(losses(out)) == 1 and (out / "model.safetensors").exists()
     assert not [*out.glob("checkpoint-*"), *out.glob("adapter_*")]
+
+
+def test_a_table_gives_a_resumed_run_the_documents_that_it_began_with(tmp_path):
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t  indented\n2\t"It begins\n3\tit ends"\n')
+    digest = CorpusV1.of_paths([tmp_path]).summary().digest
+    assert digest == "518ff6925b2b277599de7d52d954c0f3146183af7ca42e52f8a49ef607c9d528"

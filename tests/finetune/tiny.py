@@ -8,7 +8,8 @@ import io
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.hf.models import make_model
 
@@ -54,3 +55,11 @@ def run_command(name, *words):
 
 def losses(folder, name="loss.csv"):
     return [float(row["loss"]) for row in csv.DictReader((folder / name).read_text().splitlines())]
+
+
+@torch.no_grad()
+def stock_losses(folder, texts, **options):
+    """For each text, the loss of each token but the first, from stock transformers in this process."""
+    model = AutoModelForCausalLM.from_pretrained(folder, **options)
+    documents = (torch.tensor([WORDS.index(word) for word in (*text.split(), "<end>")]) for text in texts)
+    return [cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none") for ids in documents]

@@ -1,11 +1,10 @@
-"""The progress bar and the loss plot."""
+"""The progress bar."""
 
 from __future__ import annotations
 
 import resource
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ class Progress(TrainerCallback):
     def __init__(self, backend: str) -> None:
         self.backend = backend
         self.seconds = 0.0
+        self.eval_loss = ""
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self.tokens_before = state.num_input_tokens_seen
@@ -32,11 +32,13 @@ class Progress(TrainerCallback):
         self.step_start = time.perf_counter()
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        if "eval_loss" in kwargs["logs"]:
+            self.eval_loss = f" (held out {kwargs['logs']['eval_loss']:.3f})"
         if "loss" in kwargs["logs"]:
             self.seconds += time.perf_counter() - self.step_start
             rate = (state.num_input_tokens_seen - self.tokens_before) / self.seconds
             speed = f"{rate:,.0f} tokens/s, peak memory {peak_memory(args.device) / GIB:.1f} GiB"
-            self.bar.set_postfix_str(f"loss {kwargs['logs']['loss']:.3f}, {speed}", refresh=False)
+            self.bar.set_postfix_str(f"loss {kwargs['logs']['loss']:.3f}{self.eval_loss}, {speed}", refresh=False)
             self.bar.update()
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
@@ -47,20 +49,3 @@ def peak_memory(device: torch.device) -> int:
     if device.type != "cpu":
         return torch.get_device_module(device).max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * BYTES_PER_RSS_UNIT
-
-
-def write_losses(state: TrainerState, folder: Path) -> list[float]:
-    """Writes loss.csv and loss.png."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    losses = {entry["step"]: entry["loss"] for entry in state.log_history if "loss" in entry}
-    (folder / "loss.csv").write_text("step,loss\n" + "".join(f"{step},{loss}\n" for step, loss in losses.items()))
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(list(losses), list(losses.values()), marker=".")
-    axes.set(xlabel="step", ylabel="training loss")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.grid(alpha=0.3)
-    figure.savefig(folder / "loss.png", dpi=120)
-    return list(losses.values())

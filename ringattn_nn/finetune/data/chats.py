@@ -1,0 +1,104 @@
+"""Chats of the OpenAI and ShareGPT formats, as the messages that a chat template takes."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ringattn_nn.finetune.data.lines import DataError, clean, folded, shown
+
+Message = dict[str, Any]
+
+ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
+}
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+CALLING_ROLES = ("function_call", "tool_call")
+TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    prompt_turns: int | None = None  # of a prompt and completion: the messages of the prompt
+    is_instruction: bool = False  # an Alpaca row, which has a format of its own for models with no template
+
+
+def message_of(item: Any) -> Message:
+    given = item if isinstance(item, dict) else {}
+    fields = {folded(name): value for name, value in given.items() if value is not None}
+    if "from" in fields and ("value" in fields or "role" not in fields):
+        fields["role"] = str(fields.pop("from"))
+        fields |= {"content": fields.pop("value")} if "value" in fields else {}
+    elif "value" in fields and "content" not in fields:
+        fields["content"] = fields.pop("value")
+    role = folded(fields["role"]) if isinstance(fields.get("role"), str) else None
+    if role in CALLING_ROLES and "content" in fields:
+        fields["tool_calls"] = fields.pop("content")
+    elif "function_call" in fields:
+        fields["tool_calls"] = fields.pop("function_call")
+    if calls := objects_of(fields.pop("tool_calls", None), "tool calls"):
+        fields["tool_calls"] = calls
+    if role is None or not ("content" in fields or calls):
+        raise DataError(f'a chat message must look like {{"role": "user", "content": "..."}}, got {shown(item)}')
+    return fields | {"role": ROLES.get(role, role), "content": clean(text_of(fields.get("content", "")))}
+
+
+def text_of(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise DataError(f"a chat message's content must be text, got {shown(content)}")
+    parts = [{"text": part} if isinstance(part, str) else part for part in content]
+    for part in parts:
+        if not (
+            isinstance(part, dict) and part.get("type", "text") in TEXT_PARTS and isinstance(part.get("text"), str)
+        ):
+            raise DataError(f"only text can be trained on, but a message has the part {shown(part)}")
+    return "".join(part["text"] for part in parts)
+
+
+def objects_of(value: Any, what: str) -> list[dict[str, Any]]:
+    """Tools or tool calls: a list or a single one, as objects or as JSON text."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value) if value.strip() else None
+        except json.JSONDecodeError as error:
+            raise DataError(f"{what} must be JSON, got {shown(value)} ({error.msg})") from error
+    if isinstance(value, list):
+        return [each for item in value for each in objects_of(item, what)]
+    if value is None:
+        return []
+    if not isinstance(value, dict):
+        raise DataError(f'{what} must look like {{"name": "...", ...}}, got {shown(value)}')
+    return [value]
+
+
+def function_of(tool_or_call: dict[str, Any]) -> dict[str, Any]:
+    inner = tool_or_call.get("function")
+    return inner if isinstance(inner, dict) else tool_or_call
+
+
+def with_function(tool_or_call: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    changed = function_of(tool_or_call) | changes
+    return changed if function_of(tool_or_call) is tool_or_call else tool_or_call | {"function": changed}
+
+
+def with_system(system: Any, messages: list[Message]) -> list[Message]:
+    if system is None or not (first := message_of({"role": "system", "content": system}))["content"]:
+        return messages
+    if messages[0]["role"] != "system":
+        return [first, *messages]
+    if messages[0]["content"] != first["content"]:
+        raise DataError("the column 'system' and the chat's own system message differ; keep one of them")
+    return messages
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value

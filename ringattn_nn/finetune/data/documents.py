@@ -1,0 +1,145 @@
+"""From a row of a table to a document: a text, a chat, or a prompt with its completion."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+from ringattn_nn.finetune.data.chats import Chat, Message, message_of, objects_of, with_system, without_nulls
+from ringattn_nn.finetune.data.lines import VISIBLE, DataError, clean, folded, plain_line_ends, shown
+from ringattn_nn.finetune.data.records import ArrowRow
+
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
+ANSWER_COLUMNS = ("completion", "output", "response")
+# A header names one of these.
+MAIN_COLUMNS = ("text", *CHAT_COLUMNS, "prompt", "instruction", "chosen")
+
+
+class Completion(NamedTuple):
+    prompt: str
+    completion: str
+
+
+Document = str | Chat | Completion
+
+
+class Row:
+    """Finds columns whatever their letter case, and remembers which were read."""
+
+    def __init__(self, cells: Any) -> None:
+        if not isinstance(cells, dict):
+            raise DataError(f'want an object such as {{"text": "..."}}, got {shown(cells)}')
+        self.cells = without_nulls(cells) if isinstance(cells, ArrowRow) else cells
+        self.names = list(cells)
+        self.unread = {name: None for name, value in self.cells.items() if is_filled(value)}
+
+    def has(self, *columns: str) -> bool:
+        return any(folded(name) == folded(column) for name in self.names for column in columns)
+
+    def filled(self, *columns: str) -> list[str]:
+        """The columns among these that hold something, the exact spelling first."""
+        names = [name for column in columns for name in self.cells if folded(name) == folded(column)]
+        return sorted((name for name in names if is_filled(self.cells[name])), key=lambda name: name not in columns)
+
+    def take(self, *columns: str) -> Any:
+        name = next(iter(self.filled(*columns)), None)
+        self.unread.pop(name, None)
+        return self.cells.get(name)
+
+    def take_text(self, *columns: str) -> str:
+        value = self.take(*columns)
+        if not isinstance(value, str | None):
+            raise DataError(f"column {self.filled(*columns)[0]!r} must hold text, got {shown(value)}")
+        return clean(value or "")
+
+
+def is_filled(value: Any) -> bool:
+    return bool(VISIBLE.search(value)) if isinstance(value, str) else value is not None and value != []
+
+
+def document_of(row: Row, column: str | None) -> Document:
+    """An empty row gives an empty text."""
+    if column is not None:
+        if not row.has(column):
+            raise no_column(row, repr(column))
+        return whole_document(row, row.filled(column))
+    if row.has("chosen") and row.has("rejected") and row.filled("chosen", "rejected"):
+        raise DataError(
+            f"the columns {listed(row.filled('chosen', 'rejected'))} hold preference data, which is for a trainer such "
+            "as DPO. To train on one column that holds whole texts or chats, name it with --column"
+        )
+    names = row.filled("text", *CHAT_COLUMNS)
+    if any(row.cells[name] != row.cells[names[0]] for name in names[1:]):
+        raise DataError(f"the columns {listed(names)} each hold a document; choose one with --column")
+    if names:
+        return whole_document(row, names)
+    if row.has("instruction") and row.has(*ANSWER_COLUMNS):
+        return instruction_of(row)
+    if row.has("prompt") and row.has(*ANSWER_COLUMNS):
+        return completion_of(row)
+    if row.has("text", *CHAT_COLUMNS):
+        return ""
+    raise no_column(
+        row, "'text', 'messages' or 'conversations', nor 'prompt' and 'completion' or 'instruction' and 'output'"
+    )
+
+
+def no_column(row: Row, wanted: str) -> DataError:
+    return DataError(
+        f"no column {wanted}; it has {', '.join(map(shown, row.names)) or 'none'}. Choose one with --column"
+    )
+
+
+def listed(names: list[str]) -> str:
+    return " and ".join(map(repr, names))
+
+
+def whole_document(row: Row, names: list[str]) -> Document:
+    if not names:
+        return ""
+    name, value = names[0], row.take(names[0])
+    if isinstance(value, str) and folded(name) in CHAT_COLUMNS:  # a CSV cell
+        try:
+            value = json.loads(value)
+        except json.JSONDecodeError as error:
+            raise DataError(f"column {name!r} is not a JSON list of messages ({error.msg})") from error
+    if isinstance(value, str | None):
+        return clean(value or "")
+    if not isinstance(value, list):
+        raise DataError(f"column {name!r} must hold text or a list of chat messages, got {shown(value)}")
+    return chat_of(row, list(map(message_of, value))) if value else ""
+
+
+def chat_of(row: Row, messages: list[Message], answers: int | None = None, is_instruction: bool = False) -> Chat:
+    messages = with_system(row.take("system", "system_prompt"), messages)
+    tools = objects_of(row.take("tools", "functions"), "tools")
+    return Chat(messages, tools or None, None if answers is None else len(messages) - answers, is_instruction)
+
+
+def instruction_of(row: Row) -> Document:
+    question = "\n\n".join(filter(None, (row.take_text("instruction"), row.take_text("input", "context"))))
+    if not (answer := row.take_text(*ANSWER_COLUMNS)):
+        return ""
+    history = row.take("history") or []
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise DataError(f"column 'history' must hold pairs of a question and an answer, got {shown(history)}")
+    turns = [turn for pair in (*history, (question, answer)) for turn in zip(("user", "assistant"), pair, strict=True)]
+    return chat_of(row, [message_of({"role": role, "content": text}) for role, text in turns], is_instruction=True)
+
+
+def completion_of(row: Row) -> Document:
+    if any(row.cells[name] is False for name in row.filled("label")):
+        raise DataError(
+            "the columns 'prompt', 'completion' and 'label' hold preference data, and this completion is marked as "
+            "bad. Keep only the rows to learn from"
+        )
+    prompt, completion = row.take("prompt") or "", row.take(*ANSWER_COLUMNS)
+    if completion is None:
+        return ""
+    if isinstance(prompt, str) and isinstance(completion, str) and not row.filled("system", "system_prompt", "tools"):
+        return Completion(plain_line_ends(prompt), plain_line_ends(completion))  # the spaces between them count
+    asked, answered = (
+        list(map(message_of, part if isinstance(part, list) else [{"role": role, "content": part}]))
+        for role, part in (("user", prompt), ("assistant", completion))
+    )
+    return chat_of(row, asked + answered, answers=len(answered))

@@ -1,0 +1,137 @@
+"""The checks that need no model: the output folder, and every input file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ringattn_nn.finetune.data.corpus import Corpus, Summary, check_encoding
+from ringattn_nn.finetune.data.lines import DataError, clean, read_lines
+from ringattn_nn.finetune.data.sources import HELD_OUT, HUB, TRAIN, Skipped
+from ringattn_nn.finetune.data.version_1 import CorpusV1
+from ringattn_nn.finetune.folder import OutputFolder
+from ringattn_nn.finetune.options import DataOptions, EvaluateOptions, FinetuneOptions, GenerateOptions
+from ringattn_nn.finetune.settings import resumed_settings
+
+
+class Data(NamedTuple):
+    corpus: Corpus
+    summary: Summary
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> Data:
+        return cls(corpus, corpus.summary())
+
+
+def output_folder(options: FinetuneOptions) -> OutputFolder:
+    if options.output is None:
+        raise ValueError("--output is needed: the folder for the model, plot and checkpoints")
+    return OutputFolder(Path(options.output))
+
+
+def check_output(options: FinetuneOptions) -> None:
+    folder = output_folder(options)
+    for model in model_and_its_base(Path(options.model)):
+        if model.resolve() == folder.path.resolve():
+            raise ValueError(f"--output {folder.path} is the folder of --model, or of its base; choose another")
+        folder.check_spares("--model", [model])
+    folder.check_spares("--chat-template", [Path(options.chat_template)] if options.chat_template else [])
+    folder.check(resume=options.resume, overwrite=options.overwrite)
+
+
+def model_and_its_base(model: Path) -> Iterator[Path]:
+    yield model
+    if (adapter := model / "adapter_config.json").is_file():
+        yield Path(json.loads(adapter.read_bytes()).get("base_model_name_or_path") or model)
+
+
+def read_data(options: FinetuneOptions) -> tuple[Data, Data | None]:
+    """For training, and for evaluation if it has its own. Reads everything, so that any fault shows now."""
+    resumed = resumed_settings(options)
+    if resumed is not None and resumed["version"] == 1:
+        training = CorpusV1.of_paths(options.data, **reading_options(options))
+    else:
+        training = corpus_of(options, options.data, options.split, TRAIN)
+    corpora = [training]
+    if options.eval_data or options.eval_split:
+        corpora.append(corpus_of(options, options.eval_data or options.data, options.eval_split, HELD_OUT))
+    check_options_apply(options, corpora)
+    if options.output is not None:
+        output_folder(options).check_spares("--data", [source.path for each in corpora for source in each.sources])
+    if len(corpora) > 1:
+        corpora[0] = without_files_of(corpora[1], training, options.data)
+    data = [Data.of(corpus) for corpus in corpora]
+    if options.train_on == "assistant" and set(data[0].summary.kinds) == {str}:
+        raise ValueError("--train-on assistant is for chats and completions, but --data holds only plain text")
+    return data[0], data[1] if len(data) > 1 else None
+
+
+def read_evaluation_data(options: EvaluateOptions) -> Data:
+    """Here a text file is one document by default, as the loss by position needs long ones."""
+    corpus = corpus_of(options, options.data, options.split, HELD_OUT)
+    check_options_apply(options, [corpus])
+    if options.output is not None:
+        OutputFolder(plot_path(options).parent).check_writable()
+        if (table := plot_path(options).with_suffix(".csv")).resolve() in [s.path.resolve() for s in corpus.sources]:
+            raise ValueError(f"--data holds {table}, which this would write over; choose another --output")
+    return Data.of(replace(corpus, usual_text_unit="file"))
+
+
+def plot_path(options: EvaluateOptions) -> Path:
+    output = Path(options.output or ".")
+    return output if output.suffix.lower() == ".png" else output / "loss_by_position.png"
+
+
+def read_prompt(options: GenerateOptions) -> str:
+    """The files, each as plain text whatever its name, and then the question."""
+    check_encoding(options.encoding)
+    texts = []
+    for path in map(Path, options.files):
+        if not path.is_file():
+            raise ValueError(f"{path}: no such file")
+        try:
+            texts.append(clean("".join(read_lines(path, options.encoding))))
+        except DataError as error:
+            raise ValueError(f"{path}: {error}") from error
+        if not texts[-1]:
+            raise ValueError(f"{path}: the file is empty")
+    if not (prompt := "\n\n".join(filter(None, (*texts, options.prompt)))):
+        raise ValueError("--prompt is empty, and there is no file")
+    return prompt
+
+
+def without_files_of(held_out: Corpus, training: Corpus, named: Sequence[str | Path]) -> Corpus:
+    """A file of --eval-data that lies in a folder of --data is not trained on."""
+    if isinstance(training, CorpusV1):
+        return training
+    paths = {source.path.resolve() for source in held_out.sources if source.kind != HUB}
+    paths -= {Path(name).resolve() for name in named}
+    entries = [Skipped(e.path, "it is held out") if e.path.resolve() in paths else e for e in training.entries]
+    rest = replace(training, entries=tuple(entries))
+    if not rest.sources:
+        raise ValueError("every file of --data is also in --eval-data; hold out a part with --eval-share")
+    return rest
+
+
+def corpus_of(options: DataOptions, names: Sequence[str | Path], split: str | None, usual: tuple[str, ...]) -> Corpus:
+    return Corpus.of(names, split=split, usual_splits=usual, subset=options.subset, **reading_options(options))
+
+
+def reading_options(options: DataOptions) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in ("column", "text_unit", "encoding", "quoting")}
+
+
+def check_options_apply(options: DataOptions, corpora: Sequence[Corpus]) -> None:
+    sources = [source for corpus in corpora for source in corpus.sources]
+    first, kinds = sources[0].path, {source.kind for source in sources}
+    if options.column is not None and all(source.is_text and source.kind for source in sources):
+        raise ValueError(f"--column {options.column} was given, but {first} is plain text")
+    if options.text_unit is not None and not any(source.is_text for source in sources):
+        raise ValueError(f"--text-unit is for plain text, but in {first} each row is a document")
+    if options.quoting is not None and not kinds & {".csv", ".tsv", ""}:
+        raise ValueError(f"--quoting is for CSV and TSV files, and {first} is neither")
+    if options.subset is not None and HUB not in kinds:
+        raise ValueError(f"--subset is for a data set on the Hub, but {first} is on this machine")

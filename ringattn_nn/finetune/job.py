@@ -1,0 +1,204 @@
+"""One rank's part of a fine-tuning run."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import transformers
+from transformers import PrinterCallback, TrainerState
+from transformers.integrations import get_reporting_integration_callbacks
+
+from ringattn_nn import hf
+from ringattn_nn.backends import choose_backend
+from ringattn_nn.finetune.data.chats import Chat
+from ringattn_nn.finetune.data.rows import IGNORE_INDEX
+from ringattn_nn.finetune.folder import ADAPTER, OutputFolder, step_of
+from ringattn_nn.finetune.inputs import check_output, output_folder, read_data
+from ringattn_nn.finetune.models import Pretrained
+from ringattn_nn.finetune.options import FinetuneOptions
+from ringattn_nn.finetune.plots import write_losses
+from ringattn_nn.finetune.preparation import describe, list_files, prepare
+from ringattn_nn.finetune.progress import Progress
+from ringattn_nn.finetune.settings import check_same_run, resumed_settings, settings_of
+from ringattn_nn.finetune.trainer import RunTrainer, Supervisor, curves_of, training_arguments
+from ringattn_nn.finetune.world import World, is_first_rank, say
+
+# The unsharded side of --verify has to fit one rank.
+VERIFIED_TOKENS = 1024
+
+
+class Outcome(NamedTuple):
+    losses: dict[int, float]  # by step
+    eval_losses: dict[int, float]
+    finished: bool  # False after SIGTERM, which leaves a checkpoint to resume from
+
+
+def finetune(options: FinetuneOptions) -> Outcome:
+    """Every rank makes the same call. It joins the launcher, or runs as one process."""
+    world, folder = World.join(options), output_folder(options)
+    if options.fsdp and dist.get_world_size() == 1:
+        raise ValueError("--fsdp needs several ranks; start them with --nproc or a launcher")
+    if is_first_rank():
+        folder.recover()
+    dist.barrier()
+    check_output(options)
+    check_reporters(options)
+    checkpoint, resumed = folder.last_checkpoint() if options.resume else None, resumed_settings(options)
+    training, held_out = read_data(options)
+    for data in filter(None, (training, held_out)):
+        say(list_files(data))
+
+    pretrained = Pretrained.find(options.model, options)
+    say(pretrained.lengthen(options, options.seq_len))
+    lora_rank = pretrained.lora_rank(options.lora)
+    settings = settings_of(options, pretrained.name, training.summary.digest, lora_rank, world.replicas)
+    if resumed is not None:
+        check_same_run(resumed, settings, folder.path)
+    if checkpoint is not None and Chat in training.summary.kinds:
+        keep_template(checkpoint, pretrained.tokenizer)
+    merge = must_merge(options, pretrained, folder)
+    backend = choose_backend(options.backend, world.device, world.dtype, head_dim_of(pretrained.config)).name
+
+    rows, eval_rows = prepare(options, training, held_out, pretrained.tokenizer, folder.data_cache)
+    say(describe("data", rows, options.seq_len))
+    say(describe("held out", eval_rows, options.seq_len) if eval_rows else ())
+    say([str(world), f"back end: {backend}"])
+    rows_per_step = options.batch_size * options.accumulate * world.replicas
+    steps = options.steps or math.ceil(options.epochs * math.ceil(len(rows) / rows_per_step))
+    if checkpoint is not None and (reached := folder.step_of_model()) > max(steps, step_of(checkpoint)):
+        raise ValueError(f"the model in {folder.path} has reached step {reached}; --resume would end before that")
+    dist.barrier()  # every rank has looked at the folder before it changes
+
+    if checkpoint is not None and step_of(checkpoint) >= steps:
+        say(f"{checkpoint} has already reached step {steps}")
+        state = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
+        return finish(state, folder, pretrained, merge, checkpoint)
+
+    transformers.set_seed(options.seed)
+    supervisor = Supervisor(options, world, folder, pretrained, has_eval=eval_rows is not None)
+    trainer = RunTrainer(
+        world,
+        folder,
+        model=pretrained.load_for_training(world.dtype, lora_rank),
+        args=training_arguments(options, world, steps, eval_first=eval_rows is not None and checkpoint is None),
+        train_dataset=rows,
+        eval_dataset=eval_rows,
+        processing_class=pretrained.tokenizer,
+        callbacks=[supervisor, *([Progress(backend)] if is_first_rank() else [])],
+        mlp_slice=options.mlp_slice,
+    )
+    trainer.remove_callback(PrinterCallback)
+    restore_use_cache(trainer.model.config)
+    if options.verify:
+        verify_first_batch(trainer)
+    if options.resume:
+        say(f"resuming from {checkpoint}" if checkpoint else "no whole checkpoint yet: starting from step 0")
+    if resumed is None and is_first_rank():
+        folder.start(settings, options.overwrite)
+    if checkpoint is None and is_first_rank() and folder.replaced.exists():
+        say(f"the earlier run stays in {folder.replaced} until this one has saved something")
+
+    with supervisor.catching_sigterm():
+        trainer.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint))
+        if trainer.state.global_step >= steps:
+            return finish(trainer.state, folder, pretrained, merge, trainer)
+        say(f"stopped by SIGTERM; --resume goes on from {folder.path / f'checkpoint-{trainer.state.global_step}'}")
+        dist.barrier()
+        return Outcome(*curves_of(trainer.state), finished=False)
+
+
+def check_reporters(options: FinetuneOptions) -> None:
+    try:
+        for callback in get_reporting_integration_callbacks(list(options.report_to)):
+            callback()
+    except (ValueError, RuntimeError, ImportError) as error:
+        raise ValueError(f"--report-to: {error}") from error
+
+
+def keep_template(checkpoint: Path, tokenizer: Any) -> None:
+    began_with = transformers.AutoTokenizer.from_pretrained(checkpoint).chat_template
+    if began_with != tokenizer.chat_template:
+        say(f"the chat template has changed; this run goes on with the one in {checkpoint}")
+        tokenizer.chat_template = began_with
+
+
+def must_merge(options: FinetuneOptions, pretrained: Pretrained, folder: OutputFolder) -> bool:
+    if not options.lora or not (options.merge or pretrained.config_differs):
+        return False
+    if not options.merge:
+        say("the adapter will be merged, as other programs would load it on the base model's RoPE")
+    if (adapter := folder.path / ADAPTER).exists() and adapter not in folder.entries():
+        raise ValueError(f"a merged model's adapter goes in {adapter}, which no run wrote; choose another --output")
+    return True
+
+
+def head_dim_of(config: Any) -> int:
+    text = config.get_text_config()
+    return vars(text).get("head_dim") or text.hidden_size // text.num_attention_heads
+
+
+def restore_use_cache(config: Any) -> None:
+    """Trainer clears it, even where a config has no such field, and it would be saved so."""
+    if config.get_text_config() is config:
+        config.use_cache = True
+    else:
+        vars(config).pop("use_cache", None)
+
+
+def verify_first_batch(trainer: RunTrainer) -> None:
+    batch = next(iter(trainer.get_train_dataloader()))
+    with trainer.accelerator.autocast():
+        model = trainer.model.to(trainer.args.device)
+        start = {name: tensor[:, :VERIFIED_TOKENS] for name, tensor in batch.items()}
+        # Every token counts here: a long prompt would leave none in the loss.
+        start["labels"] = start["input_ids"].masked_fill(start["position_ids"] == 0, IGNORE_INDEX)
+        report = hf.verify(model, start)
+    if not report:
+        raise ValueError(f"--verify: sharded attention against unsharded stock attention: {report}")
+    say(f"first batch against unsharded stock attention: {report}")
+
+
+def finish(
+    state: TrainerState, folder: OutputFolder, pretrained: Pretrained, merge: bool, weights: RunTrainer | Path
+) -> Outcome:
+    """Saves the final model, from the trainer or from a checkpoint."""
+    losses, eval_losses = curves_of(state)
+    if is_first_rank():
+        folder.begin_model()
+    dist.barrier()
+    with folder.writing("the model"):
+        if not isinstance(weights, Path):
+            weights.save_model(str(folder.saving))
+    dist.barrier()
+    if is_first_rank():
+        with folder.writing("the model"):
+            if isinstance(weights, Path):
+                folder.copy_model(weights)
+            pretrained.save_companions(folder.saving)
+            if merge:
+                merge_adapter(pretrained, folder.saving)
+            write_losses(losses, eval_losses, folder.path)
+            folder.publish_model()
+        shutil.rmtree(folder.data_cache, ignore_errors=True)
+    for name, curve in (("loss", losses), ("held-out loss", eval_losses)):
+        if curve:
+            say(f"{name}: {curve[min(curve)]:.3f} at step {min(curve)}, {curve[max(curve)]:.3f} at step {max(curve)}")
+    say(f"the model and loss.png are in {folder.path}")
+    dist.barrier()
+    return Outcome(losses, eval_losses, finished=True)
+
+
+def merge_adapter(pretrained: Pretrained, folder: Path) -> None:
+    """From the files, so that it needs no device and works after FSDP. The adapter moves to a subfolder."""
+    entries = list(folder.iterdir())
+    (folder / ADAPTER).mkdir()
+    for entry in entries:
+        entry.rename(folder / ADAPTER / entry.name)
+    pretrained.load_merged(torch.float32, folder / ADAPTER).save_pretrained(folder)
+    pretrained.tokenizer.save_pretrained(folder)
+    pretrained.save_companions(folder)

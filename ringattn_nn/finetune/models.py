@@ -1,0 +1,176 @@
+"""Loading what `--model` names: a language model, a multimodal one, or a LoRA adapter on either."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import nn
+from transformers.utils import cached_file
+
+from ringattn_nn.finetune.options import DEFAULT_LORA_RANK, ModelOptions
+from ringattn_nn.finetune.rope import lengthen
+
+LORA_ALPHA_PER_RANK = 2
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+@dataclass
+class Pretrained:
+    """All of a model but its weights."""
+
+    name: str  # a folder's full path, which a LoRA adapter records as its base; or a name on the Hub
+    base: str  # where the weights are: another place if this is an adapter
+    adapter: dict[str, Any] | None  # its adapter_config.json
+    config: Any
+    tokenizer: Any
+    config_differs: bool  # from the base's
+
+    @classmethod
+    def find(cls, given: str | Path, options: ModelOptions) -> Pretrained:
+        transformers.logging.disable_progress_bar()
+        name = full_name(str(given), "--model")
+        with blaming(name):
+            adapter_file = file_of(name, "adapter_config.json")
+            adapter = json.loads(Path(adapter_file).read_bytes()) if adapter_file else None
+            base = name if adapter is None else full_name(str(adapter.get("base_model_name_or_path")), "its base")
+            has_config = adapter is None or file_of(name, "config.json") is not None
+            config = transformers.AutoConfig.from_pretrained(name if has_config else base)
+            has_tokenizer = adapter is None or file_of(name, "tokenizer_config.json") is not None
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_tokenizer else base)
+            if tokenizer.chat_template is None and (of_processor := file_of(base, "chat_template.json")):
+                tokenizer.chat_template = json.loads(Path(of_processor).read_bytes())["chat_template"]
+        if options.chat_template is not None:
+            tokenizer.chat_template = Path(options.chat_template).read_text(encoding="utf-8-sig")
+        return cls(name, base, adapter, config, tokenizer, config_differs=adapter is not None and has_config)
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def lengthen(self, options: ModelOptions, tokens: int | None) -> list[str]:
+        """Applies the RoPE options, for sequences of that many tokens. Returns what the user should hear."""
+        lines = []
+        if change := lengthen(self.config, options, tokens):
+            self.config_differs = True
+            self.tokenizer.model_max_length = max(self.tokenizer.model_max_length, self.context or 0)
+            lines.append(change)
+        if tokens and self.context and tokens > self.context:
+            lines.append(
+                f"warning: {tokens:,} tokens are past the max_position_embeddings of {self.name}, "
+                f"{self.context:,}; --rope-scaling lengthens a context"
+            )
+        return lines
+
+    def lora_rank(self, asked: int | bool | None) -> int | None:
+        if not asked or self.adapter is None:
+            return DEFAULT_LORA_RANK if asked is True else asked or None
+        if asked is not True and asked != self.adapter.get("r"):
+            raise ValueError(f"--lora {asked}, but --model is an adapter of rank {self.adapter.get('r')}; pass --lora")
+        return self.adapter.get("r")
+
+    def load_base(self, dtype: torch.dtype) -> Any:
+        is_causal_lm = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if not is_causal_lm and type(self.config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            raise ValueError(f"--model {self.name}: {self.config.model_type} is not a causal language model")
+        auto_class: Any = (
+            transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
+        )
+        with blaming(self.name):
+            model, loading = auto_class.from_pretrained(
+                self.base, config=self.config, dtype=dtype, output_loading_info=True
+            )
+        if missing := sorted(loading["missing_keys"]):
+            raise ValueError(f"--model {self.name} lacks {len(missing)} weight(s), such as {missing[0]}")
+        return model
+
+    def load_merged(self, dtype: torch.dtype, adapter: Path | None = None) -> Any:
+        """With its own adapter, or that one, added into the weights."""
+        if adapter is None and self.adapter is None:
+            return self.load_base(dtype)
+        return with_adapter(self.load_base(dtype), str(adapter or self.name), trainable=False).merge_and_unload()
+
+    def load_for_inference(self, dtype: torch.dtype, device: torch.device) -> Any:
+        model = self.load_base(dtype)  # merging in bf16 would round part of an adapter away
+        return (model if self.adapter is None else with_adapter(model, self.name, trainable=False)).to(device).eval()
+
+    def load_for_training(self, dtype: torch.dtype, lora_rank: int | None) -> Any:
+        if lora_rank is None:  # weights that are trained stay in fp32, where small updates are not rounded away
+            model = self.load_merged(torch.float32)
+            if self.adapter is not None:
+                model.requires_grad_(True)
+        elif self.adapter is not None:
+            model = with_adapter(self.load_base(dtype), self.name, trainable=True)
+        else:
+            model = with_new_adapter(self.load_base(dtype), lora_rank)
+        for tower in towers_of(model.get_base_model() if lora_rank else model).values():
+            tower.requires_grad_(False)
+        return model
+
+    def save_companions(self, folder: Path) -> None:
+        """What Trainer does not save: an image processor, and an adapter's changed config."""
+        for name in PROCESSOR_FILES if self.config.get_text_config() is not self.config else ():
+            if file := file_of(self.base, name):
+                shutil.copyfile(file, folder / name)
+        if self.config_differs and (folder / "adapter_config.json").exists():
+            self.config.save_pretrained(folder)
+
+
+def full_name(name: str, what: str) -> str:
+    if Path(name).is_dir():
+        return str(Path(name).resolve())
+    if name.startswith((".", "/")) or name.count("/") > 1 or Path(name).exists():
+        raise ValueError(f"{what} {name}: no such folder")
+    return name
+
+
+def file_of(model: str, name: str) -> str | None:
+    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    return cached_file(model, name, **lenient)
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise ValueError(f"--model {name}: {' '.join(str(error).splitlines()[:2])}") from error
+
+
+def towers_of(model: Any) -> dict[str, nn.Module]:
+    """The parts of a multimodal model that text does not pass through."""
+    decoder = model.get_decoder()
+    parts = model.base_model.children() if decoder is not model.base_model else ()
+    is_multimodal = model.config.get_text_config() is not model.config
+    towers = [part for part in parts if is_multimodal and decoder not in part.modules()]
+    return {name: module for name, module in model.named_modules() if module in towers}
+
+
+def with_adapter(model: Any, adapter: str, trainable: bool) -> Any:
+    import peft
+
+    with blaming(adapter):
+        return peft.PeftModel.from_pretrained(model, adapter, is_trainable=trainable, torch_device="cpu")
+
+
+def with_new_adapter(model: Any, rank: int) -> Any:
+    import peft
+
+    towers = "|".join(map(re.escape, towers_of(model)))
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=LORA_ALPHA_PER_RANK * rank,
+        target_modules="all-linear",
+        exclude_modules=rf"({towers})(\..*)?" if towers else None,
+    )
+    return peft.get_peft_model(model, lora)

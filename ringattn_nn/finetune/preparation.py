@@ -1,0 +1,95 @@
+"""From a run's data to its rows for training and evaluation, with an account of both."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+from collections.abc import Iterator
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+from ringattn_nn.finetune.data import packing, version_1
+from ringattn_nn.finetune.data.rows import Rows
+from ringattn_nn.finetune.data.tokens import Encoder, EncoderV1
+from ringattn_nn.finetune.inputs import Data
+from ringattn_nn.finetune.options import FinetuneOptions
+
+MOST_FILES_LISTED = 100
+
+
+def prepare(
+    options: FinetuneOptions, training: Data, held_out: Data | None, tokenizer: Any, cache: Path
+) -> tuple[Rows, Rows | None]:
+    def rows_of(data: Data, is_held_out: bool | None) -> Rows:
+        is_version_1 = isinstance(data.corpus, version_1.CorpusV1)
+        encoder = (EncoderV1 if is_version_1 else Encoder)(tokenizer, options.train_on)
+        documents = data.corpus.with_places()
+        if is_held_out is not None:
+            drawn = draw(data.summary.documents, options.eval_share or 0, options.seed)
+            documents = compress(documents, (each == is_held_out for each in drawn))
+        key = (
+            data.summary.digest,
+            encoder.fingerprint(),
+            options.seq_len,
+            options.eval_share,
+            options.seed,
+            is_held_out,
+        )
+        folder = cache / hashlib.sha256(repr(key).encode()).hexdigest()
+        pack = version_1.pack if is_version_1 else packing.pack
+        return not_empty(Rows.cached(folder, encoder.encode(documents), options.seq_len, pack), data)
+
+    if options.eval_share is None:
+        return rows_of(training, None), None if held_out is None else rows_of(held_out, None)
+    if training.summary.documents < 2:
+        raise ValueError("--eval-share holds out whole documents, and --data has only one; pass --eval-data")
+    return rows_of(training, False), rows_of(training, True)
+
+
+def draw(documents: int, share: float, seed: int) -> Iterator[bool]:
+    """Whether each document is held out: at least one is, and one is not. Selection sampling needs no list."""
+    wanted, generator = min(max(1, round(share * documents)), documents - 1), random.Random(seed)
+    for left in range(documents, 0, -1):
+        is_drawn = generator.random() * left < wanted
+        wanted -= is_drawn
+        yield is_drawn
+
+
+def not_empty(rows: Rows, data: Data) -> Rows:
+    if not len(rows):
+        raise ValueError(
+            f"{data.corpus.sources[0].path}: there is nothing to predict: no document has two tokens, or a turn of "
+            "the assistant if only those are trained on"
+        )
+    return rows
+
+
+def list_files(data: Data, most: int | None = MOST_FILES_LISTED) -> Iterator[str]:
+    listing = data.summary.listing
+    if most is not None and len(listing) > most:
+        listing = sorted(listing, key=lambda line: not line.startswith("skipped"))[:most]
+        listing.append(f"and {len(data.summary.listing) - most:,} more file(s); --dry-run lists them all")
+    yield from listing
+    corpus = data.corpus
+    if isinstance(corpus, version_1.CorpusV1):
+        yield "this run is of version 1, and goes on reading its data as it began: every file, and one column of each"
+    if corpus.text_unit is None and any(corpus.unit_of(source.kind) == "line" for source in corpus.sources):
+        yield "each line of a .txt file is a document; --text-unit file keeps a file whole"
+
+
+def describe(title: str, rows: Rows, seq_len: int) -> Iterator[str]:
+    counts, indent = rows.counts, " " * (len(title) + 2)
+    yield (
+        f"{title}: {counts.documents:,} document(s), packed into {counts.rows:,} row(s) of up to {seq_len:,} tokens, "
+        f"{counts.tokens / (counts.rows * seq_len):.1%} full"
+    )
+    yield (
+        f"{indent}{counts.tokens:,} tokens, {counts.trained_tokens:,} of them in the loss; "
+        f"{counts.cut_documents:,} document(s) cut, as longer than a row"
+    )
+    if counts.left_out_pieces:
+        yield (
+            f"{indent}left out: {counts.left_out_tokens:,} tokens, in {counts.left_out_pieces:,} document(s) or "
+            "piece(s) of one that have no token in the loss"
+        )

@@ -1,0 +1,139 @@
+"""The Trainer of a run: its arguments, its checkpoints, and its loss on held-out rows."""
+
+from __future__ import annotations
+
+import math
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import TrainerCallback, TrainerState, TrainingArguments
+
+from ringattn_nn import hf
+from ringattn_nn.finetune.data.rows import collate
+from ringattn_nn.finetune.folder import OutputFolder
+from ringattn_nn.finetune.models import Pretrained
+from ringattn_nn.finetune.options import FinetuneOptions
+from ringattn_nn.finetune.plots import write_losses
+from ringattn_nn.finetune.world import World, is_first_rank
+from ringattn_nn.hf import SPTrainer
+
+SCHEDULERS = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup"}
+
+
+def training_arguments(options: FinetuneOptions, world: World, steps: int, eval_first: bool) -> TrainingArguments:
+    fields = TrainingArguments.__dataclass_fields__
+    checkpointing = "activation_checkpointing" if "activation_checkpointing" in fields else "gradient_checkpointing"
+    memory: dict[str, Any] = {checkpointing: options.activation_checkpointing, "fsdp": options.fsdp or None}
+    return TrainingArguments(
+        output_dir=str(options.output),
+        max_steps=steps,
+        per_device_train_batch_size=options.batch_size,
+        gradient_accumulation_steps=options.accumulate,
+        learning_rate=options.learning_rate,
+        warmup_steps=int(options.warmup * steps if options.warmup < 1 else options.warmup),
+        lr_scheduler_type=SCHEDULERS[options.schedule],
+        weight_decay=options.weight_decay,
+        bf16=world.dtype == torch.bfloat16,
+        use_cpu=world.device.type == "cpu",
+        seed=options.seed,
+        save_strategy="no",  # `Supervisor` decides: Trainer would keep the intervals of the run that it resumes
+        eval_on_start=eval_first,
+        logging_steps=1,
+        logging_nan_inf_filter=False,
+        include_num_input_tokens_seen="non_padding",
+        remove_unused_columns=False,
+        dataloader_pin_memory=world.device.type != "cpu",
+        ddp_find_unused_parameters=False,
+        disable_tqdm=True,
+        report_to=list(options.report_to) or "none",
+        **memory,
+    )
+
+
+class RunTrainer(SPTrainer):
+    def __init__(self, world: World, folder: OutputFolder, **arguments: Any) -> None:
+        self.world, self.folder = world, folder
+        super().__init__(sp_config=world.config, data_collator=collate, **arguments)
+
+    @torch.no_grad()
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """The mean over tokens. Trainer's own is a mean over batches, and its loader draws from the run's generator."""
+        rows, total = self.eval_dataset, torch.zeros(1, device=self.world.device)
+        self.model.eval()
+        for index, counts in self.world.turns(len(rows)):
+            batch = {name: tensor.to(self.world.device) for name, tensor in collate([rows[index]]).items()}
+            local = hf.shard_batch(batch, self.world.config, num_items_in_batch=rows.counts.trained_tokens)
+            with self.accelerator.autocast():
+                total += self.model(**local, chunked_loss=True).loss * counts
+        metrics = {"eval_loss": self.world.sum(total).item()}
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if is_first_rank():
+            self.folder.unseal(self.state.global_step)
+        with self.folder.writing(f"checkpoint-{self.state.global_step}"):
+            super()._save_checkpoint(*args, **kwargs)
+
+
+class Supervisor(TrainerCallback):
+    """Says when to evaluate, save and stop. Seals each checkpoint, and lets no diverged run replace a good one."""
+
+    def __init__(
+        self, options: FinetuneOptions, world: World, folder: OutputFolder, pretrained: Pretrained, has_eval: bool
+    ) -> None:
+        self.options, self.world, self.folder, self.pretrained = options, world, folder, pretrained
+        self.eval_every = (options.eval_every or options.save_every) if has_eval else None
+        self.is_terminated = False
+
+    @contextmanager
+    def catching_sigterm(self) -> Iterator[None]:
+        if self.options.no_checkpoints or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        before = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "is_terminated", True))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        self.first_step = state.global_step
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        step, is_last = state.global_step, state.global_step >= state.max_steps
+        # A signal reaches the ranks at different times, or only one of them.
+        must_stop = bool(self.world.sum(torch.tensor([int(self.is_terminated)])))
+        control.should_training_stop |= must_stop
+        is_due = step % self.options.save_every == 0
+        control.should_save = not self.options.no_checkpoints and (is_due or is_last or must_stop)
+        if self.eval_every is not None:
+            control.should_evaluate = is_last or (step % self.eval_every == 0 and not must_stop)
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        for name in ("loss", "grad_norm"):
+            if not math.isfinite(value := kwargs["logs"].get(name, 0.0)):
+                raise ValueError(f"{name} is {value} at step {state.global_step}; try a lower --lr")
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        dist.barrier()
+        if is_first_rank():
+            with self.folder.writing(name := f"checkpoint-{state.global_step}"):
+                self.pretrained.save_companions(self.folder.path / name)
+                self.folder.seal(state.global_step, self.first_step)
+                write_losses(*curves_of(state), self.folder.path)
+
+
+def curves_of(state: TrainerState) -> tuple[dict[int, float], dict[int, float]]:
+    """The training loss and the held-out loss, by step."""
+    losses, eval_losses = (
+        {int(entry["step"]): entry[name] for entry in state.log_history if name in entry}
+        for name in ("loss", "eval_loss")
+    )
+    return losses, eval_losses

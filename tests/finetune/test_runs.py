@@ -1,0 +1,255 @@
+"""Runs from files to a model, with a tiny model in a local folder."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer
+
+from ringattn_nn.cli import main
+from ringattn_nn.finetune import FinetuneOptions, dry_run, finetune
+from ringattn_nn.finetune.progress import Progress
+from tests.finetune.tiny import TEMPLATE, losses, run_command, sentence, stock_losses, write_model
+
+TEXTS = [sentence(number) for number in range(12)]
+CHAT = [{"role": "user", "content": "the fox"}, {"role": "assistant", "content": "a lazy dog"}]
+
+
+@pytest.fixture
+def options(tmp_path):
+    (tmp_path / "data.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
+    places = {"model": write_model(tmp_path / "model", max_position_embeddings=16), "data": tmp_path / "data.jsonl"}
+    return FinetuneOptions(
+        **places, output=tmp_path / "out", seq_len=16, steps=2, lr=0.01, device="cpu", backend="openmp"
+    )
+
+
+def attempt(options, **changes):
+    """The outcome, or the refusal."""
+    try:
+        return finetune(replace(options, **changes))
+    except (ValueError, OSError) as error:
+        return str(error)
+
+
+def run(ranks, options, function=attempt, **changes):
+    first, *others = ranks.run(function, options, **changes)
+    assert others == [first] * 3
+    return first
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def attempt_with_sigterm_in_step_3(options, **changes):
+    """On one rank only."""
+
+    def on_step_begin(self, args, state, control, **_):
+        self.step_start = time.perf_counter()
+        if state.global_step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with mock.patch.object(Progress, "on_step_begin", on_step_begin):
+        return attempt(options, **changes)
+
+
+def test_a_run_that_sigterm_stopped_resumes_to_the_same_model(ranks, tmp_path, options):
+    options = replace(options, steps=6, save_every=2, ring=2, eval_share=0.25, eval_every=4)
+    whole = run(ranks, options, output=tmp_path / "whole", verify=True)
+    assert whole.finished and losses(tmp_path / "whole") == list(whole.losses.values()) and len(whole.losses) == 6
+    assert list(whole.eval_losses) == [0, 4, 6] and whole.eval_losses[6] < whole.eval_losses[0]
+    assert (tmp_path / "whole" / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert AutoTokenizer.from_pretrained(tmp_path / "whole")("the fox")["input_ids"] == [2, 5]
+
+    out = options.output
+    assert not run(ranks, options, attempt_with_sigterm_in_step_3).finished
+    assert sorted(path.name for path in out.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-3"]
+    assert "--resume" in run(ranks, options)
+    assert "same --schedule" in run(ranks, options, resume=True, schedule="cosine")
+    for _ in range(2):  # the second time there is nothing left to do
+        resumed = run(ranks, options, resume=True)
+        assert resumed.losses == pytest.approx(whole.losses) and resumed.eval_losses == pytest.approx(whole.eval_losses)
+        torch.testing.assert_close(weights(out), weights(tmp_path / "whole"))
+
+    (out / "checkpoint-6" / "optimizer.pt").unlink()
+    assert "has reached step 6" in run(ranks, options, resume=True, steps=4)
+    (out / "checkpoint-4" / "optimizer.pt").unlink()
+    before = sorted(out.rglob("*"))
+    assert "has lost files" in run(ranks, options, resume=True) and sorted(out.rglob("*")) == before
+
+
+def test_every_split_gives_the_same_curves_and_the_held_out_loss_is_the_stock_models(ranks, tmp_path, options):
+    (tmp_path / "held.txt").write_text("\n".join(held_out := [sentence(number) for number in (20, 22, 23, 25, 28)]))
+    options = replace(options, overwrite=True, eval_data=tmp_path / "held.txt", seq_len=24)
+    ring = run(ranks, options, batch_size=2)
+    fsdp = run(ranks, options, ring=1, ulysses=2, fsdp=True, mlp_slice=3, activation_checkpointing=True)
+    assert fsdp.losses == pytest.approx(ring.losses, rel=1e-4)
+    assert fsdp.eval_losses == pytest.approx(ring.eval_losses, rel=1e-4)
+    assert run(ranks, options, ring=1, ulysses=2, fsdp=True, overwrite=False, resume=True) == fsdp
+    for step, folder in ((0, options.model), (2, options.output)):
+        assert fsdp.eval_losses[step] == pytest.approx(
+            torch.cat(stock_losses(folder, held_out)).mean().item(), rel=1e-5
+        )
+
+
+def attempt_on_a_full_disk(options, **changes):
+    def save(self, folder):
+        raise RuntimeError("[enforce fail at inline_container.cc:664] . unexpected pos 64 vs 0\nframe #0")
+
+    with mock.patch.object(Trainer, "_save_optimizer_and_scheduler", save):
+        return attempt(options, **changes)
+
+
+def test_a_failed_run_says_why_and_its_tokens_do_not_outlive_the_template(ranks, tmp_path, options):
+    (tmp_path / "data.jsonl").write_text(json.dumps({"messages": CHAT}))
+    options = replace(options, steps=1, overwrite=True)
+    before = run(ranks, options)
+    message = ranks.run(attempt_on_a_full_disk, options)[0]
+    assert message.startswith("could not write checkpoint-1") and "MiB free" in message and "\n" not in message
+    assert (options.output / ".replaced" / "model.safetensors").exists()
+
+    (options.model / "chat_template.jinja").write_text("the quick fox " + TEMPLATE)
+    [expected] = stock_losses(options.model, ["the quick fox user the fox <end> assistant a lazy dog"])
+    assert run(ranks, options).losses[1] == pytest.approx(expected.mean().item(), rel=1e-5) != before.losses[1]
+    assert not (options.output / ".replaced").exists()
+
+
+def test_an_adapter_is_trained_continued_and_merged(ranks, tmp_path, options):
+    (tmp_path / "data.jsonl").write_text(json.dumps({"messages": CHAT}))
+    options, text = replace(options, train_on="assistant"), "user the fox <end> assistant a lazy dog"
+
+    def loss_of_the_answer(folder):
+        return pytest.approx(stock_losses(folder, [text])[0][-5:].mean().item(), rel=1e-4)
+
+    adapter = options.output
+    assert (
+        run(ranks, options, lora=2).losses[1]
+        == loss_of_the_answer(options.model)
+        != loss_of_the_answer(adapter).expected
+    )
+    options = replace(options, model=adapter, output=tmp_path / "more", overwrite=True)
+    assert "adapter of rank 2" in run(ranks, options, lora=4)
+    assert run(ranks, options, steps=1).losses[1] == loss_of_the_answer(adapter)
+    assert run(ranks, options, lora=True, merge=True).losses[1] == loss_of_the_answer(adapter)
+    assert not (options.output / "adapter_config.json").exists() and weights(options.output)
+    assert loss_of_the_answer(options.output).expected == loss_of_the_answer(options.output / "adapter")
+
+
+def test_a_longer_context_is_trained_and_saved(ranks, tmp_path, options):
+    (tmp_path / "data.jsonl").write_text(json.dumps({"text": (text := " ".join(TEXTS[:4]))}))
+    outcome = run(ranks, options, seq_len=64, rope_scaling="yarn", rope_theta=500.0, lora=2)
+    config = AutoConfig.from_pretrained(options.output)
+    rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0, "original_max_position_embeddings": 16}
+    assert config.max_position_embeddings == 64 and config.rope_parameters == rope
+    assert AutoConfig.from_pretrained(options.output / "checkpoint-2").rope_parameters == rope
+    assert AutoModelForCausalLM.from_pretrained(options.output).config.rope_parameters == rope
+    scaled, plain = (stock_losses(options.model, [text], **how)[0].mean().item() for how in ({"config": config}, {}))
+    assert outcome.losses[1] == pytest.approx(scaled, rel=1e-5) != plain
+
+
+def test_the_schedule_and_tensorboard(ranks, options):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    words = (
+        "--steps 5 --lr 0.01 --warmup 2 --schedule cosine --weight-decay 0.1 --report-to tensorboard --eval-share 0.2"
+    )
+    command = ["finetune", "--model", options.model, "--data", *options.data, "--output", options.output]
+    command += ["--device", "cpu", "--backend", "openmp"]
+    assert "--report-to" in ranks.run(run_command, *command, "--report-to", "nowhere")[0]
+    assert "held-out loss" in ranks.run(run_command, *command, *words.split())[0]
+    log = events.EventAccumulator(str(next(options.output.glob("runs/*")))).Reload()
+    assert [each.value for each in log.Scalars("train/learning_rate")] == pytest.approx(
+        [0, 0.005, 0.01, 0.0075, 0.0025]
+    )
+    assert [each.value for each in log.Scalars("eval/loss")] == pytest.approx(losses(options.output, "eval_loss.csv"))
+    assert torch.load(options.output / "checkpoint-5" / "optimizer.pt")["param_groups"][0]["weight_decay"] == 0.1
+
+
+def test_a_dry_run_shows_the_data_and_needs_no_weights(tmp_path, options, capsys):
+    (options.model / "model.safetensors").unlink()
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "README.md").write_text("about")
+    (tmp_path / "data" / "a.jsonl").write_text(json.dumps({"messages": CHAT}) + '\n{"text": "' + "dog " * 20 + '"}')
+    words = (
+        f"--model {options.model} --data {tmp_path}/data --output {options.output} --seq-len 16 --train-on assistant"
+    )
+    assert main(["finetune", *words.split(), "--dry-run", "--nproc", "2"]) == 0
+    assert capsys.readouterr().out.replace(f"{tmp_path}/data/", "").splitlines() == [
+        "skipped README.md: it describes the data",
+        "read a.jsonl: 2 document(s)",
+        "data: 2 document(s), packed into 2 row(s) of up to 16 tokens, 93.8% full",
+        "      30 tokens, 24 of them in the loss; 1 document(s) cut, as longer than a row",
+        "the first document, with the tokens in the loss in [[ ]]:",
+        "user the fox <end>[[assistant a lazy dog <end>]]",
+    ]
+    assert not options.output.exists()
+
+
+def test_a_held_out_file_in_the_data_folder_is_not_trained_on(tmp_path, options):
+    (tmp_path / "data").mkdir()
+    for name in ("a.jsonl", "b.jsonl"):
+        shutil.copy(options.data[0], tmp_path / "data" / name)
+    assert dry_run(replace(options, data=tmp_path / "data", eval_data=tmp_path / "data" / "b.jsonl")).documents == 12
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"seq_len": 1}, "--seq-len must be at least 2"),
+        ({"steps": 0}, "--steps must be a whole number"),
+        ({"seed": -1}, "--seed must be from 0"),
+        ({"warmup": 1.5}, "--warmup must be a share"),
+        ({"weight_decay": float("nan")}, "--weight-decay must be a number from 0"),
+        ({"eval_share": 5}, "--eval-share must be a share below 1"),
+        ({"eval_every": 5}, "--eval-every needs"),
+        ({"schedule": "steps"}, "--schedule must be one of"),
+        ({"merge": True}, "--merge needs --lora"),
+        ({"rope_factor": 2}, "needs --rope-scaling"),
+        ({"rope_scaling": "yarn"}, "nothing to lengthen"),
+        ({"train_on": "assistant"}, "only plain text"),
+        ({"text_unit": "file"}, "--text-unit is for plain text"),
+        ({"quoting": "none"}, "--quoting is for CSV"),
+        ({"subset": "en"}, "--subset is for a data set on the Hub"),
+        ({"model": "./absent"}, "no such folder"),
+    ],
+)
+def test_an_option_is_honoured_or_refused_by_name(options, changes, cause):
+    with pytest.raises(ValueError, match=cause):
+        dry_run(replace(options, **changes))
+
+
+def test_bad_data_is_reported_before_the_model_is_looked_for(tmp_path, capsys):
+    (tmp_path / "data.csv").write_text("id,body\n1,words\n")
+    command = ["finetune", "--model", "./absent", "--data", str(tmp_path / "data.csv"), "--nproc", "2"]
+    assert main([*command, "--output", str(tmp_path / "out")]) == 1
+    assert "data.csv: line 2: no column 'text'" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.sweep
+def test_sigterm_to_the_command_leaves_a_checkpoint(options):
+    words = f"--model {options.model} --data {options.data[0]} --output {options.output} --seq-len 16 --device cpu"
+    command = [sys.executable, "-m", "ringattn_nn", "finetune", *words.split(), "--nproc", "2", "--steps", "99999"]
+    with subprocess.Popen(
+        [*command, "--save-every", "99999"], stderr=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
+        try:
+            shown = b""
+            while b"tokens/s" not in shown:
+                more = process.stderr.read1()
+                assert more, shown
+                shown += more
+        finally:
+            process.terminate()
+        printed, _ = process.communicate()
+    assert process.returncode == 128 + signal.SIGTERM and b"--resume goes on from" in printed
+    assert len(list(options.output.glob("checkpoint-*/manifest.json"))) == 1

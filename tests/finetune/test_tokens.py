@@ -1,0 +1,317 @@
+"""From rows of each shape to the tokens and labels of a batch, against what the model's own template gives."""
+
+import functools
+import json
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+from ringattn_nn.finetune.data import tokens
+from ringattn_nn.finetune.data.chats import Chat
+from ringattn_nn.finetune.data.corpus import Corpus
+from ringattn_nn.finetune.data.packing import Piece, pack
+from ringattn_nn.finetune.data.rows import Rows, collate
+from ringattn_nn.finetune.data.templates import Template
+from ringattn_nn.finetune.data.tokens import Encoder
+
+MARKED = (
+    "{% if tools %}<start>tools\n{{ tools | tojson }}<stop>\n{% endif %}"
+    "{% for m in messages %}<start>{{ m.role + '\\n' }}"
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}"
+    "<stop>\n{% endgeneration %}{% else %}{{ m.content }}<stop>\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+)
+UNMARKED = MARKED.replace("{% generation %}", "").replace("{% endgeneration %}", "")
+CONTENT_ONLY = "{% for m in messages if m.role != 'system' %}{{ m.role }}: {{ m.content }}<stop>{% endfor %}"
+PROSE = "The assistant says it rains in Oslo, and the user asks why.  Café 1234567 😀\n\n    indented\n"
+
+
+@functools.cache
+def trained(kind):
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
+    if kind == "bytes":
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    else:  # as Llama 2's: a space goes in front, and the whole text is one word
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    special, alphabet = ["<bos>", "<eos>", "<start>", "<stop>", "<unk>"], pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=330, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([PROSE, "aaaaaaaa " * 9], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 0)])
+    return tokenizer
+
+
+def tokenizer_with(template, kind="bytes"):
+    return PreTrainedTokenizerFast(
+        tokenizer_object=trained(kind), bos_token="<bos>", eos_token="<eos>", chat_template=template
+    )
+
+
+def rows_of(folder, table, tokenizer, train_on=None, seq_len=999):
+    (folder / "a.jsonl").write_text("\n".join(map(json.dumps, table)))
+    documents = Encoder(tokenizer, train_on).encode(Corpus.of([folder / "a.jsonl"]).with_places())
+    return Rows.cached(folder / "rows", documents, seq_len, pack)
+
+
+def ids_and_labels(folder, row, tokenizer, train_on=None):
+    batch = collate(list(rows_of(folder, [row], tokenizer, train_on)))
+    return batch["input_ids"][0].tolist(), batch["labels"][0].tolist()
+
+
+def trained_text(folder, row, tokenizer, train_on=None):
+    return tokenizer.decode([label for label in ids_and_labels(folder, row, tokenizer, train_on)[1] if label >= 0])
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def sharegpt(*turns):
+    return [{"from": speaker, "value": value} for speaker, value in turns]
+
+
+SYSTEM, ASKS, ANSWERS = said("system", "Be brief."), said("user", "Rain?"), said("assistant", "Yes.")
+AGAIN = [said("user", "Yes."), said("assistant", "assistant")]
+FUNCTION = {"name": "weather", "description": "Rain or not", "parameters": {"type": "object", "properties": {}}}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
+CALL_AS_TEXT = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+WITH_CALL = [
+    ASKS,
+    said("assistant", "", tool_calls=[{"type": "function", "function": CALL}]),
+    said("tool", "wet"),
+    ANSWERS,
+]
+# A row, and the messages and tools that it stands for.
+SHAPES = {
+    "messages": ({"messages": [SYSTEM, ASKS, ANSWERS, *AGAIN]}, [SYSTEM, ASKS, ANSWERS, *AGAIN], None),
+    "a system column": ({"System": "Be brief.", "messages": [ASKS, ANSWERS]}, [SYSTEM, ASKS, ANSWERS], None),
+    "text parts": (
+        {"messages": [said("user", [{"type": "text", "text": "Ra"}, {"type": "text", "text": "in?"}]), ANSWERS]},
+        [ASKS, ANSWERS],
+        None,
+    ),
+    "ShareGPT": ({"conversations": sharegpt(("Human", "Rain?"), ("GPT", "Yes."))}, [ASKS, ANSWERS], None),
+    "ShareGPT with tools": (
+        {
+            "conversations": sharegpt(
+                ("human", "Rain?"), ("function_call", json.dumps(CALL)), ("observation", "wet"), ("gpt", "Yes.")
+            ),
+            "tools": json.dumps(TOOLS),
+        },
+        WITH_CALL,
+        TOOLS,
+    ),
+    "OpenAI with tools": (
+        {
+            "messages": [
+                ASKS,
+                said("assistant", None, tool_calls=[{"id": "1", "type": "function", "function": CALL_AS_TEXT}]),
+                said("tool", "wet", tool_call_id="1"),
+                ANSWERS,
+            ],
+            "tools": TOOLS,
+        },
+        WITH_CALL,
+        TOOLS,
+    ),
+    "OpenAI with functions": (
+        {
+            "messages": [ASKS, said("assistant", None, function_call=CALL_AS_TEXT), said("function", "wet"), ANSWERS],
+            "functions": TOOLS,
+        },
+        WITH_CALL,
+        TOOLS,
+    ),
+    "Alpaca": ({"instruction": "Rain?", "input": "", "output": "Yes."}, [ASKS, ANSWERS], None),
+    "Alpaca with all columns": (
+        {"system": "Be brief.", "history": [["Rain?", "Yes."]], "instruction": "Say", "input": "it", "output": "Yes."},
+        [SYSTEM, ASKS, ANSWERS, said("user", "Say\n\nit"), ANSWERS],
+        None,
+    ),
+    "prompt and completion": ({"prompt": [SYSTEM, ASKS], "completion": [ANSWERS]}, [SYSTEM, ASKS, ANSWERS], None),
+}
+
+
+@pytest.mark.parametrize("train_on", [None, "all", "assistant"])
+@pytest.mark.parametrize("template", [MARKED, UNMARKED], ids=["marked", "unmarked"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_chat_gives_the_tokens_and_labels_of_its_template(tmp_path, shape, template, train_on):
+    row, messages, tools = SHAPES[shape]
+    expected = tokenizer_with(MARKED).apply_chat_template(messages, tools=tools, return_assistant_tokens_mask=True)
+    ids, labels = ids_and_labels(tmp_path, row, tokenizer_with(template), train_on)
+    only_assistant = train_on == "assistant" or (train_on is None and "completion" in row)
+    wanted = [
+        token if mask or not only_assistant else -100
+        for token, mask in zip(ids, expected["assistant_masks"], strict=True)
+    ]
+    assert ids == expected["input_ids"] and labels == [-100, *wanted[1:]]
+
+
+def test_a_text_gets_its_special_tokens_once(tmp_path):
+    tokenizer = tokenizer_with(None)
+    ids, labels = ids_and_labels(tmp_path, {"text": "It rains"}, tokenizer)
+    assert ids == [*tokenizer("It rains")["input_ids"], 1] and labels == [-100, *ids[1:]]
+    (tmp_path / "b").mkdir()
+    assert ids_and_labels(tmp_path / "b", {"text": "It rains<eos>"}, tokenizer)[0] == ids
+
+
+@pytest.mark.parametrize(("train_on", "expected"), [(None, " in Oslo<eos>"), ("all", "It rains in Oslo<eos>")])
+def test_a_prompt_and_completion_are_joined_as_they_are(tmp_path, train_on, expected):
+    row = {"prompt": "It rains", "completion": " in Oslo"}
+    assert trained_text(tmp_path, row, tokenizer_with(UNMARKED), train_on) == expected
+
+
+@pytest.mark.parametrize(
+    ("train_on", "expected"),
+    [("assistant", "Yes.<eos>"), (None, "### Instruction:\nRain?\n\n### Response:\nYes.<eos>")],
+)
+def test_alpaca_rows_need_no_template(tmp_path, train_on, expected):
+    assert trained_text(tmp_path, SHAPES["Alpaca"][0], tokenizer_with(None), train_on) == expected
+
+
+@pytest.mark.parametrize("template", [MARKED, UNMARKED], ids=["marked", "unmarked"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [ASKS, ANSWERS, AGAIN[0]], "completion": AGAIN[1:]},
+        {"messages": [ASKS, ANSWERS | {"weight": 0}, *AGAIN]},
+    ],
+)
+def test_answers_in_a_prompt_or_of_no_weight_are_not_trained(tmp_path, row, template):
+    assert trained_text(tmp_path, row, tokenizer_with(template), "assistant") == "assistant<stop>\n"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (UNMARKED + "{% if not add_generation_prompt %}<eos>{% endif %}", "Yes.<stop>\nassistant<stop>\n<eos>"),
+        (
+            UNMARKED.replace("'assistant' %}", "'assistant' %}{{ 'Hm. ' * loop.last }}"),
+            "Yes.<stop>\nHm. assistant<stop>\n",
+        ),
+        (
+            "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content * (loop.revindex < 3) }}"
+            "{{ m.content }}]{% else %}{{ m.content }}<eos>{% endif %}{% endfor %}",
+            "Yes.<eos>assistant<eos>",
+        ),
+    ],
+    ids=["an end after the last turn", "thoughts in the last turn", "the system prompt in the last question"],
+)
+def test_templates_that_rewrite_earlier_turns(tmp_path, template, expected):
+    assert trained_text(tmp_path, SHAPES["messages"][0], tokenizer_with(template), "assistant") == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"messages": [SYSTEM, ASKS, ANSWERS]}, r"drops message 1 \(system\)"),
+        ({"messages": WITH_CALL}, "drops the tool call 'weather'"),
+        ({"messages": [ASKS, ANSWERS], "tools": TOOLS}, "drops the tools"),
+        ({"messages": [ASKS, ANSWERS | {"reasoning_content": "Hm."}]}, "drops the reasoning_content of message 2"),
+    ],
+)
+def test_a_template_that_drops_part_of_a_chat_is_an_error(tmp_path, row, cause):
+    with pytest.raises(ValueError, match=f"a.jsonl: line 2: the chat template {cause}"):
+        rows_of(tmp_path, [{"text": "a b"}, row], tokenizer_with(CONTENT_ONLY))
+
+
+def test_a_template_may_want_arguments_as_text(tmp_path):
+    template = UNMARKED.replace("call.function.arguments | tojson", "'(' + call.function.arguments")
+    assert 'assistant\nweather({"city": "Oslo"}' in trained_text(
+        tmp_path, {"messages": WITH_CALL}, tokenizer_with(template)
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3", "phi3"])
+def test_published_templates_train_what_their_marked_versions_do(name):
+    folder = Path(pytest.importorskip("trl").__file__).parent / "chat_templates"
+    parts = []
+    for source in ((folder / f"{name}{suffix}.jinja").read_text() for suffix in ("", "_training")):
+        tokenizer = tokenizer_with(source)
+        tokenizer.add_tokens(re.findall(r"<\|\w+\|>", source))
+        text, spans = Template(tokenizer).write(Chat([SYSTEM, ASKS, ANSWERS, *AGAIN]), only_assistant=True)
+        parts.append(
+            [text[start:end].replace("<think>\n\n</think>", "").replace("<eos>", "").strip() for start, end in spans]
+        )
+    assert parts[0] == list(filter(None, parts[1])) and len(parts[0]) == 2
+
+
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
+def test_a_long_text_gives_the_same_tokens_in_windows(monkeypatch, kind):
+    monkeypatch.setattr(tokens, "WINDOW", 512)
+    monkeypatch.setattr(tokens, "OVERLAP", 128)
+    tokenizer, generator = tokenizer_with(None, kind), random.Random(0)
+    words = [*re.split("( )", PROSE) * 9, "<stop>", "a" * 701, " " * 300, "😀" * 200]
+    for _ in range(10):
+        text = "".join(generator.choices(words, k=2000)) + "."
+        parts = list(next(Encoder(tokenizer).encode([("here", text)])))
+        assert np.concatenate(parts).tolist() == [*tokenizer(text)["input_ids"], 1] and len(parts) > 9
+
+
+def test_pieces_with_nothing_to_train_are_counted(tmp_path):
+    table = [{"prompt": "q" * 20, "completion": "zz"}, {"text": "qq"}]
+    counts = rows_of(tmp_path, table, tokenizer_with(None), seq_len=8).counts
+    assert (counts.documents, counts.cut_documents, counts.left_out_pieces, counts.left_out_tokens) == (2, 1, 2, 16)
+    assert (counts.tokens, counts.trained_tokens, counts.rows) == (12, 6, 2)
+
+
+@given(st.lists(st.integers(1, 20), max_size=150))
+def test_packing_keeps_every_piece_and_leaves_no_two_rows_that_would_fit_one(lengths):
+    pieces = [Piece(number, length) for number, length in enumerate(lengths)]
+    rows = list(pack(pieces, 20))
+    sizes = sorted(sum(piece.length for piece in row) for row in rows)
+    assert sorted(piece for row in rows for piece in row) == pieces
+    assert all(size <= 20 for size in sizes) and (len(sizes) < 2 or sizes[0] + sizes[1] > 20)
+
+
+def test_packing_pairs_short_pieces_with_long_ones_that_come_later():
+    assert len(list(pack([Piece(0, 3)] * 100 + [Piece(0, 7)] * 100, 10))) == 100
+
+
+def test_collate_marks_documents_padding_and_what_is_not_trained():
+    batch = collate([[np.array([5, 6]), np.array([7, 8])], [np.array([~3, ~0, 9])]])
+    assert batch["input_ids"].tolist() == [[5, 6, 7, 8], [3, 0, 9, 0]]
+    assert batch["position_ids"].tolist() == [[0, 1, 0, 1], [0, 1, 2, 0]]
+    assert batch["attention_mask"].tolist() == [[1, 1, 1, 1], [1, 1, 1, 0]]
+    assert batch["labels"].tolist() == [[-100, 6, -100, 8], [-100, -100, 9, -100]]
+
+
+@pytest.mark.sweep
+def test_no_published_template_trains_on_what_is_not_the_assistants():
+    call = said("assistant", "", tool_calls=[{"id": "abcdefghi", "type": "function", "function": CALL_AS_TEXT}])
+    more = [ANSWERS, said("user", "More?"), said("assistant", "Nope.")]
+    plain, with_tools = (
+        Chat([ASKS, *more]),
+        Chat([ASKS, call, said("tool", "SOAKED", tool_call_id="abcdefghi"), *more], TOOLS),
+    )
+    files = (Path(pytest.importorskip("trl").__file__).parent / "chat_templates").glob("*.jinja")
+    sources = [file.read_text() for file in files if "training" not in file.name]
+    took_tools = 0
+    for source in sources:
+        tokenizer = tokenizer_with(source)
+        tokenizer.add_tokens(
+            re.findall(r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>|<\w+_of_\w+>|</?think>|</s>", source)
+        )
+        for chat in (plain, with_tools):
+            try:
+                text, spans = Template(tokenizer).write(chat, only_assistant=True)
+            except ValueError:
+                assert chat is with_tools, source
+                continue
+            trained = "".join(text[start:end] for start, end in spans)
+            assert re.findall(r"Rain\?|Oslo|SOAKED|Yes\.|More\?|Nope\.", trained) == ["Oslo"] * bool(chat.tools) + [
+                "Yes.",
+                "Nope.",
+            ]
+            took_tools += chat is with_tools
+    assert took_tools > len(sources) / 2
