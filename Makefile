@@ -12,7 +12,7 @@ DEMO_BACKEND = $$(test -e ringattn_nn/lib/sycl-cpu.missing && echo openmp || ech
 SANITIZED_PYTHON = PYTHONPATH="$$(echo "$(BIN)"/../lib/python*/site-packages)" ASAN_OPTIONS=detect_leaks=0 \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" "$(BIN)/python" -S
 
-.PHONY: build environment demo test sweeps lint sanitize install-routes clean
+.PHONY: build environment demo test sweeps sweep-models triton-chips lint sanitize install-routes clean
 
 # Compiles what changed, and puts the libraries in the tree, from which the package runs.
 build: environment
@@ -45,6 +45,13 @@ test: lint build
 
 sweeps: build
 	$(RUN) pytest -m sweep --timeout 0
+
+sweep-models: build
+	$(RUN) pytest -m sweep --timeout 0 -s tests/hf/test_sweep.py
+
+# Compiles every row of the Triton tile table for each chip, with no GPU.
+triton-chips: environment
+	$(RUN) pytest -m sweep --timeout 0 tests/backends/test_triton.py
 
 # In a copy of the package, since a sanitised library aborts any Python that has not preloaded the sanitiser.
 sanitize: environment

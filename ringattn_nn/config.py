@@ -4,28 +4,38 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from datetime import timedelta
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from ringattn_nn.agreement import RankMismatchError
+from ringattn_nn.agreement import Agreement, agree
 from ringattn_nn.arguments import check_flag
 from ringattn_nn.backends import Backend, check_backend
-from ringattn_nn.backends.abi import MAX_TOKENS
 from ringattn_nn.comm import Transport, make_groups, transport_for
+from ringattn_nn.comm.grid import Grid
+from ringattn_nn.comm.remote import RemoteTransport
+from ringattn_nn.engine.calls import turn
+from ringattn_nn.engine.group import Group
+from ringattn_nn.engine.placed import PlacedBatch
 from ringattn_nn.handles import handle_to
-from ringattn_nn.plan.cost import cheapest_layout
+from ringattn_nn.plan.cost import LINK_BANDWIDTH, Rates
 from ringattn_nn.plan.layouts import check_layout
-from ringattn_nn.plan.masks import Window, key_bounds, read_tokens, read_window
+from ringattn_nn.plan.limits import MAX_TOKENS
+from ringattn_nn.plan.masks import Masks, Window, read_tokens, read_window
+from ringattn_nn.plan.placement import place
 from ringattn_nn.sequence_plan import SequencePlan
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+SLOWEST_LINK = 1e4  # bytes a second. A smaller number was meant in gigabytes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,12 +44,13 @@ class SPConfig:
 
     Args:
         ring_group, ulysses_group: process groups, torchcomms communicators or `Transport`s.
-        backend: "auto", "hopper", "xmx", "sycl-cpu", "openmp", "torch", or a `Backend`.
+        backend: "auto", "hopper", "xmx", "triton", "sycl-cpu", "openmp", "torch", or a `Backend`.
         deterministic: give the same gradient bits on every run.
-        check: compare the ranks' arguments before any tensor moves.
+        check: compare the ranks' arguments at every call.
         timeout: how long to wait for another rank, in seconds or as a timedelta. None leaves the group's own.
         ring_exchange: "send_recv", "all_to_all" (collectives only), or "auto" for what suits the group.
         ulysses_stages: the most groups of heads whose exchanges overlap with compute. None decides by size.
+        link_bandwidth: bytes a second between ring ranks. A hint for placing tokens and sizing steps.
     """
 
     ring_group: Any = None
@@ -51,9 +62,12 @@ class SPConfig:
     timeout: float | timedelta | None = None
     ring_exchange: str = "auto"
     ulysses_stages: int | None = None
+    link_bandwidth: float = LINK_BANDWIDTH
     ring_transport: Transport = field(init=False)
     ulysses_transport: Transport = field(init=False)
+    group: Group = field(init=False)
     handle: Tensor = field(init=False)
+    _name: str = field(init=False)
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -61,19 +75,31 @@ class SPConfig:
         check_flag("check", self.check)
         if self.ulysses_stages is not None:
             _count("ulysses_stages", self.ulysses_stages)
-        if self.timeout is not None and any(isinstance(g, Transport) for g in (self.ring_group, self.ulysses_group)):
+        custom = any(isinstance(each, Transport) for each in (self.ring_group, self.ulysses_group))
+        if self.timeout is not None and custom:
             raise ValueError("timeout cannot apply to a Transport, which does its own waiting; leave it None")
         if self.ring_exchange != "auto" and isinstance(self.ring_group, Transport):
             raise ValueError('ring_exchange cannot apply to a Transport, which shifts in its own way; leave it "auto"')
-        connect = functools.partial(transport_for, timeout=_seconds(self.timeout), ring_exchange=self.ring_exchange)
-        object.__setattr__(self, "ring_transport", connect(self.ring_group))
-        object.__setattr__(self, "ulysses_transport", connect(self.ulysses_group))
-        if self.ring_group is self.ulysses_group and self.size > 1:
+        rates = Rates(read_bandwidth(self.link_bandwidth))
+        ring = transport_for(self.ring_group, timeout=_seconds(self.timeout), ring_exchange=self.ring_exchange)
+        grid = Grid(ring, transport_for(self.ulysses_group, timeout=_seconds(self.timeout)))
+        if self.ring_group is self.ulysses_group and grid.size > 1:
             raise ValueError("ring_group and ulysses_group are the same group; they may share only this rank")
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        agreement = (
+            Agreement(grid, None if custom else (self.ring_group, self.ulysses_group))
+            if self.check and grid.size > 1
+            else None
+        )
+        group = Group(grid, self.backend, self.deterministic, agreement, self.ring_exchange, self.ulysses_stages, rates)
         with torch.inference_mode(False):
-            object.__setattr__(self, "handle", handle_to(twin))
+            made = {
+                "ring_transport": ring,
+                "ulysses_transport": grid.ulysses,
+                "group": group,
+                "handle": handle_to(group),
+            }
+        vars(self).update(made, _name=uuid.uuid4().hex)
+        _live_configs[self._name] = self
 
     @classmethod
     def from_degrees(cls, ring: int = 1, ulysses: int = 1, **options: Any) -> SPConfig:
@@ -118,6 +144,10 @@ class SPConfig:
     def rank(self) -> int:
         return self.ring_rank * self.ulysses_size + self.ulysses_rank
 
+    @property
+    def agreement(self) -> Agreement | None:
+        return self.group.agreement
+
     def plan(
         self,
         seq_len: int,
@@ -126,62 +156,54 @@ class SPConfig:
         attention_mask: Tensor | None = None,
         document_ids: Tensor | None = None,
         cu_seqlens: Tensor | Sequence[int] | None = None,
+        block_ids: Tensor | None = None,
         causal: bool = True,
         window: Window | None = None,
     ) -> SequencePlan:
         """Lay one batch out over the group. Never communicates.
 
         The mask and the ids are `[batch, seq_len]`; `cu_seqlens` runs over the flattened batch. `causal` and `window`
-        only guide `layout="auto"`: any plan is right for any module.
+        only guide the placement: any plan is right for any module.
         """
         seq_len = _count("seq_len", seq_len)
         if seq_len > MAX_TOKENS:
             raise ValueError(f"seq_len is {seq_len}; the limit is {MAX_TOKENS}")
         check_layout(layout)
         check_flag("causal", causal)
-        reach, host = read_window(causal, window), torch.device("cpu")
-        tokens = read_tokens(seq_len, attention_mask, document_ids, cu_seqlens, host)
-        if layout == "auto" and self.ring_size == 1:
-            layout = "contiguous"
-        elif layout == "auto":
-            slots = -(-seq_len // self.size) * self.size
-            layout = cheapest_layout(key_bounds(reach, tokens, None, slots, host), self.ring_size)
-        return SequencePlan(self, tokens, layout)
+        hint = read_window(causal, window)
+        with torch.inference_mode(False):  # a plan made for evaluation must serve for training too
+            tokens = read_tokens(
+                seq_len, Masks(attention_mask, document_ids, cu_seqlens, block_ids), torch.device("cpu")
+            )
+        slots = -(-seq_len // self.size) * self.ulysses_size
+        placement = place(layout, tokens, hint, self.ring_size, slots, self.group.rates)
+        return SequencePlan(self, PlacedBatch(tokens, self.ring_size, self.ulysses_size, self.rank, placement))
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum over the group, in place and outside autograd. Returns the tensor."""
-        values = tensor.detach()
-        dense = values.contiguous()
-        for transport in (self.ulysses_transport, self.ring_transport):
-            transport.all_reduce(dense, "config.all_reduce")
+        with turn(self.agreement):
+            agree(self, "config.all_reduce", lambda: {"elements": tensor.numel(), "dtype": tensor.dtype}, tensor)
+            values = tensor.detach()
+            dense = values.contiguous()
+            self.group.grid.all_reduce(dense, "config.all_reduce")
         if dense is not values:
             values.copy_(dense)
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, as `[size, *tensor.shape]`, outside autograd."""
-        gathered = tensor.detach().contiguous()
-        for transport in (self.ulysses_transport, self.ring_transport):
-            gathered = transport.all_gather(gathered, "config.all_gather")
-        return gathered.flatten(0, 1)
+        with turn(self.agreement):
+            agree(self, "config.all_gather", lambda: {"shape": list(tensor.shape), "dtype": tensor.dtype}, tensor)
+            return self.group.grid.all_gather(tensor.detach().contiguous(), "config.all_gather")
 
     def all_gather_bytes(self, message: bytes, label: str) -> list[bytes]:
         """Every rank's message. All must have one length."""
-        joined, is_grid = message, True
-        for transport, other_rank in (
-            (self.ulysses_transport, self.ring_rank),
-            (self.ring_transport, self.ulysses_rank),
-        ):
-            place = other_rank.to_bytes(4, "little")
-            received = transport.all_gather_bytes(place + joined, label)
-            is_grid &= all(each.startswith(place) for each in received)
-            joined = b"".join(each[len(place) :] for each in received)
-        if not is_grid:
-            raise RankMismatchError(
-                "ring_group and ulysses_group do not form a grid: the members of a ring group must have the same rank "
-                "in their Ulysses groups, and the other way round"
-            )
-        return [joined[start : start + len(message)] for start in range(0, len(joined), len(message))]
+        return self.group.grid.all_gather_bytes(message, label)
+
+    def reference(self) -> tuple[Callable[..., SPConfig], tuple[Any, ...]]:
+        """How to find this config again, for a plan that is pickled: process groups cannot be."""
+        places = [(each.rank, each.size) for each in (self.ring_transport, self.ulysses_transport)]
+        return _find_config, (self._name, *places)
 
     def _options(self) -> dict[str, object]:
         """The keyword options that differ from their defaults."""
@@ -202,6 +224,22 @@ class SPConfig:
         if self.size > 1:
             raise TypeError(f"{self!r} holds process groups and cannot be pickled; save the model's state_dict")
         return functools.partial(type(self), **self._options()), ()  # type: ignore[arg-type]
+
+
+# By name, so that a plan that comes back from a pickle, as from a loader's worker, finds its groups.
+_live_configs: WeakValueDictionary[str, SPConfig] = WeakValueDictionary()
+
+
+def _find_config(name: str, *places: tuple[int, int]) -> SPConfig:
+    return _live_configs.get(name) or SPConfig(*(RemoteTransport(*each) if each[1] > 1 else None for each in places))
+
+
+def read_bandwidth(value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"link_bandwidth is {value!r}; it must be a number of bytes a second, such as 50e9")
+    if not value >= SLOWEST_LINK:
+        raise ValueError(f"link_bandwidth is {value}; it is in bytes a second, such as 50e9, and from {SLOWEST_LINK:g}")
+    return float(value)
 
 
 def _count(name: str, value: int) -> int:

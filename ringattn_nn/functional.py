@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ringattn_nn.arguments import check_flag, read_inputs, read_options
+from ringattn_nn.arguments import check_flag, read_options
 from ringattn_nn.backends import Backend
-from ringattn_nn.engine import jobs, operators, shortcut
-from ringattn_nn.engine.autograd import Attention
-from ringattn_nn.engine.remainder import keeps_remainder
-from ringattn_nn.plan.masks import Window
+from ringattn_nn.engine import entry
+from ringattn_nn.engine.calls import plans_of
+from ringattn_nn.engine.group import one_device
+from ringattn_nn.engine.operators import Site
+from ringattn_nn.handles import handle_to
+from ringattn_nn.plan.masks import Masks, Window
 
 
 def attention(
@@ -32,31 +33,25 @@ def attention(
     attention_mask: Tensor | None = None,
     document_ids: Tensor | None = None,
     cu_seqlens: Tensor | Sequence[int] | None = None,
+    block_ids: Tensor | None = None,
     backend: str | Backend = "auto",
     deterministic: bool = False,
+    heads_first: bool = False,
 ) -> Any:
     """Attention over `[batch, tokens, heads, head_dim]` tensors. Returns the output, or `(output, lse)`.
 
     The options are those of `HybridSPAttention` and `SPConfig.plan`. With unequal lengths the last query stands at the
     last key, and `attention_mask` covers the keys alone. Dropout applies whenever it is above 0.
     """
-    compiling, memo = torch.compiler.is_compiling(), None
-    no_other_tensors = alibi_slopes is sinks is attention_mask is document_ids is cu_seqlens is None
-    if no_other_tensors and not (compiling or return_lse or dropout):
-        memo = shortcut.memo_for(q, k, v, window, causal, scale, softcap, dropout, backend, deterministic)
-    if memo:
-        return shortcut.OneBlock.apply(memo[0], q, k, v)
-
     check_flag("deterministic", deterministic)
-    options = read_options(causal, window, scale, softcap, dropout)
-    inputs = read_inputs(q, k, v, alibi_slopes, sinks)
-    masks = jobs.Masks(attention_mask, document_ids, cu_seqlens)
-    if isinstance(backend, str) and (compiling or q.is_meta):
-        out, lse = operators.local_attention(inputs, options, masks, backend, deterministic)
+    check_flag("heads_first", heads_first)
+    options, tensors = read_options(causal, window, scale, softcap, dropout), (q, k, v, alibi_slopes, sinks)
+    masks = Masks(attention_mask, document_ids, cu_seqlens, block_ids)
+    if not entry.is_traced(q):
+        group = one_device(backend, deterministic)
+        return entry.attend(group, tensors, options, lambda x: plans_of(masks, x.q, x.k), heads_first, return_lse)
+    if isinstance(backend, str):
+        site = Site(backend=backend, deterministic=deterministic)
     else:
-        seed = jobs.draw_seed(q.device) if options.dropout else None
-        job = jobs.local_job(inputs, options, masks, backend, deterministic, seed)
-        out, lse = Attention.apply(job, inputs.q, inputs.k, inputs.v, inputs.sinks, return_lse)
-        if memo is not None and q.numel() and k.numel() and not keeps_remainder(q, k, dropout):
-            memo.append(job)
-    return (out, lse.float()) if return_lse else out
+        site = Site(handle_to(one_device(backend, deterministic)))
+    return entry.attend_as_operator(lambda _: site, tensors, options, masks, heads_first, return_lse)

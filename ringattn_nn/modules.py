@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ringattn_nn.agreement import wants_gradient
-from ringattn_nn.arguments import Options, read_inputs, read_options
+from ringattn_nn.arguments import Inputs, Options, check_flag, read_options
 from ringattn_nn.config import SPConfig
-from ringattn_nn.engine import jobs, operators
-from ringattn_nn.engine.autograd import Attention
-from ringattn_nn.plan.masks import Window
+from ringattn_nn.engine import entry
+from ringattn_nn.engine.heads import most_stages
+from ringattn_nn.engine.operators import Site
+from ringattn_nn.engine.spec import check_shards
+from ringattn_nn.plan.masks import Masks, Window
 from ringattn_nn.sequence_plan import SequencePlan
 
 
 class HybridSPAttention(nn.Module):
-    """Exact attention over a sequence that a group shares: heads split over Ulysses ranks, keys passed round a ring.
+    """Exact attention over a sequence that a group shares: heads split over Ulysses ranks, tokens over a ring.
 
     `score = softcap * tanh(scale * q.k / softcap) - slope * |i - j|`
 
@@ -28,7 +29,10 @@ class HybridSPAttention(nn.Module):
         scale: by default `head_dim ** -0.5`.
         softcap: the bound on the scores.
         dropout: the share of weights that is dropped in training mode.
+        heads_first: take and return `[batch, heads, tokens, head_dim]`, as SDPA does.
     """
+
+    heads_first = False  # for a module that was pickled before it had this option
 
     def __init__(
         self,
@@ -39,12 +43,14 @@ class HybridSPAttention(nn.Module):
         scale: float | None = None,
         softcap: float | None = None,
         dropout: float = 0.0,
+        heads_first: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(config, SPConfig):
             raise TypeError(f"config is a {type(config).__name__}; it must be an SPConfig")
         self._check_degrees(config)
-        self.config, self.causal = config, causal
+        check_flag("heads_first", heads_first)
+        self.config, self.causal, self.heads_first = config, causal, heads_first
         # As Python numbers, since torch.compile takes NumPy's for tensors.
         _, self.scale, self.softcap, self.dropout = read_options(causal, window, scale, softcap, dropout)
         self.window = window and (window[0] and int(window[0]), window[1] and int(window[1]))
@@ -67,40 +73,45 @@ class HybridSPAttention(nn.Module):
         """Takes this rank's `[batch, tokens, heads, head_dim]` shards. Returns its output, or `(output, lse)`.
 
         Args:
-            plan: the plan that made the shards. Without one, they are equal consecutive pieces in rank order.
+            plan: the plan that made the shards. Without one, rank r holds the r-th contiguous chunk.
             kv_plan: the plan that sharded k and v, if they are another sequence. The two align at their last tokens.
-            alibi_slopes, sinks: `[heads]`, the same on all ranks. The sinks' gradient is this rank's share.
+            alibi_slopes: `[heads]` or `[batch, heads]`, the same on all ranks.
+            sinks: `[heads]`, the same on all ranks. Their gradient is this rank's share.
             return_lse: also return the natural log of the softmax's denominator, fp32 `[batch, heads, tokens]`.
         """
-        config, plans = self.config, jobs.Plans(plan, None if kv_plan is plan else kv_plan)
-        options = self.options()
+        config, tensors, options = self.config, (q, k, v, alibi_slopes, sinks), self.options()
+        kv_plan = None if kv_plan is plan else kv_plan
 
-        def read() -> jobs.Call:
-            inputs = read_inputs(q, k, v, alibi_slopes, sinks)
-            jobs.check_shards(inputs, config, plans)
-            return jobs.Call(inputs, wants_gradient(*inputs), bool(return_lse))
+        def plans(_: Inputs) -> entry.Plans:
+            _check_plans(plan, kv_plan)
+            return None if plan is None else plan.placed, None if kv_plan is None else kv_plan.placed
 
-        if torch.compiler.is_compiling() or (isinstance(q, Tensor) and q.is_meta):
-            out, lse = operators.sharded_attention(read().inputs, options, config, plans)
-        else:
-            inputs = jobs.compare_ranks(config, plans, options, read)
-            seed = jobs.draw_seed(q.device) if options.dropout else None
-            job = jobs.sharded_job(inputs, options, config, plans, seed, jobs.most_stages(config, q))
-            out, lse = Attention.apply(job, inputs.q, inputs.k, inputs.v, inputs.sinks, return_lse)
-        return (out, lse.float()) if return_lse else out
+        if not entry.is_traced(q):
+            return entry.attend(config.group, tensors, options, plans, self.heads_first, return_lse)
+
+        def site(inputs: Inputs) -> Site:
+            _check_plans(plan, kv_plan)
+            place = config.ring_size, config.ulysses_size, config.rank
+            if not torch.compiler.is_compiling():  # a graph must not depend on the plans, so there the operator checks
+                check_shards(place, inputs.q, inputs.k, *plans(inputs))
+            handles = [None if each is None else each.handle for each in (config, plan, kv_plan)]
+            stages = most_stages(config.ulysses_stages, inputs.q) if config.ulysses_size > 1 else 1
+            return Site(handles[0], handles[1], handles[2], "", False, *place[:2], config.ulysses_rank, stages)
+
+        return entry.attend_as_operator(site, tensors, options, Masks(), self.heads_first, return_lse)
 
     def options(self) -> Options:
         """The attributes as they are now, checked."""
         return read_options(self.causal, self.window, self.scale, self.softcap, self.dropout if self.training else 0.0)
 
     def extra_repr(self) -> str:
-        defaults = {"window": None, "scale": None, "softcap": None, "dropout": 0.0}
+        defaults = {"window": None, "scale": None, "softcap": None, "dropout": 0.0, "heads_first": False}
         chosen = (f", {name}={getattr(self, name)}" for name in defaults if getattr(self, name) != defaults[name])
         return f"{self.config!r}, causal={self.causal}{''.join(chosen)}"
 
 
 class RingAttention(HybridSPAttention):
-    """Every rank keeps all heads of its tokens, and keys and values go round the ring. See `HybridSPAttention`."""
+    """Every rank keeps all heads of its tokens, and gets the keys and values that they see. See `HybridSPAttention`."""
 
     def _check_degrees(self, config: SPConfig) -> None:
         if config.ulysses_size > 1:
@@ -113,3 +124,9 @@ class UlyssesAttention(HybridSPAttention):
     def _check_degrees(self, config: SPConfig) -> None:
         if config.ring_size > 1:
             raise ValueError(f"config has ring={config.ring_size}; UlyssesAttention needs 1. Use HybridSPAttention")
+
+
+def _check_plans(plan: object, kv_plan: object) -> None:
+    for name, each in (("plan", plan), ("kv_plan", kv_plan)):
+        if each is not None and not isinstance(each, SequencePlan):
+            raise TypeError(f"{name} is a {type(each).__name__}; it must come from config.plan(...)")

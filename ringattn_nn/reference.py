@@ -15,6 +15,7 @@ def visible_pairs(
     query_mask: Tensor | None = None,
     key_mask: Tensor | None = None,
     document_ids: Tensor | None = None,
+    block_ids: Tensor | None = None,
 ) -> Tensor:
     """Boolean `[batch or 1, queries, keys]`, on the CPU. The last query stands at the last key."""
     ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
@@ -22,19 +23,25 @@ def visible_pairs(
     left, right = window or (None, None)
     if causal:
         visible = visible & (ahead <= 0)
-    if left is not None:
-        visible = visible & (-ahead <= left)
     if right is not None:
         visible = visible & (ahead <= right)
+    if block_ids is not None:
+        visible = visible | (_in_one_run(block_ids) & (block_ids.cpu() >= 0)[:, None, :])
+    if left is not None:
+        visible = visible & (-ahead <= left)
     if query_mask is not None:
         visible = visible & query_mask.cpu().bool()[:, :, None]
     if key_mask is not None:
         visible = visible & key_mask.cpu().bool()[:, None, :]
     if document_ids is not None:
-        ids = document_ids.cpu()
-        document = (ids.diff(prepend=ids[:, :1]) != 0).cumsum(1)
-        visible = visible & (document[:, :, None] == document[:, None, :])
+        visible = visible & _in_one_run(document_ids)
     return visible
+
+
+def _in_one_run(ids: Tensor) -> Tensor:
+    ids = ids.cpu()
+    run = (ids.diff(prepend=ids[:, :1]) != 0).cumsum(1)
+    return run[:, :, None] == run[:, None, :]
 
 
 def dense_attention(
@@ -61,7 +68,7 @@ def dense_attention(
         scores = softcap * torch.tanh(scores / softcap)
     if alibi_slopes is not None:
         distance = (torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]).abs().to(q.device)
-        scores = scores - (alibi_slopes.to(_at_least_fp32(q))[:, None, None] * distance).to(q.dtype)
+        scores = scores - (alibi_slopes.to(_at_least_fp32(q))[..., None, None] * distance).to(q.dtype)
     visible = visible.to(q.device)[:, None]
     # One more column takes the sink's weight. A row with nothing at all puts its weight there too, to avoid 0 / 0.
     blind = ~visible.any(-1, keepdim=True) & (sinks is None)

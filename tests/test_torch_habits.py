@@ -13,10 +13,11 @@ import torch
 from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import ringattn_nn as ra
+from ringattn_nn.backends.tiled import TorchBackend
 from ringattn_nn.bench.stand_ins import Replay
-from ringattn_nn.engine import jobs
 from tests.support.cases import Case, across_ranks, assert_exact, differentiate, on_one_device
 from tests.support.ranks import config_of
 
@@ -99,7 +100,7 @@ def test_a_repeated_call_gives_what_the_first_did(options):
         return out, *torch.autograd.grad(out.square().sum(), qkv, create_graph=True)
 
     first, second = results(), results()
-    assert type(first[0].grad_fn) is not type(second[0].grad_fn), "the second call takes the shortcut"
+    assert first[0].grad_fn.call[0] is second[0].grad_fn.call[0], "the spec is made once"
     torch.testing.assert_close(second, first)
     with pytest.raises(RuntimeError, match="no second derivative"):
         second[1].sum().backward()
@@ -137,14 +138,15 @@ def test_dropout_is_off_in_eval_mode_and_draws_nothing():
 
 
 def test_torchs_deterministic_switch_reaches_the_kernel(monkeypatch):
-    made = []
-    monkeypatch.setattr(jobs, "Job", lambda *fields, job=jobs.Job: made.append(job(*fields)) or made[-1])
+    asked, real = [], TorchBackend.backward
+    monkeypatch.setattr(TorchBackend, "backward", lambda *args: asked.append(args[-1]) or real(*args))
+    on_one_device(SMALL, "torch")
     torch.use_deterministic_algorithms(True)
     try:
-        assert_exact(SMALL, on_one_device(SMALL))
+        assert_exact(SMALL, on_one_device(SMALL, "torch"))
     finally:
         torch.use_deterministic_algorithms(False)
-    assert made[0].deterministic
+    assert asked == [False, True]
 
 
 def test_repr_copy_and_state():
@@ -189,11 +191,11 @@ def tensors_that_wrap_others():
     plain = {name: each for name, each in case.inputs().items() if each is not None}
     pending = {name: all_reduce(each / 4, "sum", torch.distributed.group.WORLD) for name, each in plain.items()}
     assert_exact(case, on_one_device(case, inputs=pending | {"dlse": None}))
-    with pytest.raises(TypeError, match="sinks is a nested, sparse or distributed"):
+    with pytest.raises(TypeError, match="sinks is a DTensor, but q is not"):
         ra.attention(*leaves(), sinks=DTensor.from_local(plain["sinks"], init_device_mesh("cpu", (4,))))
 
 
-def test_asynchronous_results_are_read_and_dtensors_refused(ranks):
+def test_asynchronous_results_are_read(ranks):
     ranks.run(tensors_that_wrap_others)
 
 
@@ -222,7 +224,7 @@ def test_gather_gradients(ranks):
 
 def test_a_plan_is_freed_with_its_last_user():
     plan = ra.SPConfig().plan(9)
-    memory = weakref.ref(plan.memory)
+    memory = weakref.ref(plan.placed)
     gc.disable()
     try:
         out = ra.RingAttention(plan.config)(*leaves(), plan)
@@ -235,11 +237,11 @@ def test_a_plan_is_freed_with_its_last_user():
 def test_opcheck():
     inputs = EVERYTHING.inputs()
     tensors = [*leaves(), inputs["alibi_slopes"], inputs["sinks"].requires_grad_(), torch.tensor([5])]
-    settings = [*EVERYTHING.masks().values(), None, None, None, None, [3, 0], [0.3, 5.0, 0.3], "auto"]
+    settings = [*EVERYTHING.masks().values(), None, None, None, None, None, [3, 0], [0.3, 5.0, 0.3], "auto"]
     checks = torch.library.opcheck(torch.ops.ringattn_nn.attention.default, (*tensors, *settings))
     tensors = [each.detach() for each in tensors]
-    out, lse, kept = torch.ops.ringattn_nn.attention(*tensors, *settings)
-    arguments = inputs["dout"], inputs["dlse"], [*tensors[:3], out, lse, *kept], tensors[1].shape, *tensors[3:]
+    out, lse, (number, _, *kept) = torch.ops.ringattn_nn.attention(*tensors, *settings)
+    arguments = inputs["dout"], inputs["dlse"], number, [*tensors[:3], out, lse, *kept], tensors[1].shape, *tensors[3:]
     backward_checks = torch.library.opcheck(torch.ops.ringattn_nn.attention_backward.default, (*arguments, *settings))
     assert set(checks.values()) == set(backward_checks.values()) == {"SUCCESS"}
 
@@ -263,11 +265,43 @@ def compiled_modules_are_exact():
         assert_exact(EVERYTHING, across_ranks(EVERYTHING, config, "zigzag", wrap=compile_module))
         with torch.compiler.set_stance("fail_on_recompile"):  # a new plan is only new data
             assert_exact(EVERYTHING, across_ranks(EVERYTHING, config, "contiguous", wrap=compile_module))
+            for masks in ({"documents": None, "padding": None}, {"holes": (((3, 5),), ()), "blocks": (((0, 3),), ())}):
+                case = replace(EVERYTHING, **masks)
+                assert_exact(case, across_ranks(case, config, "auto", wrap=compile_module))
 
 
 @pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="needs torch 2.6")
 def test_compiled_modules_are_one_graph(ranks):
     ranks.run(compiled_modules_are_exact)
+
+
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_make_fx_records_the_attention(mode):
+    def attend(q, k, v):
+        out = ra.attention(q, k, v, causal=True)
+        return out, *torch.autograd.grad(out.square().sum(), (q, k, v))
+
+    graph, others = make_fx(attend, tracing_mode=mode)(*leaves()), leaves(replace(SMALL, seed=1))
+    torch.testing.assert_close(graph(*others), attend(*others))
+
+
+def pickled_plans():
+    config, case = config_of(2, 2), replace(EVERYTHING, dropout=0.0)
+    plan = config.plan(9, **case.masks())
+    twin, qkv = pickle.loads(pickle.dumps(plan)), leaves()
+    attend = ra.HybridSPAttention(config, causal=True)
+    found, expected = (each.gather(attend(*map(each.shard, qkv), each)) for each in (twin, plan))
+    assert torch.equal(found, expected)
+    return plan
+
+
+def test_a_plan_can_be_pickled(ranks):
+    plans = ranks.run(pickled_plans)  # which brings them to a process that has no such groups
+    assert sorted(torch.cat([plan.shard(torch.arange(1, 10)[None]) for plan in plans], 1)[0].tolist())[3:] == [
+        *range(1, 10)
+    ]
+    with pytest.raises(RuntimeError, match=r"set plan\.config"):
+        plans[0].gather(torch.zeros(1, 3))
 
 
 def test_a_compiled_graph_keeps_its_plan_for_the_backward_pass():

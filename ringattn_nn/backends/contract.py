@@ -1,4 +1,4 @@
-"""What the ring asks of a back end. Tensors are `[batch, tokens, heads, head_dim]`, and none is empty."""
+"""What the ring asks of a backend. Tensors are `[batch, tokens, heads, head_dim]`, and none is empty."""
 
 from __future__ import annotations
 
@@ -104,13 +104,13 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def nothing_seen(q: Tensor, sinks: Tensor | None, dtype: torch.dtype) -> OutAndLse:
+def nothing_seen(q: Tensor, sinks: Tensor | None, dtype: torch.dtype, value_dim: int | None = None) -> OutAndLse:
     """The softmax before any key: output 0, and `lse` -inf or the sink."""
-    batch, queries, heads, _ = q.shape
+    batch, queries, heads, head_dim = q.shape
     lse = q.new_full((batch, heads, queries), -torch.inf, dtype=accumulator_dtype(q.dtype))
     if sinks is not None:
         lse.copy_(sinks[:, None])
-    return OutAndLse(q.new_zeros(q.shape, dtype=dtype), lse)
+    return OutAndLse(q.new_zeros((batch, queries, heads, value_dim or head_dim), dtype=dtype), lse)
 
 
 class BackwardPass(ABC):

@@ -1,4 +1,4 @@
-"""The "torch" back end: the kernel contract in plain PyTorch, tile by tile, for any device and dtype."""
+"""The "torch" backend: the kernel contract in plain PyTorch, tile by tile, for any device and dtype."""
 
 from __future__ import annotations
 
@@ -64,9 +64,9 @@ def _tiles(q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams) -
                 squashed = torch.tanh(score / scores.softcap)
                 score, slope = squashed * scores.softcap, (1 - squashed * squashed) * scores.scale
             if block.query_positions is not None and block.key_positions is not None:
-                query_at, key_at = block.query_positions[rows], block.key_positions[columns]
+                query_at, key_at = block.query_positions[rows], block.key_positions[..., None, None, columns]
                 if scores.slopes is not None:
-                    score = score - scores.slopes[:, None, None] * (query_at[:, None] - key_at).abs()
+                    score = score - scores.slopes[..., None, None] * (query_at[:, None] - key_at).abs()
                 if scores.seed is not None:
                     global_heads = range(scores.first_head, scores.first_head + heads)
                     kept = dropout.kept(scores.seed, scores.dropout, batch, global_heads, query_at, key_at)
@@ -82,6 +82,10 @@ def _no_autocast(device: torch.device) -> AbstractContextManager[object]:
 
 class TorchBackend(Backend):
     name = "torch"
+    takes_per_row = True
+
+    def takes_value_dim(self, head_dim: int, value_dim: int) -> bool:
+        return True
 
     def why_unavailable(self) -> None:
         return None
@@ -95,7 +99,7 @@ class TorchBackend(Backend):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams, so_far: OutAndLse | None, final: bool
     ) -> OutAndLse:
-        out, lse = so_far or nothing_seen(q, scores.sinks, accumulator_dtype(q.dtype))
+        out, lse = so_far or nothing_seen(q, scores.sinks, accumulator_dtype(q.dtype), v.shape[3])
         with _no_autocast(q.device):
             for tile in _tiles(q, k, v, block, scores):
                 out_rows, lse_rows = out[:, tile.queries].transpose(1, 2), lse[:, :, tile.queries, None]
@@ -123,7 +127,7 @@ class _TiledBackward(BackwardPass):
         self._dq = q.new_zeros(q.shape, dtype=accumulator_dtype(q.dtype))
 
     def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor, accumulate: bool = False) -> None:
-        dk_sum, dv_sum = (dk, dv) if accumulate else self._dq.new_zeros((2, *k.shape))
+        dk_sum, dv_sum = (dk, dv) if accumulate else (self._dq.new_zeros(k.shape), self._dq.new_zeros(v.shape))
         with _no_autocast(k.device):
             for tile in _tiles(self._q, k, v, block, self._scores):
                 dout = _heads_first(self._dout, tile.queries)

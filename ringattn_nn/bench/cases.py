@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+import numpy as np
 import torch
 
 from ringattn_nn.plan.masks import Window
@@ -21,15 +22,20 @@ class Case:
     heads: int = 32
     key_heads: int = 8
     head_dim: int = 128
+    value_dim: int | None = None
     dtype: torch.dtype = torch.bfloat16
     causal: bool = True
     window: Window | None = None
     documents: tuple[int, ...] | None = None
+    softcap: float | None = None
+    deterministic: bool = False
     backward: bool = True
     ring: int = 1
     ulysses: int = 1
-    replay: bool = False  # one process plays the slowest rank, with no wire
-    delay: float = 0.0  # of each replayed message, as a share of a step's compute time
+    replay: bool = False  # one process plays the slowest rank
+    link: float = 0.0  # bytes a second of a replay's modelled link. With 0, messages take no time
+    mean_document: int = 0  # of the batches that are drawn for a replay over a link
+    delay: float = 0.0  # a link on which the forward pass's messages take this share of its compute time
     graph: bool = False  # all sides run in CUDA graphs
     once: bool = False  # too long to repeat
     peers: tuple[str, ...] = ()
@@ -46,6 +52,16 @@ class Case:
 def random_documents(count: int, tokens: int) -> tuple[int, ...]:
     cuts = torch.randperm(tokens - 1, generator=torch.Generator().manual_seed(0))[: count - 1] + 1
     return tuple(end - begin for begin, end in pairwise([0, *sorted(cuts.tolist()), tokens]))
+
+
+def drawn_documents(mean: int, tokens: int, seed: int) -> tuple[int, ...]:
+    """Log-normal lengths with sigma 1, as corpora have."""
+    draw = np.random.default_rng(seed)
+    lengths: list[int] = []
+    while tokens:
+        lengths.append(min(tokens, int(mean * np.exp(draw.normal() - 0.5)) + 1))
+        tokens -= lengths[-1]
+    return tuple(lengths)
 
 
 def _dense() -> list[Case]:
@@ -77,6 +93,24 @@ def _replay() -> list[Case]:
         replace(ring, name="8 ranks x 2k", queries=16 * K),
         replace(ring, name="8 ranks x 8k, 16 documents", documents=documents, peers=("unsharded",)),
     ]
+
+
+def _link() -> list[Case]:
+    ring = Case("", 64 * K, ring=8, replay=True, link=50e9)
+    return [
+        replace(ring, name="8 x 8k, documents of 500", mean_document=500),
+        replace(ring, name="8 x 8k, documents of 4k", mean_document=4 * K),
+        replace(ring, name="8 x 16k, documents of 16k", mean_document=16 * K, queries=128 * K),
+        replace(ring, name="8 x 8k, window 4096", window=(4095, 0)),
+        replace(ring, name="64 x 8k, documents of 32k", mean_document=32 * K, queries=512 * K, ring=64),
+        replace(ring, name="8 x 8k, causal"),
+        replace(ring, name="8 x 2k, causal, 300 GB/s", queries=16 * K, link=300e9),
+    ]
+
+
+def _host_time() -> list[Case]:
+    alone = Case("a module, 128 tokens", 128, peers=("sdpa",))
+    return [alone, replace(alone, name="8 ranks x 128", queries=8 * 128, ring=8, replay=True, peers=("shard-sdpa",))]
 
 
 def _few_queries() -> list[Case]:
@@ -127,6 +161,8 @@ def suites(device_type: str) -> dict[str, list[Case]]:
         "head-sizes": _head_sizes(),
         "masks": _masks(),
         "replay": _replay(),
+        "link": _link(),
+        "host-time": _host_time(),
         "few-queries": _few_queries(),
         "decode": _decode(),
         "memory": _memory(),

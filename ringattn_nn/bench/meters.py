@@ -13,9 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ringattn_nn.config import SPConfig
 
-CPU_ROUNDS, CPU_ROUND_SECONDS = 5, 0.06
+Rounds = tuple[int, float]  # how many turns each side gets, and the seconds of one
+CPU_ROUNDS = 5, 0.06
 # At its power limit a GPU's clock dips about once a second. Shorter rounds would hand the dips to one side.
-GPU_ROUNDS, GPU_ROUND_SECONDS = 3, 1.0
+GPU_ROUNDS = 3, 1.0
 SAMPLE_CALLS = 10
 CALLS_PER_GRAPH = 10
 Run = Callable[[], object]
@@ -32,20 +33,19 @@ def seconds_of(run: Run, device: torch.device, repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def alternate(runs: Mapping[str, Run], device: torch.device, group: SPConfig, once: bool = False) -> dict[str, float]:
+def alternate(
+    runs: Mapping[str, Run], device: torch.device, group: SPConfig, rounds: Rounds | None = None
+) -> dict[str, float]:
     """Each run's median time on the group's slowest rank. They take turns, so that drift hits all alike."""
 
     def slowest(seconds: float) -> float:  # also lines the ranks up for the next turn
         return float(group.all_gather(torch.tensor(seconds, device=device)).max())
 
-    rounds, each = (CPU_ROUNDS, CPU_ROUND_SECONDS) if device.type == "cpu" else (GPU_ROUNDS, GPU_ROUND_SECONDS)
-    # A training step hands over to autograd's GPU thread once for all its layers. Here every call would pay for that.
-    with torch.autograd.set_multithreading_enabled(False):
-        repeats = {name: _calls_in(each, run, device, slowest) for name, run in runs.items()}
-        turns = [
-            {name: slowest(seconds_of(run, device, repeats[name])) for name, run in runs.items()}
-            for _ in range(1 if once else rounds)
-        ]
+    count, each = rounds or (CPU_ROUNDS if device.type == "cpu" else GPU_ROUNDS)
+    repeats = {name: _calls_in(each, run, device, slowest) for name, run in runs.items()}
+    turns = [
+        {name: slowest(seconds_of(run, device, repeats[name])) for name, run in runs.items()} for _ in range(count)
+    ]
     return {name: statistics.median(turn[name] for turn in turns) for name in runs}
 
 

@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 
 from ringattn_nn.bench.cases import Case
+from ringattn_nn.bench.stand_ins import Eavesdropper, IdleBackend, Replay
 from ringattn_nn.config import SPConfig
-from ringattn_nn.functional import attention
 from ringattn_nn.modules import HybridSPAttention
-from ringattn_nn.plan.layouts import deal
-from ringattn_nn.plan.masks import key_bounds, read_tokens, read_window
+from ringattn_nn.plan.masks import Masks, Tokens, key_bounds, read_tokens, read_window
 from ringattn_nn.reference import dense_attention
+from ringattn_nn.sequence_plan import SequencePlan
 
 # Runs a pass, and returns the output and then any gradients, each as `[batch, tokens, heads, head_dim]`.
 Step = Callable[[], Sequence[Tensor]]
-BACKWARD_PER_FORWARD = 2.5
 CHECKED_QUERIES = 16
 _HOST = torch.device("cpu")
 
@@ -31,12 +30,13 @@ def document_ids(case: Case, device: torch.device) -> Tensor | None:
 
 
 def operations(case: Case) -> float:
-    """Of all ranks: 4 x head size per unmasked pair and head forward, and 2.5 times that backward."""
-    queries = read_tokens(case.queries, None, document_ids(case, _HOST), None, _HOST)
-    keys = None if case.key_count == case.queries else read_tokens(case.key_count, None, None, None, _HOST)
+    """Of all ranks. Per unmasked pair and head, the forward pass has two products and the backward pass five."""
+    queries = read_tokens(case.queries, Masks(document_ids=document_ids(case, _HOST)), _HOST)
+    keys = None if case.key_count == case.queries else Tokens(case.key_count)
     lo, hi = key_bounds(read_window(case.causal, case.window), queries, keys, case.queries, _HOST)[:, 0]
-    forward = 4 * case.head_dim * case.heads * case.batch * int((hi - lo).sum())
-    return forward * (1 + BACKWARD_PER_FORWARD * case.backward)
+    of_keys, of_values = case.head_dim, case.value_dim or case.head_dim
+    per_pair = 2 * (of_keys + of_values) + 2 * (3 * of_keys + 2 * of_values) * case.backward
+    return float(per_pair * case.heads * case.batch * int((hi - lo).sum()))
 
 
 def check_close(name: str, found: Tensor, expected: Tensor) -> None:
@@ -50,16 +50,20 @@ class Problem:
     def __init__(self, case: Case, config: SPConfig, device: torch.device) -> None:
         self.case, self.config, self.device = case, config, device
         self.ids = document_ids(case, device)
-        self.plan = config.plan(case.queries, document_ids=self.ids, causal=case.causal, window=case.window)
-        self.kv_plan = self.plan if case.key_count == case.queries else config.plan(case.key_count, causal=False)
+        self.plan, self.kv_plan = self._plans(config)
         generator = torch.Generator(device).manual_seed(config.rank)
 
-        def draw(tokens: int, heads: int) -> Tensor:
-            shape = case.batch, tokens, heads, case.head_dim
-            return torch.randn(shape, generator=generator, device=device, dtype=case.dtype)
+        def draw(tokens: int, heads: int) -> list[Tensor]:
+            shapes = ((case.batch, tokens, heads, dim) for dim in (case.head_dim, case.value_dim or case.head_dim))
+            return [torch.randn(shape, generator=generator, device=device, dtype=case.dtype) for shape in shapes]
 
-        self.q, self.dout = (draw(self.plan.local_len, case.heads) for _ in range(2))
-        self.k, self.v = (draw(self.kv_plan.local_len, case.key_heads) for _ in range(2))
+        self.q, self.dout = draw(self.plan.local_len, case.heads)
+        self.k, self.v = draw(self.kv_plan.local_len, case.key_heads)
+
+    def _plans(self, config: SPConfig) -> tuple[SequencePlan, SequencePlan]:
+        case = self.case
+        plan = config.plan(case.queries, document_ids=document_ids(case, _HOST), causal=case.causal, window=case.window)
+        return plan, plan if case.key_count == case.queries else config.plan(case.key_count, causal=False)
 
     def step(self, attend: Callable[[Tensor, Tensor, Tensor], Tensor], heads_first: bool = False) -> Step:
         """The case's passes through `attend`, which may want `[batch, heads, tokens, head_dim]` views."""
@@ -75,12 +79,25 @@ class Problem:
         return run
 
     def ours(self, config: SPConfig | None = None) -> Step:
-        case, config = self.case, config or self.config
-        if config.size == 1:
-            masks = {"causal": case.causal, "window": case.window, "document_ids": self.ids}
-            return self.step(partial(attention, **masks, backend=config.backend, deterministic=config.deterministic))  # type: ignore[arg-type]
-        module = HybridSPAttention(config, causal=case.causal, window=case.window)
-        return self.step(partial(module, plan=self.plan, kv_plan=self.kv_plan))
+        """Through a module and a plan, as a model runs it."""
+        plan, kv_plan = (self.plan, self.kv_plan) if config is None else self._plans(config)
+        module = HybridSPAttention(
+            config or self.config, causal=self.case.causal, window=self.case.window, softcap=self.case.softcap
+        )
+        return self.step(partial(module, plan=plan, kv_plan=kv_plan))
+
+    def prepare_replay(self) -> None:
+        """Have the next run of a replayed rank get what the others would send it, so that it can be checked."""
+        wire = self.config.ring_transport
+        assert isinstance(wire, Replay)
+        heard = []
+        for rank in range(wire.size):
+            peer = Eavesdropper(rank, wire.size, wire.rank)
+            self.ours(SPConfig(peer, backend=IdleBackend(), check=False))()
+            if not peer.heard:  # a relayed ring, which hands the rank's own shard back
+                return
+            heard.append(peer.heard)
+        wire.incoming.extend(torch.cat(pieces) for pieces in zip(*heard, strict=True))
 
     def check(self, results: Sequence[Tensor]) -> None:
         """Compare the output and dq of some queries, in the first group of heads, with the oracle."""
@@ -89,20 +106,18 @@ class Problem:
         slots = torch.linspace(0, max(real - 1, 0), min(real, CHECKED_QUERIES)).long()
         query = self.plan.indices[slots]
         ahead = torch.arange(case.key_count) - (query + case.key_count - case.queries)[:, None]
-        reach = read_window(case.causal, case.window)
-        visible = (-ahead <= reach.left) & (ahead <= reach.right)
+        window = read_window(case.causal, case.window)
+        visible = (-ahead <= window.left) & (ahead <= window.right)
         if self.ids is not None:
             ids = self.ids[0].cpu()
             visible &= ids[query, None] == ids
         sample = (slice(None), slots, slice(case.heads // case.key_heads))
         q = self.q[sample].float().requires_grad_()
-        out, _ = dense_attention(q, self._whole(self.k), self._whole(self.v), visible[None])
+        out, _ = dense_attention(q, self._whole(self.k), self._whole(self.v), visible[None], softcap=case.softcap)
         expected = out, torch.autograd.grad(out, q, self.dout[sample].float())[0]
         for name, found, truth in zip(("our output", "our dq"), results, expected, strict=False):
             check_close(name, found[sample], truth)
 
     def _whole(self, shard: Tensor) -> Tensor:
-        """The first key head of all ranks, in order. A replayed rank sees its own shard on every rank."""
-        order = deal(self.kv_plan.layout, self.config.ring_size, self.kv_plan.local_len * self.config.ulysses_size)
-        shards = self.config.all_gather(shard[:, :, :1]).movedim(0, 1).flatten(1, 2)
-        return shards[:, order.flatten().argsort()[: self.case.key_count]].float()
+        """The first KV head of all ranks, in order. A replayed rank sees its own shard on every rank."""
+        return self.kv_plan.gather(shard[:, :, :1]).float()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+import statistics
 import textwrap
 import time
 import warnings
@@ -15,16 +17,19 @@ from torch import Tensor
 
 from ringattn_nn.backends import choose_backend
 from ringattn_nn.bench import meters
-from ringattn_nn.bench.cases import Case
+from ringattn_nn.bench.cases import Case, drawn_documents
+from ringattn_nn.bench.link import Link
 from ringattn_nn.bench.peers import PEERS
 from ringattn_nn.bench.problem import Problem, Step, check_close, operations
+from ringattn_nn.bench.replay import slowest_rank, with_groups
 from ringattn_nn.bench.stand_ins import IdleBackend, Replay
 from ringattn_nn.config import SPConfig
 
 OURS = "ours"
-# Our own code under easier conditions: all tokens on one device, and messages that take no time.
-BASELINES = ("unsharded", "undelayed")
-MOST_RANKS_TRIED = 8
+# Easier jobs: ours with all tokens on one device, ours with messages that take no time, and SDPA on one shard alone.
+BASELINES = ("unsharded", "undelayed", "shard-sdpa")
+DRAWN_BATCHES = 8
+_ROUNDS_PER_BATCH = 1, 0.4  # the batches' turns add up to as much as one case's
 LONGEST_REASON = 300
 Row = dict[str, Any]
 
@@ -33,10 +38,16 @@ def run_case(case: Case, options: SPConfig, device: torch.device, trace_folder: 
     """`options` gives the back end and the like. A case over real ranks must be run by all of them."""
     if case.graph and device.type != "cuda":
         raise ValueError(f'the case "{case.name}" runs in CUDA graphs, but the device is {device}')
-    problem = _slowest_rank(case, options, device) if case.replay else Problem(case, _real_group(case, options), device)
+    if case.deterministic:
+        options = dataclasses.replace(options, deterministic=True)
+    if case.link:
+        return _over_a_link(case, options, device)
+    problem = slowest_rank(case, options, device) if case.replay else Problem(case, _real_group(case, options), device)
     group = SPConfig() if case.replay else problem.config
     step = problem.ours()
     results: list[Tensor] = []
+    if case.replay:
+        problem.prepare_replay()
     start = time.perf_counter()
     peak_bytes = meters.peak_bytes(lambda: results.extend(step()), device)
     torch.get_device_module(device).synchronize()
@@ -55,46 +66,57 @@ def run_case(case: Case, options: SPConfig, device: torch.device, trace_folder: 
     if "unsharded" in times:
         times["unsharded"] /= case.ranks
 
-    seconds, share = times.pop(OURS), operations(case) / case.ranks
-    row = {
-        "case": dataclasses.asdict(case) | {"dtype": str(case.dtype)},
-        "backend": choose_backend(options.backend, device, case.dtype, case.head_dim).name,
-        "threads": torch.get_num_threads(),
-        "layout": problem.plan.layout,
-        "seconds": seconds,
-        "operations": share,
-        "tflops": share / seconds / 1e12,
-        "peak_bytes": peak_bytes,
-        "peers": {
-            name: {"seconds": each, "tflops": share / each / 1e12, "ratio": each / seconds}
-            for name, each in times.items()
-        },
-        "absent": absent,
-    }
+    row: Row = _row(problem, times, operations(case) / case.ranks) | {"peak_bytes": peak_bytes, "absent": absent}
     if case.queries == 1:
-        row["share_of_copy_bandwidth"] = 2 * problem.k.nbytes / seconds / meters.copy_bandwidth(device)
+        row["share_of_copy_bandwidth"] = 2 * problem.k.nbytes / row["seconds"] / meters.copy_bandwidth(device)
     if trace_folder is not None:
         row |= _trace(problem, group, trace_folder)
     return row
 
 
-def _with_groups(options: SPConfig, ring: Any, ulysses: Any = None) -> SPConfig:
-    return SPConfig(ring, ulysses, backend=options.backend, deterministic=options.deterministic, check=False)
+def _over_a_link(case: Case, options: SPConfig, device: torch.device) -> Row:
+    """Means over the drawn batches. The ratio to "unsharded" is the share of the ideal."""
+    batches = [case]
+    if case.mean_document:
+        drawn = (drawn_documents(case.mean_document, case.queries, seed) for seed in range(DRAWN_BATCHES))
+        batches = [dataclasses.replace(case, documents=lengths) for lengths in drawn]
+    rounds, times = _ROUNDS_PER_BATCH if case.mean_document and device.type != "cpu" else None, []
+    for batch in batches:
+        problem = slowest_rank(batch, options, device)
+        runs = {OURS: problem.ours(), "unsharded": _baseline(problem, "unsharded")}
+        if batch is batches[0]:
+            problem.prepare_replay()
+            problem.check(runs[OURS]())
+            peak_bytes = meters.peak_bytes(runs[OURS], device)
+        times.append(meters.alternate(runs, device, SPConfig(), rounds))
+        times[-1]["unsharded"] /= case.ranks
+    means = {name: statistics.mean(each[name] for each in times) for name in runs}
+    row = _row(problem, means, statistics.mean(map(operations, batches)) / case.ranks)
+    shares = [each["unsharded"] / each[OURS] for each in times]
+    row["peers"]["unsharded"]["ratio"] = statistics.mean(shares)
+    return row | {"peak_bytes": peak_bytes, "absent": {}, "shares_of_ideal": shares}
+
+
+def _row(problem: Problem, times: dict[str, float], share: float) -> Row:
+    case, seconds = problem.case, times.pop(OURS)
+    head_dim = max(case.head_dim, case.value_dim or 0)
+    return {
+        "case": dataclasses.asdict(case) | {"dtype": str(case.dtype)},
+        "backend": choose_backend(problem.config.backend, problem.device, case.dtype, head_dim).name,
+        "threads": torch.get_num_threads(),
+        "layout": problem.plan.layout,
+        "seconds": seconds,
+        "operations": share,
+        "tflops": share / seconds / 1e12,
+        "peers": {
+            name: {"seconds": each, "tflops": share / each / 1e12, "ratio": each / seconds}
+            for name, each in times.items()
+        },
+    }
 
 
 def _real_group(case: Case, options: SPConfig) -> SPConfig:
     return SPConfig.from_degrees(case.ring, case.ulysses, backend=options.backend, deterministic=options.deterministic)
-
-
-def _slowest_rank(case: Case, options: SPConfig, device: torch.device) -> Problem:
-    def problem_of(rank: int) -> Problem:
-        return Problem(case, _with_groups(options, Replay(rank, case.ring)), device)
-
-    if case.once or case.ring > MOST_RANKS_TRIED or case.delay:
-        return problem_of(case.ring - 1)
-    steps = {str(rank): problem_of(rank).ours() for rank in range(case.ring)}
-    times = meters.alternate(steps, device, SPConfig(), once=True)
-    return problem_of(int(max(times, key=times.__getitem__)))
 
 
 def _peers(problem: Problem, ours: Sequence[Tensor]) -> tuple[dict[str, Step], dict[str, str]]:
@@ -109,8 +131,9 @@ def _peers(problem: Problem, ours: Sequence[Tensor]) -> tuple[dict[str, Step], d
         except Exception as error:
             absent[name] = textwrap.shorten(f"{type(error).__name__}: {error}", LONGEST_REASON)
             continue
-        if name != "unsharded":
-            for tensor, found, expected in zip(("output", "dq", "dk", "dv"), ours, theirs, strict=False):
+        if name not in BASELINES:
+            compared = ("output", "dq", "dk", "dv")[: 2 if problem.case.replay else 4]  # no gradient comes back
+            for tensor, found, expected in zip(compared, ours, theirs, strict=False):
                 check_close(f"compared with {name}, our {tensor}", found, expected)
         steps[name] = step
     return steps, absent
@@ -119,22 +142,31 @@ def _peers(problem: Problem, ours: Sequence[Tensor]) -> tuple[dict[str, Step], d
 def _baseline(problem: Problem, name: str) -> Step:
     config = problem.config
     if name == "unsharded":
-        return Problem(problem.case, _with_groups(config, None), problem.device).ours()
+        return Problem(problem.case, with_groups(config, None), problem.device).ours()
+    if name == "shard-sdpa":
+        return PEERS["sdpa"](
+            Problem(
+                dataclasses.replace(problem.case, queries=problem.plan.local_len, ring=1, ulysses=1),
+                SPConfig(),
+                problem.device,
+            )
+        )
     return problem.ours(_without_wire(config))
 
 
 def _without_wire(config: SPConfig) -> SPConfig:
     ring, ulysses = (Replay(each.rank, each.size) for each in (config.ring_transport, config.ulysses_transport))
-    return _with_groups(config, ring, ulysses)
+    return with_groups(config, ring, ulysses)
 
 
 def _delay_messages(problem: Problem) -> None:
     case, wire = problem.case, problem.config.ring_transport
     assert isinstance(wire, Replay)
-    forward_only = Problem(dataclasses.replace(case, backward=False), problem.config, problem.device)
-    times = meters.alternate({"forward": forward_only.ours(), "all": problem.ours()}, problem.device, SPConfig())
-    wire.forward_delay = case.delay * times["forward"] / case.ring
-    wire.backward_delay = case.delay * max(0.0, times["all"] - times["forward"]) / case.ring
+    forward_only = Problem(dataclasses.replace(case, backward=False), problem.config, problem.device).ours()
+    seconds = meters.alternate({"forward": forward_only}, problem.device, SPConfig())["forward"]
+    wire.link = Link(math.inf, problem.device)
+    forward_only()
+    wire.link.bandwidth = wire.link.bytes_carried / (case.delay * seconds)
 
 
 def _trace(problem: Problem, group: SPConfig, folder: Path) -> Row:

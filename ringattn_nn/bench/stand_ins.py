@@ -1,9 +1,8 @@
-"""A wire that costs nothing and a kernel that costs nothing, to time each without the other."""
+"""Ranks that are not there and a kernel that costs nothing, to time each side without the other."""
 
 from __future__ import annotations
 
-import functools
-import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,10 @@ from torch import Tensor
 
 from ringattn_nn.backends.contract import BackwardPass, Block, OutAndLse, ScoreParams, nothing_seen
 from ringattn_nn.backends.tiled import TorchBackend
+from ringattn_nn.bench.link import Link
 from ringattn_nn.comm.transport import Done, Pending, Transport
+
+_NOISE_PERIOD = 65537
 
 
 class _Arrival(NamedTuple):
@@ -20,19 +22,22 @@ class _Arrival(NamedTuple):
 
 
 class Replay(Transport):
-    """One rank of a group whose other ranks all hold the same data: what it sends comes back."""
+    """One rank of a group whose other ranks all hold the same data. Without a link, messages take no time.
 
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
-        self.forward_delay = self.backward_delay = 0.0  # seconds per message
+    A shift hands back what was sent. An all-to-all delivers the next of `incoming`, and noise when there is none.
+    """
+
+    def __init__(self, rank: int, size: int, link: Link | None = None) -> None:
+        self.rank, self.size, self.link = rank, size, link
+        self.incoming: deque[Tensor] = deque()
+        self._noise: dict[torch.dtype, Tensor] = {}
 
     def shift(self, send: Tensor, receive: Tensor, distance: int, label: str) -> Pending:
-        delay = self.forward_delay if distance > 0 else self.backward_delay
-        pause = _start_pause(delay, send.device, send.dtype) if delay else None
+        under_way = self.link and self.link.carry(send.nbytes)
 
         def arrive() -> None:
-            if pause:
-                pause()
+            if under_way:
+                under_way()
             send.data, receive.data = receive.data, send.data  # what went may be overwritten, so no copy is needed
 
         return _Arrival(arrive)
@@ -40,13 +45,16 @@ class Replay(Transport):
     def all_to_all(
         self, send: Tensor, send_counts: Sequence[int], receive: Tensor, receive_counts: Sequence[int], label: str
     ) -> Pending:
-        own = send.split(list(send_counts))[self.rank]
-        for piece in receive.split(list(receive_counts)):
-            common = min(len(piece), len(own))
-            piece[:common], piece[common:] = own[:common], 0
-        return Done()
+        content = self.incoming.popleft() if self.incoming else self._noise_for(receive)
+        if self.link is None:
+            receive.copy_(content[: receive.numel()])
+            return Done()
+        travelling = max(sum(counts) - counts[self.rank] for counts in (send_counts, receive_counts))
+        return _Arrival(self.link.carry(travelling * send.itemsize, content, receive))
 
     def all_gather(self, tensor: Tensor, label: str) -> Tensor:
+        if self.link is not None:
+            self.link.carry(tensor.nbytes * (self.size - 1))()
         return torch.stack([tensor] * self.size)
 
     def all_reduce(self, tensor: Tensor, label: str) -> None:
@@ -55,26 +63,29 @@ class Replay(Transport):
     def all_gather_bytes(self, message: bytes, label: str) -> list[bytes]:
         return [message] * self.size
 
+    def _noise_for(self, like: Tensor) -> Tensor:
+        """Not zeros or stale memory, on which a GPU draws less power and so runs faster."""
+        noise = self._noise.get(like.dtype)
+        if noise is None or noise.numel() < like.numel():
+            generator = torch.Generator(like.device).manual_seed(0)
+            piece = torch.randn(_NOISE_PERIOD, generator=generator, device=like.device).to(like.dtype)
+            noise = self._noise[like.dtype] = piece.repeat(-(-like.numel() // _NOISE_PERIOD))
+        return noise
 
-@functools.cache
-def _wire(device: torch.device, dtype: torch.dtype) -> torch.cuda.Stream:
-    """A stream for each kind of message, so that the delays of keys and of gradients run side by side."""
-    return torch.cuda.Stream(device, priority=-1)
 
+class Eavesdropper(Replay):
+    """Notes what this rank would send to `listener` in each all-to-all."""
 
-def _start_pause(seconds: float, device: torch.device, dtype: torch.dtype) -> Callable[[], None]:
-    """Start a clock when the work queued so far has run. The result waits for it, as a transport would."""
-    if device.type == "cuda":
-        compute, wire = torch.cuda.current_stream(device), _wire(device, dtype)
-        wire.wait_stream(compute)
-        with torch.cuda.stream(wire):
-            torch.cuda._sleep(int(seconds * torch.cuda.get_device_properties(device).clock_rate * 1e3))
-        arrival = wire.record_event()
-        return lambda: compute.wait_event(arrival)
-    if device.type != "cpu":
-        raise ValueError(f"messages can be delayed on cpu and cuda, not on {device.type}")
-    due = time.perf_counter() + seconds
-    return lambda: time.sleep(max(0.0, due - time.perf_counter()))
+    def __init__(self, rank: int, size: int, listener: int) -> None:
+        super().__init__(rank, size)
+        self.listener = listener
+        self.heard: list[Tensor] = []
+
+    def all_to_all(
+        self, send: Tensor, send_counts: Sequence[int], receive: Tensor, receive_counts: Sequence[int], label: str
+    ) -> Pending:
+        self.heard.append(send.split(list(send_counts))[self.listener].clone())
+        return Done()
 
 
 class IdleBackend(TorchBackend):
@@ -85,7 +96,7 @@ class IdleBackend(TorchBackend):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams, so_far: OutAndLse | None, final: bool
     ) -> OutAndLse:
-        return so_far or nothing_seen(q, None, q.dtype)
+        return so_far or nothing_seen(q, None, q.dtype, v.shape[3])
 
     def backward(
         self, q: Tensor, result: OutAndLse, dout: Tensor, dlse: Tensor | None, scores: ScoreParams, deterministic: bool

@@ -65,9 +65,14 @@ def ring_shifts(world: Transport, device: torch.device) -> float:
 
 
 def attention(module: HybridSPAttention, dtype: torch.dtype, device: torch.device) -> float:
-    """The output and gradients of a causal module, with GQA, two documents and a length that needs filler."""
+    """The output and gradients of a causal module with GQA and a length that needs filler, dense and packed."""
     tokens = min(TOKENS_PER_RANK * module.config.size, MOST_TOKENS) - 1
-    ids = (torch.arange(tokens) >= tokens // 5).long()[None]
+    documents = ((torch.arange(tokens) >= first).long()[None] for first in (0, tokens // 5))
+    return max(_attention_error(module, ids, dtype, device) for ids in documents)
+
+
+def _attention_error(module: HybridSPAttention, ids: Tensor, dtype: torch.dtype, device: torch.device) -> float:
+    tokens = ids.shape[1]
     generator = torch.Generator().manual_seed(0)
     whole = [
         torch.randn(1, tokens, heads, HEAD_DIM, generator=generator).to(dtype)

@@ -5,27 +5,35 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from ringattn_nn.backends.abi import MAX_HEADS, MAX_TOKENS
 from ringattn_nn.cli import shapes
 from ringattn_nn.cli.options import positive_int
+from ringattn_nn.config import read_bandwidth
 from ringattn_nn.engine.heads import split_heads
-from ringattn_nn.plan.cost import cheapest_layout
-from ringattn_nn.plan.estimate import Shape, estimate, tile_owners
-from ringattn_nn.plan.layouts import LAYOUTS
-from ringattn_nn.plan.masks import key_bounds, read_tokens, read_window
+from ringattn_nn.plan.cost import LINK_BANDWIDTH, Rates
+from ringattn_nn.plan.estimate import Shape, estimate
+from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, Placement
+from ringattn_nn.plan.limits import MAX_HEADS, MAX_TOKENS
+from ringattn_nn.plan.masks import Masks, read_tokens, read_window
+from ringattn_nn.plan.placement import place
+from ringattn_nn.plan.traffic import Visibility
 
 MIB = 2**20
 MOST_RANKS = 4096
 PIXELS = 499  # a prime, so that the samples of a striped layout do not all fall on one rank
+COLUMNS, MOST_RANKS_SHOWN = 96, 16
+MOST_STRIPED_TOKENS = 1 << 22  # its runs are single tokens, so counting more would take minutes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seq-len", type=positive_int, required=True, help="tokens, over all ranks")
     shapes.add_arguments(parser)
-    parser.add_argument("--draw", type=Path, metavar="FILE.png", help="draw which rank computes which tiles")
+    parser.add_argument(
+        "--link-bandwidth", type=float, default=LINK_BANDWIDTH, metavar="BYTES", help="a second (default: 50e9)"
+    )
+    parser.add_argument("--draw", type=Path, metavar="FILE.png", help="draw which rank holds and computes what")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -35,43 +43,71 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(f"--{name.replace('_', '-')} is {getattr(job, name)}; the limit is {limit}")
     if job.draw:
         shapes.require_matplotlib("--draw")
-    size, host = job.ring * job.ulysses, torch.device("cpu")
+    rates, local_len = Rates(read_bandwidth(job.link_bandwidth)), -(-job.seq_len // (job.ring * job.ulysses))
     offsets = job.documents and torch.tensor([0, *job.documents]).cumsum(0)
-    tokens, slots = read_tokens(job.seq_len, None, None, offsets, host), -(-job.seq_len // size)
-    bounds = key_bounds(read_window(job.mask == "causal", job.window), tokens, None, slots * size, host)
+    tokens = read_tokens(job.seq_len, Masks(cu_seqlens=offsets), torch.device("cpu"))
+    window, slots = read_window(job.mask == "causal", job.window), local_len * job.ulysses
+    mask = Visibility(window, tokens, None, slots * job.ring)
     (heads,) = split_heads(job.heads, job.key_heads, job.ulysses, 1)
     most_heads, most_key_heads = (max(map(len, each)) for each in heads)
     shape = Shape(job.batch, most_heads, most_key_heads, job.head_dim, job.dtype.itemsize)
 
-    print(f"{job.seq_len} tokens on ring {job.ring} x Ulysses {job.ulysses}: each rank holds {slots} tokens,")
-    print(f"and attends with up to {shape.heads} query and {shape.key_heads} key heads. Per rank and layer:\n")
-    print(f"{'layout':<12}{'cost':>8}{'balance':>9}{'steps':>7}{'sent MiB':>11}{'peak MiB':>11}")
-    chosen = cheapest_layout(bounds, job.ring)
-    for layout in LAYOUTS:
-        steps, cost, balance, sent, peak = estimate(bounds, layout, job.ring, job.ulysses, shape)
-        figures = f"{cost:>8.2f}{balance:>9.0%}{steps:>7}{sent / MIB:>11.1f}{peak / MIB:>11.1f}"
-        print(f"{layout:<12}{figures}{'  <- auto' * (layout == chosen)}")
-    print("\ncost: the tiles of each step's slowest rank, over perfectly shared useful work (1.00 is ideal).")
+    chosen = place("auto", tokens, window, job.ring, slots, rates)
+    names = [name for name in (*LAYOUTS, BY_WORK) if name != "striped" or job.seq_len <= MOST_STRIPED_TOKENS]
+    placements = [
+        chosen if name == chosen.layout else place(name, tokens, window, job.ring, slots, rates) for name in names
+    ]
+    print(f"{job.seq_len} tokens on ring {job.ring} x Ulysses {job.ulysses}: each rank holds {local_len} tokens,")
+    print(f"and attends with up to {shape.heads} query and {shape.key_heads} KV heads. The busiest rank, per layer:\n")
+    print(
+        f"{'layout':<12}{'exchange':<9}{'steps':>6}{'balance':>9}{'sent MiB':>10}{'peak MiB':>10}{'ms':>10}  of ideal"
+    )
+    for each in placements:
+        relayed, steps, balance, sent, peak, seconds, ideal = estimate(mask, each, job.ulysses, shape, rates)
+        exchange = "relayed" if relayed else "planned" if steps > 1 else "none"
+        counts = f"{exchange:<9}{steps:>6}{balance:>9.0%}{sent / MIB:>10.1f}{peak / MIB:>10.1f}"
+        print(
+            f"{each.layout:<12}{counts}{seconds * 1e3:>10.2f}{ideal / seconds:>10.0%}{'  <- auto' * (each is chosen)}"
+        )
+    print(f"\nms: an estimate of both passes on an H100, with {rates.bandwidth / 1e9:g} GB/s between ring ranks.")
     print("sent: forward plus backward. peak: the backward pass, with q, k, v, the output and their gradients.")
+    print(f"\nWho holds which tokens under {chosen.layout}:\n{_holdings(chosen)}")
     if job.draw:
-        _draw(bounds, job.ring, job.seq_len, job.draw)
+        _draw(mask, placements, job.draw)
         print(f"Drew {job.draw}")
     return 0
 
 
-def _draw(bounds: Tensor, ring: int, seq_len: int, path: Path) -> None:
+def _holdings(placement: Placement) -> str:
+    """A line for each rank, with `#` where it holds most of a stretch of the sequence and `.` where it holds some."""
+    total = placement.ranks * placement.slots
+    columns = min(COLUMNS, total)
+    lines = []
+    for rank in range(min(placement.ranks, MOST_RANKS_SHOWN)):
+        held = np.bincount(placement.positions(rank) * columns // total, minlength=columns)
+        marks = "".join("#" if count * 2 > total / columns else "." if count else " " for count in held)
+        lines.append(f"rank {rank:<3}|{marks}|")
+    return "\n".join(lines + [f"and {placement.ranks - len(lines)} more"] * (placement.ranks > len(lines)))
+
+
+def _draw(mask: Visibility, placements: list[Placement], path: Path) -> None:
     from matplotlib import colormaps
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    figure = Figure(figsize=(3.2 * len(LAYOUTS), 3.3), layout="constrained")
-    panels = figure.subplots(1, len(LAYOUTS), sharey=True)
+    ring, seq_len = placements[0].ranks, mask.queries.length
+    figure = Figure(figsize=(2.9 * len(placements), 3.4), layout="constrained")
+    panels = figure.subplots(2, len(placements), sharex=True, sharey="row", height_ratios=(12, 1))
     colours = colormaps["turbo"].resampled(ring).with_extremes(under="white")
-    for axes, layout in zip(panels, LAYOUTS, strict=True):
-        owners = tile_owners(bounds, layout, ring, seq_len, PIXELS).tolist()
-        limits = {"vmin": -0.5, "vmax": ring - 0.5, "extent": (0, seq_len, seq_len, 0)}
-        image = axes.imshow(owners, cmap=colours, interpolation="nearest", **limits)
-        axes.set(title=layout, xlabel="key")
-    panels[0].set_ylabel("query")
+    style = {"cmap": colours, "interpolation": "nearest", "vmin": -0.5, "vmax": ring - 0.5, "aspect": "auto"}
+    sample = np.linspace(0, seq_len - 1, min(PIXELS, seq_len)).astype(np.int64)
+    visible = (mask.lo[0, sample, None] <= sample) & (sample < mask.hi[0, sample, None])
+    for (pairs, tokens), placement in zip(panels.T, placements, strict=True):
+        owners = placement.owner_of(sample)
+        image = pairs.imshow(np.where(visible, owners[:, None], -1), extent=(0, seq_len, seq_len, 0), **style)
+        tokens.imshow(owners[None], extent=(0, seq_len, 0, 1), **style)
+        pairs.set(title=placement.layout)
+        tokens.set(xlabel="key, and its holder", yticks=[])
+    panels[0, 0].set_ylabel("query")
     figure.colorbar(image, ax=panels, label="ring rank", ticks=MaxNLocator(integer=True))
     figure.savefig(path, dpi=90)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -38,19 +37,20 @@ class Exchange:
     def __init__(
         self, route: Route, purpose: Purpose, tensors: Sequence[Tensor], post: Callable[[], list[Request]]
     ) -> None:
-        self._route, self._purpose, self._tensors = route, purpose, tensors
+        self._route, self._tensors, self._status = route, tensors, _Status(route, purpose)
         self._requests: list[Request] = []
-        self._watch = self._start_watch()
+        self._watch = None if route.wire.waits_on_host else self._start_watch()
         try:
             self._requests = requests = post()
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            peer = error.peer if isinstance(error, PeerLost) else None
-            raise CommunicationError(self._explain(str(error), peer)) from error
+            self._status.peer = error.peer if isinstance(error, PeerLost) else None
+            raise CommunicationError(self._status.explain(str(error))) from error
         finally:
             self._stop_watch()
-        self._watch = self._start_watch(lambda: all(request.work.is_completed() for request in requests))
+        if not route.wire.waits_on_host:
+            self._watch = self._start_watch(lambda: all(request.work.is_completed() for request in requests))
 
     def wait(self) -> None:
         if not self._requests:
@@ -70,6 +70,7 @@ class Exchange:
     def _wait_for_requests(self) -> None:
         timeout, start = self._route.timeout, time.monotonic()
         for work, peer in self._requests:
+            self._status.peer = peer
             try:
                 if timeout is not None and self._route.wire.waits_on_host:
                     work.wait(timedelta(seconds=max(start + timeout - time.monotonic(), SHORTEST_WAIT_SECONDS)))
@@ -78,41 +79,56 @@ class Exchange:
             except RuntimeError as error:
                 timed_out = timeout is not None and "timed out" in str(error).lower()
                 cause = f"no answer within {timeout:g} s" if timed_out else str(error)
-                raise CommunicationError(self._explain(cause, peer)) from error
+                raise CommunicationError(self._status.explain(cause)) from error
+        self._status.peer = None
 
     def _start_watch(self, has_ended: Callable[[], bool] = lambda: False) -> Watch | None:
-        wire, _, _, timeout = self._route
-        if timeout is None or wire.waits_on_host or _is_capturing(self._tensors[0]):
+        wire, status, device = self._route.wire, self._status, self._tensors[0].device
+        if is_capturing(device):
             return None
-        has_ended = partial(_ask_on, self._tensors[0].device, has_ended)
-        return WATCHDOG.add(Watch(timeout, self._explain, wire.has_failed, has_ended))
+        timeout = None if wire.waits_on_host else self._route.timeout
+        return WATCHDOG.add(Watch(timeout, status.explain, wire.has_failed, has_ended, status.describe, device))
 
     def _stop_watch(self) -> None:
         if self._watch:
             self._watch.cancel()
             self._watch = None
 
-    def _explain(self, cause: str, peer: int | None = None) -> str:
+
+class _Status:
+    """What an exchange waits for. It is apart so that a watch keeps no tensor alive."""
+
+    _WHY = "That rank has died, has stalled, is making another call, or is itself waiting for such a rank."
+
+    def __init__(self, route: Route, purpose: Purpose) -> None:
+        self._route, self._purpose = route, purpose
+        self.peer: int | None = None
+
+    def explain(self, cause: str) -> str:
         wire, rank, names, _ = self._route
-        operation, label, peers = self._purpose
-        suspects = sorted({names[other] for other in (peers if peer is None else [peer]) if other != rank})
+        operation, label, _ = self._purpose
         return (
             f"{label}: the {operation} over {wire.backend} failed on rank {names[rank]}, waiting for "
-            f"{_one_of(suspects)}: {cause.strip().rstrip('.')}. That rank has died, has stalled, is making another "
-            "call, or is itself waiting for such a rank."
+            f"{self._suspects()}: {cause.strip().rstrip('.')}. {self._WHY}"
         )
 
+    def describe(self) -> str:
+        wire, rank, names, _ = self._route
+        operation, label, _ = self._purpose
+        return (
+            f"rank {names[rank]} is still waiting for {self._suspects()} in {label}, the {operation} over "
+            f"{wire.backend}. That is harmless if that rank is only busy, say with saving or compiling."
+        )
 
-def _ask_on(device: torch.device, question: Callable[[], bool]) -> bool:
-    """A new thread starts on device 0, where a query would make every rank open a context."""
-    if device.type != "cpu":
-        torch.get_device_module(device).set_device(device)
-    return question()
+    def _suspects(self) -> str:
+        _, rank, names, _ = self._route
+        peers = self._purpose.peers if self.peer is None else [self.peer]
+        return _one_of(sorted({names[other] for other in peers if other != rank}))
 
 
-def _is_capturing(tensor: Tensor) -> bool:
-    """Work that is being recorded into a CUDA graph does not run, so it cannot be timed."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+def is_capturing(device: torch.device) -> bool:
+    """Work that is being recorded into a CUDA graph does not run, so it can be neither timed nor waited for."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _one_of(ranks: list[int]) -> str:

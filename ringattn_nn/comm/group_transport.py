@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,7 +61,13 @@ class GroupTransport(Transport):
         if send.is_meta:
             return Done()
         route = self._route(send.device, label)
-        post = partial(route.wire.all_to_all, send, send_counts, receive, receive_counts, label)
+        post: Callable[[], list[Request]] = partial(
+            route.wire.all_to_all, send, send_counts, receive, receive_counts, label
+        )
+        if self._ring_exchange == "send_recv" and not self._shifts_by_collective(route, send.device):
+            post = partial(
+                self._shift_pieces, route, send.split(list(send_counts)), receive.split(list(receive_counts)), label
+            )
         return Exchange(route, Purpose("all-to-all", label, range(self.size)), (send, receive), post)
 
     def all_gather(self, tensor: Tensor, label: str) -> Tensor:
@@ -78,8 +85,25 @@ class GroupTransport(Transport):
             self._sum(self._route(tensor.device, label), tensor, "all-reduce", label)
 
     def all_gather_bytes(self, message: bytes, label: str) -> list[bytes]:
-        mine = torch.tensor(list(message), dtype=torch.uint8, device=self._home)
-        return [bytes(row) for row in self.all_gather(mine, label).tolist()]
+        mine = torch.from_numpy(np.frombuffer(message, np.uint8).copy()).to(self._home)
+        return [row.tobytes() for row in self.all_gather(mine, label).cpu().numpy()]
+
+    def abort(self) -> None:
+        for route in self._routes.values():
+            route.wire.abort()
+
+    def _shift_pieces(
+        self, route: Route, sends: Sequence[Tensor], receives: Sequence[Tensor], label: str
+    ) -> list[Request]:
+        """An all-to-all with no collective."""
+        receives[self.rank].copy_(sends[self.rank])
+        requests = []
+        for distance in range(1, self.size):
+            destination, source = (self.rank + distance) % self.size, (self.rank - distance) % self.size
+            if len(sends[destination]) or len(receives[source]):
+                messages = Message(sends[destination], destination), Message(receives[source], source)
+                requests += route.wire.send_and_receive(*messages, label)
+        return requests
 
     def _sum(self, route: Route, tensor: Tensor, operation: str, label: str) -> None:
         for post in route.wire.all_reduce_rounds(tensor, label):
@@ -91,7 +115,7 @@ class GroupTransport(Transport):
             carried = " and ".join(f"{kind} tensors ({route.wire.backend})" for kind, route in self._routes.items())
             raise ValueError(
                 f"{label}: the tensors are on {device}, but the group carries only {carried}. Move them, or make the "
-                "group with their device's back end (gloo for cpu, nccl for cuda, xccl for xpu)"
+                "group with their device's backend (gloo for cpu, nccl for cuda, xccl for xpu)"
             )
         if route.wire.needs_warm_up and device.type not in self._warmed_up:
             self._sum(route, torch.zeros(1, dtype=torch.float32, device=device), "group's first all-reduce", label)

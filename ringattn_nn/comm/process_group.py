@@ -47,6 +47,10 @@ class NcclWire(BatchedWire):
         get_error = getattr(self.group._get_backend(torch.device("cuda")), "get_error", None)  # from torch 2.7
         return get_error is not None and get_error().name != "SUCCESS"
 
+    def abort(self) -> None:
+        if abort := getattr(self.group._get_backend(torch.device("cuda")), "abort", None):  # from torch 2.6
+            abort()
+
 
 class CclWire(BatchedWire):
     """The older oneCCL bindings, which run operations one by one: a send blocks until it is matched."""

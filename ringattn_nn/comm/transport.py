@@ -54,3 +54,6 @@ class Transport(ABC):
     @abstractmethod
     def all_gather_bytes(self, message: bytes, label: str) -> list[bytes]:
         """Every rank's message, all of one length, on the host. The transport picks the device that carries them."""
+
+    def abort(self) -> None:  # noqa: B027
+        """Give up exchanges that can never end, if the library can. The group is of no use afterwards."""

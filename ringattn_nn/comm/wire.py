@@ -59,3 +59,6 @@ class Wire(ABC):
     def has_failed(self) -> bool:
         """Whether the library has met an error in the background. Asked from the watchdog's thread."""
         return False
+
+    def abort(self) -> None:  # noqa: B027
+        """See `Transport.abort`."""

@@ -13,6 +13,7 @@ from einops import rearrange
 from torch import Tensor
 
 from ringattn_nn.compat.call import AttnType, Groups, Options, attend, check_kernel, group_or_world, unpack
+from ringattn_nn.engine.decode import merge
 
 SOFTCAP_POSITION = 4
 
@@ -114,6 +115,4 @@ def update_out_and_lse(
 
 
 def _merge(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> tuple[Tensor, Tensor]:
-    total = torch.logaddexp(lse, block_lse)
-    reference = total.masked_fill(total.isneginf(), 0)  # a query that has seen no key keeps output 0
-    return out * (lse - reference).exp() + block_out.float() * (block_lse - reference).exp(), total
+    return merge(torch.stack([out, block_out.float()]), torch.stack([lse, block_lse]))

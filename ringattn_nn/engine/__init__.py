@@ -1,1 +1,1 @@
-"""Attention across ranks: the ring, the Ulysses exchange around it, and their gradients."""
+"""From a call to the kernels: the spec, its execution, the exchanges, and the autograd and operator forms."""

@@ -1,4 +1,4 @@
-"""The passes as an autograd Function, for eager mode: an operator would cost more than a short attention."""
+"""The executor as an autograd Function, for eager mode: an operator would cost more than a short attention."""
 
 from __future__ import annotations
 
@@ -8,43 +8,41 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ringattn_nn.engine import passes
+from ringattn_nn.backends.contract import ScoreParams
+from ringattn_nn.engine import calls, execute
+from ringattn_nn.engine.spec import Spec
 
 _Gradients = tuple[Tensor | None, ...]
 
 
 class Attention(torch.autograd.Function):
+    """Returns `(out, lse)` if `returns_lse` or the heads are split, and else the output alone, which is quicker."""
+
     @staticmethod
     def forward(
-        ctx: Any, job: passes.Job, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, returns_lse: bool
-    ) -> tuple[Tensor, ...]:
-        (out, lse), saved = passes.forward(job, q, k, v)
-        ctx.job, ctx.out_shape = job, q.shape
-        # Whether a loss uses lse may differ from rank to rank, but all must send the same messages.
-        ctx.set_materialize_grads(bool(returns_lse))
-        # The job holds the slopes and sinks too; saving them lets autograd notice a change in place.
-        ctx.save_for_backward(lse, job.scores.slopes, sinks, *passes.flatten(saved))
-        return out, lse
+        ctx: Any, call: tuple[Spec, ScoreParams, bool], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> Any:
+        spec, scores, returns_lse = call
+        out, lse, stages = execute.forward(spec, scores, q, k, v)
+        ctx.call = spec, scores, calls.call_number(spec), returns_lse
+        # The scores hold the slopes and sinks too; saving them lets autograd notice a change in place.
+        # `lse` ties a second derivative to the inputs where no saved tensor is an output.
+        ctx.save_for_backward(scores.slopes, sinks, lse if spec.stages else None, *(x for each in stages for x in each))
+        return (out, lse) if returns_lse or spec.stages else out
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> _Gradients:
-        lse, _, _, *flat = ctx.saved_tensors
-        saved = passes.unflatten(flat)
-
-        def gradients() -> _Gradients:
-            upstream = saved[0].q.new_zeros(ctx.out_shape) if dout is None else dout
-            dq, dkv, dsinks = passes.backward(ctx.job, saved, upstream, dlse)
-            return dq, *dkv.unbind(), dsinks
-
-        return None, *first_order_only(gradients, lse, dout, dlse), None
-
-
-def first_order_only(compute: Callable[[], _Gradients], *sources: Tensor | None) -> _Gradients:
-    """Gradients that raise when differentiated. `once_differentiable` would take them for constants of q, k and v."""
-    return _FirstOrderOnly.apply(compute, *sources) if torch.is_grad_enabled() else compute()
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None) -> _Gradients:
+        (spec, scores, number, returns_lse), tensors = ctx.call, ctx.saved_tensors
+        # Whether a loss uses lse may differ from rank to rank, but all must send the same messages.
+        arguments = spec, scores, number, execute.unflatten(tensors[3:]), dout, dlse if returns_lse else None
+        if torch.is_grad_enabled():
+            return None, *_FirstOrderOnly.apply(lambda: calls.backward(*arguments), dout, dlse, *tensors)
+        return None, *calls.backward(*arguments)
 
 
 class _FirstOrderOnly(torch.autograd.Function):
+    """Gradients that raise when differentiated. `once_differentiable` would take them for constants of q, k and v."""
+
     @staticmethod
     def forward(ctx: Any, compute: Callable[[], _Gradients], *sources: Tensor | None) -> _Gradients:
         return tuple(None if each is None else each.clone() for each in compute())

@@ -6,6 +6,12 @@ import functools
 from itertools import pairwise
 from typing import NamedTuple
 
+from torch import Tensor
+
+_MOST_STAGES = 4
+# Elements of q per stage. With fewer, a GPU's kernels would no longer fill it.
+_SMALLEST_STAGE = 1 << 23
+
 
 class Stage(NamedTuple):
     """One exchange's heads, by rank. A range may be empty, and ranks may share a key head."""
@@ -43,3 +49,12 @@ def split_heads(heads: int, key_heads: int, ranks: int, most_stages: int) -> tup
 
 def shares_key_heads(stages: tuple[Stage, ...], key_heads: int) -> bool:
     return sum(len(each) for stage in stages for each in stage.key_heads) > key_heads
+
+
+def most_stages(asked: int | None, q: Tensor) -> int:
+    if asked is not None:
+        return asked
+    for count in (_MOST_STAGES, 2):
+        if q.numel() >= count * _SMALLEST_STAGE:
+            return count
+    return 1

@@ -10,14 +10,14 @@ from ringattn_nn.backends.contract import accumulator_dtype
 NARROW_HEAD = 32
 
 
-def keeps_remainder(q: Tensor, k: Tensor, dropout: float) -> bool:
+def keeps_remainder(q: Tensor, v: Tensor, dropout: float) -> bool:
     """Whether the backward pass needs more of the output than its rounded value.
 
     The output's rounding reaches dq and dk through delta. That matters where many queries add up in few keys; in narrow
     heads, whose few products do not average it out; and under dropout, whose scaling rounds even the output of a query
     that sees one key, where the gradients should cancel to 0.
     """
-    matters = q.shape[1] > k.shape[1] or q.shape[3] < NARROW_HEAD or dropout > 0
+    matters = q.shape[1] > v.shape[1] or q.shape[3] < NARROW_HEAD or v.shape[3] < NARROW_HEAD or dropout > 0
     return matters and q.dtype != accumulator_dtype(q.dtype)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from ringattn_nn.comm import Transport
 from ringattn_nn.engine.ulysses import Exchange
@@ -64,9 +65,10 @@ class Permutation(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.moves = back, there
+        ctx.back = back
         return there(x)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return Permutation.apply(grad, *ctx.moves), None, None
+        return ctx.back(grad), None, None

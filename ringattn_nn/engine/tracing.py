@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 from torch.autograd import profiler
 
+from ringattn_nn.comm import Pending
+
 PREFIX = "ringattn_nn"
 _UNTRACED = nullcontext()
 
@@ -16,3 +18,8 @@ def traced(activity: str, phase: str, step: int) -> AbstractContextManager[objec
     if not getattr(profiler, "_is_profiler_enabled", True):
         return _UNTRACED
     return profiler.record_function(f"{PREFIX}.{activity} {phase} {step}")
+
+
+def wait_for(pending: Pending, phase: str, step: int) -> None:
+    with traced("wait", phase, step):
+        pending.wait()

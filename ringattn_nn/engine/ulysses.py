@@ -12,7 +12,7 @@ from einops import rearrange
 from torch import Tensor
 
 from ringattn_nn.comm import Pending, Transport
-from ringattn_nn.engine.tracing import traced
+from ringattn_nn.engine.tracing import traced, wait_for
 
 
 class Exchange(NamedTuple):
@@ -58,8 +58,7 @@ class Exchange(NamedTuple):
             return self.transport.all_to_all(send.flatten(), send_counts, receive.flatten(), receive_counts, label)
 
     def _wait(self, pending: Pending) -> None:
-        with traced("wait", f"ulysses {self.phase}", self.stage):
-            pending.wait()
+        wait_for(pending, f"ulysses {self.phase}", self.stage)
 
 
 def _message(shard: Tensor, heads: Sequence[range]) -> tuple[Tensor, list[Tensor]]:

@@ -1,1 +1,1 @@
-"""Layouts, masks and ring schedules: integer arithmetic that needs no other rank."""
+"""Masks, placements, schedules and their costs: arithmetic that needs no kernel and no other rank."""

@@ -1,42 +1,117 @@
-"""Counting the tiles that a layout makes each rank compute."""
+"""How long a pass takes, by a model of compute against link, and the exchange that makes it shortest."""
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
+from typing import NamedTuple
 
-from ringattn_nn.plan.layouts import LAYOUTS, TILE, deal
+import numpy as np
+from numpy.typing import NDArray
+
+from ringattn_nn.plan.traffic import Load
+
+LINK_BANDWIDTH = 50e9  # one InfiniBand adapter
+# A step's keys may be several shards' worth, as long as they stay within this many rows.
+STEP_ROWS, STEP_SHARDS = 8192, 4
+# From a causal mask up, nearly every block goes to nearly every rank.
+DENSE_SHARE = 0.74
+# Dense masks on such rings merge their steps, if the shards are short. A longer ring should talk to neighbours only.
+MERGING_RINGS, SHORT_SHARD_ROWS = range(4, 17), 4096
+_FORWARD_SHARE = 2 / 7
+_MOST_STEPS_TUNED = 4
+_Seconds = NDArray[np.float64]
 
 
-def count_tiles(bounds: Tensor, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-    """`[steps, ranks]`: the tiles per head that each rank visits at each ring step.
+class Rates(NamedTuple):
+    """Seconds for both passes, measured on an H100 with 32 query and 8 KV heads of 128 in bf16.
 
-    `bounds` comes from `key_bounds`, and the positions from `deal`. At step t, rank r holds the keys of rank r - t.
+    A plan serves every layer, so it cannot know the real shape. Only the ratios to the link steer it.
     """
-    ranks, slots = query_positions.shape
-    first = torch.arange(0, slots, TILE, device="cpu")
-    last = (first + TILE - 1).clamp(max=slots - 1)
-    edges = torch.stack([bounds[0][:, query_positions[:, first]], bounds[1][:, query_positions[:, last]]])
-    rank = torch.arange(ranks, device="cpu")
-    tiles = torch.empty((ranks, ranks), dtype=torch.int64, device="cpu")
-    for source in range(ranks):  # one at a time, so that memory does not grow with ranks x tokens
-        lo, hi = torch.searchsorted(key_positions[source], edges)
-        visited = torch.where(hi > lo, (hi + TILE - 1) // TILE - lo // TILE, 0)
-        tiles[(rank - source) % ranks, rank] = visited.sum((0, 2))
-    return tiles
+
+    bandwidth: float = LINK_BANDWIDTH  # bytes a second
+    row_bytes: float = 4096  # one token's keys and values, or their gradients
+    pair: float = 95e-12  # a visible query and key
+    token: float = 50e-9  # a query, whatever it sees
+    step_token: float = 20e-9  # a query's running state and its part-filled tiles, at each further step
+    step: float = 60e-6  # the launches and tails of a further step
+    copy: float = 25e-9  # packing, ordering and summing a row that travels
+    latency: float = 20e-6  # of the two messages that carry a step's keys and values
+
+    def for_shape(self, query_elements: int, row_bytes: int) -> Rates:
+        """For another number of elements in a token's q, and of bytes in its k and v."""
+        compute, wire = query_elements / (32 * 128), row_bytes / self.row_bytes
+        per_query = {name: getattr(self, name) * compute for name in ("pair", "token", "step_token")}
+        return self._replace(**per_query, row_bytes=row_bytes, copy=self.copy * wire)
 
 
-def critical_path(tiles: Tensor) -> int:
-    """Ranks move in step, so a pass takes as long as the slowest rank of each step."""
-    return int(tiles.amax(1).sum())
+class Exchange(NamedTuple):
+    """`weights` sizes the steps after the rank's own: each carries that part of what every pair of ranks swaps."""
+
+    relayed: bool
+    weights: tuple[int, ...]
+
+    def seconds_at(self, load: Load, shard: int, batch: int, rates: Rates) -> _Seconds:
+        """By rank."""
+        if self.relayed:
+            return _relayed_seconds(load, shard, batch, rates)
+        return _planned_seconds(load, self.weights, shard, batch, rates)
 
 
-def cheapest_layout(bounds: Tensor, ranks: int) -> str:
-    """The shortest critical path; among equals, the one whose ring stops first."""
+def rows_per_step(shard: int, batch: int) -> int:
+    """The most keys of one batch row in a step, but for rounding, which may add one for each rank."""
+    return max(shard, min(STEP_SHARDS * shard, STEP_ROWS // max(batch, 1)))
 
-    def cost(layout: str) -> tuple[int, int]:
-        positions = deal(layout, ranks, bounds.shape[-1] // ranks)
-        tiles = count_tiles(bounds, positions, positions)
-        return critical_path(tiles), max(tiles.any(1).nonzero()[:, 0].tolist(), default=0)
 
-    return min(LAYOUTS, key=cost)
+def choose_exchange(load: Load, shard: int, batch: int, rates: Rates, may_relay: bool = True) -> Exchange:
+    """`shard` counts a ring rank's slots for keys."""
+    rows, ranks = load.received.shape
+    most, limit = int(max(load.received.max(), load.sent.max())), rows_per_step(shard, batch)
+    dense = most > 0 and load.received.sum() >= DENSE_SHARE * rows * ranks * (ranks - 1) * shard
+    if dense and may_relay and not (ranks in MERGING_RINGS and batch * shard < SHORT_SHARD_ROWS):
+        return Exchange(True, (1,) * (ranks - 1))
+    fewest = -(-most // limit)
+    # Only the rank's own step hides the first message, so that one may be smaller.
+    options = [(first, *[4] * (steps - 1)) for steps in range(fewest, fewest + 3) for first in (4, 3, 2, 1)]
+    if not fewest:
+        options = [()]
+    elif fewest > _MOST_STEPS_TUNED:
+        options = [(2, *[4] * fewest)]
+    options = [each for each in options if most * max(each, default=0) <= limit * sum(each)]
+    if dense:  # its steps were merged to save launches, which pays on a fast link
+        options = [each for each in options if len(each) == len(options[0])]
+    return Exchange(False, min(options, key=lambda each: _planned_seconds(load, each, shard, batch, rates).max()))
+
+
+def _compute_seconds(load: Load, shard: int, batch: int, rates: Rates) -> tuple[_Seconds, _Seconds]:
+    """With the rank's own keys, and with the others'."""
+    pairs = load.work * (rates.pair * batch / len(load.sent))
+    return pairs * load.own_share + rates.token * batch * shard, pairs * (1 - load.own_share)
+
+
+def _planned_seconds(load: Load, weights: tuple[int, ...], shard: int, batch: int, rates: Rates) -> _Seconds:
+    own, remote = _compute_seconds(load, shard, batch, rates)
+    if not weights:
+        return own
+    received, sent = (each.sum(0) * (batch / len(each)) for each in (load.received, load.sent))
+    part = np.array([0, *weights])[:, None] / sum(weights)
+    compute = part * (remote + rates.copy * (received + sent) / 2)  # `[steps, ranks]`
+    compute[0] = own
+    compute[1:] += (rates.step + rates.step_token * batch * shard) * (received > 0)
+    link = part * (np.maximum(received, sent) / rates.bandwidth)
+    link = link * rates.row_bytes + rates.latency * (link > 0)
+    # Forward, a step hides the next one's keys. Backward, the gradients of the step before and the keys of the next.
+    forward, backward = np.zeros((2, *link.shape))
+    forward[:-1] = backward[:-1] = link[1:]
+    backward[1:] += link[:-1]
+    seconds = np.maximum(_FORWARD_SHARE * compute, forward) + np.maximum((1 - _FORWARD_SHARE) * compute, backward)
+    return seconds.sum(0)
+
+
+def _relayed_seconds(load: Load, shard: int, batch: int, rates: Rates) -> _Seconds:
+    ranks, rows = len(load.work), batch * shard
+    total = sum(_compute_seconds(load, shard, batch, rates)) + (ranks - 1) * (rates.step + rates.step_token * rows)
+    step = np.full(ranks, np.max(total) / ranks)  # the ranks move in step
+    keys = rows * rates.row_bytes / rates.bandwidth + rates.latency / 2
+    # Gradients travel in fp32, since they are summed on the way.
+    return step + (ranks - 1) * (
+        np.maximum(_FORWARD_SHARE * step, keys) + np.maximum((1 - _FORWARD_SHARE) * step, 3 * keys)
+    )

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from ringattn_nn.plan.cost import count_tiles, critical_path
-from ringattn_nn.plan.layouts import TILE, deal
-from ringattn_nn.plan.schedule import steps_needed
+from ringattn_nn.plan.cost import Rates, choose_exchange
+from ringattn_nn.plan.layouts import Placement
+from ringattn_nn.plan.traffic import Visibility, count_load
 
 FP32_BYTES = 4
 
@@ -25,37 +24,52 @@ class Shape(NamedTuple):
 
 
 class Estimate(NamedTuple):
+    """Of the ring's busiest rank, for one layer and both passes."""
+
+    relayed: bool
     steps: int
-    cost: float  # the critical path in tiles, over perfectly shared useful work
-    balance: float  # the mean rank's tiles over the critical path
-    bytes_sent: int  # forward plus backward
+    balance: float  # the mean rank's work over the busiest one's
+    bytes_sent: int
     peak_bytes: int  # in the backward pass, with the inputs, the output and their gradients
+    seconds: float
+    ideal_seconds: float  # with the work level, and no exchange
 
 
-def estimate(bounds: Tensor, layout: str, ring: int, ulysses: int, shape: Shape) -> Estimate:
-    """`bounds` comes from `key_bounds`, for all slots."""
-    block = bounds.shape[-1] // ring
-    positions = deal(layout, ring, block)
-    tiles, steps = count_tiles(bounds, positions, positions), steps_needed(bounds, positions, positions)
-    path, useful = critical_path(tiles), int((bounds[1] - bounds[0]).sum()) / TILE**2 / ring
+def estimate(mask: Visibility, placement: Placement, ulysses: int, shape: Shape, rates: Rates) -> Estimate:
+    """The exchange is the one that a plan with these `rates` takes; its time is scaled to `shape`."""
+    load, shard, size = count_load(mask, placement, placement), placement.slots, shape.element_bytes
+    exchange = choose_exchange(load, shard, shape.batch, rates)
+    row = 2 * shape.key_heads * shape.head_dim  # elements
+    rates = rates.for_shape(shape.heads * shape.head_dim, row * size)
+    queries, keys = shape.batch * shard * shape.heads * shape.head_dim, shape.batch * shard * row
+    tensors, steps = (2 * queries + keys) * size, len(exchange.weights) + 1  # q, the output, k and v
 
-    queries, keys = (shape.batch * block * heads * shape.head_dim for heads in (shape.heads, 2 * shape.key_heads))
-    tensors = (2 * queries + keys) * shape.element_bytes  # q, the output, k and v
-    # Backward, the first visitor is still here and the last is the rank's own; gradients move at every step.
-    sent = (steps - 1 + max(steps - 2, 0)) * keys * shape.element_bytes + (steps - 1) * keys * FP32_BYTES
+    if exchange.relayed:
+        # Backward, the first block is still here and the last is the rank's own; gradients move at every step.
+        sent = (2 * steps - 3) * keys * size + (steps - 1) * keys * FP32_BYTES
+        in_the_ring, last_block = min(steps - 1, 3) * keys * size + 3 * keys * FP32_BYTES, keys * size
+    else:
+        outgoing, incoming = (
+            each.sum(0) * (shape.batch // len(each)) * row * size for each in (load.sent, load.received)
+        )
+        last = exchange.weights[-1] / sum(exchange.weights) if steps > 1 else 0
+        sent = int((outgoing * (2 - last) + incoming).max())
+        last_block, returned = (int(each.max() * last) for each in (incoming, outgoing))
+        # A block with its gradients, before and after packing, and those that came back. With more steps, also the
+        # packed shard, the fp32 sums and the next step's messages.
+        in_the_ring = 3 * last_block + returned
+        in_the_ring += (steps > 2) * (keys * (size + FP32_BYTES) + 3 * returned + 2 * last_block)
     sent += 2 * tensors * (ulysses - 1) // ulysses
     # Throughout: those, dout and the running dq, and under Ulysses the rank's own shards and their gradients too.
-    peak = tensors * (3 if ulysses > 1 else 1) + queries * (shape.element_bytes + FP32_BYTES)
-    at_the_end = (queries + keys * min(steps, 2)) * shape.element_bytes  # dq, dk, dv and the last visitor
-    in_the_ring = min(steps - 1, 3) * keys * shape.element_bytes + 3 * keys * FP32_BYTES if steps > 1 else 0
-    peak += max(in_the_ring, at_the_end)
-    return Estimate(steps, path / useful, int(tiles.sum()) / ring / path, sent, peak)
-
-
-def tile_owners(bounds: Tensor, layout: str, ring: int, seq_len: int, pixels: int) -> Tensor:
-    """A sample of the first row's score matrix: the ring rank that computes each pair, or -1 where it is masked."""
-    positions = deal(layout, ring, bounds.shape[-1] // ring)
-    owner = positions.flatten().argsort() // positions.shape[1]
-    sample = torch.linspace(0, seq_len - 1, min(pixels, seq_len), dtype=torch.float64).long()
-    lo, hi = bounds[:, 0, sample, None]
-    return torch.where((lo <= sample) & (sample < hi), owner[sample, None], -1)
+    peak = tensors * (3 if ulysses > 1 else 1) + queries * (size + FP32_BYTES)
+    peak += max(in_the_ring, (queries + keys) * size + last_block)  # or at the end dq, dk, dv and the last block
+    work = float(np.mean(load.work)) * shape.batch / mask.rows
+    return Estimate(
+        relayed=exchange.relayed,
+        steps=steps,
+        balance=float(np.mean(load.work) / max(load.work.max(), 1)),
+        bytes_sent=sent,
+        peak_bytes=peak,
+        seconds=float(exchange.seconds_at(load, shard, shape.batch, rates).max()),
+        ideal_seconds=work * rates.pair + shape.batch * shard * rates.token,
+    )

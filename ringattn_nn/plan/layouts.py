@@ -1,33 +1,97 @@
-"""Which ring rank holds which tokens."""
+"""Which ring rank holds which tokens, and the layouts that a formula gives."""
 
 from __future__ import annotations
 
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-# In the order that "auto" prefers among equally cheap ones.
 LAYOUTS = ("zigzag", "contiguous", "balanced", "striped")
+BY_WORK = "by-work"  # depends on the mask; see `placement.py`
 TILE = 128
+Integers = NDArray[np.integer]
 
 
 def check_layout(layout: str) -> None:
-    if layout not in ("auto", *LAYOUTS):
-        raise ValueError(f"layout is {layout!r}; choose from {', '.join(map(repr, ('auto', *LAYOUTS)))}")
+    if layout not in (choices := ("auto", *LAYOUTS, BY_WORK)):
+        raise ValueError(f"layout is {layout!r}; choose from {', '.join(map(repr, choices))}")
+
+
+def ranges(starts: Integers, lengths: Integers) -> Integers:
+    """`range(start, start + length)` for each pair, end to end."""
+    ends = lengths.cumsum()
+    return np.repeat(starts - (ends - lengths), lengths) + np.arange(ends[-1] if len(ends) else 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """Runs of consecutive positions, by rank and then by position. Every rank holds `slots` positions.
+
+    Positions past the end of the sequence are filler.
+    """
+
+    layout: str
+    ranks: int
+    slots: int
+    starts: Integers
+    lengths: Integers  # none is 0
+
+    @cached_property
+    def first_slots(self) -> Integers:
+        """Where each run begins in the ranks' shards, laid end to end."""
+        return self.lengths.cumsum() - self.lengths
+
+    @cached_property
+    def owners(self) -> Integers:
+        return self.first_slots // max(self.slots, 1)
+
+    @cached_property
+    def first_runs(self) -> Integers:
+        """Rank r has the runs `first_runs[r]` to `first_runs[r + 1]`."""
+        return np.searchsorted(self.owners, np.arange(self.ranks + 1))
+
+    def runs_of(self, rank: int) -> slice:
+        return slice(*self.first_runs[rank : rank + 2])
+
+    def positions(self, rank: int | None = None) -> Integers:
+        """Of one rank, or of all ranks end to end."""
+        runs = slice(None) if rank is None else self.runs_of(rank)
+        return ranges(self.starts[runs], self.lengths[runs])
+
+    def slots_of(self, length: int) -> Integers:
+        """Where the first `length` positions lie in the ranks' shards, laid end to end."""
+        order = self.starts.argsort()
+        return ranges(self.first_slots[order], self.lengths[order])[:length]
+
+    def owner_of(self, positions: Integers) -> Integers:
+        order = self.starts.argsort()
+        return self.owners[order][np.searchsorted(self.starts[order], positions, "right") - 1]
+
+    def __str__(self) -> str:
+        if self.layout != BY_WORK:
+            return self.layout
+        checksum = hashlib.blake2b(self.starts.tobytes() + self.lengths.tobytes(), digest_size=6).hexdigest()
+        return f"{self.layout} with checksum {checksum}"
+
+
+def lay_out(layout: str, ranks: int, slots: int) -> Placement:
+    """Chunks go to the ranks back and forth (0, 1, ..., 1, 0); the last round's are shorter if they must be.
+
+    "striped" is plain round robin, as in other libraries.
+    """
+    half = (slots + 1) // 2
+    chunk = max(1, {"contiguous": slots, "zigzag": half, "balanced": min(TILE, half), "striped": 1}[layout])
+    rank, first_slot = np.arange(ranks)[:, None], np.arange(0, slots, chunk)
+    turn = np.where((first_slot // chunk % 2 == 0) | (layout == "striped"), rank, ranks - 1 - rank)
+    length = np.minimum(chunk, slots - first_slot)
+    return Placement(layout, ranks, slots, (first_slot * ranks + turn * length).ravel(), np.tile(length, ranks))
 
 
 def deal(layout: str, ranks: int, slots: int) -> Tensor:
-    """The positions that each rank holds: int32 `[ranks, slots]` on the host, each row sorted.
-
-    Chunks are dealt back and forth (0, 1, ..., 1, 0); the last round's are shorter if they must be. "striped" is
-    plain round robin, as in other libraries. Positions past the end of the sequence are filler.
-    """
-    rank = torch.arange(ranks, dtype=torch.int32, device="cpu")[:, None]
-    slot = torch.arange(slots, dtype=torch.int32, device="cpu")
-    if layout == "striped":
-        return slot * ranks + rank
-    half = (slots + 1) // 2
-    chunk = max(1, {"contiguous": slots, "zigzag": half, "balanced": min(TILE, half)}[layout])
-    within = slot % chunk
-    round_start = slot - within
-    turn = torch.where(slot // chunk % 2 == 0, rank, ranks - 1 - rank)
-    return round_start * ranks + turn * (slots - round_start).clamp(max=chunk) + within
+    """A layout's positions as int32 `[ranks, slots]`."""
+    return torch.from_numpy(lay_out(layout, ranks, slots).positions().astype(np.int32)).view(ranks, slots)

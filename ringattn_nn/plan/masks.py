@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from ringattn_nn.backends.abi import MAX_BATCH, MAX_TOKENS
+from ringattn_nn.plan.limits import MAX_BATCH, MAX_TOKENS
 
 Window = tuple[int | None, int | None]
 
@@ -34,59 +33,84 @@ def read_window(causal: bool, window: Window | None) -> WindowSize:
     return WindowSize(left, 0 if causal else right)
 
 
+class Masks(NamedTuple):
+    """A batch as the user describes it."""
+
+    attention_mask: Tensor | None = None
+    document_ids: Tensor | None = None
+    cu_seqlens: Tensor | Sequence[int] | None = None
+    block_ids: Tensor | None = None
+
+
 class Tokens(NamedTuple):
-    """A sequence with its padding and documents."""
+    """A sequence with its padding, documents and bidirectional blocks."""
 
     length: int
-    # int32 `[2, batch, length]`: where each token's document begins and ends, padding left out. Padding at position
-    # i has [i, i), which keeps both bounds in order. None if all tokens are real and form one document.
+    # int32 `[2, batch, length]`: where each token's document begins and ends, the padding at its ends left out. Such
+    # padding at position i has [i, i), which keeps both bounds in order. None if each row is one whole document.
     spans: Tensor | None = None
     has_documents: bool = False
+    # bool `[batch, length]`: padding between real tokens of one document. No interval can leave it out, and an empty
+    # one would break the order, so the schedule takes these keys away and the engine blanks these queries.
+    holes: Tensor | None = None
+    block_ends: Tensor | None = None  # int32 `[batch, length]`: a token sees ahead to here, whatever the window
+
+    @property
+    def rows(self) -> int | None:
+        """The batch size, if the description fixes it."""
+        return next((each.shape[-2] for each in (self.spans, self.block_ends) if each is not None), None)
+
+    def to(self, device: torch.device) -> Tokens:
+        return Tokens._make(each.to(device) if isinstance(each, Tensor) else each for each in self)
 
 
-def read_tokens(
-    length: int,
-    attention_mask: Tensor | None,
-    document_ids: Tensor | None,
-    cu_seqlens: Tensor | Sequence[int] | None,
-    device: torch.device,
-) -> Tokens:
+def read_tokens(length: int, masks: Masks, device: torch.device) -> Tokens:
     """Check the user's description of a batch, and work out its spans on `device`."""
+    attention_mask, document_ids, cu_seqlens, block_ids = masks
     if document_ids is not None and cu_seqlens is not None:
         raise ValueError("document_ids and cu_seqlens both describe the documents; pass only one")
     real = None if attention_mask is None else _read_mask(attention_mask, length).to(device)
     opens = None
     if document_ids is not None:
-        opens = _read_ids(document_ids, length).to(device)
+        opens = _changes(_read_ids("document_ids", document_ids, length)).to(device)
     elif cu_seqlens is not None:
         opens = _read_offsets(cu_seqlens, length).to(device)
-    if real is not None and opens is not None and len(real) != len(opens):
-        source = "document_ids" if cu_seqlens is None else "cu_seqlens"
-        raise ValueError(f"attention_mask has {len(real)} rows but {source} describes {len(opens)}; they must agree")
-    if real is None and opens is None:
-        return Tokens(length)
-    if real is not None:
-        _refuse_holes(real, opens)
-    return Tokens(length, _spans(real, opens), opens is not None)
+    ids = None if block_ids is None else _read_ids("block_ids", block_ids, length).to(device)
+    read = {"attention_mask": real, "document_ids" if cu_seqlens is None else "cu_seqlens": opens, "block_ids": ids}
+    rows = [(name, len(each)) for name, each in read.items() if each is not None]
+    for name, count in rows[1:]:
+        if count != rows[0][1]:
+            raise ValueError(f"{rows[0][0]} has {rows[0][1]} rows but {name} describes {count}; they must agree")
+    holes = None if real is None else _holes(real, opens)
+    covered = real if real is None or holes is None else real | holes
+    spans = None if real is None and opens is None else _spans(covered, opens)
+    block_ends = None if ids is None else _spans(None, _changes(ids) | (ids < 0))[1]
+    return Tokens(length, spans, opens is not None, holes, block_ends)
 
 
-def key_bounds(reach: WindowSize, queries: Tokens, keys: Tokens | None, slots: int, device: torch.device) -> Tensor:
+def key_bounds(window: WindowSize, queries: Tokens, keys: Tokens | None, slots: int, device: torch.device) -> Tensor:
     """The keys `[lo, hi)` of each of `slots` positions, as int32 `[2, batch or 1, slots]`.
 
     `keys` is None for self-attention. Otherwise the sequences align at their last tokens. Filler sees nothing.
     """
     key_count = (keys or queries).length
     position = torch.arange(key_count - queries.length, key_count, dtype=torch.int32, device=device)
-    bounds = torch.stack([position - reach.left, position + (reach.right + 1)])[:, None].clamp_(0, key_count)
+    bounds = torch.stack([position - window.left, position + (window.right + 1)])[:, None].clamp_(0, key_count)
+    if keys is None and queries.block_ends is not None:
+        bounds = torch.stack([bounds[0].expand_as(queries.block_ends), bounds[1].maximum(queries.block_ends)])
     if keys is None and queries.spans is not None:
         bounds = bounds.clamp(*queries.spans)
     if keys is not None and keys.spans is not None:
         bounds = bounds.clamp(*_real_range(keys.spans))
     if keys is not None and queries.spans is not None:
-        begin, end = _real_range(queries.spans)
-        index = position - (key_count - queries.length)
-        bounds = torch.where(index < begin, 0, torch.where(index >= end, key_count, bounds))
-    return pad(bounds, (0, slots - queries.length), value=key_count)
+        # The empty intervals of padding touch those of the real queries, so that a run of queries asks for no more.
+        index, (begin, end) = position - (key_count - queries.length), _real_range(queries.spans)
+        bounds = bounds.expand(-1, len(begin), -1)
+        first, last = bounds[0].gather(1, begin.long()), bounds[1].gather(1, (end - 1).clamp(min=0).long())
+        bounds = torch.where(index < begin, first, torch.where(index >= end, last, bounds))
+    if slots == queries.length:
+        return bounds
+    return torch.cat([bounds, bounds[1:, :, -1:].expand(2, -1, slots - queries.length)], 2)
 
 
 def _real_range(spans: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,12 +144,17 @@ def _read_mask(attention_mask: Tensor, length: int) -> Tensor:
     return real
 
 
-def _read_ids(document_ids: Tensor, length: int) -> Tensor:
-    """True where a document opens."""
-    _check_rows("document_ids", document_ids, length)
-    if document_ids.is_floating_point():
-        raise TypeError(f"document_ids has dtype {document_ids.dtype}; it must hold integers")
-    return document_ids != document_ids.roll(1, 1)
+def _read_ids(name: str, ids: Tensor, length: int) -> Tensor:
+    _check_rows(name, ids, length)
+    if ids.is_floating_point():
+        raise TypeError(f"{name} has dtype {ids.dtype}; it must hold integers")
+    if name == "block_ids" and not ids.is_signed():
+        raise TypeError(f"block_ids has dtype {ids.dtype}, which cannot hold the -1 of an ordinary token")
+    return ids
+
+
+def _changes(ids: Tensor) -> Tensor:
+    return ids != ids.roll(1, 1)
 
 
 def _read_offsets(cu_seqlens: Tensor | Sequence[int], length: int) -> Tensor:
@@ -146,21 +175,17 @@ def _read_offsets(cu_seqlens: Tensor | Sequence[int], length: int) -> Tensor:
     return opens[:total].view(rows, length)
 
 
-def _refuse_holes(real: Tensor, opens: Tensor | None) -> None:
-    document = torch.zeros_like(real, dtype=torch.int64) if opens is None else opens.cumsum(1)
-    latest_real = torch.where(real, document, -1).cummax(1).values
-    resumes = real[:, 1:] & ~real[:, :-1] & (latest_real[:, :-1] == document[:, 1:])
-    if resumes.any():
-        row, before = resumes.nonzero()[0].tolist()
-        raise ValueError(
-            f"attention_mask has a hole: in row {row}, real tokens resume at position {before + 1} after padding. "
-            "Padding may only lie at the ends of a row or of a document"
-        )
+def _holes(real: Tensor, opens: Tensor | None) -> Tensor | None:
+    document = torch.zeros_like(real, dtype=torch.int32) if opens is None else opens.cumsum(1, dtype=torch.int32)
+    follows_real = torch.where(real, document, -1).cummax(1).values == document
+    precedes_real = torch.where(real, document, MAX_TOKENS + 1).flip(1).cummin(1).values.flip(1) == document
+    holes = follows_real & precedes_real & ~real
+    return holes if holes.any() else None
 
 
 def _spans(real: Tensor | None, opens: Tensor | None) -> Tensor:
     if real is not None:
-        edges = real != real.roll(1, 1)
+        edges = _changes(real)
         opens = edges if opens is None else opens | edges
     assert opens is not None
     length = opens.shape[1]

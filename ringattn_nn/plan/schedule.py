@@ -1,68 +1,175 @@
-"""What a rank computes at each step of the ring."""
+"""A rank's pass as data: which rows travel at each step, and which of a step's keys each query sees.
+
+A row is one token's keys and values in one row of the batch. Row `b * slots + s` of a shard is slot s of batch row b.
+"""
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from ringattn_nn.backends.contract import Block, Intervals
-from ringattn_nn.plan.cost import count_tiles
-from ringattn_nn.plan.masks import Tokens, WindowSize, key_bounds
+import numpy as np
+from numpy.typing import NDArray
 
-# One entry per step, equally many on all ranks. None is a step at which this rank has no work.
-Schedule = tuple[Block | None, ...]
+from ringattn_nn.plan.cost import Exchange, Rates, choose_exchange
+from ringattn_nn.plan.layouts import Integers, Placement, ranges
+from ringattn_nn.plan.limits import MAX_TOKENS
+from ringattn_nn.plan.traffic import Visibility, count_load, wanted_keys
+
+NO_KEY = 2 * MAX_TOKENS  # the position of a slot that no query sees
 
 
-def local_schedule(
-    reach: WindowSize, queries: Tokens, keys: Tokens | None, device: torch.device, with_positions: bool
+class Transfer(NamedTuple):
+    """One all-to-all, which brings a step's keys straight from their owners. Counts are in rows, by rank."""
+
+    send_rows: Integers  # of the shard
+    send_counts: list[int]
+    receive_counts: list[int]
+    # The row of the `[batch, keys]` block that each arriving row becomes. None if they arrive in the block's order.
+    block_rows: Integers | None
+
+
+class Step(NamedTuple):
+    keys: int  # in each row of the block
+    table: Integers | None  # `[2, mask rows, queries]`: the keys `[lo, hi)` of each query. None if none sees any
+    key_positions: Integers | None  # `[keys]` or `[batch, keys]`, if they were asked for
+    transfer: Transfer | None = None  # None for the rank's own keys, and on a relayed ring
+
+
+class Schedule(NamedTuple):
+    """All ranks have equally many steps. The first is over the rank's own keys."""
+
+    steps: list[Step]
+    relayed: bool  # step t has the whole shard of rank r - t, which came from the neighbour
+    # Padding holes. The shard's rows are taken in `key_order`, which moves them behind the real keys.
+    key_order: Integers | None
+    hole_queries: NDArray[np.bool_] | None  # `[batch, queries]`
+
+
+class _Rows(NamedTuple):
+    """Rows that travel between this rank and its peers, sorted by peer, batch row and position."""
+
+    peer: Integers
+    batch_row: Integers
+    token: Integers  # a position, or a slot
+
+
+def make_schedule(
+    mask: Visibility, queries: Placement, keys: Placement, rank: int, batch: int, rates: Rates, with_positions: bool
 ) -> Schedule:
-    """The one step of a rank that holds all tokens. The spans are on `device`, and the host never waits for it."""
-    key_count = (keys or queries).length
-    if not queries.length or not key_count:
-        return (None,)
-    offset = key_count - queries.length
-    if queries.spans is None and (keys is None or keys.spans is None):
-        intervals = Intervals(queries.length, key_count, band=(offset - reach.left, offset + reach.right + 1))
-    else:
-        table = key_bounds(reach, queries, keys, queries.length, device)
-        intervals = Intervals(queries.length, key_count, table.contiguous())
-    if not with_positions:
-        return (Block(intervals, only=True),)
-    of_queries, of_keys = (torch.arange(first, key_count, dtype=torch.int32, device=device) for first in (offset, 0))
-    return (Block(intervals, of_queries, of_keys, only=True),)
+    exchange = Exchange(False, ())
+    if keys.ranks > 1:
+        exchange = choose_exchange(count_load(mask, queries, keys), keys.slots, batch, rates, mask.keys.holes is None)
+    mine = queries.positions(rank)
+    bounds = np.stack([mask.lo[:, mine], mask.hi[:, mine]])
+
+    def step_over(positions: Integers, transfer: Transfer | None = None) -> Step:
+        """`positions` is `[mask rows or 1, keys]`."""
+        table = _search_rows(positions, bounds)
+        asked = (positions if len(positions) > 1 else positions[0]) if with_positions else None
+        return Step(positions.shape[1], table if (table[0] < table[1]).any() else None, asked, transfer)
+
+    own, key_order = keys.positions(rank)[None], None
+    if (holes := _holes_at(mask.keys.holes, own[0])) is not None:
+        order = holes.argsort(1, kind="stable")
+        own = np.take_along_axis(np.where(holes, NO_KEY, own), order, 1)
+        key_order = (order + np.arange(batch)[:, None] * keys.slots).ravel()
+    steps = [step_over(own)]
+    if exchange.relayed:
+        tables: dict[bytes, Integers] = {}  # a dense mask has only a few, however long the ring
+        for distance in range(1, keys.ranks):
+            step = step_over(keys.positions((rank - distance) % keys.ranks)[None])
+            table = None if step.table is None else tables.setdefault(step.table.tobytes(), step.table)
+            steps.append(step._replace(table=table))
+    elif exchange.weights:
+        wanted = wanted_keys(mask, queries)
+        incoming, outgoing = _incoming(mask, queries, keys, rank, *wanted), _outgoing(mask, queries, rank, own, *wanted)
+        parts = (_split(rows, mask.rows, exchange.weights) for rows in (incoming, outgoing))
+        for received, sent in zip(*parts, strict=True):
+            positions, slots = _block_of(received, mask.rows)
+            as_they_come = batch == 1 and not with_positions and _is_as_good_as_sorted(received.token, bounds[:, 0])
+            received, sent = (_for_every_row(rows, mask.rows, batch) for rows in (received._replace(token=slots), sent))
+            block_rows = None if as_they_come else received.batch_row * positions.shape[1] + received.token
+            out, back = (np.bincount(rows.peer, minlength=keys.ranks).tolist() for rows in (sent, received))
+            steps.append(
+                step_over(positions, Transfer(sent.batch_row * keys.slots + sent.token, out, back, block_rows))
+            )
+    return Schedule(steps, exchange.relayed, key_order, _holes_at(mask.queries.holes, mine))
 
 
-def ring_schedule(
-    bounds: Tensor, query_positions: Tensor, key_positions: Tensor, offset: int, rank: int, device: torch.device
-) -> Schedule:
-    """Turn global `bounds` into each visiting block's own indices. A query at i stands at key position i + offset."""
-    ranks, key_slots = key_positions.shape
-    mine = query_positions[rank]
-    sources = key_positions[(rank - torch.arange(ranks, device="cpu")) % ranks]
-    my_bounds = bounds[:, :, mine].contiguous()
-    tables = torch.stack([torch.searchsorted(source, my_bounds, out_int32=True) for source in sources])
-    sizes = (tables[:, 1] - tables[:, 0]).flatten(1)
-    typical_sizes = (sizes.sum(1) // sizes.count_nonzero(1).clamp(min=1)).tolist()
-    steps = ranks if typical_sizes[-1] else steps_needed(bounds, query_positions, key_positions)
-    tables, sources, aligned = (
-        each.to(device, non_blocking=True) for each in (tables[:steps], sources[:steps], mine + offset)
-    )
-    return tuple(
-        Block(Intervals(len(mine), key_slots, table, typical_size=size), aligned, source) if size else None
-        for table, source, size in zip(tables, sources, typical_sizes, strict=False)
-    )
+def _holes_at(holes: object, positions: Integers) -> NDArray[np.bool_] | None:
+    if holes is None:
+        return None
+    holes = np.asarray(holes)
+    here = holes[:, np.minimum(positions, holes.shape[1] - 1)]  # the last token is never a hole
+    return here if here.any() else None
 
 
-def steps_needed(bounds: Tensor, query_positions: Tensor, key_positions: Tensor) -> int:
-    """After this many steps no query of any rank sees a key that it has not met."""
-    ranks = len(query_positions)
-    by_rank = bounds[:, :, query_positions].movedim(2, 0).contiguous()
-    # Tiles only rule steps out: a tile may span keys that none of its queries sees.
-    may_work = count_tiles(bounds, query_positions, key_positions).any(1).tolist()
-    for step in range(ranks - 1, 0, -1):
-        if may_work[step]:
-            local = torch.searchsorted(key_positions.roll(step, 0), by_rank.flatten(1), out_int32=True)
-            lo, hi = local.view_as(by_rank).unbind(1)
-            if (lo < hi).any():
-                return step + 1
-    return 1
+def _search_rows(positions: Integers, bounds: Integers) -> Integers:
+    """For `[2, rows, n]` bounds, how many of that row's sorted positions come before each."""
+    if len(positions) == 1:
+        return np.searchsorted(positions[0], bounds)
+    row = np.arange(len(positions))[:, None]
+    shift = row * (NO_KEY + 1)
+    return np.searchsorted((positions + shift).ravel(), bounds + shift) - row * positions.shape[1]
+
+
+def _incoming(mask: Visibility, queries: Placement, keys: Placement, rank: int, lo: Integers, hi: Integers) -> _Rows:
+    runs = queries.runs_of(rank)
+    lengths = (hi - lo)[:, runs]
+    positions, batch_row = ranges(lo[:, runs].ravel(), lengths.ravel()), np.arange(mask.rows).repeat(lengths.sum(1))
+    return _travelling(mask, rank, _Rows(keys.owner_of(positions), batch_row, positions), positions)
+
+
+def _outgoing(mask: Visibility, queries: Placement, rank: int, own: Integers, lo: Integers, hi: Integers) -> _Rows:
+    begin, end = _search_rows(own, np.stack([lo, hi]))
+    batch_row, run = (begin < end).nonzero()
+    lengths = (end - begin)[batch_row, run]
+    rows = _Rows(queries.owners[run].repeat(lengths), batch_row.repeat(lengths), ranges(begin[batch_row, run], lengths))
+    return _travelling(mask, rank, rows, own[rows.batch_row % len(own), rows.token])
+
+
+def _travelling(mask: Visibility, rank: int, rows: _Rows, positions: Integers) -> _Rows:
+    travels = rows.peer != rank
+    if mask.real is not None:
+        travels &= mask.real[rows.batch_row, positions]
+    kept = travels.nonzero()[0]
+    return _take(rows, kept[rows.peer[kept].argsort(kind="stable")])
+
+
+def _take(rows: _Rows, index: Integers) -> _Rows:
+    return _Rows(*(each[index] for each in rows))
+
+
+def _split(rows: _Rows, mask_rows: int, weights: tuple[int, ...]) -> Iterator[_Rows]:
+    """Cut what each pair of ranks swaps in the same proportions.
+
+    Then every step loads every link and every rank alike, and sender and receiver cut alike without a word.
+    """
+    counts = np.bincount(rows.peer * mask_rows + rows.batch_row)
+    ordinal = ranges(np.zeros_like(counts), counts)
+    step = np.searchsorted(np.cumsum(weights), (2 * ordinal + 1) * sum(weights) // (2 * counts.repeat(counts)), "right")
+    order = step.argsort(kind="stable")
+    return (_take(rows, part) for part in np.split(order, np.bincount(step, minlength=len(weights)).cumsum()[:-1]))
+
+
+def _block_of(received: _Rows, mask_rows: int) -> tuple[Integers, Integers]:
+    """The sorted positions of each batch row, padded to one length, and the slot of each received row."""
+    counts = np.bincount(received.batch_row, minlength=mask_rows)
+    slots = np.empty_like(received.token)
+    slots[np.lexsort((received.token, received.batch_row))] = ranges(np.zeros_like(counts), counts)
+    positions = np.full((mask_rows, counts.max()), NO_KEY)
+    positions[received.batch_row, slots] = received.token
+    return positions, slots
+
+
+def _is_as_good_as_sorted(positions: Integers, bounds: Integers) -> bool:
+    """Keys that the same queries see may come in any order, as those of a causal zigzag ring do."""
+    return all((np.diff(np.searchsorted(each, positions, "right")) >= 0).all() for each in bounds)
+
+
+def _for_every_row(rows: _Rows, mask_rows: int, batch: int) -> _Rows:
+    """Where one mask serves all rows of the batch, they all travel alike."""
+    if mask_rows == batch:
+        return rows
+    return _Rows(rows.peer.repeat(batch), np.tile(np.arange(batch), len(rows.peer)), rows.token.repeat(batch))

@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 import ringattn_nn as ra
 from ringattn_nn.arguments import read_inputs, read_options
 from ringattn_nn.backends.contract import Block, Intervals, ScoreParams, accumulator_dtype
-from ringattn_nn.engine.jobs import Masks, draw_seed, local_job
+from ringattn_nn.engine.calls import draw_seed, plans_of, scores_of
+from ringattn_nn.engine.group import one_device
 from ringattn_nn.engine.remainder import dlse_with_remainder, keeps_remainder, round_off
+from ringattn_nn.engine.spec import Call, resolve
 from ringattn_nn.plan.layouts import LAYOUTS, deal
+from ringattn_nn.plan.masks import Masks
 from tests.support.backends import EVERY_BACKEND, target_of
 from tests.support.cases import Case, assert_exact, on_one_device, padding_mask
 from tests.support.strategies import HEAD_DIMS, cases, examples
@@ -46,15 +49,11 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
     q, k, v, dout, dlse = (inputs[name] for name in ("q", "k", "v", "dout", "dlse"))
     masks = case.masks(device) if case.keys is None else {"attention_mask": padding_mask(case.key_padding, case.keys)}
     torch.manual_seed(case.seed)
-    job = local_job(
-        read_inputs(q, k, v, inputs["alibi_slopes"], inputs["sinks"]),
-        read_options(**case.options()),
-        Masks(*map(masks.get, Masks._fields)),
-        backend,
-        False,
-        draw_seed(device) if case.dropout else None,
-    )
-    whole, steps = job.ring.schedule[0], []
+    checked, options = read_inputs(q, k, v, inputs["alibi_slopes"], inputs["sinks"]), read_options(**case.options())
+    plans = plans_of(Masks(**masks), q, k)
+    _, spec = resolve(one_device(backend, False), lambda: Call(checked, options, *plans, True, True))
+    all_scores = scores_of(spec, checked, draw_seed(device) if case.dropout else None)
+    whole, steps = spec.forward_blocks[0], []
     for held in deal(layout, blocks, -(-case.key_count // blocks)).to(device):
         if len(held := held[held < case.key_count]):
             table = torch.searchsorted(held, whole.keys_of_query.bounds(device).contiguous(), out_int32=True)
@@ -63,15 +62,15 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
             intervals = Intervals(case.queries, len(held), table, typical_size=1 if short else 10**6)
             steps.append((held, Block(intervals, whole.query_positions, held, beside_transfers=bool(short))))
 
-    wide, group = accumulator_dtype(case.dtype), job.scores.group
+    wide, group = accumulator_dtype(case.dtype), all_scores.group
     with_remainder = keeps_remainder(q, k, case.dropout)
     parts, dkv = [], torch.zeros((2, *k.shape), dtype=wide, device=device)
     for heads in (slice(0, head_cut), slice(head_cut, case.heads)):
         if heads.start == heads.stop:
             continue
         key_heads = slice(heads.start // group, -(-heads.stop // group))
-        slopes, sinks = (None if each is None else each[heads] for each in (job.scores.slopes, job.scores.sinks))
-        scores, result = job.scores._replace(first_head=heads.start, slopes=slopes, sinks=sinks), None
+        slopes, sinks = (None if each is None else each[heads] for each in (all_scores.slopes, all_scores.sinks))
+        scores, result = all_scores._replace(first_head=heads.start, slopes=slopes, sinks=sinks), None
         for held, block in steps:
             keys = k[:, held, key_heads], v[:, held, key_heads]
             final = held is steps[-1][0] and not with_remainder

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import ringattn_nn as ra
+from ringattn_nn.bench import meters, runner
 from ringattn_nn.bench.cases import Case
 from ringattn_nn.bench.problem import Problem, operations
 from ringattn_nn.bench.runner import run_case
@@ -18,8 +19,8 @@ PNG = b"\x89PNG"
 def test_plan_prints_each_layout_and_draws(capsys, tmp_path):
     assert main(f"plan --seq-len 65536 --ring 8 --window 4096 --draw {tmp_path}/tiles.png".split()) == 0
     rows = {words[0]: words[1:] for line in capsys.readouterr().out.splitlines() if (words := line.split())}
-    assert rows["contiguous"][:4] == ["1.06", "97%", "2", "96.0"]
-    assert rows["balanced"][-1] == "auto"
+    assert rows["contiguous"][:4] == ["planned", "2", "97%", "32.0"] and rows["contiguous"][-1] == "auto"
+    assert rows["rank"][0] == "7" and rows["rank"][-1] == "#" * 12 + "|"
     assert (tmp_path / "tiles.png").read_bytes().startswith(PNG)
 
 
@@ -29,6 +30,7 @@ def test_plan_prints_each_layout_and_draws(capsys, tmp_path):
         ("plan --seq-len 100 --documents 30,60", "add up to 90"),
         ("plan --seq-len 100 --heads 9 --key-heads 2", "--heads is 9"),
         ("plan --seq-len 99999999999", "--seq-len is 99999999999; the limit"),
+        ("plan --seq-len 100 --link-bandwidth 50", "in bytes a second"),
         ("bench", "name a suite"),
         ("bench fast", "no suite 'fast'"),
         ("bench cpu --heads 4", "--heads describes your own case"),
@@ -58,6 +60,16 @@ def test_bench_writes_figures_plots_and_a_timeline(capsys, tmp_path):
     assert (tmp_path / "own.png").read_bytes().startswith(PNG)
     names = {event.get("name") for event in json.loads(next(tmp_path.glob("*.trace.json")).read_text())["traceEvents"]}
     assert {f"ringattn_nn.{name} forward 0" for name in ("compute", "exchange", "wait")} <= names
+
+
+def test_a_replay_over_a_link_is_checked_and_waits_for_its_messages(monkeypatch):
+    monkeypatch.setattr(runner, "DRAWN_BATCHES", 1)
+    monkeypatch.setattr(meters, "CPU_ROUNDS", (1, 0.01))
+    case = Case("", 1024, **SMALL, ring=4, replay=True, link=1e6, mean_document=2000)
+    row = run_case(case, ra.SPConfig(), CPU)
+    assert row["seconds"] > 100 * 2 * 4 * 16 * 4 / 1e6 and row["shares_of_ideal"] == [
+        row["peers"]["unsharded"]["ratio"]
+    ]
 
 
 def test_a_wrong_result_is_not_timed():

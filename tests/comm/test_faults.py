@@ -6,13 +6,14 @@ import re
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import ringattn_nn as ra
-from ringattn_nn.comm import Transport
+from ringattn_nn.comm import Transport, watchdog
 from ringattn_nn.comm.exchange import Exchange, Purpose, Route
 from ringattn_nn.comm.gloo import GlooCollectivesWire
 from tests.comm.jobs import results_of, run_job, torchrun_variables
@@ -47,7 +48,7 @@ def on_every_route():
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_d11_attention_is_exact_over_sends_that_block(size):
+def test_attention_is_exact_over_sends_that_block(size):
     expected = attend(ra.SPConfig())
     for results in results_of(torchrun_variables(size), on_every_route):
         torch.testing.assert_close(results, [expected] * 2 * len(ROUTES))
@@ -131,25 +132,39 @@ def rank_one_lives_on():
 
 def bad_argument_in_the_second_layer():
     ra.init_distributed(device="cpu")
-    patient, config = ra.SPConfig(dist.group.WORLD), ra.SPConfig(dist.group.WORLD, timeout=TIMEOUT / 4)
+    config = ra.SPConfig(dist.group.WORLD)
     plan, q = config.plan(8, layout="zigzag"), torch.zeros(1, 4, 3, 8, dtype=torch.float64)
-    ra.RingAttention(patient)(q, q, q, plan)
-    with rank_one_lives_on(), pytest.raises((ValueError, ra.CommunicationError)) as caught:
+    ra.RingAttention(config)(q, q, q, plan)
+    with pytest.raises(ra.RankMismatchError) as caught:
         ra.RingAttention(config)(q, q, q, plan, sinks=torch.ones(2) if config.rank == 1 else None)
     return str(caught.value)
 
 
-def test_a_bad_argument_after_the_comparison_ends_the_others_in_time():
+def test_a_bad_argument_in_a_later_layer_reaches_all_ranks():
     first, second = results_of(torchrun_variables(2), bad_argument_in_the_second_layer)
-    assert "waiting for rank 1: no answer within 0.5 s" in first
-    assert second.startswith("sinks has shape [2]")
+    assert first == second and "on rank 1, ValueError: sinks has shape [2]" in first
+
+
+def rank_one_is_late():
+    ra.init_distributed(device="cpu")
+    watchdog.NOTICE_SECONDS = 0.3
+    config, q = ra.SPConfig(dist.group.WORLD), torch.ones(1, 4, 3, 8, dtype=torch.float64)
+    dist.barrier()
+    time.sleep(3 * config.rank)
+    assert torch.allclose(ra.RingAttention(config)(q, q, q), q)
+
+
+def test_a_rank_that_has_waited_long_says_for_whom_and_goes_on():
+    first, second = run_job(torchrun_variables(2), rank_one_is_late)
+    assert first.status == second.status == 0
+    assert "after 0.3 s, rank 0 is still waiting for rank 1 in comparing the arguments (of attention)" in first.stderr
 
 
 def test_running_out_of_memory_in_an_exchange_is_not_blamed_on_a_peer():
     def post():
         raise torch.OutOfMemoryError
 
-    route = Route(wire=None, rank=0, rank_names=[0, 1], timeout=None)
+    route = Route(wire=SimpleNamespace(waits_on_host=True), rank=0, rank_names=[0, 1], timeout=None)
     with pytest.raises(torch.OutOfMemoryError):
         Exchange(route, Purpose("all-reduce", "sum", [1]), [torch.zeros(1)], post)
 

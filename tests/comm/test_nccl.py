@@ -61,3 +61,35 @@ def test_a_lost_rank_fails_the_other_and_is_named(how):
     survivor, _ = run_job(gpu_ranks(2), lose_rank_one, how, stalled=[1])
     assert survivor.status == 1, survivor.stderr
     assert re.search("step 1: the ring shift over nccl failed on rank 0, waiting for rank 1", survivor.stderr)
+
+
+def differ_after_the_first_use(how):
+    device = ra.init_distributed()
+    config = ra.SPConfig(dist.group.WORLD)
+    attend, plan = ra.RingAttention(config, causal=True), config.plan(512)
+
+    def layer(heads):
+        x = torch.ones(1, 256, heads, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+        return attend(x, x, x, plan, sinks=torch.ones(heads, device=device))
+
+    for heads in (2, 4, 2):
+        layer(heads).sum().backward()
+    torch.cuda._sleep(10**9)
+    outs = [layer(2) for _ in range(3)]
+    assert not torch.cuda.current_stream().query(), "the host waited"
+    sum(outs).sum().backward()
+    with pytest.raises(ra.RankMismatchError) as caught:
+        out = layer(4 if config.rank and how != "skips backward" else 2)
+        if how == "stuck":
+            out.sum().item()
+        layer(2).sum().backward() if config.rank and how == "skips backward" else out.sum().backward()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("how", "expected"),
+    [("heads", "number of heads is 2"), ("stuck", "number of heads is 2"), ("skips backward", "operation is")],
+)
+def test_a_later_difference_is_named_on_all_ranks_and_no_layer_makes_the_host_wait(how, expected):
+    (message,) = set(results_of(gpu_ranks(2), differ_after_the_first_use, how))
+    assert expected in message

@@ -14,11 +14,11 @@ from ringattn_nn.comm.watchdog import Watch, Watchdog
 def last_words(monkeypatch):
     messages = queue.Queue()
 
-    def end_thread(message):
+    def end_thread(error, message):
         messages.put(message)
         raise SystemExit
 
-    monkeypatch.setattr(watchdog, "_end_process", end_thread)
+    monkeypatch.setattr(watchdog, "end_process", end_thread)
     monkeypatch.setattr(threading, "excepthook", lambda _: None)
     yield messages
     join_watchdogs()

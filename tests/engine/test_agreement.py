@@ -1,20 +1,26 @@
-"""D10: ranks that were given different jobs all say so, before any tensor moves."""
+"""Ranks that were given different jobs all say so, before any tensor moves."""
 
+import threading
+import time
+import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import ringattn_nn as ra
+from ringattn_nn.agreement import late
 from ringattn_nn.arguments import Inputs
+from ringattn_nn.bench.stand_ins import Replay
 from ringattn_nn.comm.group_transport import GroupTransport
-from ringattn_nn.engine import jobs
+from ringattn_nn.engine.spec import Call, resolve
 from tests.support.cases import Case, across_ranks, assert_exact
 from tests.support.ranks import config_of
 
 JOB = {"length": 8, "key_length": None, "batch": 1, "heads": 4, "key_heads": 2, "head_dim": 8, "dtype": torch.float32}
-JOB |= {"layout": "zigzag", "masks": {}, "grad": True, "config": {}}
+JOB |= {"layout": "zigzag", "masks": {}, "grad": True, "config": {}, "value_dim": None}
 
 
 def attend(**changes):
@@ -28,7 +34,7 @@ def attend(**changes):
         torch.zeros(job.batch, -(-length // config.size), heads, job.head_dim, dtype=job.dtype, requires_grad=job.grad)
         for length, heads in ((job.length, job.heads), (job.key_length or job.length, job.key_heads))
     )
-    return ra.HybridSPAttention(config, **changes)(q, k, k, plan, kv_plan=kv_plan, **call)
+    return ra.HybridSPAttention(config, **changes)(q, k, k[..., : job.value_dim], plan, kv_plan=kv_plan, **call)
 
 
 def message_when_rank_2_differs(change, shared, as_operator=False):
@@ -62,7 +68,11 @@ DIFFERENCES = [
     ({"config": {"ring_exchange": "all_to_all"}}, "ring_exchange is auto"),
     ({"config": {"ulysses_stages": 2}}, "ulysses_stages is None"),
     ({"layout": "striped"}, "layout is zigzag"),
-    ({"layout": None}, "layout is zigzag on ranks 0, 1, 3 but absent on rank 2"),
+    ({"layout": None}, "layout is zigzag on ranks 0, 1, 3 but contiguous on rank 2"),
+    ({"value_dim": 4}, "head size of v is 8"),
+    ({"config": {"link_bandwidth": 1e9}}, "link_bandwidth is 5"),
+    ({"masks": {"block_ids": torch.zeros(1, 8, dtype=torch.int64)}}, "block_ids is none"),
+    ({"masks": {"attention_mask": torch.arange(8)[None] != 3}}, "padding's holes is none"),
     ({"masks": {"cu_seqlens": [0, 3, 8]}}, "documents and padding is none"),
     ({"sinks": torch.ones(3)}, "bad argument: on rank 2, ValueError: sinks has shape [3]"),
     ({"config": {"backend": "hopper"}}, 'bad argument: on rank 2, ValueError: backend "hopper"'),
@@ -70,7 +80,7 @@ DIFFERENCES = [
 
 
 @pytest.mark.parametrize(("change", "expected"), DIFFERENCES, ids=[text for _, text in DIFFERENCES])
-def test_D10_every_rank_names_the_difference(ranks, change, expected):
+def test_every_rank_names_the_difference(ranks, change, expected):
     (message,) = set(ranks.run(message_when_rank_2_differs, change, {}))
     assert expected in message
 
@@ -87,12 +97,12 @@ def test_D10_every_rank_names_the_difference(ranks, change, expected):
     ],
     ids=["q without a plan", "k without a plan", "kv_plan", "documents", "sinks", "slopes"],
 )
-def test_D10_other_values_of_the_same_kind(ranks, shared, change, expected):
+def test_other_values_of_the_same_kind(ranks, shared, change, expected):
     (message,) = set(ranks.run(message_when_rank_2_differs, change, shared))
     assert expected in message
 
 
-def test_D10_in_the_operator_that_compiled_code_calls(ranks):
+def test_in_the_operator_that_compiled_code_calls(ranks):
     (message,) = set(ranks.run(message_when_rank_2_differs, {"length": 7}, {}, as_operator=True))
     assert "seq_len is 8 on ranks 0, 1, 3 but 7 on rank 2" in message
 
@@ -101,12 +111,12 @@ def another_device_on_rank_2():
     """Meta tensors stand in for an accelerator's. A module would not compare them, so this goes below it."""
     config = config_of(4, backend="torch")
     q = torch.zeros(1, 2, 1, 8, device="meta" if config.rank == 2 else "cpu")
-    call = jobs.Call(Inputs(q, q, q, None, None), backward_may_follow=False, returns_lse=False)
+    call = Call(Inputs(q, q, q, None, None), ra.RingAttention(config).options(), None, None, False, False)
     with pytest.raises(ra.RankMismatchError, match="device type is cpu on ranks 0, 1, 3 but meta on rank 2"):
-        jobs.compare_ranks(config, jobs.Plans(None, None), ra.RingAttention(config).options(), lambda: call)
+        resolve(config.group, lambda: call)
 
 
-def test_D10_another_device(ranks):
+def test_another_device(ranks):
     ranks.run(another_device_on_rank_2)
 
 
@@ -124,8 +134,8 @@ def comparisons_in_three_layers_and_a_gather(check, with_plan):
     return in_layers, len(count) - in_layers
 
 
-@pytest.mark.parametrize(("check", "with_plan", "expected"), [(True, True, 1), (True, False, 3), (False, True, 0)])
-def test_one_exchange_per_batch(ranks, check, with_plan, expected):
+@pytest.mark.parametrize(("check", "with_plan", "expected"), [(True, True, 6), (True, False, 6), (False, True, 0)])
+def test_one_exchange_per_pass(ranks, check, with_plan, expected):
     assert ranks.run(comparisons_in_three_layers_and_a_gather, check, with_plan) == [(expected, int(check))] * 4
 
 
@@ -163,3 +173,195 @@ def other_misuses():
 
 def test_gather_and_groups_are_compared_too(ranks):
     ranks.run(other_misuses)
+
+
+def differing_later(change):
+    """Rank 2 makes one of two calls that all ranks have made before, with a plan that they have used."""
+    config = config_of(4)
+    plans = [config.plan(16, layout="zigzag", cu_seqlens=[0, cut, 16]) for cut in (5, 9)]
+
+    def call(shape=(1, 4, 4, 16), dtype=torch.float32, plan=0, grad=True, **options):
+        x = torch.ones(shape, dtype=dtype, requires_grad=True)
+        with torch.set_grad_enabled(grad):
+            return ra.RingAttention(config, **options)(x, x, x, plans[plan])
+
+    call(), call(**change)
+    with pytest.raises(ra.RankMismatchError) as caught:
+        call(**change if config.rank == 2 else {})
+    assert call().isfinite().all()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"shape": (1, 4, 8, 8)}, "number of heads is 4 on ranks 0, 1, 3 but 8 on rank 2"),
+        ({"scale": 0.1}, "scale is None"),
+        ({"causal": True}, "causal is False"),
+        ({"plan": 1}, "documents and padding is"),
+        ({"dtype": torch.float64}, "dtype is"),
+        ({"grad": False}, "requires_grad is True"),
+    ],
+)
+def test_a_difference_after_a_plans_first_use(ranks, change, expected):
+    (message,) = set(ranks.run(differing_later, change))
+    assert expected in message
+
+
+def backward_passes_differ(instead):
+    config, x = config_of(2, 2), torch.ones(1, 2, 2, 8, requires_grad=True)
+    attend, plan = ra.HybridSPAttention(config), config.plan(8)
+    first, second = attend(x, x, x, plan), attend(x, x, x, plan)
+    skips = {
+        "forward": lambda: attend(x, x, x, plan),
+        "all_reduce": lambda: config.all_reduce(torch.ones(3)),
+        "another backward": first.sum().backward,
+    }
+    with pytest.raises(ra.RankMismatchError) as caught:
+        (skips[instead] if config.rank == 2 else second.sum().backward)()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("instead", "expected"),
+    [
+        ("forward", "operation is attention's backward pass on ranks 0, 1, 3 but attention on rank 2"),
+        ("all_reduce", "but config.all_reduce on rank 2"),
+        ("another backward", "the number of calls since its forward call is"),
+    ],
+)
+def test_a_rank_that_skips_a_backward_pass(ranks, instead, expected):
+    (message,) = set(ranks.run(backward_passes_differ, instead))
+    assert expected in message
+
+
+def later_additions_and_collectives():
+    config, x = config_of(4), torch.ones(1, 2, 2, 8)
+    attend, plan = ra.RingAttention(config), config.plan(8)
+    attend(x, x, x, plan)
+    plan.compare_also(ids=torch.tensor([config.rank // 3]))
+    with pytest.raises(ra.RankMismatchError, match=r"ids is .* on rank 3"):
+        attend(x, x, x, plan)
+    plan.compare_also(ids=x, **{f"field {number}": x for number in range(99)}, last=torch.tensor([config.rank]))
+    with pytest.raises(ra.RankMismatchError, match="a checksum of it all is"):
+        attend(x, x, x, plan)
+    with pytest.raises(ra.RankMismatchError, match=r"config\.all_gather: shape is \[1\] on rank 0"):
+        config.all_gather(torch.ones(1 + bool(config.rank)))
+    with pytest.raises(ra.RankMismatchError, match=r"plan\.to_heads: shape is"):
+        plan.to_heads(x if config.rank else x[:, :, :1])
+
+
+def test_what_is_added_to_a_used_plan_is_compared_and_so_are_collectives(ranks):
+    ranks.run(later_additions_and_collectives)
+
+
+def two_threads(same_order):
+    config, results = config_of(4), {}
+    inputs = {name: torch.full((1, 2, 2, 8), float(name)) for name in (1, 2)}
+    attend, plan = ra.RingAttention(config), config.plan(8)
+    turns = {name: threading.Event() for name in inputs}
+
+    def work(name):
+        turns[name].wait()
+        try:
+            results[name] = attend(*[inputs[name]] * 3, plan)
+        except ra.RankMismatchError as error:
+            results[name] = error
+
+    threads = {name: threading.Thread(target=work, args=(name,)) for name in inputs}
+    for thread in threads.values():
+        thread.start()
+    for name in (1, 2) if same_order or config.rank % 2 else (2, 1):
+        turns[name].set()
+        threads[name].join()
+    for name, result in results.items():
+        assert torch.allclose(result, inputs[name]) if same_order else "the calling thread is" in str(result)
+
+
+@pytest.mark.parametrize("same_order", [True, False])
+def test_two_threads_on_one_config_are_right_or_refused(ranks, same_order):
+    ranks.run(two_threads, same_order)
+
+
+def test_shards_without_their_plan_get_a_warning():
+    config, whole = ra.SPConfig(Replay(0, 2)), torch.ones(1, 1024, 1, 8)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        plan = config.plan(1024, layout="contiguous")
+        ra.RingAttention(config)(*map(plan.shard, [whole] * 3))
+    plan = config.plan(1024)
+    with pytest.warns(UserWarning, match=r"SequencePlan\(seq_len=1024, local_len=512, layout='zigzag'\)"):
+        ra.RingAttention(config)(*map(plan.shard, [whole] * 3))
+
+
+class OtherRanksDiffer(Replay):
+    """From `differs` on, the next rank's record is another."""
+
+    differs = aborted = False
+
+    def all_gather(self, tensor, label):
+        gathered = super().all_gather(tensor, label)
+        if self.differs:
+            gathered[1] = torch.frombuffer(
+                bytearray(bytes(tensor.tolist()).replace(b"False", b"Maybe")), dtype=torch.uint8
+            )
+        return gathered
+
+    def abort(self):
+        self.aborted = True
+
+
+@pytest.fixture
+def with_late_verdicts(monkeypatch):
+    """The CPU stands in for an accelerator on which no verdict is there until the host waits for it."""
+    waits, wire = [], OtherRanksDiffer(0, 2)
+    monkeypatch.setattr(late, "SECONDS_BEFORE_ABORT", 0)
+    monkeypatch.setattr(torch.cpu, "set_stream", lambda stream: None, raising=False)
+    monkeypatch.setattr(torch.cpu.Event, "record", lambda event, stream: setattr(event, "done", False))
+    monkeypatch.setattr(torch.cpu.Event, "query", lambda event: event.done)
+    monkeypatch.setattr(torch.cpu.Event, "synchronize", lambda event: waits.append(setattr(event, "done", True)))
+    config = ra.SPConfig(wire)
+    config.agreement._history.accelerator = torch.device("cpu")
+    attend, plan, x = ra.RingAttention(config), config.plan(8), torch.ones(1, 4, 1, 8, requires_grad=True)
+    yield SimpleNamespace(layer=lambda x: attend(x, x, x, plan), plan=plan, x=x, waits=waits, wire=wire)
+    for verdict in config.agreement._history.open:
+        verdict.taken = True
+
+
+@pytest.mark.parametrize("reentrant", [None, True, False], ids=["plain", "reentrant", "checkpointed"])
+def test_on_an_accelerator_the_host_waits_for_no_layer(with_late_verdicts, reentrant):
+    job, seen = with_late_verdicts, []
+    job.layer(job.x), job.layer(job.x.detach())
+    first_use, x = len(job.waits), job.x * 1
+    for _ in range(3):
+        x.register_hook(lambda _: seen.append(len(job.waits)))
+        x = job.layer(x) if reentrant is None else checkpoint(job.layer, x, use_reentrant=reentrant)
+    x.sum().backward()
+    assert seen == [first_use] * 3
+    assert len(job.waits) - first_use == (6 if reentrant is None else 9), "all are read before backward returns"
+
+
+@pytest.mark.parametrize("end", ["backward", "gather"])
+def test_a_late_verdict_comes_before_the_results_are_used(with_late_verdicts, end):
+    job = with_late_verdicts
+    job.layer(job.x)
+    job.wire.differs = True
+    out = job.layer(job.x)
+    with pytest.raises(ra.RankMismatchError, match=r"causal is False on rank 0 but Maybe.*cannot be used any more"):
+        out.sum().backward() if end == "backward" else job.plan.gather(out)
+    assert job.wire.aborted
+    with pytest.raises(ra.RankMismatchError, match="cannot be used any more"):
+        job.layer(job.x)
+
+
+def test_a_host_that_is_stuck_behind_a_mismatch_is_freed(with_late_verdicts, capsys):
+    job = with_late_verdicts
+    job.layer(job.x)
+    job.wire.differs = True
+    job.layer(job.x)
+    job.plan.config.agreement._history.open[0].arrival.done = True
+    while not job.wire.aborted:
+        time.sleep(0.01)
+    with pytest.raises(ra.RankMismatchError):
+        job.layer(job.x)
+    assert "RankMismatchError: the ranks of the group disagree" in capsys.readouterr().err

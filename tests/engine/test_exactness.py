@@ -10,19 +10,20 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import ringattn_nn as ra
-from ringattn_nn.plan.layouts import LAYOUTS
+from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS
 from tests.support.backends import EVERY_BACKEND, Target
 from tests.support.cases import Case, across_ranks, assert_exact, differentiate, on_one_device, oracle
-from tests.support.ranks import RankPool, config_of, group_of
-from tests.support.strategies import cases, examples
+from tests.support.ranks import RankPool, config_of, group_of, relaying
+from tests.support.strategies import examples, full_cases
 
 DEGREES = [(2, 2), (4, 1), (3, 1), (2, 1), (1, 4), (1, 3), (1, 2), (1, 1)]
 CPU = torch.device("cpu")
 
 
-def is_exact(case, degrees, layout, kv_layout=None, backend="auto", device="cpu", **options):
+def is_exact(case, degrees, layout, kv_layout=None, backend="auto", device="cpu", relay=False, **options):
     if config := group_of(*degrees, backend=EVERY_BACKEND.get(backend, backend), **options):
-        results = across_ranks(case, config, layout, device, kv_layout=kv_layout)
+        with relaying(relay):
+            results = across_ranks(case, config, layout, device, kv_layout=kv_layout)
         if config.rank == 0:  # the others' results were gathered
             assert_exact(case, results)
 
@@ -37,13 +38,15 @@ def cpu_targets():
 def test_everything_at_once(ranks, data):
     targets = cpu_targets()
     backend = data.draw(st.sampled_from(list(targets)))
-    case = data.draw(cases(targets[backend].dtypes, (1, 8, 24, 64), longest=140, pad_cross_queries=True))
-    layouts = st.sampled_from([*LAYOUTS, "auto"])
+    case = data.draw(full_cases(targets[backend].dtypes, (1, 8, 24, 64), longest=140, pad_cross_queries=True))
+    layouts = st.sampled_from([*LAYOUTS, BY_WORK, "auto"])
     options = {
         "backend": backend,
         "deterministic": data.draw(st.booleans()),
         "ulysses_stages": data.draw(st.integers(1, 3)),
-        "ring_exchange": data.draw(st.sampled_from(["send_recv", "all_to_all"])),
+        "ring_exchange": data.draw(st.sampled_from(["send_recv", "all_to_all", "auto"])),
+        "link_bandwidth": data.draw(st.sampled_from([50e9, 1e8, 1e13])),
+        "relay": data.draw(st.booleans()),
     }
     ranks.run(is_exact, case, data.draw(st.sampled_from(DEGREES)), data.draw(layouts), data.draw(layouts), **options)
 
@@ -55,22 +58,22 @@ def test_long_enough_for_several_tiles(ranks, degrees, layout):
 
 
 SHORT_CASES = {
-    "D2 two ranks": (Case(12, causal=False), (2, 1), "contiguous"),
-    "D2 three ranks": (Case(12, causal=False), (3, 1), "contiguous"),
-    "D3 ulysses": (Case(5), (1, 2), "contiguous"),
-    "D3 zigzag": (Case(11), (4, 1), "zigzag"),
-    "D3 fewer tokens than ranks": (Case(3), (4, 1), "zigzag"),
+    "two ranks": (Case(12, causal=False), (2, 1), "contiguous"),
+    "three ranks": (Case(12, causal=False), (3, 1), "contiguous"),
+    "ulysses": (Case(5), (1, 2), "contiguous"),
+    "zigzag": (Case(11), (4, 1), "zigzag"),
+    "fewer tokens than ranks": (Case(3), (4, 1), "zigzag"),
     "one token": (Case(1), (2, 2), "zigzag"),
-    "D4": (Case(15, causal=False), (2, 1), "contiguous"),
-    "D5 seven heads": (Case(heads=7, key_heads=7), (1, 4), "contiguous"),
-    "D5 a cut group": (Case(heads=9, key_heads=3), (1, 2), "contiguous"),
-    "D5 one key head": (Case(heads=8, key_heads=1), (1, 4), "contiguous"),
+    "an odd length, unmasked": (Case(15, causal=False), (2, 1), "contiguous"),
+    "seven heads": (Case(heads=7, key_heads=7), (1, 4), "contiguous"),
+    "a cut group": (Case(heads=9, key_heads=3), (1, 2), "contiguous"),
+    "one key head": (Case(heads=8, key_heads=1), (1, 4), "contiguous"),
     "ranks with no heads": (Case(heads=1, key_heads=1, sinks=True), (2, 2), "zigzag"),
-    "D6": (Case(16, documents=((1, 5, 3, 7),)), (2, 1), "zigzag"),
-    "D7 ulysses": (Case(sinks=True, alibi=True), (1, 2), "contiguous"),
-    "D7 ring": (Case(sinks=True, alibi=True), (2, 1), "zigzag"),
-    "K2 a rank of padding": (Case(16, padding=((12, 0),), causal=False), (4, 1), "contiguous"),
-    "K3 no rows": (Case(batch=0), (2, 2), "zigzag"),
+    "short documents": (Case(16, documents=((1, 5, 3, 7),)), (2, 1), "zigzag"),
+    "sinks and slopes, Ulysses": (Case(sinks=True, alibi=True), (1, 2), "contiguous"),
+    "sinks and slopes, ring": (Case(sinks=True, alibi=True), (2, 1), "zigzag"),
+    "a rank of padding": (Case(16, padding=((12, 0),), causal=False), (4, 1), "contiguous"),
+    "no rows": (Case(batch=0), (2, 2), "zigzag"),
 }
 
 
@@ -88,7 +91,7 @@ def scores_far_apart(high):
 
 
 @pytest.mark.parametrize("high", [slice(0, 4), slice(4, 8)])
-def test_K1_one_shard_scores_200_above_the_other(ranks, high):
+def test_one_shard_scores_200_above_the_other(ranks, high):
     ranks.run(scores_far_apart, high)
 
 
@@ -104,21 +107,22 @@ def dropout_shows_one_mask():
         torch.testing.assert_close(results, truth, check_dtype=False, atol=1e-5, rtol=1e-5)
 
 
-def test_K7_dropout_has_one_mask_for_every_sharding(ranks):
+def test_dropout_has_one_mask_for_every_sharding(ranks):
     ranks.run(dropout_shows_one_mask)
 
 
-D1 = Case(2048, heads=1, key_heads=1, head_dim=128, dtype=torch.bfloat16)
+LONG_BF16 = Case(2048, heads=1, key_heads=1, head_dim=128, dtype=torch.bfloat16)
 
 
-def errors_by_ring_size(sizes):
-    results = {size: across_ranks(D1, config_of(size), "zigzag") for size in sizes if size > 1}
+def errors_by_ring_size(sizes, relay):
+    with relaying(relay):
+        results = {size: across_ranks(LONG_BF16, config_of(size), "zigzag") for size in sizes if size > 1}
     if dist.get_rank():
         return None
-    truth = oracle(D1, D1.inputs())
+    truth = oracle(LONG_BF16, LONG_BF16.inputs())
     return {
         size: {name: float((found[name] - truth[name]).norm()) for name in ("out", "dq", "dk", "dv")}
-        for size, found in (results | {1: on_one_device(D1)}).items()
+        for size, found in (results | {1: on_one_device(LONG_BF16)}).items()
     }
 
 
@@ -129,14 +133,17 @@ def eight_ranks():
 
 
 class TestLongRings:
-    def test_D1_bf16_error_does_not_grow_with_the_ring(self, eight_ranks):
-        errors = eight_ranks.run(errors_by_ring_size, (1, 2, 4, 8))[0]
+    @pytest.mark.parametrize("relay", [True, False], ids=["relayed", "planned"])
+    def test_bf16_error_does_not_grow_with_the_ring(self, eight_ranks, relay):
+        errors = eight_ranks.run(errors_by_ring_size, (1, 2, 4, 8), relay)[0]
         assert all(error <= 1.5 * errors[1][name] for each in errors.values() for name, error in each.items()), errors
 
     @pytest.mark.parametrize("size", [5, 7, 8])
     def test_key_gradients_pass_through_busy_and_idle_ranks(self, eight_ranks, size):
         for case, layout in ((Case(40), "zigzag"), (Case(40), "contiguous"), (Case(40, window=(22, 0)), "contiguous")):
             eight_ranks.run(is_exact, case, (size, 1), layout)
+        for case, layout in ((Case(40), "zigzag"), (Case(size), "striped"), (Case(size * 2), "striped")):
+            eight_ranks.run(is_exact, case, (size, 1), layout, relay=True)
 
 
 def checkpointing_changes_nothing(reentrant):
@@ -156,7 +163,7 @@ def checkpointing_changes_nothing(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_D8_checkpointing(ranks, reentrant):
+def test_checkpointing(ranks, reentrant):
     ranks.run(checkpointing_changes_nothing, reentrant)
 
 
@@ -166,7 +173,7 @@ def ring_of_the_last_two():
         assert_exact(Case(), across_ranks(Case(), ra.SPConfig(group), "zigzag"))
 
 
-def test_D9_a_subgroup(ranks):
+def test_a_subgroup(ranks):
     ranks.run(ring_of_the_last_two)
 
 
@@ -209,5 +216,27 @@ def test_over_nccl():
         for degrees in ((4, 1), (1, 4), (2, 2)):
             for case, layout in ((Case(**shapes), "zigzag"), (Case(**shapes, **masks, **scores), "balanced")):
                 pool.run(is_exact, case, degrees, layout, backend="hopper", device="cuda", ulysses_stages=2)
+        packed = Case(**shapes | {"batch": 1}, documents=((700, 30, 420, 350),), value_dim=64)
+        gaps = Case(
+            **shapes,
+            **masks,
+            **scores | {"alibi": "per row"},
+            holes=(((50, 700),), ()),
+            blocks=(((0, 40),), ((200, 900),)),
+        )
+        for case in (packed, gaps):
+            for degrees in ((4, 1), (2, 2)):
+                pool.run(is_exact, case, degrees, "auto", backend="hopper", device="cuda")
+        pool.run(is_exact, Case(**shapes), (4, 1), "zigzag", backend="hopper", device="cuda", relay=True)
+        pool.run(
+            is_exact,
+            packed,
+            (4, 1),
+            "zigzag",
+            backend="hopper",
+            device="cuda",
+            ring_exchange="send_recv",
+            deterministic=True,
+        )
         window = Case(**shapes, window=(100, 0))
         pool.run(is_exact, window, (4, 1), "contiguous", backend="hopper", device="cuda", ring_exchange="all_to_all")

@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -10,17 +11,21 @@ import torch
 
 import ringattn_nn as ra
 from ringattn_nn.backends.tiled import TorchBackend
+from ringattn_nn.bench.cases import drawn_documents
 from ringattn_nn.bench.meters import peak_bytes
 from ringattn_nn.bench.stand_ins import IdleBackend, Replay
+from ringattn_nn.comm.group_transport import GroupTransport
+from ringattn_nn.plan.cost import Rates
 from ringattn_nn.plan.estimate import Shape, estimate
-from ringattn_nn.plan.masks import Tokens, key_bounds, read_window
-from tests.support.ranks import group_of
+from ringattn_nn.plan.masks import read_window
+from ringattn_nn.plan.traffic import Visibility
+from tests.support.ranks import config_of, group_of, relaying
 
 CPU = torch.device("cpu")
 
 
 class Diary(Replay, TorchBackend):
-    """A transport and back end that note the order of posts, kernels and waits."""
+    """A transport and backend that note the order of posts, kernels and waits."""
 
     def __init__(self, rank, size):
         super().__init__(rank, size)
@@ -62,15 +67,21 @@ def one_pass(config, tokens, layout="zigzag", dtype=torch.bfloat16, masks=(), **
     return lambda: torch.autograd.grad(module(*qkv, plan), qkv, dout)
 
 
-def diary_of(rank, size, **job):
+def diary_of(rank, size, relay=True, **job):
     diary = Diary(rank, size)
-    one_pass(ra.SPConfig(diary, backend=diary, check=False), 8 * size, **job)()
+    with relaying(relay):
+        one_pass(ra.SPConfig(diary, backend=diary, check=False), 8 * size, **job)()
     return diary
 
 
 def test_every_message_travels_behind_a_kernel():
     forward, backward = "post kernel wait " * 2 + "kernel", "post kernel post wait kernel wait post kernel wait"
     assert " ".join(diary_of(0, 3).events) == f"{forward} {backward}"
+
+
+def test_short_shards_merge_their_steps_and_still_hide_every_message():
+    forward, backward = "post kernel wait " * 2 + "kernel", "post kernel post wait kernel post wait kernel wait"
+    assert " ".join(diary_of(0, 8, relay=False).events) == f"{forward} {backward}"
 
 
 def test_two_buffers_and_fp32_gradients():
@@ -84,18 +95,46 @@ def test_key_gradients_skip_a_rank_except_for_the_last_hop():
 
 
 @pytest.mark.parametrize(
-    ("ring", "ulysses", "stages", "expected"), [(2, 1, 1, True), (1, 2, 2, True), (1, 2, 1, False), (1, 1, 1, False)]
+    ("ring", "ulysses", "stages", "expected"),
+    [(3, 1, 1, [True, True, False]), (1, 2, 2, [True] * 2), (1, 2, 1, [False]), (1, 1, 1, [False])],
 )
 def test_kernels_know_when_messages_travel_beside_them(ring, ulysses, stages, expected):
     diary = Diary(0, ring)
-    one_pass(ra.SPConfig(diary, Diary(0, ulysses), backend=diary, check=False, ulysses_stages=stages), 16)()
-    assert {block.beside_transfers for block in diary.blocks} == {expected}
+    one_pass(ra.SPConfig(diary, Diary(0, ulysses), backend=diary, check=False, ulysses_stages=stages), 24)()
+    assert [block.beside_transfers for block in diary.blocks] == expected
 
 
-def test_idle_steps_launch_nothing_and_the_ring_stops_early():
-    assert diary_of(1, 8, layout="contiguous").events.count("kernel") == 2 * 2
-    assert diary_of(5, 8, layout="contiguous", window=(8, 0)).events.count("post") == 2
+def test_only_rows_that_are_seen_travel():
+    assert diary_of(0, 8, layout="contiguous").events.count("kernel") == 2, "the first rank sees only its own keys"
+    row = 2 * 4 * 32
+    window = diary_of(5, 8, layout="contiguous", window=(3, 0))
+    assert [(len(send), len(receive)) for send, receive in window.messages] == [(3 * row, 3 * row)] * 2
     assert diary_of(5, 8, layout="contiguous", masks={"cu_seqlens": range(0, 65, 8)}).events == ["kernel"] * 2
+
+
+def bytes_and_balance(seed):
+    config, sent = config_of(4, backend=IdleBackend()), []
+    masks = {"cu_seqlens": torch.tensor([0, *drawn_documents(1500, 32768, seed)]).cumsum(0)}
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("shift", "all_to_all"):
+            real = getattr(GroupTransport, name)
+            patch.setattr(
+                GroupTransport,
+                name,
+                lambda self, send, *rest, real=real: sent.append(send.nbytes) or real(self, send, *rest),
+            )
+        one_pass(config, 32768, "auto", masks=masks)()
+        planned, sent[:] = sum(sent), []
+        one_pass(config, 32768)()
+    plan = config.plan(32768, **masks)
+    starts = masks["cu_seqlens"][torch.bucketize(plan.indices, masks["cu_seqlens"], right=True) - 1]
+    return planned / sum(sent), int((plan.indices - starts + 1).sum())
+
+
+def test_packed_documents_send_a_fifth_of_a_ring_with_the_work_level(ranks):
+    batches = [list(zip(*ranks.run(bytes_and_balance, seed), strict=True)) for seed in range(8)]
+    assert sum(max(shares) for shares, _ in batches) / len(batches) <= 0.2  # one batch is mostly one document
+    assert all(max(work) <= 1.15 * sum(work) / 4 for _, work in batches)
 
 
 def test_ulysses_posts_the_next_stage_before_it_computes():
@@ -104,13 +143,20 @@ def test_ulysses_posts_the_next_stage_before_it_computes():
     assert diary.events[:13] == ["post"] * 6 + ["wait"] * 3 + ["kernel", "post", "post", "wait"]
 
 
-def test_the_plan_command_counts_what_is_sent_and_held():
-    bounds = key_bounds(read_window(True, None), Tokens(8 * 1024), None, 8 * 1024, CPU)
-    counted = estimate(bounds, "zigzag", 8, 1, Shape(1, 8, 4, 32, 2))
-    assert sum(send.nbytes for send, _ in diary_of(0, 8).messages) * 128 == counted.bytes_sent
-    inputs, running_dq = 1024 * 24 * 32 * 2, 1024 * 8 * 32 * 4
-    held = peak_bytes(one_pass(replayed(8, backend=IdleBackend()), 8 * 1024), CPU)
-    assert held + inputs + running_dq == pytest.approx(counted.peak_bytes, rel=0.1)
+@pytest.mark.parametrize("masks", [{}, {"window": (3000, 0)}], ids=["relayed", "planned"])
+def test_the_plan_command_counts_what_is_sent_and_held(masks):
+    diary, tokens = Diary(4, 8), 8 * 4096
+    config = ra.SPConfig(diary, backend=IdleBackend(), check=False)
+    layout = "contiguous" if masks else "zigzag"
+    placed = config.plan(tokens, layout=layout).placed
+    mask = Visibility(read_window(True, masks.get("window")), placed.tokens, None, tokens)
+    counted = estimate(mask, placed.placement, 1, Shape(1, 8, 4, 32, 2), Rates())
+    one_pass(config, tokens, layout, **masks)()
+    assert sum(send.nbytes for send, _ in diary.messages) == counted.bytes_sent
+    inputs, running_dq = 4096 * 24 * 32 * 2, 4096 * 8 * 32 * 4
+    run = one_pass(ra.SPConfig(Replay(4, 8), backend=IdleBackend(), check=False), tokens, layout, **masks)
+    run()
+    assert peak_bytes(run, CPU) + inputs + running_dq == pytest.approx(counted.peak_bytes, rel=0.1)
 
 
 def replayed(size, **options):
@@ -119,15 +165,25 @@ def replayed(size, **options):
 
 def test_a_ring_rank_holds_no_more_in_a_longer_ring():
     def peak(size):
-        run = one_pass(replayed(size), 128 * size)
-        run()  # the plan's tables are shared by all layers
+        with relaying():
+            run = one_pass(replayed(size), 128 * size)
+            run()  # the plan's tables are shared by all layers
         return peak_bytes(run, CPU)
 
     assert peak(64) == pytest.approx(peak(4), rel=0.05)
 
 
+def test_the_planned_exchange_holds_no_more_in_a_longer_ring():
+    def peak(size):
+        run = one_pass(replayed(size, backend=IdleBackend()), 1024 * size, "contiguous")
+        run()
+        return peak_bytes(run, CPU)
+
+    assert peak(256) <= 1.1 * peak(64) <= 1.1**2 * peak(32)
+
+
 @pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_D12_twice_the_length_with_padding_doubles_the_memory(backend):
+def test_twice_the_length_with_padding_doubles_the_memory(backend):
     def peak(tokens):
         masks = {"attention_mask": torch.arange(tokens)[None] >= 7}
         return peak_bytes(one_pass(replayed(2, backend=backend), tokens, masks=masks), CPU)
@@ -136,6 +192,9 @@ def test_D12_twice_the_length_with_padding_doubles_the_memory(backend):
 
 
 def holdings():
+    while any(thread.name == "ringattn-watchdog" for thread in threading.enumerate()):  # it leaves when it is idle
+        time.sleep(0.05)
+    time.sleep(0.1)
     gc.collect()
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     threads, handles = (len(list(Path("/proc/self", folder).iterdir())) for folder in ("task", "fd"))

@@ -1,21 +1,23 @@
 """Layouts, intervals and schedules against dense masks, with no other rank."""
 
+import tracemalloc
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.functional import pad
 
 import ringattn_nn as ra
 from ringattn_nn.bench.cases import random_documents
-from ringattn_nn.bench.meters import peak_bytes
 from ringattn_nn.bench.stand_ins import Replay
 from ringattn_nn.engine.heads import split_heads
+from ringattn_nn.plan.cost import Rates, rows_per_step
 from ringattn_nn.plan.estimate import Shape, estimate
-from ringattn_nn.plan.layouts import LAYOUTS, deal
-from ringattn_nn.plan.masks import Tokens, key_bounds, read_window
-from ringattn_nn.reference import visible_pairs
-from tests.support.cases import padding_mask
-from tests.support.strategies import cases, examples
+from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, deal
+from ringattn_nn.plan.masks import read_window
+from ringattn_nn.plan.traffic import Visibility
+from tests.support.strategies import examples, full_cases
 
 CPU = torch.device("cpu")
 
@@ -58,78 +60,125 @@ def test_every_position_is_dealt_once_in_order(layout, ranks, slots):
     assert (positions.diff() > 0).all()
 
 
-@examples(200)
-@given(cases([torch.float32], [1], 300, pad_cross_queries=True), st.sampled_from(LAYOUTS), st.integers(1, 5))
-def test_schedules_cover_the_mask_with_no_idle_launch_or_step(case, layout, ring):
-    slots, key_slots = -(-case.queries // ring), -(-case.key_count // ring)
-    visible = torch.zeros(case.batch, slots * ring, key_slots * ring, dtype=torch.bool)
-    visible[:, : case.queries, : case.key_count] = case.visible()
-    queries, keys = deal(layout, ring, slots), deal(layout, ring, key_slots)
-    lengths, last_needed = set(), 0
+def schedules_of(case, layout, ring, bandwidth):
+    """Every rank's steps, and the positions of its queries and of its keys."""
     for rank in range(ring):
-        config = config_at(rank, ring)
-        plan = config.plan(case.queries, layout=layout, **case.masks())
-        key_mask = padding_mask(case.key_padding, case.keys)
-        kv_plan = case.keys and config.plan(case.keys, layout=layout, attention_mask=key_mask)
-        schedule = plan.schedule(read_window(case.causal, case.window), kv_plan, CPU, False)
-        lengths.add(len(schedule))
-        for step in range(ring):
-            expected = visible[:, queries[rank]][:, :, keys[(rank - step) % ring]]
-            block = schedule[step] if step < len(schedule) else None
-            assert (block is not None) == bool(expected.any())
-            if block is not None:
-                last_needed = max(last_needed, step)
-                assert (dense(block.keys_of_query) == expected).all()
-                assert (dense(block.keys_of_query.transposed) == expected.mT).all()
-                if block.keys_of_query.table is not None:
-                    assert block.keys_of_query.typical_size == expected.sum() // expected.any(-1).sum()
-    assert lengths == {last_needed + 1}
+        config = ra.SPConfig(Replay(rank, ring), link_bandwidth=bandwidth)
+        plan = config.plan(case.queries, layout=layout, causal=case.causal, window=case.window, **case.masks())
+        kv_plan = case.keys and config.plan(case.keys, layout=layout, attention_mask=case.key_mask())
+        job = read_window(case.causal, case.window), case.batch, config.group.rates, CPU, case.seed % 2 == 1
+        yield plan.placed.steps(kv_plan and kv_plan.placed, *job), plan.indices, (kv_plan or plan).indices
+
+
+def keys_of_steps(schedules, rank, batch):
+    """Carry out the exchange on the keys' positions. -1 is filler."""
+    shards = [keys.repeat(batch) for _, _, keys in schedules]
+    shards = [
+        x if each.key_order is None else x[each.key_order] for x, (each, _, _) in zip(shards, schedules, strict=True)
+    ]
+    for number, step in enumerate(schedules[rank][0].steps):
+        if step.transfer is None:
+            yield shards[(rank - number) % len(shards)].view(batch, -1), None
+            continue
+        sent = [each.steps[number].transfer for each, _, _ in schedules]
+        assert (
+            step.transfer.receive_counts == [each.send_counts[rank] for each in sent]
+            and not sent[rank].send_counts[rank]
+        )
+        came = torch.cat(
+            [x[each.send_rows].split(each.send_counts)[rank] for x, each in zip(shards, sent, strict=True)]
+        )
+        block = (
+            came if step.transfer.arrivals is None else torch.cat([came, torch.tensor([-1])])[step.transfer.arrivals]
+        )
+        assert step.transfer.block_rows is None or torch.equal(block[step.transfer.block_rows], came)
+        yield block.view(batch, -1), came
+
+
+@examples(300)
+@given(
+    full_cases([torch.float32], [1], 300, pad_cross_queries=True),
+    st.sampled_from([*LAYOUTS, BY_WORK, "auto"]),
+    st.integers(1, 9),
+    st.sampled_from([50e9, 1e7, 1e13]),
+)
+def test_each_visible_pair_is_computed_once_and_only_seen_keys_travel(case, layout, ring, bandwidth):
+    schedules = list(schedules_of(case, layout, ring, bandwidth))
+    assert len({(len(each.steps), each.relayed) for each, _, _ in schedules}) == 1
+    assert sorted(torch.cat([x[x >= 0] for _, x, _ in schedules]).tolist()) == list(range(case.queries))
+    computed = torch.zeros(case.batch, case.queries + 1, case.key_count + 1, dtype=torch.int64)  # filler goes last
+    row = torch.arange(case.batch)[:, None, None]
+    for rank, (steps, queries, own) in enumerate(schedules):
+        assert (queries[queries >= 0].diff() > 0).all()
+        for step, (keys, came) in zip(steps.steps, keys_of_steps(schedules, rank, case.batch), strict=True):
+            assert step.keys <= rows_per_step(len(own), case.batch) + ring
+            if step.block is None:
+                assert came is None or not len(came)
+                continue
+            seen = dense(step.block.keys_of_query).expand(case.batch, -1, -1)
+            assert seen.any() and (dense(step.block.keys_of_query.transposed) == seen.mT).all()
+            assert came is None or len(came) == seen.any(1).sum()
+            if step.block.key_positions is not None:
+                assert (step.block.key_positions == keys)[seen.any(1)].all()
+            if steps.hole_queries is not None:
+                seen = seen & ~steps.hole_queries[..., None]
+            computed.index_put_((row, queries[:, None], keys[:, None]), seen.long(), accumulate=True)
+    assert torch.equal(computed, pad(case.visible().expand(case.batch, -1, -1), (0, 1, 0, 1)).long())
 
 
 def test_padding_between_documents_is_no_hole():
     mask, ids = torch.tensor([[1, 1, 0, 0, 1, 0, 1]]), torch.tensor([[0, 0, 0, 1, 1, 1, 2]])
-    plan = ra.SPConfig().plan(7, attention_mask=mask, document_ids=ids)
-    (block,) = plan.schedule(read_window(False, None), None, CPU, False)
-    assert torch.equal(
-        dense(block.keys_of_query), visible_pairs(7, 7, query_mask=mask, key_mask=mask, document_ids=ids)
-    )
+    assert ra.SPConfig().plan(7, attention_mask=mask, document_ids=ids).placed.tokens.holes is None
+
+
+def offsets(lengths):
+    return torch.tensor([0, *lengths]).cumsum(0)
 
 
 @pytest.mark.parametrize(
-    ("window", "costs"),
+    ("hints", "layout", "relayed"),
     [
-        (None, {"contiguous": 1.88, "zigzag": 1.00, "balanced": 1.00, "striped": 1.02}),
-        ((4096, 0), {"contiguous": 1.06, "zigzag": 1.33, "balanced": 1.03, "striped": 1.25}),
+        ({}, "zigzag", True),
+        ({"cu_seqlens": [0, 65536]}, "zigzag", True),
+        ({"window": (4096, 0)}, "contiguous", False),
+        ({"cu_seqlens": offsets(random_documents(16, 65536))}, BY_WORK, False),
+        ({"cu_seqlens": range(0, 65537, 512)}, "zigzag", False),
     ],
 )
-def test_counted_costs(window, costs):
-    bounds = key_bounds(read_window(True, window), Tokens(65536), None, 65536, CPU)
-    assert {name: round(estimate(bounds, name, 8, 1, Shape(1, 1, 1, 1, 2)).cost, 2) for name in costs} == costs
+def test_auto_takes_the_fastest_and_every_rank_the_same(hints, layout, relayed):
+    plans = [config_at(rank, 8).plan(65536, **hints) for rank in (0, 5)]
+    assert {plan.layout for plan in plans} == {layout} and plans[0].placed.description == plans[1].placed.description
+    steps = plans[0].placed.steps(None, read_window(True, hints.get("window")), 1, Rates(), CPU, False)
+    assert steps.relayed == relayed
 
 
-@pytest.mark.parametrize(
-    ("hints", "layout"),
-    [
-        ({}, "zigzag"),
-        ({"window": (4096, 0)}, "balanced"),
-        ({"window": (20, 0)}, "contiguous"),
-        ({"cu_seqlens": torch.tensor([0, *random_documents(16, 65536)]).cumsum(0)}, "balanced"),
-        ({"cu_seqlens": range(0, 65537, 512)}, "zigzag"),
-    ],
-)
-def test_auto_takes_the_cheapest(hints, layout):
-    assert {config_at(rank, 8).plan(65536, **hints).layout for rank in (0, 5)} == {layout}
+def test_a_faster_link_levels_the_work_further():
+    def balance(bandwidth):
+        config = ra.SPConfig(Replay(0, 8), link_bandwidth=bandwidth)
+        placed = config.plan(65536, cu_seqlens=offsets([20000, *[5692] * 8])).placed
+        mask = Visibility(read_window(True, None), placed.tokens, None, 65536)
+        return estimate(mask, placed.placement, 1, Shape(1, 32, 8, 128, 2), Rates(bandwidth)).balance
+
+    assert balance(1e9) < 0.8 < 0.9 < balance(400e9)
+
+
+def test_other_masks_on_the_same_shards():
+    ids = torch.arange(4000)[None] // 700
+    plan = config_at(1, 4).plan(4000, layout=BY_WORK, document_ids=ids)
+    finer = plan.with_masks(document_ids=torch.arange(4000)[None] // 100)
+    assert torch.equal(finer.indices, plan.indices) and finer.placed.tokens.spans[1, 0, 0] == 100
 
 
 def test_planning_memory_is_linear_in_the_tokens():
     def peak(tokens, ranks):
-        def plan_and_schedule():
-            plan = config_at(3, ranks).plan(tokens, document_ids=torch.arange(tokens)[None] // 1000)
-            plan.schedule(read_window(True, None), None, CPU, False)
+        tracemalloc.start()
+        plan = config_at(3, ranks).plan(tokens, document_ids=torch.arange(tokens)[None] // 1000)
+        plan.placed.steps(None, read_window(True, None), 1, Rates(), CPU, False)
+        _, held = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return held
 
-        return peak_bytes(plan_and_schedule, CPU)
-
-    assert peak(1 << 17, 64) < 2.2 * peak(1 << 16, 64) < 3 * peak(1 << 16, 4)
+    assert peak(1 << 18, 64) < 2.2 * peak(1 << 17, 64) < 3 * peak(1 << 17, 4)
 
 
 def test_shard_fills_spare_slots_and_has_a_local_gradient():

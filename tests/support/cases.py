@@ -19,20 +19,24 @@ class Case:
     heads: int = 4
     key_heads: int = 4
     head_dim: int = 64
+    value_dim: int | None = None
     dtype: torch.dtype = torch.float32
     causal: bool = True
     window: tuple | None = None
     padding: tuple | None = None  # (left, right) for each row of the queries
     key_padding: tuple | None = None  # likewise, when `keys` is set
+    holes: tuple | None = None  # for each row, the (begin, end) of further padding, among the keys too
     documents: tuple | None = None  # the lengths in each row
+    blocks: tuple | None = None  # for each row, the (begin, end) of tokens that see each other both ways
     as_cu_seqlens: bool = False
     scale: float | None = None
     softcap: float | None = None
     dropout: float = 0.0
-    alibi: bool = False
+    alibi: bool | str = False  # "per row" for slopes of [batch, heads]
     sinks: bool = False
     lse_gradient: bool = False
     strides: str = "dense"
+    heads_first: bool = False
     seed: int = 0
 
     @property
@@ -44,12 +48,31 @@ class Case:
 
     def masks(self, device="cpu"):
         """The keywords that describe the queries' sequence."""
-        masks = {"attention_mask": padding_mask(self.padding, self.queries, device)}
+        masks = {"attention_mask": self.query_mask(device)}
+        if self.blocks:
+            masks["block_ids"] = self.block_ids().to(device)
         if self.documents and self.as_cu_seqlens:
             masks["cu_seqlens"] = torch.tensor([0, *accumulate(sum(self.documents, ()))], device=device)
         elif self.documents:
             masks["document_ids"] = self.document_ids().to(device)
         return masks
+
+    def query_mask(self, device="cpu"):
+        return padding_mask(self.padding, self.queries, device, self.holes)
+
+    def key_mask(self, device="cpu"):
+        return (
+            self.query_mask(device)
+            if self.keys is None
+            else padding_mask(self.key_padding, self.keys, device, self.holes)
+        )
+
+    def block_ids(self):
+        ids = torch.full((self.batch, self.queries), -1)
+        for row, blocks in zip(ids, self.blocks, strict=True):
+            for number, (begin, end) in enumerate(blocks):
+                row[begin:end] = number % 2
+        return ids
 
     def document_ids(self):
         """Ids come back within a row: only a change of id counts."""
@@ -57,14 +80,14 @@ class Case:
         return torch.stack([(torch.arange(len(lengths)) % 2).repeat_interleave(lengths) for lengths in rows])
 
     def visible(self):
-        query_mask = padding_mask(self.padding, self.queries)
         return visible_pairs(
             self.queries,
             self.key_count,
             causal=self.causal,
             window=self.window,
-            query_mask=query_mask,
-            key_mask=query_mask if self.keys is None else padding_mask(self.key_padding, self.keys),
+            query_mask=self.query_mask(),
+            key_mask=self.key_mask(),
+            block_ids=self.block_ids() if self.blocks else None,
             document_ids=self.document_ids() if self.documents else None,
         )
 
@@ -74,27 +97,33 @@ class Case:
         def draw(*shape, dtype=self.dtype):
             return torch.randn(shape, generator=generator).to(device, dtype)
 
-        def tokens(count, heads):
-            return restride(draw(self.batch, count, heads, self.head_dim), self.strides)
+        def tokens(count, heads, dim=None):
+            return restride(draw(self.batch, count, heads, dim or self.head_dim), self.strides)
 
+        slopes = (self.batch, self.heads) if self.alibi == "per row" else (self.heads,)
         dlse = draw(self.batch, self.heads, self.queries, dtype=torch.float32)
         return {
             "q": tokens(self.queries, self.heads),
             "k": tokens(self.key_count, self.key_heads),
-            "v": tokens(self.key_count, self.key_heads),
+            "v": tokens(self.key_count, self.key_heads, self.value_dim),
             "sinks": draw(self.heads).to(torch.promote_types(self.dtype, torch.float32)) if self.sinks else None,
-            "alibi_slopes": draw(self.heads, dtype=torch.float32).abs() / 16 if self.alibi else None,
-            "dout": tokens(self.queries, self.heads),
+            "alibi_slopes": draw(*slopes, dtype=torch.float32).abs() / 16 if self.alibi else None,
+            "dout": tokens(self.queries, self.heads, self.value_dim),
             "dlse": dlse if self.lse_gradient else None,
         }
 
 
-def padding_mask(padding, length, device="cpu"):
+def padding_mask(padding, length, device="cpu", holes=None):
+    """Holes come only with padding, which may be (0, 0)."""
     if padding is None:
         return None
     left, right = torch.tensor(padding, device=device).T[..., None]
     position = torch.arange(length, device=device)
-    return (position >= left) & (position < length - right)
+    mask = (position >= left) & (position < length - right)
+    for row, gaps in zip(mask, holes or (), strict=False):
+        for begin, end in gaps:
+            row[begin:end] = False
+    return mask
 
 
 STRIDES = ("dense", "heads first", "slice", "odd slice", "dim first")
@@ -124,6 +153,18 @@ def differentiate(attend, inputs):
     return {"out": out.detach(), "lse": lse.detach()} | {
         f"d{name}": g for name, g in zip(leaves, gradients, strict=True)
     }
+
+
+def in_order_of(case, attend):
+    """`attend` with the tokens first, though it may take the heads first."""
+    if not case.heads_first:
+        return attend
+
+    def transposed(*qkv, **per_head):
+        out, lse = attend(*(each.transpose(1, 2) for each in qkv), **per_head)
+        return out.transpose(1, 2), lse
+
+    return transposed
 
 
 def dropout_factors(case, device):
@@ -165,7 +206,7 @@ def assert_exact(case, results, inputs=None):
         assert found.shape == truth[name].shape, f"{name} has shape {found.shape}"
         assert name in ("lse", "dsinks") or found.dtype == case.dtype, f"{name} has dtype {found.dtype}"
         # Inputs are of size 1, and a sink's gradient is made of products out.dout, which are larger.
-        unit = case.head_dim**0.5 if name == "dsinks" else 1.0
+        unit = (case.value_dim or case.head_dim) ** 0.5 if name == "dsinks" else 1.0
         size = max(unit, largest_error(truth[name].nan_to_num(neginf=0), torch.zeros((), device=device)))
         if plain:
             allowed = 2 * largest_error(plain[name], truth[name]) + torch.finfo(case.dtype).eps * size
@@ -176,28 +217,24 @@ def assert_exact(case, results, inputs=None):
 
 
 def on_one_device(case, backend="auto", device="cpu", inputs=None, **options):
-    masks = (
-        case.masks(device)
-        if case.keys is None
-        else {"attention_mask": padding_mask(case.key_padding, case.keys, device)}
-    )
+    masks = case.masks(device) if case.keys is None else {"attention_mask": case.key_mask(device)}
+    options["heads_first"] = case.heads_first
 
     def attend(q, k, v, **per_head):
         torch.manual_seed(case.seed)
         return ra.attention(q, k, v, **case.options(), **masks, **per_head, **options, backend=backend, return_lse=True)
 
-    return differentiate(attend, inputs or case.inputs(device))
+    return differentiate(in_order_of(case, attend), inputs or case.inputs(device))
 
 
 def across_ranks(case, config, layout, device="cpu", inputs=None, kv_layout=None, wrap=lambda module: module):
     """Shard the case, attend, and gather the whole results on every rank."""
     kind = ra.RingAttention if config.ulysses_size == 1 else ra.UlyssesAttention if config.ring_size == 1 else None
-    module = wrap((kind or ra.HybridSPAttention)(config, **case.options()))
+    module = wrap((kind or ra.HybridSPAttention)(config, **case.options(), heads_first=case.heads_first))
     plan = config.plan(case.queries, layout=layout, causal=case.causal, window=case.window, **case.masks(device))
     kv_plan = None
     if case.keys is not None:
-        mask = padding_mask(case.key_padding, case.keys, device)
-        kv_plan = config.plan(case.keys, layout=kv_layout or layout, attention_mask=mask)
+        kv_plan = config.plan(case.keys, layout=kv_layout or layout, attention_mask=case.key_mask(device))
     if config.size > 1 and case.queries > 1:
         assert (plan.indices >= 0).sum() < case.queries, "the tokens must lie on more than one rank"
     inputs = inputs or case.inputs(device)
@@ -212,7 +249,7 @@ def across_ranks(case, config, layout, device="cpu", inputs=None, kv_layout=None
         torch.manual_seed(case.seed + config.rank)  # rank 0 decides
         return module(q, k, v, plan, kv_plan=kv_plan, **per_head, return_lse=True)
 
-    local = differentiate(attend, inputs | shards)
+    local = differentiate(in_order_of(case, attend), inputs | shards)
     whole = {"lse": plan.gather(local["lse"], 2)}
     for name in ("out", "dq", "dk", "dv"):
         assert not local[name][:, plans[name].indices < 0].any(), f"{name} is not 0 at filler"

@@ -1,5 +1,6 @@
 """Real ranks that start once and run many test functions."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -9,11 +10,13 @@ import traceback
 from multiprocessing.connection import wait
 from pickle import dumps, loads
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import ringattn_nn as ra
 from ringattn_nn.comm.launchers import LOOPBACK
+from ringattn_nn.plan import cost
 
 SECONDS_PER_CALL = 240
 SECONDS_AFTER_A_FAILURE = 2
@@ -46,6 +49,15 @@ def group_of(ring, ulysses, **options):
 @functools.cache
 def _first_ranks(count):
     return dist.new_group(list(range(count)))
+
+
+@contextlib.contextmanager
+def relaying(always=True):
+    """Dense masks take the relayed ring even on short shards, which would merge their steps."""
+    with pytest.MonkeyPatch.context() as patch:
+        if always:
+            patch.setattr(cost, "MERGING_RINGS", ())
+        yield
 
 
 def free_port():

@@ -1,6 +1,7 @@
 """Hypothesis strategies for `Case`."""
 
 import os
+from dataclasses import replace
 from itertools import pairwise
 
 from hypothesis import HealthCheck, Phase, settings
@@ -48,6 +49,32 @@ def documents(batch, length):
     cuts = st.lists(st.integers(0, length), max_size=5)
     row = cuts.map(lambda at: tuple(end - begin for begin, end in pairwise([0, *sorted(at), length])))
     return sometimes(st.tuples(*[row] * batch))
+
+
+def stretches(batch, length):
+    stretch = st.tuples(st.integers(0, length), st.integers(1, 3) | st.integers(1, length)).map(
+        lambda x: (x[0], sum(x))
+    )
+    return sometimes(st.tuples(*[st.lists(stretch, max_size=3).map(tuple)] * batch))
+
+
+@st.composite
+def full_cases(draw, dtypes, head_dims, longest, pad_cross_queries=False):
+    """Also with the options that the engine deals with above the kernels."""
+    case = draw(cases(dtypes, head_dims, longest, pad_cross_queries))
+    holes, unpadded = draw(stretches(case.batch, max(case.queries, case.key_count))), ((0, 0),) * case.batch
+    if holes and (case.keys is None or pad_cross_queries):
+        case = replace(case, padding=case.padding or unpadded)
+    if holes and case.keys is not None:
+        case = replace(case, key_padding=case.key_padding or unpadded)
+    return replace(
+        case,
+        holes=holes,
+        blocks=draw(stretches(case.batch, case.queries)) if case.keys is None else None,
+        value_dim=draw(sometimes(st.sampled_from(head_dims))),
+        alibi=case.alibi and draw(st.sampled_from([True, "per row"])),
+        heads_first=draw(sometimes(st.just(True), False)),
+    )
 
 
 @st.composite

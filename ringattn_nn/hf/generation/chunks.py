@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from ringattn_nn.arguments import Inputs, read_inputs
 from ringattn_nn.backends.contract import Intervals
 from ringattn_nn.engine import decode
-from ringattn_nn.engine.jobs import scores_of
+from ringattn_nn.engine.spec import score_params
 from ringattn_nn.hf.generation.cache import NO_TOKEN, Placement, ShardedCache
 from ringattn_nn.hf.models.patterns import Pattern
 from ringattn_nn.hf.models.scans import Scan, Tensors
@@ -118,9 +118,9 @@ class Chunk(ABC):
         if key not in self._intervals:
             self._intervals[key] = self._find_keys(positions[:, first : first + q.shape[1]], layer.pattern)
         slots, intervals = self._intervals[key]
-        scores = scores_of(layer.inputs, layer.attention.options(), None)
+        scores = score_params(layer.inputs, layer.attention.options())
         keys, values = layer.keys[:, slots], layer.values[:, slots]
-        return decode.attend_to_own_keys(self.config, q, torch.stack([keys, values]), intervals, scores)
+        return decode.attend_to_own_keys(self.config.group, q, keys, values, intervals, scores)
 
     def _find_keys(self, positions: Tensor, pattern: Pattern) -> tuple[slice, Intervals | None]:
         """The slots that these queries see, and each query's interval within them."""
@@ -182,7 +182,9 @@ class LaterChunk(Chunk):
         attend = partial(self.partial_output, layer, self.in_whole_rounds(self.positions))
         slots = max(1, QUERIES_PER_EXCHANGE // size)
         pieces = (
-            decode.attend_with_dealt_queries(self.config, q, partial(attend, number * slots * size)).to(q.dtype)
+            decode.attend_with_dealt_queries(self.config.group.grid, q, partial(attend, number * slots * size)).to(
+                q.dtype
+            )
             for number, q in enumerate(layer.inputs.q.split(slots, 1))
         )
         return torch.cat(list(pieces), 1)
@@ -214,7 +216,7 @@ class SingleToken(Chunk):
 
     def output(self, layer: Layer) -> Tensor:
         partial_result = self.partial_output(layer, self.positions, 0, layer.inputs.q)
-        return decode.merge_shared_queries(self.config, partial_result)
+        return decode.merge_shared_queries(self.config.group.grid, partial_result)
 
     def scan(self, scan: Scan, is_step: bool) -> Tensor:
         output, state = self.resume(scan, scan.tensors, self.cache.state(self.scanned), is_step)

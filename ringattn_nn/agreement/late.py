@@ -1,0 +1,119 @@
+"""A comparison on an accelerator, whose verdict the host reads when it is there."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringattn_nn.agreement.reports import CHECKSUM_BYTES, RECORD_BYTES, TEXT_BYTES, differences, record_of
+from ringattn_nn.comm.grid import Grid
+from ringattn_nn.comm.watchdog import WATCHDOG, Watch, end_process
+
+# After a mismatch: for the other ranks to read theirs before their connections go, and for the program to notice.
+SECONDS_BEFORE_ABORT, SECONDS_TO_NOTICE = 1.0, 20.0
+_MOST_RECORDS_KEPT = 1024
+
+
+class _Mailbox(NamedTuple):
+    """For one comparison at a time. They are reused, since each layer pays twice for all that a comparison does."""
+
+    records: Tensor  # on the host
+    content: memoryview
+    posted: torch.Event
+    arrival: torch.Event
+
+
+class Carrier:
+    """Gathers records on a stream of its own, so that the compute stream waits for no other rank."""
+
+    def __init__(self, grid: Grid, device: torch.device) -> None:
+        self.grid, self.device, self._runtime = grid, device, torch.get_device_module(device)
+        self._stream = self._runtime.Stream(priority=-1) if device.type == "cpu" else self._runtime.Stream(device, -1)
+        self._uploaded: dict[tuple[bytes, bool], Tensor] = {}
+        self.mailboxes: list[_Mailbox] = []
+        self._aborting, self._aborted = threading.Lock(), False
+
+    def post(self, report: bytes, waits: bool, checksums: Sequence[Tensor], label: str) -> Verdict:
+        runtime, stream = self._runtime, self._stream
+        mailbox, caller = (
+            self.mailboxes.pop() if self.mailboxes else self._mailbox(),
+            runtime.current_stream(self.device),
+        )
+        # Without this the gather's kernel would start early, and hold a multiprocessor while it waits.
+        mailbox.posted.record(caller)
+        mailbox.posted.wait(stream)
+        runtime.set_stream(stream)
+        try:
+            mine = self._upload(report, waits)
+            if checksums:
+                mine = torch.cat([mine[:TEXT_BYTES], *checksums, mine[TEXT_BYTES + len(checksums) * CHECKSUM_BYTES :]])
+            mailbox.records.copy_(self.grid.all_gather(mine, label), non_blocking=True)
+            mailbox.arrival.record(stream)
+        finally:
+            runtime.set_stream(caller)
+        verdict = Verdict(self, mailbox, checksums)
+        WATCHDOG.add(Watch(None, str, bool, verdict.see_to, device=self.device))
+        return verdict
+
+    def _mailbox(self) -> _Mailbox:
+        with torch.inference_mode(False):
+            shape, pinned = (self.grid.size, RECORD_BYTES), self.device.type != "cpu"
+            records = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        return _Mailbox(records, records.numpy().data, self._runtime.Event(), self._runtime.Event())
+
+    def _upload(self, report: bytes, waits: bool) -> Tensor:
+        if (record := self._uploaded.get((report, waits))) is None:
+            if len(self._uploaded) >= _MOST_RECORDS_KEPT:
+                self._uploaded.clear()
+            record = torch.frombuffer(record_of(report, waits), dtype=torch.uint8).to(self.device, non_blocking=True)
+            self._uploaded[report, waits] = record
+        return record
+
+    def abort(self) -> None:
+        """Messages of different sizes were posted, on which the device would wait for ever."""
+        with self._aborting:
+            if not self._aborted:
+                time.sleep(SECONDS_BEFORE_ABORT)
+                self.grid.abort()
+                self._aborted = True
+
+
+class Verdict:
+    def __init__(self, carrier: Carrier, mailbox: _Mailbox, in_use: object) -> None:
+        self.carrier, self.arrival, self._mailbox, self._in_use = carrier, mailbox.arrival, mailbox, in_use
+        self.taken = False  # by the program, which raises the error if there is one
+
+    def take(self) -> tuple[str | None, bool]:
+        """Once it has arrived: the differences, and whether a rank has gone on to send without them."""
+        self.taken, outcome = True, self._read()
+        self.carrier.mailboxes.append(self._mailbox)
+        return outcome
+
+    def _read(self) -> tuple[str | None, bool]:
+        content = self._mailbox.content.tobytes()
+        if content.endswith(content[:-RECORD_BYTES]):  # so all are equal
+            return None, False
+        records = [content[start : start + RECORD_BYTES] for start in range(0, len(content), RECORD_BYTES)]
+        message = differences(records)
+        return message, message is not None and not all(each[-1] for each in records)
+
+    def see_to(self) -> bool:
+        """From the watchdog's thread, since the program may be stuck behind the device. True when that is done."""
+        if self.taken or not self.arrival.query():
+            return self.taken
+        message, too_late = self._read()
+        if message is not None and too_late and not self.taken:
+            print(f"ringattn_nn.RankMismatchError: {message}", file=sys.stderr, flush=True)
+            self.carrier.abort()
+            deadline = time.monotonic() + SECONDS_TO_NOTICE
+            while not self.taken:
+                if time.monotonic() > deadline or not threading.main_thread().is_alive():
+                    end_process("RankMismatchError", f"{message}.")
+                time.sleep(0.01)
+        return True

@@ -1,0 +1,84 @@
+"""What happens round the executor in either form of a call, the autograd Function and the operator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from ringattn_nn.agreement import Agreement, report_of
+from ringattn_nn.arguments import Inputs
+from ringattn_nn.backends.contract import ScoreParams
+from ringattn_nn.comm.grid import Grid
+from ringattn_nn.engine import execute
+from ringattn_nn.engine.placed import PlacedBatch
+from ringattn_nn.engine.spec import Spec
+from ringattn_nn.plan.masks import Masks, Tokens, read_tokens
+
+_ANY_TIME = nullcontext()
+
+
+def turn(agreement: Agreement | None) -> AbstractContextManager[object]:
+    """Keeps another thread's messages out from between a comparison and the exchanges that it vouches for."""
+    return _ANY_TIME if agreement is None else agreement.turn
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    return torch.randint(1 << 62, (1,), device=device)
+
+
+def first_ranks_seed(grid: Grid, seed: Tensor) -> Tensor:
+    """Without a visit to the host."""
+    if grid.size > 1:
+        grid.all_reduce(seed := seed * (grid.rank == 0), "sharing the dropout seed")
+    return seed
+
+
+def scores_of(spec: Spec, inputs: Inputs, seed: Tensor | None) -> ScoreParams:
+    slopes, sinks = inputs.alibi_slopes, inputs.sinks
+    if seed is slopes is sinks is None:
+        return spec.scores
+    return spec.scores._replace(seed=seed, slopes=slopes, sinks=None if sinks is None else sinks.detach())
+
+
+def call_number(spec: Spec) -> int:
+    return 0 if spec.agreement is None else spec.agreement.calls
+
+
+def backward(
+    spec: Spec, scores: ScoreParams, number: int, saved: Sequence[execute.Saved], dout: Tensor, dlse: Tensor | None
+) -> execute.Gradients:
+    """`number` is the forward call's. The ranks agreed on that call, so its number stands for all its fields."""
+    if spec.agreement is None:
+        return execute.backward(spec, scores, saved, dout, dlse)
+    with spec.agreement.turn:
+        report = _backward_report(spec.agreement.calls - number, dout.device)
+        spec.agreement.compare("attention's backward pass", report, dout.device, may_be_late=True)
+        return execute.backward(spec, scores, saved, dout, dlse)
+
+
+@functools.lru_cache(1024)
+def _backward_report(calls_since: int, device: torch.device) -> bytes:
+    """Counted back from now, so that every training step has the same reports."""
+    return report_of({"the number of calls since its forward call": calls_since, "device type": device.type})
+
+
+def plans_of(masks: Masks, q: Tensor, k: Tensor) -> tuple[PlacedBatch | None, PlacedBatch | None]:
+    """The plans of q and k on one device. With unequal lengths the masks describe the keys."""
+    if masks.attention_mask is masks.document_ids is masks.cu_seqlens is masks.block_ids is None:
+        return None, None
+    tokens = read_tokens(k.shape[1], masks, q.device)
+    if not tokens.length:
+        return None, None
+    if tokens.rows != q.shape[0]:
+        given = " and ".join(name for name, mask in masks._asdict().items() if mask is not None)
+        raise ValueError(f"{given} describes {tokens.rows} rows, but q has {q.shape[0]}; they must be the same")
+    if q.shape[1] == k.shape[1]:
+        return PlacedBatch(tokens, 1, 1, 0), None
+    if tokens.has_documents or tokens.block_ends is not None:
+        given = "document_ids and cu_seqlens" if tokens.has_documents else "block_ids"
+        raise ValueError(f"{given} need as many queries as keys, but q has {q.shape[1]} and k {k.shape[1]}")
+    return PlacedBatch(Tokens(q.shape[1]), 1, 1, 0), PlacedBatch(tokens, 1, 1, 0)

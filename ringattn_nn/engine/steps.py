@@ -1,0 +1,112 @@
+"""A schedule on the device: the blocks that the kernels take, and the rows that each message carries."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringattn_nn.backends.contract import Block, Intervals
+from ringattn_nn.plan import schedule
+from ringattn_nn.plan.layouts import Integers
+from ringattn_nn.plan.masks import Tokens, WindowSize, key_bounds
+
+
+class Transfer(NamedTuple):
+    """See `plan.schedule.Transfer`."""
+
+    send_rows: Tensor
+    send_counts: list[int]
+    receive_counts: list[int]
+    block_rows: Tensor | None
+    arrivals: Tensor | None  # the inverse of `block_rows`. A slot that nothing fills names the row after the last
+
+
+class Step(NamedTuple):
+    keys: int
+    block: Block | None  # None where this rank has no work
+    transfer: Transfer | None = None
+
+
+class Steps(NamedTuple):
+    """See `plan.schedule.Schedule`."""
+
+    steps: tuple[Step, ...]
+    relayed: bool = False
+    key_order: Tensor | None = None
+    hole_queries: Tensor | None = None
+    rows_sent: int = 0
+    sends_twice: bool = False  # some row goes to more than one rank
+
+
+def single_step(
+    window: WindowSize, queries: Tokens, keys: Tokens | None, device: torch.device, with_positions: bool
+) -> Steps:
+    """For a rank that holds all tokens, with no holes. Any spans are on `device`, and the host never waits for it."""
+    key_count = (keys or queries).length
+    if not queries.length or not key_count:
+        return Steps((Step(key_count, None),))
+    offset = key_count - queries.length
+    if queries.rows is None and (keys is None or keys.rows is None):
+        intervals = Intervals(queries.length, key_count, band=(offset - window.left, offset + window.right + 1))
+    else:
+        table = key_bounds(window, queries, keys, queries.length, device)
+        intervals = Intervals(queries.length, key_count, table.contiguous())
+    block = Block(intervals)
+    if with_positions:
+        of_queries, of_keys = (torch.arange(i, key_count, dtype=torch.int32, device=device) for i in (offset, 0))
+        block = Block(intervals, of_queries, of_keys)
+    return Steps((Step(key_count, block),))
+
+
+def upload(plan: schedule.Schedule, query_positions: Integers | None, batch: int, device: torch.device) -> Steps:
+    """`query_positions` are in the keys' coordinates."""
+    arrivals = [_arrivals(step, batch) for step in plan.steps]
+    arrays = [query_positions, plan.key_order, *arrivals]
+    for step in plan.steps:
+        arrays += [step.table, step.key_positions]
+        arrays += [] if step.transfer is None else [step.transfer.send_rows, step.transfer.block_rows]
+    tensors = _in_one_copy([each for each in arrays if each is not None], device)
+    intervals: dict[int, Intervals] = {}  # steps with one table share its transpose too
+
+    def on_device(array: Integers | None) -> Tensor | None:
+        return None if array is None else tensors[id(array)]
+
+    def convert(step: schedule.Step, arrivals: Integers | None) -> Step:
+        block = transfer = None
+        if (table := step.table) is not None:
+            if id(table) not in intervals:
+                sizes = table[1] - table[0]
+                typical = int(sizes.sum()) // np.count_nonzero(sizes)
+                intervals[id(table)] = Intervals(table.shape[2], step.keys, on_device(table), typical_size=int(typical))
+            block = Block(intervals[id(table)], on_device(query_positions), on_device(step.key_positions))
+        if step.transfer is not None:
+            rows, *counts, block_rows = step.transfer
+            transfer = Transfer(tensors[id(rows)], counts[0], counts[1], on_device(block_rows), on_device(arrivals))
+        return Step(step.keys, block, transfer)
+
+    holes = None if plan.hole_queries is None else torch.from_numpy(plan.hole_queries).to(device, non_blocking=True)
+    sent = np.bincount(np.concatenate([[], *(x.transfer.send_rows for x in plan.steps if x.transfer)]).astype(np.int64))
+    steps = tuple(map(convert, plan.steps, arrivals))
+    return Steps(steps, plan.relayed, on_device(plan.key_order), holes, int(sent.sum()), bool((sent > 1).any()))
+
+
+def _arrivals(step: schedule.Step, batch: int) -> Integers | None:
+    if step.transfer is None or (block_rows := step.transfer.block_rows) is None:
+        return None
+    arrivals = np.full(batch * step.keys, len(block_rows))
+    arrivals[block_rows] = np.arange(len(block_rows))
+    return arrivals
+
+
+def _in_one_copy(arrays: Sequence[Integers], device: torch.device) -> dict[int, Tensor]:
+    """The arrays as int32 tensors, by their `id`."""
+    distinct = {id(each): each for each in arrays}
+    if not distinct:
+        return {}
+    joined = torch.from_numpy(np.concatenate([each.ravel() for each in distinct.values()], dtype=np.int32))
+    pieces = joined.to(device, non_blocking=True).split([each.size for each in distinct.values()])
+    return {key: piece.view(array.shape) for (key, array), piece in zip(distinct.items(), pieces, strict=True)}

@@ -1,0 +1,176 @@
+"""Placing tokens by their work, and choosing the placement that the cost model finds fastest."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringattn_nn.plan.cost import Rates, choose_exchange
+from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, Integers, Placement, lay_out
+from ringattn_nn.plan.masks import Tokens, WindowSize
+from ringattn_nn.plan.traffic import Visibility, count_load
+
+# The largest piece of a document, as a share of one rank's fair work. Smaller pieces level better and travel more.
+PIECE_SHARES = (1.3, 1.0, 0.8, 0.6, 0.4, 0.2)
+# Where rows have different documents, none can stay whole. Then these many chunks a rank are placed instead.
+CHUNKS_PER_RANK = (2, 4, 8)
+_MOST_SEGMENTS, _MOST_SEGMENTS_PER_RANK = (
+    2048,
+    32,
+)  # whichever is more. Shorter documents move together, to bound the time
+_RANKS_TRIED = 8  # for one with room for a whole piece
+_SPARED_PER_RANK, _MOST_SUMMANDS = 9, 48  # the shortest documents, with which the ranks are filled to the last slot
+# Uneven work costs on any link, whereas the link may be faster than its hint. So it must be clearly better.
+_LEVEL, _UNLEVEL = 1.15, 1.1
+_WORTHWHILE = 0.99  # a later candidate must gain this much: the model is no more exact
+
+
+class _Segments(NamedTuple):
+    """Stretches of the sequence that are placed as one, in order of falling work per token."""
+
+    starts: Integers
+    lengths: Integers
+    work: Integers
+    rising: NDArray[np.bool_]  # later queries see more, as under a causal mask
+
+
+class _Segment(NamedTuple):
+    start: int
+    length: int
+    work: int
+    rising: bool
+    pieces: int
+
+
+_Run = tuple[int, int, int]  # a rank, a start and a length
+
+
+def place(layout: str, tokens: Tokens, window: WindowSize, ranks: int, slots: int, rates: Rates) -> Placement:
+    """The placement that a layout's name asks for."""
+    if layout in LAYOUTS:
+        return lay_out(layout, ranks, slots)
+    if tokens.rows == 0:
+        tokens = Tokens(tokens.length)
+    if layout == "auto" and (ranks == 1 or (tokens.rows is None and window.left >= tokens.length)):
+        return lay_out("contiguous" if ranks == 1 else "zigzag", ranks, slots)
+    return _fastest_placement(Visibility(window, tokens, None, ranks * slots), ranks, rates, layout == "auto")
+
+
+def _fastest_placement(mask: Visibility, ranks: int, rates: Rates, with_layouts: bool) -> Placement:
+    """Every rank gets the same: the model uses only arithmetic that IEEE 754 fixes."""
+    slots = mask.lo.shape[1] // ranks
+    candidates = list(_placements_by_work(mask, ranks))
+    if with_layouts:
+        candidates = [*(lay_out(name, ranks, slots) for name in ("zigzag", "contiguous", "balanced")), *candidates]
+    best, best_seconds = candidates[0], np.inf
+    for each in candidates:
+        load = count_load(mask, each, each)
+        exchange = choose_exchange(load, slots, mask.rows, rates, mask.keys.holes is None)
+        seconds = exchange.seconds_at(load, slots, mask.rows, rates).max()
+        seconds *= _UNLEVEL if load.work.max() > _LEVEL * load.work.mean() else 1
+        if seconds < _WORTHWHILE * best_seconds:
+            best, best_seconds = each, seconds
+    return best
+
+
+def _placements_by_work(mask: Visibility, ranks: int) -> Iterator[Placement]:
+    total = mask.lo.shape[1]
+    slots, fair = total // ranks, max(int(mask.work_before[-1]), 1) / ranks
+    documents, tried = (
+        _segments(mask, _document_starts(mask, -(-total // max(_MOST_SEGMENTS, _MOST_SEGMENTS_PER_RANK * ranks)))),
+        set(),
+    )
+    for share in PIECE_SHARES:
+        pieces = np.clip(np.ceil(documents.work / (share * fair)), 1, ranks).astype(np.int64)
+        if pieces.tobytes() not in tried:
+            tried.add(pieces.tobytes())
+            yield _fill(documents, pieces, ranks, slots, fair, exactly=pieces.max() == 1)
+    for count in CHUNKS_PER_RANK if mask.rows > 1 else ():
+        chunks = _segments(mask, np.unique(np.arange(count * ranks) * total // (count * ranks)))
+        yield _fill(chunks, np.ones_like(chunks.starts), ranks, slots, fair, exactly=False)
+
+
+def _document_starts(mask: Visibility, grain: int) -> Integers:
+    """The positions across which no query of any row sees, at most one in each `grain`."""
+    position = np.arange(1, mask.lo.shape[1], dtype=np.int32)
+    apart = ((mask.hi[:, :-1] <= position) & (mask.lo[:, 1:] >= position)).all(0)
+    starts = np.concatenate([[0], apart.nonzero()[0] + 1])
+    # Of several in a grain the last is kept, since a long document may begin there.
+    return np.union1d(0, starts[np.diff(starts // grain, append=-1) != 0])
+
+
+def _segments(mask: Visibility, starts: Integers) -> _Segments:
+    ends = np.append(starts[1:], mask.lo.shape[1])
+    begin, middle, end = (mask.work_before[each] for each in (starts, (starts + ends) // 2, ends))
+    order = np.argsort((begin - end) / (ends - starts), kind="stable")
+    rising = 3 * (middle - begin) < 2 * (end - middle)
+    return _Segments(starts[order], (ends - starts)[order], (end - begin)[order], rising[order])
+
+
+def _fill(segments: _Segments, pieces: Integers, ranks: int, slots: int, fair: float, exactly: bool) -> Placement:
+    """`exactly` is worth its time where no document is split otherwise: then nothing at all may need to travel."""
+    queue = list(map(_Segment._make, zip(*(each.tolist() for each in (*segments, pieces)), strict=True)))
+    room, load, runs = [slots] * ranks, [0.0] * ranks, list[_Run]()
+    if exactly:
+        first_spared = max(len(queue) - _SPARED_PER_RANK * ranks, ranks)
+        early, queue = queue[:first_spared], queue[first_spared:]
+        runs = _level(early, room, load, fair, spare=sum(each.length for each in queue) // (2 * ranks))
+        for rank in sorted(range(ranks), key=room.__getitem__):
+            for index in _summing_to(room[rank], [each.length for each in queue[:_MOST_SUMMANDS]]):
+                start, length, *_ = queue.pop(index)
+                runs.append((rank, start, length))
+                room[rank] -= length
+    runs += _level(queue, room, load, fair)
+    _, starts, lengths = np.array(sorted(runs), np.int64).T
+    return Placement(BY_WORK, ranks, slots, starts, lengths)
+
+
+def _level(queue: list[_Segment], room: list[int], load: list[float], fair: float, spare: int = 0) -> list[_Run]:
+    """Give each piece to the rank that needs the most work from each slot it has left, if `spare` slots stay."""
+    neediest = sorted(((load[rank] - fair) / left, rank) for rank, left in enumerate(room) if left)
+    runs = []
+    for low, length, work, rising, count in queue:
+        high, piece = low + length, -(-length // count)
+        while low < high:
+            rank = _pop_with_room(neediest, room, min(piece, high - low) + spare)
+            take = min(piece, high - low, room[rank])
+            # With a run from each end, a piece of a causal document has work in proportion to its tokens.
+            if back := take // 2 if rising and take < high - low else 0:
+                runs.append((rank, high - back, back))
+            runs.append((rank, low, take - back))
+            low, high = low + take - back, high - back
+            room[rank] -= take
+            load[rank] += work * take / length
+            if room[rank]:
+                heapq.heappush(neediest, ((load[rank] - fair) / room[rank], rank))
+    return runs
+
+
+def _summing_to(total: int, lengths: list[int]) -> list[int]:
+    """The falling indices of lengths with that sum, from as near the front as can be. Empty if there are none."""
+    reachable = [1]  # bit s of entry i: some of the first i lengths sum to s
+    for length in lengths:
+        if reachable[-1] >> total & 1:
+            break
+        reachable.append((reachable[-1] | reachable[-1] << length) & (2 << total) - 1)
+    chosen = []
+    for index in reversed(range(len(reachable) - 1)) if reachable[-1] >> total & 1 else ():
+        if not reachable[index] >> total & 1:
+            chosen.append(index)
+            total -= lengths[index]
+    return chosen
+
+
+def _pop_with_room(neediest: list[tuple[float, int]], room: list[int], tokens: int) -> int:
+    """The first of the neediest ranks that has room for all of them, or else the one of those with most room."""
+    popped = [heapq.heappop(neediest)]
+    while room[popped[-1][1]] < tokens and neediest and len(popped) < _RANKS_TRIED:
+        popped.append(heapq.heappop(neediest))
+    _, rank = popped.pop(max(range(len(popped)), key=lambda index: room[popped[index][1]]))
+    for entry in popped:
+        heapq.heappush(neediest, entry)
+    return rank

@@ -1,0 +1,124 @@
+"""Which keys each rank needs under a placement, and how much it computes. All by runs, not by tokens."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ringattn_nn.plan.layouts import Integers, Placement
+from ringattn_nn.plan.masks import Tokens, WindowSize, key_bounds
+
+_HOST = torch.device("cpu")
+_SAMPLED_QUERIES = 32  # for each rank
+
+
+class Visibility:
+    """A mask on the host: the query at position i of row b sees the real keys in `[lo[b, i], hi[b, i])`."""
+
+    def __init__(self, window: WindowSize, queries: Tokens, keys: Tokens | None, slots: int) -> None:
+        self.queries, self.keys = queries, keys or queries
+        self.lo, self.hi = key_bounds(window, queries, keys, slots, _HOST).numpy()
+        self.rows = len(self.lo)  # 1 if all rows of the batch are alike
+        self.real: NDArray[np.bool_] | None = None  # `[rows, keys]`, if some key is padding
+        if (spans := self.keys.spans) is not None:
+            real = spans[0].numpy() < spans[1].numpy()
+            if self.keys.holes is not None:
+                real &= ~self.keys.holes.numpy()
+            self.real = None if real.all() else real
+
+    @cached_property
+    def work_before(self) -> Integers:
+        """The visible pairs, in all rows, of the queries before each position."""
+        return _running_sum((self.hi - self.lo).sum(0, dtype=np.int64))
+
+    def real_before(self, positions: Integers) -> Integers:
+        """How many real keys come before each of `[rows, n]` or `[n]` positions, as `[rows, n]`."""
+        positions = np.broadcast_to(np.minimum(positions, self.keys.length), (self.rows, positions.shape[-1]))
+        return positions if self.real is None else np.take_along_axis(self._real_counts, positions, 1)
+
+    @cached_property
+    def _real_counts(self) -> Integers:
+        assert self.real is not None
+        return _running_sum(self.real)
+
+
+class Load(NamedTuple):
+    """By rank. A message's row is one token's keys and values."""
+
+    work: Integers  # visible pairs, in all rows of the mask
+    own_share: NDArray[np.float64]  # of those, with the rank's own keys; from a sample
+    received: Integers  # `[mask rows, ranks]`
+    sent: Integers
+
+
+def wanted_keys(mask: Visibility, queries: Placement) -> tuple[Integers, Integers]:
+    """`[rows, runs]` bounds of the keys that each run of queries sees and no earlier run of its rank does."""
+    lo, hi = (each.astype(np.int64) for each in (mask.lo[:, queries.starts], mask.hi[:, _ends(queries) - 1]))
+    earlier = np.roll(hi, 1, 1)
+    earlier[:, queries.first_runs[:-1]] = 0
+    return np.maximum(lo, earlier), hi
+
+
+def count_load(mask: Visibility, queries: Placement, keys: Placement) -> Load:
+    def by_rank(values: Integers, placement: Placement) -> Integers:
+        return np.add.reduceat(values, placement.first_runs[:-1], -1)
+
+    lo, hi = wanted_keys(mask, queries)
+    begin, end = mask.real_before(lo), mask.real_before(hi)
+    own = by_rank(_held(mask, keys, queries.owners, lo, hi), queries)
+    edges = mask.real_before(np.concatenate([keys.starts, _ends(keys)]))
+    before_start, before_end = np.split(_sum_beyond(begin, edges) - _sum_beyond(end, edges), 2, 1)
+
+    slot = (2 * np.arange(_SAMPLED_QUERIES * queries.ranks) + 1) * queries.slots // (2 * _SAMPLED_QUERIES)
+    run = np.searchsorted(queries.first_slots, slot, "right") - 1
+    sample = queries.starts[run] + slot - queries.first_slots[run]
+    lo, hi = mask.lo[:, sample], mask.hi[:, sample]
+    own_pairs, pairs = (
+        each.sum(0).reshape(queries.ranks, -1).sum(1)
+        for each in (_held(mask, keys, queries.owners[run], lo, hi), hi - lo)
+    )
+    return Load(
+        work=by_rank(mask.work_before[_ends(queries)] - mask.work_before[queries.starts], queries),
+        own_share=own_pairs / np.maximum(pairs, 1),
+        received=by_rank(end - begin, queries) - own,
+        sent=by_rank(before_end - before_start, keys) - own,
+    )
+
+
+def _ends(placement: Placement) -> Integers:
+    return placement.starts + placement.lengths
+
+
+def _running_sum(values: NDArray[np.integer] | NDArray[np.bool_]) -> Integers:
+    """Along the last dimension, from 0, and so one longer."""
+    sums = np.zeros((*values.shape[:-1], values.shape[-1] + 1), np.int64)
+    np.cumsum(values, -1, out=sums[..., 1:])
+    return sums
+
+
+def _held(mask: Visibility, keys: Placement, ranks: Integers, lo: Integers, hi: Integers) -> Integers:
+    """How many real keys of each interval the matching one of `ranks` holds."""
+    stride = keys.ranks * keys.slots + 1
+    run_keys = keys.owners * stride + keys.starts  # sorted
+    at_starts = mask.real_before(keys.starts)
+    before_run = _running_sum(mask.real_before(_ends(keys)) - at_starts)[:, :-1] - at_starts
+
+    def before(positions: Integers) -> Integers:
+        wanted = ranks * stride + positions
+        run = np.maximum(np.searchsorted(run_keys, wanted, "right") - 1, 0)
+        within = np.minimum(np.maximum(wanted - run_keys[run], 0), keys.lengths[run])
+        return np.take_along_axis(before_run, run, 1) + mask.real_before(keys.starts[run] + within)
+
+    return before(hi) - before(lo)
+
+
+def _sum_beyond(points: Integers, x: Integers) -> Integers:
+    """The sum of `max(0, x - point)` over a row's points, for each of that row's x."""
+    shift = np.arange(len(points))[:, None] * (max(points.max(), x.max()) + 1)  # so that one search serves all rows
+    points = np.sort(points, 1)
+    count = np.searchsorted((points + shift).ravel(), x + shift) - np.arange(len(points))[:, None] * points.shape[1]
+    return count * x - np.take_along_axis(_running_sum(points), count, 1)
