@@ -125,13 +125,17 @@ def comparisons_in_three_layers_and_a_gather(check, with_plan):
     plan, x = config.plan(8) if with_plan else None, torch.zeros(1, 2, 1, 8, requires_grad=True)
     with pytest.MonkeyPatch.context() as patch:
         gather = config.ring_transport.all_gather_bytes
-        patch.setattr(config.ring_transport, "all_gather_bytes", lambda *args: count.append(1) or gather(*args))
+        patch.setattr(
+            config.ring_transport,
+            "all_gather_bytes",
+            lambda x, label: count.append("comparing" in label) or gather(x, label),
+        )
         for window in (None, (1, 0), None):
             x = ra.RingAttention(config, window=window)(x, x, x, plan)
         x.sum().backward()
-        in_layers = len(count)
+        in_layers = sum(count)
         config.plan(8).gather(x)
-    return in_layers, len(count) - in_layers
+    return in_layers, sum(count) - in_layers
 
 
 @pytest.mark.parametrize(("check", "with_plan", "expected"), [(True, True, 6), (True, False, 6), (False, True, 0)])
