@@ -16,6 +16,7 @@ from ringattn_nn.hf.models.adapter import disable, enable
 from ringattn_nn.hf.models.batch import count_targets, shard_batch
 from ringattn_nn.hf.models.loss import backward
 from ringattn_nn.hf.models.verification import Verification, verify
+from ringattn_nn.hf.trainers.logprobs import token_logprobs
 
 if TYPE_CHECKING:
     from ringattn_nn.hf.trainers.loader import data_loader
@@ -33,6 +34,7 @@ __all__ = [
     "generate",
     "sequence_parallel",
     "shard_batch",
+    "token_logprobs",
     "verify",
 ]
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
+from ringattn_nn.hf.models.router import switch_loss, wants_router_loss
 from ringattn_nn.hf.trainers.outputs import gather_tokens, group_sum
-from ringattn_nn.sequence_plan import SequencePlan
 
 SHIFTED_LIKE_LABELS = ("support_ids", "score_ids")
 
@@ -30,13 +29,13 @@ def fused_scores(
     plan, settings = local["sp_plan"], model.config.get_text_config()
     local = {name: value for name, value in local.items() if name != "labels"}
     aux_loss = None
-    if call.get("output_router_logits", getattr(settings, "output_router_logits", False)):
+    if wants_router_loss(model.config, call):
         output, router_logits = run_with_router_logits(model.base_model, forward, local)
-        counted = call.get("attention_mask", torch.ones(len(output.log_probs), plan.seq_len, dtype=torch.bool))
-        counted = plan.shard(counted != 0).flatten()
         aux_loss = output.loss.new_zeros(())
-        if router_logits:
-            aux_loss = load_balancing_loss(router_logits, counted, settings.num_experts_per_tok, plan)
+        if router_logits:  # TRL takes the Switch Transformer's loss for every model
+            real, top_k = plan.shard(local["attention_mask"].real), settings.num_experts_per_tok
+            share = switch_loss(router_logits, real, top_k, plan.config.all_reduce)
+            aux_loss = group_sum(share, plan.config)
     else:
         output = forward(**local)
 
@@ -57,19 +56,4 @@ def run_with_router_logits(backbone: nn.Module, forward: Callable[..., Any], loc
         ),
         backbone.register_forward_hook(lambda _, args, output: outputs.append(output)),
     ):
-        return forward(**local | {"output_router_logits": False}), outputs[0].router_logits
-
-
-def load_balancing_loss(router_logits: tuple[Tensor, ...], counted: Tensor, top_k: int, plan: SequencePlan) -> Tensor:
-    """The Switch Transformer's loss, which TRL takes for every model. Only two sums per expert cross ranks."""
-    experts = router_logits[0].shape[-1]
-    weight = counted.to(router_logits[0].device, torch.float32)
-    sums = weight.new_zeros(2, experts)
-    for logits in router_logits:
-        probabilities = logits.softmax(-1)
-        chosen = probabilities.topk(top_k).indices.flatten()
-        routed = weight.new_zeros(experts).index_add_(0, chosen, weight.repeat_interleave(top_k))
-        sums = sums + torch.stack([routed, (probabilities.float() * weight[:, None]).sum(0)])
-    routed, probability = group_sum(sums, plan.config)
-    rows = routed.detach().sum() / top_k
-    return experts * (routed / rows * probability / rows).sum()
+        return forward(**local | {"output_router_logits": False}), outputs[-1].router_logits

@@ -19,7 +19,7 @@ from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.models.adapter import adapter_of, enable
 from ringattn_nn.hf.models.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, count_targets, loss_divisor
 from ringattn_nn.hf.models.head import check_chunkable
-from ringattn_nn.hf.models.support import transformers_model
+from ringattn_nn.hf.models.support import head_kind, transformers_model
 from ringattn_nn.hf.trainers import rollouts
 from ringattn_nn.hf.trainers.outputs import NextTokenSmoother
 from ringattn_nn.hf.trainers.processes import Processes, Seen
@@ -138,12 +138,7 @@ class SPTrainer(Trainer):
         return [model for model in models if adapter_of(model) is not None]
 
     def is_language_model(self, model: nn.Module | None = None) -> bool:
-        inner = transformers_model(self.model if model is None else model)
-        return inner.can_generate() or (inner.get_output_embeddings() is not None and self.is_causal(inner))
-
-    @staticmethod
-    def is_causal(model: PreTrainedModel) -> bool:
-        return any(getattr(module, "is_causal", False) for module in model.modules())
+        return head_kind(self.model if model is None else model) == "next_token"
 
     def is_stock(self, method: str) -> bool:
         """Whether `super()` leads from here to transformers' own method."""

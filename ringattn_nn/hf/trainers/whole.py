@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,11 +19,14 @@ from ringattn_nn.hf.models.adapter import require_adapter
 from ringattn_nn.hf.models.batch import shard_batch
 from ringattn_nn.hf.models.forward import plan_of
 from ringattn_nn.hf.models.noise import default_generator
-from ringattn_nn.hf.models.support import CACHE_KEYWORDS, transformers_model
+from ringattn_nn.hf.models.support import CACHE_KEYWORDS, head_kind, parameter_names, transformers_model
 from ringattn_nn.hf.trainers.fused_head import fused_scores, with_shifted_ids
+from ringattn_nn.hf.trainers.logprobs import STEP_SETTINGS
 from ringattn_nn.hf.trainers.outputs import Shard, WholeOutput, group_sum, with_summed_gradient
 from ringattn_nn.hf.trainers.swapping import swapped
 from ringattn_nn.sequence_plan import SequencePlan
+
+TOWERS = ("image", "video", "audio")  # their features are whole on every rank
 
 
 @dataclass
@@ -53,6 +55,7 @@ class WholeBatchModel:
             for module in {self.model, self.model.base_model}:
                 forward = update_wrapper(partial(self.forward, module, module.forward), module.forward, updated=())
                 stack.enter_context(swapped(module, forward=forward))
+            stack.enter_context(swapped(self.model, **{STEP_SETTINGS: self.settings}))
             if hasattr(self.model, "generate"):
                 stand_in = partial(self.generate, self.model.generate, self.model.forward)
                 stack.enter_context(swapped(self.model, generate=stand_in))
@@ -82,15 +85,14 @@ class WholeBatchModel:
     def sharded_forward(self, module: Any, forward: Callable[..., Any], call: dict[str, Any]) -> Any:
         as_dict, keep = call.pop("return_dict", module.config.return_dict), call.pop("logits_to_keep", 0)
         is_fused = call.get("fused_lm_head", False)
-        local = shard_whole(with_shifted_ids(call) if is_fused else call, self.config, layout=self.settings.layout)
+        batch = with_shifted_ids(call) if is_fused else call
+        local = shard_whole(batch, self.config, layout=self.settings.layout, model=module)
         plan = local["sp_plan"]
         with neftune_as_on_whole(self.model, plan.seq_len):
             if is_fused:
                 return fused_scores(module, forward, call, local)
-            if "labels" in local and module is not module.base_model:
-                local["chunked_loss"] = self.settings.chunked_loss
-            output = forward(**local, return_dict=True)
-        whole = whole_output(output, plan, keep)
+            output = forward(**local, chunked_loss=self.settings.chunked_loss, return_dict=True)
+        whole = whole_output(output, plan, keep, pools=head_kind(module) == "whole")
         if not as_dict:
             return whole.to_tuple()
         return whole.as_stock() if self.settings.gathers_at_once else whole
@@ -107,8 +109,7 @@ def take_first_ranks_generator(config: SPConfig, device: torch.device) -> None:
 
 
 def by_name(module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-    names = list(inspect.signature(type(module).forward).parameters)[1:] if args else []
-    call = dict(zip(names, args, strict=False)) | keywords
+    call = dict(zip(parameter_names(module) if args else (), args, strict=False)) | keywords
     return {name: value for name, value in call.items() if value is not None}
 
 
@@ -127,7 +128,8 @@ def needs_whole_sequence(call: dict[str, Any]) -> bool:
 
 
 @torch.compiler.disable
-def whole_output(output: Any, plan: SequencePlan, logits_to_keep: Tensor | int) -> WholeOutput:
+def whole_output(output: Any, plan: SequencePlan, logits_to_keep: Tensor | int, pools: bool) -> WholeOutput:
+    """A head that `pools` has been given all tokens, and so its results are whole already."""
     kept = None
     if isinstance(logits_to_keep, Tensor):
         kept = logits_to_keep.cpu()
@@ -140,9 +142,10 @@ def whole_output(output: Any, plan: SequencePlan, logits_to_keep: Tensor | int) 
             return group_sum(value, plan.config)
         if name == "router_logits" and isinstance(first, Tensor) and first.ndim == 2:
             return Shard(value, plan, rows=len(first) // plan.local_len)
-        if isinstance(first, Tensor) and first.ndim >= 3 and first.shape[1] == plan.local_len:
+        per_token = isinstance(first, Tensor) and first.ndim >= 3 and first.shape[1] == plan.local_len
+        if per_token and (name == "hidden_states" or not (pools or name.startswith(TOWERS))):
             return Shard(value, plan, kept if name == "logits" else None)
-        if name in ("logits", "aux_loss") and isinstance(value, Tensor):  # of a pooled head, and of a router
+        if isinstance(value, Tensor) and (pools or name in ("aux_loss", "pooler_output")):
             return with_summed_gradient(value, plan.config)
         return value
 

@@ -55,7 +55,7 @@ def make_rows(kind, count=16):
     draw = random.Random(0)
 
     def text():
-        return " " + " ".join(draw.choices(WORDS, k=draw.randint(3, 11)))
+        return " " + " ".join(draw.choices(WORDS, k=draw.randint(6, 18)))
 
     def chat():
         return [{"role": role, "content": text()} for role in ("user", "assistant") * 2]

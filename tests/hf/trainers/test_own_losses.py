@@ -13,7 +13,7 @@ from tests.hf.models import VOCABULARY, make_model, tokens
 from tests.hf.trainers.test_trainer import EVEN_SAMPLES, FSDP, assert_same_run, make_trainer
 from tests.support.ranks import config_of
 
-SAMPLES = [{"input_ids": tokens(10, seed=index)} for index in range(12)]
+SAMPLES = [{"input_ids": tokens(20, seed=index)} for index in range(12)]
 
 
 def models_loss(self, model, inputs):
@@ -40,6 +40,13 @@ def last_logits(self, model, inputs):
 def hidden_states(self, model, inputs):
     outputs = model(**inputs, output_hidden_states=True)
     return outputs.loss + outputs.hidden_states[1].diff(dim=1).square().mean()
+
+
+def with_token_logprobs(self, model, inputs):
+    if isinstance(self, hf.SPTrainer):
+        return hf.token_logprobs(model, inputs).square().mean()
+    losses = cross_entropy(model(**inputs).logits[:, :-1].transpose(1, 2), inputs["labels"][:, 1:], reduction="none")
+    return losses.square().sum() / inputs["labels"].numel()
 
 
 def distilled(self, model, inputs):
@@ -77,7 +84,7 @@ def train(folder, degrees, loss, parallel_class=None, **arguments):
         trainer.train()
     trainer.save_model()
     if config:
-        assert max(widths) == 10 // config.size
+        assert max(widths) == 20 // config.size
         reads_logits = loss in (loss_and_logits, logits_alone, distilled)
         assert any(each.shape[-1] == VOCABULARY for each in gathered) == reads_logits
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
@@ -92,7 +99,7 @@ def train(folder, degrees, loss, parallel_class=None, **arguments):
         (loss_and_logits, {}),
         *(
             pytest.param(loss, options, marks=pytest.mark.sweep)
-            for loss in (logits_alone, last_logits, hidden_states, distilled)
+            for loss in (logits_alone, last_logits, hidden_states, with_token_logprobs, distilled)
             for options in ({}, FSDP)
         ),
         pytest.param(models_loss, FSDP, marks=pytest.mark.sweep),

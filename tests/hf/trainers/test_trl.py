@@ -11,7 +11,7 @@ from tests.hf.trainers.runs import CHECKPOINTING, FSDP, MOE, Run, assert_same, s
 sweep = pytest.mark.sweep
 PRECOMPUTE = {"precompute_ref_log_probs": True}
 ROUTER = {"router_aux_loss_coef": 0.5}
-PACKING = {"packing": True, "max_length": 48}
+PACKING = {"packing": True, "max_length": 80}
 DPO_LOSSES = [
     *("sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired"),
     *("apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"),
@@ -55,7 +55,7 @@ RUNS = {
         "SFT", PACKING | {"assistant_only_loss": True, CHECKPOINTING: True}, data="chats", lora={}
     ),
     "SFT, padding-free, dft": Run("SFT", {"padding_free": True, "max_length": None, "loss_type": "dft"}),
-    "SFT, wrapped": Run("SFT", {"packing": True, "packing_strategy": "wrapped", "max_length": 14}),
+    "SFT, wrapped": Run("SFT", {"packing": True, "packing_strategy": "wrapped", "max_length": 22}),
     "SFT, smoothing": Run("SFT", {"label_smoothing_factor": 0.1}),
     "SFT, compute_loss_func": Run("SFT", keywords={"compute_loss_func": squared_loss}),
     "SFT, own token count": Run("SFT", {"average_tokens_across_devices": False}),
@@ -91,6 +91,7 @@ ALIKE = {
     "SFT": Run("SFT", PACKING | {"assistant_only_loss": True, "padding_free": True}, data="chats"),
     "DPO": Run("DPO"),
     "KTO": Run("KTO", {"loss_type": "apo_zero_unpaired"}),
+    "Reward": Run("Reward"),
     "GRPO": Run("GRPO", {"beta": 0.1, "gradient_accumulation_steps": 1}, keywords={"rollout_func": fixed_completions}),
 }
 # Both are means of each process's own figure, which depends on its padding or its number of targets.

@@ -1,0 +1,62 @@
+"""`token_logprobs`: each token's log-probability, for a loss of the caller's own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ringattn_nn.hf.models.adapter import require_adapter
+from ringattn_nn.hf.models.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, shard_batch
+from ringattn_nn.hf.models.forward import LOSS_KEYS
+from ringattn_nn.hf.models.head import PerToken
+from ringattn_nn.hf.models.loss import at_least_fp32
+from ringattn_nn.hf.models.support import head_kind, transformers_model
+
+# Set on a model during a trainer's step, where results carry the whole gradient and not a share.
+STEP_SETTINGS = "ringattn_step_settings"
+
+
+def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0) -> Tensor:
+    """`[batch, tokens]` on every rank: entry t is log p(token t given those before), and 0 where there is no target.
+
+    Every rank of the group passes the same whole batch. Its `labels` are the targets, or else its `input_ids`. The
+    logits exist for one chunk of tokens at a time. Gradients are shares, as the loss's are.
+    """
+    config, inner = require_adapter(model).config, transformers_model(model)
+    if isinstance(temperature, bool) or not isinstance(temperature, Real) or not 0 < float(temperature) < math.inf:
+        raise ValueError(f"temperature must be a positive number, got {temperature!r}")
+    if head_kind(model) != "next_token":
+        raise ValueError(f"token_logprobs needs a causal language model, and {type(inner).__name__} is none")
+    step = vars(inner).get(STEP_SETTINGS)
+    local = shard_batch(with_labels(batch), config, layout="auto" if step is None else step.layout, model=model)
+    targets = local["shift_labels"].flatten()
+
+    def of_targets(logits: Tensor, rows: Tensor) -> Tensor:
+        scores = logits.to(at_least_fp32(logits.dtype))
+        scores = scores if temperature == 1 else scores / temperature
+        return scores.log_softmax(-1).gather(1, targets[rows.to(targets.device), None].to(scores.device))[:, 0]
+
+    inputs = {name: value for name, value in local.items() if name not in LOSS_KEYS}
+    wanted = PerToken(of_targets, local["shift_labels"] != IGNORE_INDEX)
+    by_predictor = model(**inputs | {"per_token": wanted, "return_dict": True}).logits
+    return pad(local["sp_plan"].gather(by_predictor, grad="slice" if step is None else "sum"), (1, -1))
+
+
+def with_labels(batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    whole = WholeBatch(batch)
+    if whole.has_row_labels:
+        raise ValueError("labels must have shape [batch, tokens], with a token id or -100 in each place")
+    if any(name in whole.items for name in LABEL_KEYS):
+        return batch
+    if "input_ids" not in whole.items:
+        raise ValueError("a batch of inputs_embeds needs labels, to say which tokens to score")
+    labels, documents = whole.items["input_ids"].to(torch.long), whole.documents()
+    if documents is not None:
+        labels = labels.masked_fill(pad(documents.diff() != 0, (1, 0)), IGNORE_INDEX)
+    return {**batch, "labels": labels}
