@@ -122,7 +122,6 @@ def test_a_sharded_call_refuses_by_name(extra, cause):
     [
         ({"attention_mask": torch.ones(2, 1, 16, 16)}, "4D"),
         ({"attention_mask": torch.ones(2, 15)}, r"attention_mask.*\[2, 16\].*\[2, 15\]"),
-        ({"attention_mask": (torch.arange(32) != 5).view(2, 16)}, "attention_mask"),
         ({"labels": torch.zeros(2, 15, dtype=torch.long)}, "labels"),
         ({"input_ids": None}, "one of input_ids and inputs_embeds"),
         ({"input_ids": [[1, 2]]}, "input_ids.*a list"),

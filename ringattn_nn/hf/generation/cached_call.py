@@ -26,6 +26,7 @@ class CachedCall(Call):
 
     is_step = True
     chunk: Chunk
+    kept_keys: int | None = None  # where transformers' own cache would drop the older ones, whatever the mask says
 
     def __init__(self, adapter: Adapter, cache: ShardedCache, token_ids: Tensor, real: Tensor) -> None:
         self.adapter, self.cache, self.config = adapter, cache, cache.config
@@ -53,6 +54,9 @@ class CachedCall(Call):
         pattern = super().pattern(request)
         if not pattern.causal:
             raise ValueError("generate needs causal attention, and this model's is bidirectional")
+        if self.kept_keys is not None and pattern.window is None and pattern.chunk is None:
+            self.cache.origin["rope"] = None  # as part of a prompt, this token would get other keys
+            return replace(pattern, window=(self.kept_keys - 1, 0))
         return pattern
 
     def attend(

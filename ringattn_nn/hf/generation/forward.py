@@ -82,6 +82,9 @@ class CachedForward:
         real = ids.new_ones((), dtype=torch.bool).expand(len(ids), self.length)
         call = CachedCall(self.adapter, self.cache, ids, real)
         call.keywords = list(arguments)
+        windows = {getattr(layer, "sliding_window", None) for layer in getattr(self.stock_cache, "layers", ())}
+        if len(windows) == 1 and None not in windows and largest >= min(windows):
+            call.kept_keys = windows.pop()
         if self.cache.origin["rope"] != self.adapter.rope.regime(largest):
             self.cache.origin["rope"] = None  # keys of two kinds, as in transformers' cache, serve this turn only
         with self.adapter.running(call, largest):

@@ -17,7 +17,7 @@ from ringattn_nn.modules import HybridSPAttention
 USABLE_UNDER_OUR_NAME = ("sdpa", "eager", "flex_attention")
 NAME_PREFIX = "ringattn_nn_over_"
 # Any other tensor that a layer hands to attention is a term of the scores, or a choice of keys, that we do not know.
-KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position")
+KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position", "logits_to_keep")
 
 
 def register(stock: str) -> str:
@@ -40,7 +40,7 @@ def attend(
     """Takes `[batch, heads, tokens, head_dim]`; returns `[batch, tokens, heads, head_dim]` and the weights, if any."""
     if not isinstance(attention_mask, LayerMask) or attention_mask.pattern is None:
         if options.get("sp_plan") is not None or isinstance(attention_mask, (CallMask, LayerMask)):
-            raise ValueError(f"{type(module).__name__} builds an attention mask of its own, which cannot be sharded")
+            raise ValueError(f"{type(module).__name__} builds an attention mask of its own, as sparse attention does")
         return stock_attention(stock, module)(module, query, key, value, attention_mask, **options)
 
     call, pattern = attention_mask.call, attention_mask.pattern

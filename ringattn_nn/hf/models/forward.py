@@ -201,7 +201,7 @@ class ShardedForward:
             if head == "next_token" and not self.findings.loss_is_plain:
                 if self.findings.loss_is_a_sum:
                     raise unchunkable(self.model, "its loss is more than the cross entropy of its logits")
-                raise refusal(self.model, "its loss has a term, such as a z-loss, that is not a sum over the labels")
+                raise refusal(self.model, "its loss is not a sum over shift_labels; a z-loss, for one, is not")
 
         adds_terms = adds_terms and targets is not None
         inputs = {name: each for name, each in arguments.items() if name not in LOSS_KEYS}

@@ -22,7 +22,7 @@ from ringattn_nn.hf.models.head import fitted_transform, known_logits
 from ringattn_nn.hf.models.loss import LogitTransform, token_losses
 from ringattn_nn.hf.models.noise import default_generator
 from ringattn_nn.hf.models.positions import Numbering, known_numberings
-from ringattn_nn.hf.models.probe_call import ProbeCall, tensors_in
+from ringattn_nn.hf.models.probe_call import CountTracker, ProbeCall, tensors_in
 from ringattn_nn.hf.models.router import wants_router_loss
 from ringattn_nn.hf.models.support import decoder_of, has_stock_forward, head_kind, parameter_names, refusal
 
@@ -30,7 +30,10 @@ SHAPES = ((5, 7), (7, 5))
 NAN_AT, OTHER_AT = (1, 2), (3, 2)
 POSITION = 3
 TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 1e-2}
-FULL_PRECISION_TOLERANCE, LOSS_TOLERANCE = 1e-3, 1e-5
+FULL_PRECISION_TOLERANCE, LOSS_TOLERANCE = 1e-4, 1e-5
+LEAP = 100
+# The ordinary tokens of each hidden state in turn, and the module that made it.
+Trace = list[tuple[nn.Module, Tensor]]
 
 
 class Findings(NamedTuple):
@@ -69,6 +72,7 @@ class Probe:
         pad_id = getattr(config, "pad_token_id", None)
         self.pad_id = pad_id if pad_id is not None and 0 <= pad_id < vocabulary else None
         self.ids = [each for each in range(vocabulary // 2, vocabulary)[:8] if each != self.pad_id]
+        self.width = getattr(config, "hidden_size", None)
         self.far = max(POSITION, (getattr(config, "max_position_embeddings", None) or 0) // 2)
         self.arguments: dict[str, Any] = {"use_cache": False, "return_dict": True}
         if wants_router_loss(model.config, {}):
@@ -91,18 +95,17 @@ class Probe:
     def experiments(self) -> Findings:
         with evaluating(self.model):
             ids, real = self.varied_batch()
-            unnumbered = self.run(ids, real, checks_eager=True)
-            if any(each.isnan().any() for each in unnumbered.per_token):
+            if any(each.isnan().any() for each in self.run(ids, real, checks_eager=True).per_token):
                 warnings.warn(f"{type(self.model).__name__} gives NaN, and so could not be checked", stacklevel=1)
                 return Findings(is_conclusive=False)
             if (reason := self.why_not_token_by_token()) is not None:
                 return Findings(refusal=reason)
-            found = Findings(numbering=self.numbering(unnumbered, ids, real), draws_noise=False)
+            found = Findings(numbering=self.numbering(ids, real), draws_noise=False)
             if self.with_head and self.model.get_output_embeddings() is not None:
                 found = found._replace(transform=self.transform(ids, real))
         if self.model.training:
-            if any(each.isnan().any() for each in self.undisturbed(self.run_alike(SHAPES[0]))):
-                return Findings(refusal=self.why_mixed())
+            if (reason := self.why_mixed(self.run_alike(SHAPES[0])[1])) is not None:
+                return Findings(refusal=reason)
             drew = not torch.equal(default_generator(self.device).get_state(), self.generator_state)
             found = found._replace(draws_noise=drew)
         if self.with_head and head_kind(self.model) == "next_token":
@@ -138,12 +141,13 @@ class Probe:
             ids[0, :2] = ids[1, 3] = self.pad_id
         return ids, real
 
-    def run_alike(self, shape: tuple[int, int], tracks: bool = False) -> Result:
+    def run_alike(self, shape: tuple[int, int], tracks: bool = False) -> tuple[CountTracker, Trace]:
         """A shard of one token, over and over, but for two. The mask is that of a longer sequence, with holes."""
         ids = torch.full(shape, self.ids[0], device=self.device)
         positions = torch.full_like(ids, POSITION)
         ids[OTHER_AT], positions[OTHER_AT] = self.ids[-1], self.far if shape == SHAPES[0] else 0
         real = (torch.arange(2 * shape[1] + 2, device=self.device) % 3 != 1).expand(shape[0], -1)
+        trace: Trace = []
 
         def spoil(module: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
             embeddings = embeddings.clone()
@@ -151,71 +155,60 @@ class Probe:
                 embeddings[NAN_AT] = torch.nan
             return embeddings
 
-        with self.embeddings.register_forward_hook(spoil):
-            result = self.run(ids, real, tracks=tracks, position_ids=positions)
-        if any(each.shape[:2] != shape for each in result.per_token):
-            raise ValueError("its output does not have one row for each token")
-        return result
+        def note(module: nn.Module, value: Any) -> None:
+            tensor = next(tensors_in(value), None)
+            if tensor is not None and tensor.shape == (*shape, self.width) and tensor.is_floating_point():
+                trace.append((module, ordinary_tokens(tensor)))
 
-    def undisturbed(self, result: Result) -> list[Tensor]:
-        return [ordinary_tokens(each) for each in result.per_token]
+        with ExitStack() as hooks:
+            hooks.enter_context(self.embeddings.register_forward_hook(spoil))
+            for module in self.model.modules():
+                hooks.enter_context(module.register_forward_hook(lambda module, args, output: note(module, output)))
+                for child in module.children():  # what a child is given is its parent's work
+                    hooks.enter_context(child.register_forward_pre_hook(lambda _, args, by=module: note(by, args[:1])))
+            call, _, results = self.run(ids, real, tracks=tracks, position_ids=positions)
+        if any(each.shape[:2] != shape for each in results):
+            raise ValueError("its output does not have one row for each token")
+        call.counts.elsewhere.update(*map(call.counts.sources, results))
+        return call.counts, [*trace, *((self.model, ordinary_tokens(each)) for each in results)]
 
     def why_not_token_by_token(self) -> str | None:
-        results = [self.run_alike(shape, tracks=True) for shape in SHAPES]
-        if any(each.isnan().any() for result in results for each in self.undisturbed(result)):
-            return self.why_mixed()
-        first, second = (result.call.counts for result in results)
-        for result in results:
-            result.call.counts.elsewhere.update(*map(result.call.counts.sources, result.per_token))
+        (first, trace), (second, other_trace) = (self.run_alike(shape, tracks=True) for shape in SHAPES)
+        if (reason := self.why_mixed(trace) or self.why_mixed(other_trace)) is not None:
+            return reason
         for module in first.elsewhere & second.elsewhere:  # in one pass, a size of the model's may be the tokens'
             return f"{self.name_of(module)} numbers the tokens itself, without position_ids"
         if counting := first.in_own_attention & second.in_own_attention:
             for layer in counting:
                 self.repair(layer)
-            results = [self.run_alike(shape) for shape in SHAPES]
-        for pair in zip(*map(self.undisturbed, results), strict=True):
-            if not self.are_alike(torch.cat(pair)):
-                return self.why_mixed(or_placed=True)
+            trace, other_trace = (self.run_alike(shape)[1] for shape in SHAPES)
+        if [module for module, _ in trace] != [module for module, _ in other_trace]:
+            trace, other_trace = trace[-1:], other_trace[-1:]
+        # Rounding grows from layer to layer, and may turn a router. A fault shows at once.
+        rounding = 0.0
+        for (module, tokens), (_, others) in zip(trace, other_trace, strict=True):
+            tokens = torch.cat([tokens, others]).float().nan_to_num(0, 0, 0)  # some models rule logits out with -inf
+            spread = ((tokens - tokens[0]).abs().max() / tokens.abs().max().clamp(min=torch.finfo().tiny)).item()
+            if spread > max(self.tolerance, LEAP * rounding):
+                return (
+                    f"{self.name_of(module)} depends on a token's place, or on the length or the attention_mask of "
+                    "the sequence, other than through position_ids and AttentionInterface"
+                )
+            rounding = max(rounding, spread)
         return None
 
-    def are_alike(self, tokens: Tensor) -> bool:
-        tokens = tokens.float().nan_to_num(torch.nan, 0, 0)  # some models rule logits out with -inf
-        return bool((tokens - tokens[0]).abs().max() <= self.tolerance * tokens[0].abs().max())
-
-    def why_mixed(self, or_placed: bool = False) -> str:
-        """Names the first module whose output shows the fault."""
-        culprits = []
-
-        def look(module: nn.Module, args: Any, output: Any) -> None:
-            for tensor in tensors_in(output):
-                if tensor.ndim == 3 and tensor.shape[:2] == SHAPES[0] and tensor.is_floating_point():
-                    tokens = ordinary_tokens(tensor)
-                    if tokens.numel() and (tokens.isnan().any() or (or_placed and not self.are_alike(tokens))):
-                        culprits.append(module)
-
-        def look_at_inputs(module: nn.Module, args: Any, kwargs: Any) -> None:
-            if not culprits:
-                look(parents.get(module, module), None, [*args[:1], kwargs.get("hidden_states")])
-
-        parents = {child: module for module in self.model.modules() for child in module.children()}
-        with ExitStack() as hooks:
-            for module in self.model.modules():
-                hooks.enter_context(module.register_forward_pre_hook(look_at_inputs, with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(look))
-            self.run_alike(SHAPES[0])
-        culprit = culprits[0] if culprits else self.model
-        if or_placed:
-            return (
-                f"{self.name_of(culprit)} depends on a token's place, or on the length or the attention_mask of the "
-                "sequence, other than through position_ids and AttentionInterface"
-            )
+    def why_mixed(self, trace: Trace) -> str | None:
+        """Names the first module that passed the NaN on to another token."""
+        culprit = next((module for module, tokens in trace if tokens.isnan().any()), None)
+        if culprit is None:
+            return None
         if any(isinstance(each, nn.Conv1d) for each in (culprit, *culprit.children())):
             return f"{self.name_of(culprit)} mixes tokens in a convolution or recurrent layer of an unknown kind"
         return f"{self.name_of(culprit)} mixes tokens outside AttentionInterface, or in an unknown recurrent layer"
 
-    def numbering(self, unnumbered: Result, ids: Tensor, real: Tensor) -> Numbering | None:
+    def numbering(self, ids: Tensor, real: Tensor) -> Numbering | None:
         """Which positions give what the model computes when it is given none."""
-        expected, errors = unnumbered.call.hidden[real].float(), {}
+        expected, errors = self.run(ids, real).call.hidden[real].float(), {}
         for numbering in known_numberings(self.pad_id):
             positions = numbering.positions(real, ids, None)
             if positions.max() > max(2 * self.far - 1, 2 * ids.shape[1]):  # past the end of a learned table

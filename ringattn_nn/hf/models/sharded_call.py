@@ -107,7 +107,7 @@ class WholeCall(ShardedCall):
         return self.whole(value)
 
 
-def plan_with(plan: Any, pattern: Pattern, real: Tensor, documents: Tensor | None) -> SequencePlan:
+def plan_with(plan: SequencePlan, pattern: Pattern, real: Tensor, documents: Tensor | None) -> SequencePlan:
     """The same placement under a pattern's chunks, which are shorter documents, and its blocks."""
     if pattern.chunk is not None:
         since_first = count_in_documents(count_in_documents(real, documents) > 0, documents) - 1

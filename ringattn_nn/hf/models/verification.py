@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,8 @@ from ringattn_nn.hf.models.support import head_kind, transformers_model
 # Relative errors. In 16 bits, two correct attention kernels differ by a few percent in a deep model's gradient.
 TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
 FULL_PRECISION_TOLERANCE = 1e-4
+# An ill-conditioned model is allowed this multiple of what rounding does to the stock result, up to a limit.
+ROUNDING_MARGIN, LARGEST_TOLERANCE = 4, 5e-2
 
 
 @dataclass(frozen=True)
@@ -93,22 +95,49 @@ def verify(
             loss = model(
                 **shard_batch(batch, adapter.config, layout=layout, num_items_in_batch=count, model=model)
             ).loss
-        gradients = gradients_of(loss, parameters)
-        with stock_attention(adapter):
-            stock_loss = loss_of_stock(model, WholeBatch(batch), count)
-            stock_gradients = gradients_of(stock_loss, parameters)
+        shares = loss.detach().reshape(1), *gradients_of(loss, parameters)
+        total, *gradients = (
+            adapter.config.all_reduce(each.to(torch.float32, copy=True)).to(each.dtype) for each in shares
+        )
+        ours = Outcome(total, gradients)
+        del shares
 
-    errors, norms = [], []
-    for gradient, stock in zip(gradients, stock_gradients, strict=True):
-        errors.append((adapter.config.all_reduce(gradient.float().contiguous()) - stock).norm())
-        norms.append(stock.float().norm())
-    return Verification(
-        loss=adapter.config.all_reduce(loss.detach().float().reshape(1)).item(),
-        stock_loss=stock_loss.item(),
-        gradient_error=(torch.stack(errors).norm() / torch.stack(norms).norm()).item(),
-        worst_parameter=list(parameters)[int(torch.stack(errors).argmax())],
-        tolerance=default_tolerance(model, device) if tolerance is None else tolerance,
-    )
+        def stock(attention: str) -> Outcome:
+            with stock_attention(adapter, attention):
+                loss = loss_of_stock(model, WholeBatch(batch), count)
+                return Outcome(loss.detach(), gradients_of(loss, parameters))
+
+        # SDPA has no softcap, and some releases drop it silently.
+        has_softcap = getattr(adapter.decoder.config, "attn_logit_softcapping", None) is not None
+        limit = default_tolerance(model, device) if tolerance is None else tolerance
+        report = compared(ours, stock("eager" if has_softcap else adapter.unsharded_attention), parameters, limit)
+        if report.ok or tolerance is not None:
+            return report
+        # With huge scores, as Pythia has, SDPA itself is far off, and eager attention as far as its rounding takes it.
+        eager = stock("eager")
+        with adapter.decoder.get_input_embeddings().register_forward_hook(rounded_otherwise):
+            own_error = compared(stock("eager"), eager, parameters, limit).gradient_error
+        second = compared(ours, eager, parameters, max(limit, min(ROUNDING_MARGIN * own_error, LARGEST_TOLERANCE)))
+        return second if second.ok else report
+
+
+class Outcome(NamedTuple):
+    loss: Tensor
+    gradients: Sequence[Tensor]
+
+
+def compared(found: Outcome, expected: Outcome, names: Iterable[str], tolerance: float) -> Verification:
+    pairs = zip(found.gradients, expected.gradients, strict=True)
+    errors = torch.stack([(one.float() - other).norm() for one, other in pairs])
+    norm = torch.stack([each.float().norm() for each in expected.gradients]).norm()
+    worst = list(names)[int(errors.argmax())]
+    return Verification(found.loss.item(), expected.loss.item(), (errors.norm() / norm).item(), worst, tolerance)
+
+
+def rounded_otherwise(module: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
+    """Every other feature moves by its last bit."""
+    odd = torch.arange(embeddings.shape[-1], device=embeddings.device) % 2
+    return embeddings * (1 + odd.to(embeddings.dtype) * torch.finfo(embeddings.dtype).eps)
 
 
 def default_tolerance(model: nn.Module, device: torch.device) -> float:
@@ -169,10 +198,8 @@ def unguarded(adapter: Adapter) -> Iterator[None]:
 
 
 @contextmanager
-def stock_attention(adapter: Adapter) -> Iterator[None]:
-    # SDPA has no softcap, and some releases drop it silently.
-    has_softcap = getattr(adapter.decoder.config, "attn_logit_softcapping", None) is not None
-    adapter.decoder.set_attn_implementation("eager" if has_softcap else adapter.unsharded_attention)
+def stock_attention(adapter: Adapter, name: str) -> Iterator[None]:
+    adapter.decoder.set_attn_implementation(name)
     try:
         yield
     finally:
