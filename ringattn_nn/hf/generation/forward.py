@@ -82,8 +82,8 @@ class CachedForward:
         real = ids.new_ones((), dtype=torch.bool).expand(len(ids), self.length)
         call = CachedCall(self.adapter, self.cache, ids, real)
         call.keywords = list(arguments)
-        windows = {getattr(layer, "sliding_window", None) for layer in getattr(self.stock_cache, "layers", ())}
-        if len(windows) == 1 and None not in windows and largest >= min(windows):
+        windows = {getattr(layer, "sliding_window", 0) for layer in getattr(self.stock_cache, "layers", ())}
+        if len(windows) == 1 and 0 < min(windows) <= largest:
             call.kept_keys = windows.pop()
         if self.cache.origin["rope"] != self.adapter.rope.regime(largest):
             self.cache.origin["rope"] = None  # keys of two kinds, as in transformers' cache, serve this turn only
