@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from numbers import Real
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from ringattn_nn.plan.limits import MAX_BATCH, MAX_HEADS, MAX_TOKENS
 from ringattn_nn.plan.masks import Window, WindowSize, read_window
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_Kind = tuple[torch.Size, torch.dtype, torch.device, torch.layout]
 
 
 class Options(NamedTuple):
@@ -49,26 +51,18 @@ def read_inputs(
     q: Tensor, k: Tensor, v: Tensor, alibi_slopes: Tensor | None, sinks: Tensor | None, heads_first: bool = False
 ) -> Inputs:
     """As the kernels take them: tokens first, in autocast's dtype; slopes and sinks in the accumulator's."""
-    order = dimensions(heads_first)
-    q, k, v = _read_tensor("q", q, heads_first), _read_tensor("k", k, heads_first), _read_tensor("v", v, heads_first)
-    dtype, device = q.dtype, q.device
-    for name, tensor in (("k", k), ("v", v)):
-        if tensor.device != device:
-            _check_device(name, tensor, q)
-        if tensor.dtype != dtype:
-            raise TypeError(f"{name} has dtype {tensor.dtype}, but q has {dtype}; they must be the same")
-    (batch, _, heads, head_dim), (key_batch, keys, kv_heads, key_dim), (*of_values, _) = q.shape, k.shape, v.shape
-    if of_values != [key_batch, keys, kv_heads]:
-        given_k, given_v = (list((each.transpose(1, 2) if heads_first else each).shape) for each in (k, v))
-        raise ValueError(f"v has shape {given_v}, but k has {given_k}; only their head sizes may differ")
-    if key_batch != batch:
-        raise ValueError(f"k has batch size {key_batch}, but q has {batch}; they must be the same")
-    if key_dim != head_dim:
-        raise ValueError(f"k has head size {key_dim}, but q has {head_dim}; they must be the same")
-    if heads % kv_heads:
-        raise ValueError(
-            f"q has {heads} heads, which is not a multiple of the {kv_heads} heads of k; tensors are {order}"
-        )
+    plain = type(q) is type(k) is type(v) is Tensor and not (q.is_nested or k.is_nested or v.is_nested)
+    if not plain:
+        for name, tensor in (("q", q), ("k", k), ("v", v)):
+            _check_tensor(name, tensor, heads_first)
+    compiling = torch.compiler.is_compiling()
+    if compiling or torch._C._is_any_autocast_enabled():  # which is quicker to ask
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    kinds = [(each.shape, each.dtype, each.device, each.layout) for each in (q, k, v)]
+    # Every layer asks, so kinds that have passed are remembered. Symbolic sizes cannot be.
+    (_check_kinds if compiling or not plain else _check_kinds_once)(heads_first, *kinds)
+    if heads_first:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if alibi_slopes is not None:
         if isinstance(alibi_slopes, Tensor) and alibi_slopes.requires_grad:
             raise ValueError("alibi_slopes requires a gradient, which is not computed; pass alibi_slopes.detach()")
@@ -96,38 +90,67 @@ def _number(name: str, value: float) -> float:
     return float(value)
 
 
-def _read_tensor(name: str, given: Tensor, heads_first: bool) -> Tensor:
-    if not isinstance(given, Tensor):
-        raise TypeError(f"{name} is a {type(given).__name__}; it must be a {dimensions(heads_first)} tensor")
-    _check_dense(name, given)
-    if given.dim() != 4:
-        raise ValueError(f"{name} has shape {list(given.shape)}; it must be {dimensions(heads_first)}")
-    if given.dtype not in _DTYPES:
-        raise TypeError(f"{name} has dtype {given.dtype}; it must be float32, bfloat16, float16 or float64")
-    tensor = given.transpose(1, 2) if heads_first else given
-    batch, tokens, heads, head_dim = tensor.shape
-    if batch > MAX_BATCH or tokens > MAX_TOKENS or not 1 <= heads <= MAX_HEADS or head_dim < 1:
-        raise ValueError(
-            f"{name} has shape {list(given.shape)} as {dimensions(heads_first)}; the limits are a batch of "
-            f"{MAX_BATCH}, {MAX_TOKENS} tokens, 1 to {MAX_HEADS} heads and a head size from 1"
-        )
-    if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():  # which is quicker to ask
-        kind = tensor.device.type
-        if kind != "meta" and tensor.dtype != torch.float64 and torch.is_autocast_enabled(kind):
-            return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
+def _check_tensor(name: str, tensor: Tensor, heads_first: bool) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a {dimensions(heads_first)} tensor")
+    _check_dense(name, tensor)
 
 
 def _check_dense(name: str, tensor: Tensor) -> None:
-    if tensor.is_nested or tensor.layout != torch.strided:
-        raise TypeError(f"{name} is a nested or sparse tensor; it must be a dense one")
+    _check_layout(name, None if tensor.is_nested else tensor.layout)
     if is_dtensor(tensor):
         raise TypeError(f"{name} is a DTensor, but q is not; pass q, k and v as DTensors, or {name}.to_local()")
 
 
-def _check_device(name: str, tensor: Tensor, q: Tensor) -> None:
-    if tensor.device != q.device:
-        raise ValueError(f"{name} is on {tensor.device}, but q is on {q.device}; they must be on one device")
+def _check_layout(name: str, layout: torch.layout | None) -> None:
+    if layout != torch.strided:
+        raise TypeError(f"{name} is a nested or sparse tensor; it must be a dense one")
+
+
+def _check_device(name: str, device: torch.device, of_q: torch.device) -> None:
+    if device != of_q:
+        raise ValueError(f"{name} is on {device}, but q is on {of_q}; they must be on one device")
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    kind = tensor.device.type
+    if kind != "meta" and tensor.dtype in _DTYPES[:3] and torch.is_autocast_enabled(kind):
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
+
+
+def _check_kinds(heads_first: bool, *kinds: _Kind) -> None:
+    """Of q, k and v."""
+    order, (_, dtype_of_q, device_of_q, _), sizes = dimensions(heads_first), kinds[0], []
+    for name, (shape, dtype, device, layout) in zip("qkv", kinds, strict=True):
+        _check_layout(name, layout)
+        if len(shape) != 4:
+            raise ValueError(f"{name} has shape {list(shape)}; it must be {order}")
+        if dtype not in _DTYPES:
+            raise TypeError(f"{name} has dtype {dtype}; it must be float32, bfloat16, float16 or float64")
+        batch, tokens, heads, head_dim = (shape[0], shape[2], shape[1], shape[3]) if heads_first else shape
+        if batch > MAX_BATCH or tokens > MAX_TOKENS or not 1 <= heads <= MAX_HEADS or head_dim < 1:
+            raise ValueError(
+                f"{name} has shape {list(shape)} as {order}; the limits are a batch of {MAX_BATCH}, "
+                f"{MAX_TOKENS} tokens, 1 to {MAX_HEADS} heads and a head size from 1"
+            )
+        _check_device(name, device, device_of_q)
+        if dtype != dtype_of_q:
+            raise TypeError(f"{name} has dtype {dtype}, but q has {dtype_of_q}; they must be the same")
+        sizes.append((batch, tokens, heads, head_dim))
+    q, k, v = sizes
+    if v[:3] != k[:3]:
+        raise ValueError(
+            f"v has shape {list(kinds[2][0])}, but k has {list(kinds[1][0])}; only their head sizes may differ"
+        )
+    for dim, meaning in ((0, "batch size"), (3, "head size")):
+        if k[dim] != q[dim]:
+            raise ValueError(f"k has {meaning} {k[dim]}, but q has {q[dim]}; they must be the same")
+    if q[2] % k[2]:
+        raise ValueError(f"q has {q[2]} heads, which is not a multiple of the {k[2]} heads of k; tensors are {order}")
+
+
+_check_kinds_once = functools.lru_cache(256)(_check_kinds)
 
 
 def _read_per_head(name: str, values: Tensor, q: Tensor, per_row: bool) -> Tensor:
@@ -141,6 +164,6 @@ def _read_per_head(name: str, values: Tensor, q: Tensor, per_row: bool) -> Tenso
         raise ValueError(
             f"{name} has shape {list(values.shape)}; it must be [{heads}], one for each query head{or_rows}"
         )
-    _check_device(name, values, q)
+    _check_device(name, values.device, q.device)
     values = values.to(accumulator_dtype(q.dtype)).contiguous()
     return values if type(values) is Tensor else values.clone()  # a subclass may only wrap its memory

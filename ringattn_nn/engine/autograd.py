@@ -25,16 +25,19 @@ class Attention(torch.autograd.Function):
         spec, scores, returns_lse = call
         out, lse, stages = execute.forward(spec, scores, q, k, v)
         ctx.call = spec, scores, calls.call_number(spec), returns_lse
-        # The scores hold the slopes and sinks too; saving them lets autograd notice a change in place.
-        # `lse` ties a second derivative to the inputs where no saved tensor is an output.
-        ctx.save_for_backward(scores.slopes, sinks, lse if spec.stages else None, *(x for each in stages for x in each))
+        saved = [*stages[0]] if len(stages) == 1 else [tensor for stage in stages for tensor in stage]
+        if scores is not spec.scores or spec.stages:
+            # The scores hold the slopes and sinks too; saving them lets autograd notice a change in place.
+            # `lse` ties a second derivative to the inputs where no other saved tensor is an output.
+            saved += [scores.slopes, sinks, lse if spec.stages else None]
+        ctx.save_for_backward(*saved)
         return (out, lse) if returns_lse or spec.stages else out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None) -> _Gradients:
         (spec, scores, number, returns_lse), tensors = ctx.call, ctx.saved_tensors
         # Whether a loss uses lse may differ from rank to rank, but all must send the same messages.
-        arguments = spec, scores, number, execute.unflatten(tensors[3:]), dout, dlse if returns_lse else None
+        arguments = spec, scores, number, execute.unflatten(spec, tensors), dout, dlse if returns_lse else None
         if torch.is_grad_enabled():
             return None, *_FirstOrderOnly.apply(lambda: calls.backward(*arguments), dout, dlse, *tensors)
         return None, *calls.backward(*arguments)

@@ -35,9 +35,10 @@ class Gradients(NamedTuple):
     dsinks: Tensor | None  # this rank's share
 
 
-def unflatten(tensors: Sequence[Tensor]) -> list[Saved]:
+def unflatten(spec: Spec, tensors: Sequence[Tensor]) -> list[Saved]:
+    """More tensors may follow those of the stages."""
     width = len(Saved._fields)
-    return [Saved._make(tensors[start : start + width]) for start in range(0, len(tensors), width)]
+    return [Saved._make(tensors[stage * width : (stage + 1) * width]) for stage in range(len(spec.stages) or 1)]
 
 
 def forward(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, list[Saved]]:

@@ -196,7 +196,7 @@ def attention_backward(
     q, k, v = (nothing.expand(shape) for shape in _input_shapes(dout, key_shape))
     call, spec = _resolve(_group(settings), q, k, v, settings, compare=False)
     scores = calls.scores_of(spec, call.inputs, settings.seed)
-    dq, dk, dv, dsinks = calls.backward(spec, scores, int(number), execute.unflatten(saved), dout, dlse)
+    dq, dk, dv, dsinks = calls.backward(spec, scores, int(number), execute.unflatten(spec, saved), dout, dlse)
     return dq, dk, dv, dlse.new_empty(0) if dsinks is None else dsinks
 
 

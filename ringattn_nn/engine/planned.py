@@ -64,7 +64,7 @@ class PlannedExchange(KeyExchange):
         count, arrivals = sum(transfer.receive_counts), transfer.arrivals
         # A row of zeros fills up the batch rows that get fewer keys, since kernels may load keys before they mask them.
         fills_up = arrivals is not None and count < len(arrivals)
-        rows = received = shard.new_empty((count + fills_up, *shard.shape[1:]))
+        rows = received = shard.new_empty(count + fills_up, *shard.shape[1:])
         if fills_up:
             received = rows[:count]
             rows[count].zero_()
@@ -117,17 +117,20 @@ class _ReturnedGradients(KeyGradients):
     def _new_gradients(self, step: int) -> tuple[Tensor, Tensor]:
         k, v = self._k, self._v
         if not step:
-            return k.new_empty(k.shape, dtype=self._dtype), v.new_empty(v.shape, dtype=self._dtype)
+            dense = torch.contiguous_format
+            return torch.empty_like(k, dtype=self._dtype, memory_format=dense), torch.empty_like(
+                v, dtype=self._dtype, memory_format=dense
+            )
         (batch, _, heads, head_dim), keys = k.shape, self._exchange.steps[step].keys
         dtype = k.dtype if k.dtype == torch.bfloat16 else accumulator_dtype(k.dtype)
-        dk, dv = (k.new_empty((batch, keys, heads, dim), dtype=dtype) for dim in (head_dim, v.shape[3]))
+        dk, dv = (k.new_empty(batch, keys, heads, dim, dtype=dtype) for dim in (head_dim, v.shape[3]))
         return dk, dv
 
     def _post(self, step: int, dk: Tensor, dv: Tensor) -> tuple[int, Tensor, Pending]:
         transfer, sent, self._latest = self._exchange.transfer(step), _as_rows(dk, dv), None
         if transfer.block_rows is not None:
             sent = sent.index_select(0, transfer.block_rows)
-        received = sent.new_empty((sum(transfer.send_counts), *sent.shape[1:]))
+        received = sent.new_empty(sum(transfer.send_counts), *sent.shape[1:])
         pending = self._exchange.swap(sent, transfer.receive_counts, received, transfer.send_counts, "gradients", step)
         return step, received, pending
 

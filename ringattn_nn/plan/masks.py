@@ -21,15 +21,19 @@ class WindowSize(NamedTuple):
     right: int
 
 
+_CAUSAL, _FULL = WindowSize(MAX_TOKENS, 0), WindowSize(MAX_TOKENS, MAX_TOKENS)
+
+
 def read_window(causal: bool, window: Window | None) -> WindowSize:
-    sides = (None, None) if window is None else window
+    if window is None:
+        return _CAUSAL if causal else _FULL
     wanted = "it must be (left, right), each a count of tokens from 0 or None for no limit"
-    if not isinstance(sides, (tuple, list)) or len(sides) != 2:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window is {window!r}; {wanted}")
-    for side in sides:
+    for side in window:
         if side is not None and (isinstance(side, bool) or not isinstance(side, (int, Integral)) or side < 0):
             raise ValueError(f"window is {window!r}; {wanted}")
-    left, right = (MAX_TOKENS if side is None else min(int(side), MAX_TOKENS) for side in sides)
+    left, right = (MAX_TOKENS if side is None else min(int(side), MAX_TOKENS) for side in window)
     return WindowSize(left, 0 if causal else right)
 
 
