@@ -1,4 +1,4 @@
-# Builds every native back end into ringattn_nn/lib. pip and the Makefile both come through here.
+# Builds every native backend into ringattn_nn/lib. pip and the Makefile both come through here.
 cmake_minimum_required(VERSION 3.21)
 project(ringattn_nn LANGUAGES CXX)
 

@@ -1,4 +1,4 @@
-# How a back end gets into the package, or says why it is not there.
+# How a backend gets into the package, or says why it is not there.
 
 set(RA_STRIP_RUNPATH ${CMAKE_CURRENT_LIST_DIR}/StripRunpath.cmake)
 
@@ -9,7 +9,7 @@ function(ra_add_kernels folder)
   add_subdirectory(kernels/${folder})
 endfunction()
 
-# ringattn_nn/backends/library.py shows the reason to whoever asks for the back end.
+# ringattn_nn/backends/library.py shows the reason to whoever asks for the backend.
 function(ra_leave_out backend reason)
   message(STATUS "Leaving out \"${backend}\": ${reason}")
   file(WRITE ${PROJECT_BINARY_DIR}/${backend}.missing "${reason}\n")

@@ -10,7 +10,7 @@ function(ra_fetch_toolchain result)
     OUTPUT_VARIABLE prefix OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed)
   if(failed)
     message(FATAL_ERROR "Could not fetch the SYCL compiler; the cause is above. Put an icpx on PATH, or set "
-                        "RINGATTN_SYCL=off to build the \"openmp\" back end alone, which needs no download.")
+                        "RINGATTN_SYCL=off to build the \"openmp\" backend alone, which needs no download.")
   endif()
   set(${result} ${prefix}/bin/icpx PARENT_SCOPE)
 endfunction()

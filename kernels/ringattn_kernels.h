@@ -1,4 +1,4 @@
-// The C ABI of every native back end. ringattn_nn/backends/abi.py mirrors it field by field.
+// The C ABI of every native backend. ringattn_nn/backends/abi.py mirrors it field by field.
 //
 // A kernel attends a set of queries to one block of keys. It knows no rank, layout or causal flag: each query sees one
 // interval of the block. It allocates no memory that grows with the input, keeps no state between calls, may be called
@@ -13,7 +13,7 @@ extern "C" {
 
 #define RA_EXPORT __attribute__((visibility("default")))
 
-enum { RA_ABI_VERSION = 2 };
+enum { RA_ABI_VERSION = 3 };
 enum { RA_MAX_TOKENS = 1 << 28, RA_MAX_BATCH = 65535, RA_MAX_HEADS = 4096 };
 enum { RA_KEY_CHUNK = 128 };
 
@@ -41,17 +41,19 @@ typedef struct {
   double scale;                    // any finite value
   double softcap;                  // 0 for none
   double dropout;                  // in [0, 1); drops weights after the softmax, so lse does not see it
-  const float* slopes;             // [heads], or null
+  const float* slopes;             // [batch, heads], or null
   const float* sinks;              // [heads], or null: the lse that a forward pass starts from
   const int64_t* seed;             // one value in the tensors' memory; set when dropout > 0
   const int32_t* query_positions;  // [queries], global, may be negative; set with slopes or dropout
-  const int32_t* key_positions;    // [keys], likewise
+  const int32_t* key_positions;    // [batch, keys], likewise
+  int64_t slopes_batch_stride, key_positions_batch_stride;  // 0 when all batch rows share one
 } ra_scores;
 
 // What all entry points share. No size is 0.
 typedef struct {
-  int64_t batch, queries, keys, heads, key_heads, head_dim;
-  int64_t group, first_head;  // local head h uses key head (first_head + h) / group - first_head / group
+  int64_t batch, queries, keys, heads, kv_heads, head_dim;
+  int64_t value_dim;  // the head size of v, the output and their gradients. Most backends need it to equal head_dim
+  int64_t group, first_head;  // local head h uses KV head (first_head + h) / group - first_head / group
   ra_tensor q, k, v;
   ra_intervals keys_of_query;
   ra_scores scores;
@@ -62,7 +64,7 @@ typedef struct {
   int64_t beside_transfers;  // messages travel meanwhile, and on a GPU their kernels need room
 } ra_block;
 
-// Merges a block into the running softmax. A query that has seen no key has output 0, and lse -inf or its sink.
+// Merges a block into the online softmax. A query that has seen no key has output 0, and lse -inf or its sink.
 typedef struct {
   ra_block block;
   ra_tensor previous;  // fp32 output so far. Null data starts a pass: then lse is written without being read
@@ -80,7 +82,7 @@ typedef struct {
   const float* lse;             // [batch, heads, queries], over all blocks
   const float* dlse;            // the same shape, or null
   float* delta;                 // the same shape: ra_backward_start writes rowsum(out * dout) - dlse
-  void* query_state;            // ra_query_state_bytes(), aligned to 64: the back end's fp32 dq, in its own order
+  void* query_state;            // ra_query_state_bytes(), aligned to 64: the backend's fp32 dq, in its own order
   ra_tensor dk, dv;             // contiguous, fp32 or the dtype of q: ra_backward writes all of them, for this block
   int64_t accumulate;           // it adds to dk and dv instead, which must then be fp32
   ra_tensor dq;                 // contiguous, the dtype of q: ra_backward_finish writes it

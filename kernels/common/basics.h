@@ -36,22 +36,17 @@ struct Range {
   RA_INLINE bool contains(int index) const { return index >= begin && index < end; }
 };
 
-// Which local query heads share which local key head. The first and last group may be cut short.
+// Which local query heads share which local KV head. The first and last group may be cut short.
 struct HeadGroups {
   int heads, group, skipped;
 
   explicit HeadGroups(const ra_block& block)
       : heads(int(block.heads)), group(int(block.group)), skipped(int(block.first_head % block.group)) {}
 
-  RA_INLINE int key_head_of(int head) const { return (skipped + head) / group; }
-  RA_INLINE Range heads_of(int key_head) const {
-    return {clamp(key_head * group - skipped, 0, heads), clamp((key_head + 1) * group - skipped, 0, heads)};
+  RA_INLINE int kv_head_of(int head) const { return (skipped + head) / group; }
+  RA_INLINE Range heads_of(int kv_head) const {
+    return {clamp(kv_head * group - skipped, 0, heads), clamp((kv_head + 1) * group - skipped, 0, heads)};
   }
 };
-
-// Whether the fast variant applies. It takes the row maximum before scaling, which needs a positive scale.
-RA_INLINE bool is_plain(const ra_scores& scores) {
-  return float(scores.scale) > 0 && scores.softcap == 0 && scores.dropout == 0 && !scores.slopes;
-}
 
 }  // namespace ra

@@ -1,6 +1,6 @@
 // The backward pass. A task owns a tile of keys, which lie along the vector lanes, and walks over their queries.
 //
-// The tiles of one key head all add to the same dq. Each walks from the last queries to the first, at least one step
+// The tiles of one KV head all add to the same dq. Each walks from the last queries to the first, at least one step
 // behind the tile before it. So the sums have one order on every run, and need no atomics and no copy per thread.
 // Tasks are taken in order, so the one that is waited for has always been started.
 #pragma once
@@ -56,10 +56,10 @@ class Backward {
 
   RA_INLINE void operator()(int64_t task, int worker) const {
     Workspace& space = workspaces_[worker];
-    // Neighbouring tasks have different key heads where they can, and then nobody waits.
+    // Neighbouring tasks have different KV heads where they can, and then nobody waits.
     const int64_t key_row = task % call_.key_rows(), task_before = task - call_.key_rows();
-    const Token first_key{int(key_row / call_.key_heads), int(task / call_.key_rows()) * call_.tile_keys,
-                          int(key_row % call_.key_heads)};
+    const Token first_key{int(key_row / call_.kv_heads), int(task / call_.key_rows()) * call_.tile_keys,
+                          int(key_row % call_.kv_heads)};
     const int keys = least(call_.tile_keys, call_.keys - first_key.index), panels = ceil_div(keys, kPanel);
     const Range heads = call_.groups.heads_of(first_key.head);
     const Range visible = call_.queries_of_key.of_tile(first_key.batch, first_key.index, keys).visible;
@@ -114,7 +114,7 @@ class Backward {
     for (int key = 0; key < count; ++key) {
       KeyLanes& lanes = space.lanes[panel][key / kLanes];
       lanes.seen_by.set(key % kLanes, call_.queries_of_key.of_row(first_key.batch, first_key.index + key));
-      lanes.position[key % kLanes] = call_.rule.key_position(first_key.index + key);
+      lanes.position[key % kLanes] = call_.rule.key_position(first_key.batch, first_key.index + key);
     }
   }
 
@@ -170,7 +170,7 @@ class Backward {
           dscore = probability * (dscore - row_delta);
           weight = probability;
         } else {
-          const ScoreRule::Score score = call_.rule.score(weight, traits, lanes[part].position);
+          const LaneRules::Score score = call_.rule.score(weight, traits, lanes[part].position);
           const Floats probability = exp(score.value - row_lse);
           const Floats keep = call_.rule.drops() ? call_.rule.keep(traits, lanes[part].position) : splat(1.f);
           dscore = probability * (dscore * keep - row_delta) * score.derivative;

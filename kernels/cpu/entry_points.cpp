@@ -36,7 +36,7 @@ struct Scratch {
 };
 
 int64_t forward_scratch_bytes(const ra_forward_args& args) {
-  check_block(args.block, kMaxHeadDim);
+  check_block(args.block, {kMaxHeadDim});
   check_threads(args.block);
   const ForwardTasks call(args);
   const int64_t part_bytes = call.part_floats() * sizeof(float);
@@ -56,26 +56,26 @@ void run_forward(const ra_block& block, ForwardTasks call) {
 }
 
 void forward(const ra_forward_args& args) {
-  check_forward(args, kMaxHeadDim);
+  check_forward(args, {kMaxHeadDim});
   check_scratch(args.block, forward_scratch_bytes(args));
   const ForwardTasks call(args);
   call.few_rows ? run_forward<FewQueries>(args.block, call) : run_forward<Forward>(args.block, call);
 }
 
 int64_t query_state_bytes(const ra_backward_args& args) {
-  check_queries(args.block, kMaxHeadDim);
+  check_queries(args.block, {kMaxHeadDim});
   return QueryGradient(args).bytes();
 }
 
 int64_t backward_scratch_bytes(const ra_backward_args& args) {
-  check_block(args.block, kMaxHeadDim);
+  check_block(args.block, {kMaxHeadDim});
   check_threads(args.block);
   const int64_t tasks = BackwardTasks(args).tasks();
   return Scratch<Backward>(args.block, tasks).bytes(tasks * sizeof(int64_t));
 }
 
 void backward(const ra_backward_args& args) {
-  check_backward(args, kMaxHeadDim);
+  check_backward(args, {kMaxHeadDim});
   check_scratch(args.block, backward_scratch_bytes(args));
   const BackwardTasks call(args);
   const Scratch<Backward> scratch(args.block, call.tasks());
@@ -91,12 +91,12 @@ void run_over_rows(const ra_backward_args& args) {
 }
 
 void backward_start(const ra_backward_args& args) {
-  check_backward_start(args, kMaxHeadDim);
+  check_backward_start(args, {kMaxHeadDim});
   run_over_rows<BackwardStart>(args);
 }
 
 void backward_finish(const ra_backward_args& args) {
-  check_backward_finish(args, kMaxHeadDim);
+  check_backward_finish(args, {kMaxHeadDim});
   run_over_rows<BackwardFinish>(args);
 }
 

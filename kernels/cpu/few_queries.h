@@ -8,7 +8,7 @@ namespace ra::cpu {
 class FewQueries {
  public:
   struct Query {
-    RunningSoftmax softmax;  // the same in all lanes
+    OnlineSoftmax softmax;  // the same in all lanes
     LaneIntervals sees;
     QueryTraits traits;
     Floats shrink;
@@ -31,13 +31,13 @@ class FewQueries {
     start(space, tile);
     for (int first_key = tile.keys.begin; first_key < tile.keys.end; first_key += kFewRowsKeyBlock) {
       const Range keys{first_key, least(first_key + kFewRowsKeyBlock, tile.keys.end)};
-      const Token first{tile.batch, first_key, tile.key_head}, next{tile.batch, keys.end, tile.key_head};
+      const Token first{tile.batch, first_key, tile.kv_head}, next{tile.batch, keys.end, tile.kv_head};
       Lookahead ahead(call_.v.memory(first, keys.size()),
                       call_.k.memory(next, least(kFewRowsKeyBlock, tile.keys.end - keys.end)));
       pack(call_.k, first, keys.size(), block, ahead);
       clear_rows(block, {keys.size(), kFewRowsKeyBlock}, call_.head_dim);
       multiply_keys(space, tile.rows, ahead);
-      weigh(space, tile.rows, keys);
+      update_softmax(space, tile, keys);
       pack(call_.v, first, keys.size(), block, ahead);
       for (int column = 0; column < call_.head_dim; column += kPanel)
         product(space.weights.view(), block.from(0, column), tile.rows, keys.size(), ahead,
@@ -47,7 +47,7 @@ class FewQueries {
                 });
     }
     for (int row = 0; row < tile.rows; ++row) {
-      const RunningSoftmax& softmax = space.rows[row].softmax;
+      const OnlineSoftmax& softmax = space.rows[row].softmax;
       call_.finish_row(tile, row, sums.row(row), softmax.normaliser()[0], softmax.lse(0));
     }
   }
@@ -85,16 +85,16 @@ class FewQueries {
     }
   }
 
-  RA_INLINE void weigh(Workspace& space, int rows, Range keys) const {
-    const ScoreRule& rule = call_.rule;
+  RA_INLINE void update_softmax(Workspace& space, const QueryTile& tile, Range keys) const {
+    const LaneRules& rule = call_.rule;
     Ints lane_index{};
     RA_UNROLL
     for (int lane = 0; lane < kLanes; ++lane) lane_index[lane] = lane;
     Words positions[kParts] = {};
     for (int key = 0; !rule.plain && key < keys.size(); ++key)
-      positions[key / kLanes][key % kLanes] = rule.key_position(keys.begin + key);
+      positions[key / kLanes][key % kLanes] = rule.key_position(tile.batch, keys.begin + key);
 
-    for (int row = 0; row < rows; ++row) {
+    for (int row = 0; row < tile.rows; ++row) {
       Query& query = space.rows[row];
       const auto weights = space.weights.view().from(row);
       Floats highest = query.softmax.maximum, total{};

@@ -8,7 +8,7 @@ namespace ra::cpu {
 class Forward {
  public:
   struct QueryLanes {
-    RunningSoftmax softmax;
+    OnlineSoftmax softmax;
     LaneIntervals sees;
     QueryTraits traits;
   };
@@ -30,14 +30,14 @@ class Forward {
     for (int panel = 0; panel < panels; ++panel) start_panel(space, tile, panel);
     for (int first_key = tile.keys.begin; first_key < tile.keys.end; first_key += kKeyBlock) {
       const Range block{first_key, least(first_key + kKeyBlock, tile.keys.end)};
-      call_.k.read({tile.batch, first_key, tile.key_head}, block.size(), space.keys.view());
-      call_.v.read({tile.batch, first_key, tile.key_head}, block.size(), space.values.view());
-      const Token next{tile.batch, block.end, tile.key_head};
+      call_.k.read({tile.batch, first_key, tile.kv_head}, block.size(), space.keys.view());
+      call_.v.read({tile.batch, first_key, tile.kv_head}, block.size(), space.values.view());
+      const Token next{tile.batch, block.end, tile.kv_head};
       const int next_keys = least(kKeyBlock, tile.keys.end - block.end);
       Lookahead ahead(call_.k.memory(next, next_keys), call_.v.memory(next, next_keys));
       for (int panel = 0; panel < panels; ++panel) {
         const Range keys = intersect(block, space.spans[panel].visible);
-        if (!keys.empty()) attend(space, panel, keys, keys.begin - first_key, ahead);
+        if (!keys.empty()) attend(space, tile.batch, panel, keys, keys.begin - first_key, ahead);
       }
     }
     for (int panel = 0; panel < panels; ++panel) finish_panel(space, tile, panel);
@@ -79,7 +79,7 @@ class Forward {
   }
 
   // `keys` start at row `packed_row` of the packed block.
-  RA_INLINE void attend(Workspace& space, int panel, Range keys, int packed_row, Lookahead& ahead) const {
+  RA_INLINE void attend(Workspace& space, int batch, int panel, Range keys, int packed_row, Lookahead& ahead) const {
     const Panel scores = space.scores.view(), sums = panel_of(space.sums.view(), panel);
     multiply(scores, space.keys.view().from(packed_row), panel_of(space.queries.view(), panel), keys.size(),
              call_.head_dim, call_.rule.product_scale, ahead);
@@ -87,20 +87,20 @@ class Forward {
     for (int part = 0; part < kPanelVectors; ++part) {
       QueryLanes& lanes = space.lanes[panel][part];
       const Panel column = scores.from(0, part * kLanes);
-      if (!call_.rule.plain) adjust(column, lanes.traits, keys);
+      if (!call_.rule.plain) adjust(column, lanes.traits, batch, keys);
       if (space.spans[panel].needs_mask(keys.begin, keys.end)) mask(column, lanes.sees, keys);
       shrink[part] = to_weights(column, lanes.softmax, keys.size());
-      if (call_.rule.drops()) drop(column, lanes.traits, keys);
+      if (call_.rule.drops()) drop(column, lanes.traits, batch, keys);
     }
     product(space.values.view().from(packed_row).transposed(), scores, call_.head_dim, keys.size(), ahead,
             [&](int row, int part, Floats sum)
                 RA_INLINE_LAMBDA { sums.vector(row, part) = sums.vector(row, part) * shrink[part] + sum; });
   }
 
-  RA_INLINE void adjust(Panel scores, const QueryTraits traits, Range keys) const {
+  RA_INLINE void adjust(Panel scores, const QueryTraits traits, int batch, Range keys) const {
     for (int key = keys.begin; key < keys.end; ++key) {
       Floats& score = scores.vector(key - keys.begin, 0);
-      score = call_.rule.score(score, traits, splat(call_.rule.key_position(key))).value;
+      score = call_.rule.score(score, traits, splat(call_.rule.key_position(batch, key))).value;
     }
   }
 
@@ -112,7 +112,7 @@ class Forward {
   }
 
   // Returns the factor by which the earlier sums shrink.
-  RA_INLINE static Floats to_weights(Panel scores, RunningSoftmax& softmax, int keys) {
+  RA_INLINE static Floats to_weights(Panel scores, OnlineSoftmax& softmax, int keys) {
     Floats highest = softmax.maximum;
     int key = 0;
     for (; key + 4 <= keys; key += 4)  // a tree, since one chain would wait for each comparison
@@ -126,16 +126,16 @@ class Forward {
     return shrink;
   }
 
-  RA_INLINE void drop(Panel weights, const QueryTraits traits, Range keys) const {
+  RA_INLINE void drop(Panel weights, const QueryTraits traits, int batch, Range keys) const {
     for (int key = keys.begin; key < keys.end; ++key)
-      weights.vector(key - keys.begin, 0) *= call_.rule.keep(traits, splat(call_.rule.key_position(key)));
+      weights.vector(key - keys.begin, 0) *= call_.rule.keep(traits, splat(call_.rule.key_position(batch, key)));
   }
 
   RA_INLINE void finish_panel(Workspace& space, const QueryTile& tile, int panel) const {
     const Rows sums = space.values.view();
     transpose(panel_of(space.sums.view(), panel), sums, padded(call_.head_dim), kPanel);
     for (int row = 0; row < least(kPanel, tile.rows - panel * kPanel); ++row) {
-      const RunningSoftmax& softmax = space.lanes[panel][row / kLanes].softmax;
+      const OnlineSoftmax& softmax = space.lanes[panel][row / kLanes].softmax;
       const int lane = row % kLanes;
       call_.finish_row(tile, panel * kPanel + row, sums.row(row), softmax.normaliser()[lane], softmax.lse(lane));
     }

@@ -16,9 +16,9 @@ struct SoftmaxState {
   }
 };
 
-// Consecutive rows of one key head. Rows count (query, head of the group), so that a group reads its keys once.
+// Consecutive rows of one KV head. Rows count (query, head of the group), so that a group reads its keys once.
 struct QueryTile {
-  int batch, key_head, split, rows;
+  int batch, kv_head, split, rows;
   Range heads, keys;
   int first_query, skipped_heads;
 
@@ -38,7 +38,7 @@ struct ForwardTasks : Problem {
   SoftmaxState state;
   bool few_rows;
   int tile_rows, splits;
-  int64_t tiles;  // per batch row and key head
+  int64_t tiles;  // per batch row and KV head
 
   explicit ForwardTasks(const ra_forward_args& args)
       : Problem(args.block),
@@ -60,8 +60,8 @@ struct ForwardTasks : Problem {
   RA_INLINE QueryTile tile(int64_t task) const {
     const int64_t key_row = task / splits / tiles, first_row = (tiles - 1 - task / splits % tiles) * tile_rows;
     QueryTile tile{};
-    tile.batch = int(key_row / key_heads), tile.key_head = int(key_row % key_heads), tile.split = int(task % splits);
-    tile.heads = groups.heads_of(tile.key_head);
+    tile.batch = int(key_row / kv_heads), tile.kv_head = int(key_row % kv_heads), tile.split = int(task % splits);
+    tile.heads = groups.heads_of(tile.kv_head);
     tile.rows = int(clamp<int64_t>(int64_t(queries) * tile.heads.size() - first_row, 0, tile_rows));
     if (tile.rows == 0) return tile;
     tile.first_query = int(first_row / tile.heads.size()), tile.skipped_heads = int(first_row % tile.heads.size());
@@ -98,7 +98,7 @@ struct MergeSplits : Shape {
     for_each_row(task, [&](Token query) RA_INLINE_LAMBDA {
       Storage<2, kRowStride> storage;
       const Rows sum = storage.view(), part = sum.from(1);
-      RunningSoftmax softmax{splat(whole.first_lse(*this, query)), splat(1.f)};
+      OnlineSoftmax softmax{splat(whole.first_lse(*this, query)), splat(1.f)};
       clear_rows(sum, {0, 1}, head_dim);
       if (whole.previous.present()) whole.previous.read(query, sum.data);
       for (int split = 0; split < splits; ++split) {

@@ -1,9 +1,6 @@
 // What all passes know about a call: its sizes, its tensors, and how a product of q and k becomes a weight.
 #pragma once
 
-#include <cfloat>
-
-#include "../common/dropout.h"
 #include "../common/intervals.h"
 #include "tensor.h"
 
@@ -15,35 +12,21 @@ struct QueryTraits {
   Words position, stream;
 };
 
-class ScoreRule {
+// The score rules on vectors, in base e.
+class LaneRules : public ScoreRules {
  public:
-  explicit ScoreRule(const ra_block& block)
-      : plain(is_plain(block.scores)),
-        scale(float(block.scores.scale)),
-        product_scale(block.scores.softcap > 0
-                          ? float(clamp<double>(block.scores.scale / block.scores.softcap, -FLT_MAX, FLT_MAX))
-                          : scale),
-        capped_(block.scores.softcap > 0),
-        drops_(block.scores.dropout > 0),
-        softcap_(float(block.scores.softcap)),
-        keep_scale_(float(1 / (1 - block.scores.dropout))),
-        threshold_(dropout::threshold(block.scores.dropout)),
-        first_head_(uint32_t(block.first_head)),
-        seed_(drops_ ? *block.scores.seed : 0),
-        slopes_(block.scores.slopes),
-        query_positions_(block.scores.query_positions),
-        key_positions_(block.scores.key_positions) {}
+  explicit LaneRules(const ra_block& block)
+      : ScoreRules(block), plain(is_plain(block.scores)), product_scale(caps() ? scale_over_softcap : scale) {}
 
   const bool plain;  // the scaled product is the score, and no weight is dropped
-  const float scale, product_scale;
+  const float product_scale;
 
-  RA_INLINE bool drops() const { return drops_; }
-  RA_INLINE uint32_t key_position(int key) const { return slopes_ || drops_ ? key_positions_[key] : 0; }
+  RA_INLINE uint32_t key_position(int batch, int key) const { return key_positions ? key_positions_of(batch)[key] : 0; }
 
   RA_INLINE QueryTraits traits(Token query) const {
-    const uint32_t position = slopes_ || drops_ ? query_positions_[query.index] : 0;
-    const uint32_t of_head = drops_ ? dropout::head_stream(seed_, query.batch, first_head_ + query.head) : 0;
-    return {splat(slopes_ ? slopes_[query.head] : 0.f), splat(position),
+    const uint32_t position = query_positions ? query_positions[query.index] : 0;
+    const uint32_t of_head = drops() ? head_stream(query.batch, query.head) : 0;
+    return {splat(slopes ? slope(query.batch, query.head) : 0.f), splat(position),
             splat(dropout::query_stream(of_head, position))};
   }
 
@@ -54,27 +37,19 @@ class ScoreRule {
   // `product` is product_scale * q.k.
   RA_INLINE Score score(Floats product, const QueryTraits& query, Words key_position) const {
     Score result{product, splat(1.f)};
-    if (capped_) {
+    if (caps()) {
       const Floats bounded = tanh(product);
-      result = {softcap_ * bounded, 1.f - bounded * bounded};
+      result = {softcap * bounded, 1.f - bounded * bounded};
     }
-    if (slopes_)
+    if (slopes)
       result.value -= query.slope * magnitude(__builtin_convertvector(Ints(query.position - key_position), Floats));
     return result;
   }
 
   // What dropout multiplies a weight by.
   RA_INLINE Floats keep(const QueryTraits& query, Words key_position) const {
-    return dropout::draw(query.stream, key_position) >= threshold_ ? splat(keep_scale_) : Floats{};
+    return dropout::draw(query.stream, key_position) >= drop_threshold ? splat(kept_scale) : Floats{};
   }
-
- private:
-  bool capped_, drops_;
-  float softcap_, keep_scale_;
-  uint32_t threshold_, first_head_;
-  int64_t seed_;
-  const float* slopes_;
-  const int32_t *query_positions_, *key_positions_;
 };
 
 // The intervals of one token per lane.
@@ -118,22 +93,22 @@ struct Shape {
 };
 
 struct Problem : Shape {
-  int keys, key_heads;
+  int keys, kv_heads;
   HeadGroups groups;
   Tensor q, k, v;
-  ScoreRule rule;
+  LaneRules rule;
 
   explicit Problem(const ra_block& block)
       : Shape(block),
         keys(int(block.keys)),
-        key_heads(int(block.key_heads)),
+        kv_heads(int(block.kv_heads)),
         groups(block),
         q(block.q, head_dim),
         k(block.k, head_dim),
         v(block.v, head_dim),
         rule(block) {}
 
-  RA_INLINE int64_t key_rows() const { return int64_t(batch) * key_heads; }
+  RA_INLINE int64_t key_rows() const { return int64_t(batch) * kv_heads; }
   RA_INLINE int largest_group() const { return least(groups.group, heads); }
 
   // The tokens per tile, in whole panels: what fits the cache, or fewer if threads would go short of tasks.

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "../common/basics.h"
+#include "../common/scores.h"
 #include "tile_sizes.h"
 
 #define RA_UNROLL _Pragma("GCC unroll 32")
@@ -83,8 +83,8 @@ RA_INLINE Floats most_of_lanes(Floats values) {
   return values;
 }
 
-// e^x for x <= 0, within 3e-7. Keeps NaN. Gives 0 for weights that no sum would notice, since their products would be
-// subnormal numbers, which cost a hundred cycles each.
+// e^x for x below 88, within 3e-7. Keeps NaN. Gives 0 for weights that no sum would notice, since their products would
+// be subnormal numbers, which cost a hundred cycles each.
 RA_INLINE Floats exp(Floats x) {
   constexpr float kNegligible = -64;
   constexpr float kRounder = (3 << (kMantissaBits - 1)) + kExponentBias;  // leaves a biased integer in the low bits
@@ -99,15 +99,14 @@ RA_INLINE Floats exp(Floats x) {
 }
 
 RA_INLINE Floats tanh(Floats x) {
-  constexpr float kSeriesBelow = 0.25f;  // where 1 - e^(-2x) would cancel
-  const Floats size = magnitude(x), square = x * x, decay = exp(-2.f * size);
-  const Floats series = (((square * (62.f / 2835) - 17.f / 315) * square + 2.f / 15) * square - 1.f / 3) * square + 1.f;
-  const Floats ratio = Floats(Words((1.f - decay) / (1.f + decay)) | (Words(x) & kSignBit));
-  return size < kSeriesBelow ? x * series : ratio;
+  constexpr float kSaturated = 20;  // keeps exp() finite
+  return ra::tanh<WeightType::kFloat32>(x, [](Floats at) RA_INLINE_LAMBDA {
+    return 1.f / (exp(2.f * (at > kSaturated ? splat(kSaturated) : at)) + 1.f);
+  });
 }
 
 // The softmax so far of one query per lane: `total` sums e^(score - maximum).
-struct RunningSoftmax {
+struct OnlineSoftmax {
   Floats maximum, total;
 
   // What to subtract from scores. While all are masked it is 0, since -inf - -inf is NaN.

@@ -2,31 +2,19 @@
 #pragma once
 
 #include "../common/intervals.h"
+#include "../common/scores.h"
 #include "tiles.h"
 #include "work_order.h"
 
 namespace ra::hopper {
 
-// The driver's description of a tensor for the bulk copy engine.
+// The driver's description of a tensor for TMA.
 struct alignas(64) TensorMap {
   uint64_t words[16];
 };
 
 struct Sizes {
-  int batch, queries, keys, heads, key_heads, head_dim;
-};
-
-// ra_scores as the kernels use it. Scores are in base 2.
-struct ScoreRules {
-  float scale_log2;
-  float softcap_log2;  // 0 for none
-  float scale_over_softcap;
-  float kept_scale;         // 1 / (1 - dropout)
-  uint32_t drop_threshold;  // 0 for none
-  int first_head;
-  const float* slopes;
-  const int64_t* seed;
-  const int32_t *query_positions, *key_positions;
+  int batch, queries, keys, heads, kv_heads, head_dim;
 };
 
 // The softmax that a block is merged into, and where the result goes.
@@ -44,9 +32,9 @@ struct ForwardParams {
   ScoreRules rules;
   RunningState state;  // with several parts, each has its own batch rows here, and MergeParams has the real state
   WorkOrder order;
-  // A tile's rows are `tile_queries` queries times `tile_heads` heads of one key head, the heads varying fastest.
-  int tile_queries, tile_heads, streams_per_key_head;
-  int active_groups;   // the computing warp groups that have rows
+  // A tile's rows are `tile_queries` queries times `tile_heads` heads of one KV head, the heads varying fastest.
+  int tile_queries, tile_heads, streams_per_kv_head;
+  int active_groups;   // the consumer warp groups that have rows
   int in_place;        // `out` is `previous`, so that rows that see nothing need not be touched
   int keys_read_once;  // as in decoding. Then they should push nothing else out of L2
 };
@@ -92,7 +80,7 @@ struct BackwardParams {
   ra_tensor dk, dv;
   int accumulate;  // if not, each part overwrites batch rows of its own, which SumParts adds up
   float scale;
-  uint32_t* dq_turns;  // at each tile's first chunk of dq: the first key not yet added. Null unless deterministic
+  uint32_t* dq_semaphores;  // at each tile's first chunk of dq: the first key not yet added. Null unless deterministic
 };
 
 struct SumParams {

@@ -10,7 +10,7 @@ constexpr int kGroupWarps = 4;  // a warp group issues matrix products together
 constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 constexpr int kGroupRows = 64;     // every matrix product has this many rows
 constexpr int kPanelColumns = 64;  // a swizzled row of shared memory is 128 bytes
-constexpr int kVectorBytes = 16;   // the widest access, and the copy engine's alignment
+constexpr int kVectorBytes = 16;   // the widest access, and TMA's alignment
 constexpr int kElementBytes = 2;
 constexpr int kVectorElements = kVectorBytes / kElementBytes;
 constexpr int kSharedBytes = 227 * 1024;
@@ -20,7 +20,7 @@ constexpr int kMaxHeadDim = 256;
 constexpr int kPassThreads = 256;  // in the small kernels before and after the two large ones
 constexpr int kFinishPadding = 8;  // elements after each row of dq in shared memory, which spread it over the banks
 
-// A work-group is one loading warp group and `groups` computing ones, each with 64 rows.
+// A work-group is one producer warp group and `groups` consumers, each with 64 rows.
 struct ForwardTile {
   int groups, keys, stages;
   int narrow_starts;  // an item's first tile may instead have kNarrowKeys, or up to this many times as many
@@ -29,7 +29,7 @@ struct ForwardTile {
   constexpr int threads() const { return (groups + 1) * kGroupThreads; }
 };
 
-// Two computing warp groups take 64 keys each, or the same 64 keys and half of the columns each.
+// Two consumer warp groups take 64 keys each, or the same 64 keys and half of the columns each.
 struct BackwardTile {
   static constexpr int kGroups = 2;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
@@ -51,9 +51,9 @@ struct Tiles {
   BackwardTile backward;
 };
 
-// A computing thread has up to 240 registers in a work-group of two computing groups, and 160 in one of three. Forward
-// it holds head_dim / 2 of output and 3 / 4 keys of scores and weights. Backward it holds up to 128 of dk and dv, and
-// one per query. The general variant needs room beside these. Stages fill what is left of shared memory.
+// A consumer thread has up to 240 registers in a work-group of two consumer warp groups, and 160 in one of three.
+// Forward it holds head_dim / 2 of output and 3 / 4 keys of scores and weights. Backward it holds up to 128 of dk and
+// dv, and one per query. The general variant needs room beside these. Stages fill what is left of shared memory.
 // clang-format off
 inline constexpr Tiles kTiles[] = {
     // head  kind             groups keys stages narrow   keys queries stages early

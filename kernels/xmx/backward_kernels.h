@@ -11,7 +11,7 @@ namespace ra::xmx {
 struct BackwardProblem {
   Operand q, k, v, dout;
   Intervals keys_of_query, queries_of_key;
-  ScoreRule rule;
+  ScoreRules rule;
   HeadGroups groups;
   PerQuery lse, delta;
   View dq_sum, dk, dv;  // dq_sum is fp32, and lacks the scale
@@ -32,7 +32,7 @@ struct FinishedQueries : QueryLanes<kPlain> {
 
 // Turns q.k into the weights that dropout kept, and dout.v into the gradients of the scores.
 template <bool kPlain, Rows kRows>
-RA_INLINE void differentiate(Fragment& weights, Fragment& gradients, const ScoreRule& rule,
+RA_INLINE void differentiate(Fragment& weights, Fragment& gradients, const ScoreRules& rule,
                              const FinishedQueries<kPlain>& queries, const KeyLanes<kPlain>& keys, int down) {
   const Pairs<kPlain, kRows> pairs{rule, queries, keys, down * kFragmentRows};
   Ints dropped{};  // a bit for each row
@@ -62,18 +62,18 @@ struct QueryGradientKernel : BackwardProblem {
     const Sweep<kShape> sweep(keys_of_query, task.batch, query, rows.fresh_in_tile(), Share(tile, tiles));
     if (sweep.empty()) return;
     const FinishedQueries<kPlain> query_lanes(*this, task.batch, task.head, query);
-    const int key_head = groups.key_head_of(task.head);
+    const int kv_head = groups.kv_head_of(task.head);
     const Matrix its_q = q.of(task.batch, task.head), its_dout = dout.of(task.batch, task.head);
-    const Matrix its_k = k.of(task.batch, key_head), its_v = v.of(task.batch, key_head);
+    const Matrix its_k = k.of(task.batch, kv_head), its_v = v.of(task.batch, kv_head);
 
     for (int first_dimension = 0; first_dimension < head_dim; first_dimension += kShape.width) {
       WeightedSum<kDtype, kShape> dq(first_dimension);
       sweep.run(its_k, its_v, [&](Placement columns) RA_LAMBDA {
         Tile<Fragment, kShape.rows, kShape.columns> weights, gradients;
-        multiply_transposed<kDtype, kShape>(weights, its_q, rows.first, its_k, columns.first);
-        multiply_transposed<kDtype, kShape>(gradients, its_dout, rows.first, its_v, columns.first);
+        mma_transposed<kDtype, kShape>(weights, its_q, rows.first, its_k, columns.first);
+        mma_transposed<kDtype, kShape>(gradients, its_dout, rows.first, its_v, columns.first);
         unrolled<kShape.columns / kLanes>([&](int across) RA_LAMBDA {
-          const KeyLanes<kPlain> key_lanes(rule, tokens_from(columns.first + across * kLanes, keys));
+          const KeyLanes<kPlain> key_lanes(rule, task.batch, tokens_from(columns.first + across * kLanes, keys));
           unrolled<kShape.rows / kFragmentRows>([&](int down) RA_LAMBDA {
             differentiate<kPlain, Rows::kQueries>(weights[down][across], gradients[down][across], rule, query_lanes,
                                                   key_lanes, down);
@@ -105,7 +105,7 @@ struct KeyGradientsKernel : BackwardProblem {
     const Ints key = tokens_from(rows.first, keys);
     const Sweep<kShape> sweep(queries_of_key, task.batch, key, rows.fresh_in_tile(),
                               Share(task.tile, ceil_div(keys, kShape.rows)));
-    const KeyLanes<kPlain> key_lanes(rule, key);
+    const KeyLanes<kPlain> key_lanes(rule, task.batch, key);
     const Range heads = groups.heads_of(task.head);
     const Matrix its_k = k.of(task.batch, task.head), its_v = v.of(task.batch, task.head);
 
@@ -115,8 +115,8 @@ struct KeyGradientsKernel : BackwardProblem {
         const Matrix its_q = q.of(task.batch, head), its_dout = dout.of(task.batch, head);
         sweep.run(its_q, its_dout, [&](Placement columns) RA_LAMBDA {
           Tile<Fragment, kShape.rows, kShape.columns> weights, gradients;
-          multiply_transposed<kDtype, kShape>(weights, its_k, rows.first, its_q, columns.first);
-          multiply_transposed<kDtype, kShape>(gradients, its_v, rows.first, its_dout, columns.first);
+          mma_transposed<kDtype, kShape>(weights, its_k, rows.first, its_q, columns.first);
+          mma_transposed<kDtype, kShape>(gradients, its_v, rows.first, its_dout, columns.first);
           unrolled<kShape.columns / kLanes>([&](int across) RA_LAMBDA {
             const Ints query = tokens_from(columns.first + across * kLanes, queries);
             const FinishedQueries<kPlain> query_lanes(*this, task.batch, head, query);

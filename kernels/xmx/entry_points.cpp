@@ -1,4 +1,4 @@
-// The C ABI of the "xmx" back end. A compiler without SYCL builds its stand-in from this same file.
+// The C ABI of the "xmx" backend. A compiler without SYCL builds its stand-in from this same file.
 #include "../common/boundary.h"
 #include "passes.h"
 
@@ -13,7 +13,7 @@ namespace {
 
 template <class Pass, class Args>
 int64_t scratch_bytes(const Args& args) {
-  check_block(args.block, kMaxHeadDim);
+  check_block(args.block, {kMaxHeadDim});
   Scratch counted;
   const Pass pass(args, counted);
   return counted.bytes();
@@ -36,7 +36,7 @@ int64_t ra_forward_scratch_bytes(const ra_forward_args* args) {
 
 ra_status ra_forward(const ra_forward_args* args) {
   return guarded(args, [](const ra_forward_args& given) {
-    check_forward(given, kMaxHeadDim);
+    check_forward(given, {kMaxHeadDim});
     run<ForwardPass>(given);
   });
 }
@@ -44,7 +44,7 @@ ra_status ra_forward(const ra_forward_args* args) {
 int64_t ra_query_state_bytes(const ra_backward_args* args) {
   return guarded_size(args, [](const ra_backward_args& given) {
     const ra_block& block = given.block;
-    check_queries(block, kMaxHeadDim);
+    check_queries(block, {kMaxHeadDim});
     return block.batch * block.queries * block.heads * block.head_dim * int64_t(sizeof(float));
   });
 }
@@ -55,21 +55,21 @@ int64_t ra_backward_scratch_bytes(const ra_backward_args* args) {
 
 ra_status ra_backward_start(const ra_backward_args* args) {
   return guarded(args, [](const ra_backward_args& given) {
-    check_backward_start(given, kMaxHeadDim);
+    check_backward_start(given, {kMaxHeadDim});
     start_backward(given);
   });
 }
 
 ra_status ra_backward(const ra_backward_args* args) {
   return guarded(args, [](const ra_backward_args& given) {
-    check_backward(given, kMaxHeadDim);
+    check_backward(given, {kMaxHeadDim});
     run<BackwardPass>(given);
   });
 }
 
 ra_status ra_backward_finish(const ra_backward_args* args) {
   return guarded(args, [](const ra_backward_args& given) {
-    check_backward_finish(given, kMaxHeadDim);
+    check_backward_finish(given, {kMaxHeadDim});
     finish_backward(given);
   });
 }

@@ -15,7 +15,7 @@ struct Softmax {
 struct ForwardProblem {
   Operand q, k, v;
   Intervals keys_of_query;
-  ScoreRule rule;
+  ScoreRules rule;
   Folding folding;
   Softmax previous;  // without an output, a pass starts from the sinks
   const float* sinks;
@@ -47,7 +47,7 @@ struct ForwardKernel : ForwardProblem {
 
     for (int first_dimension = 0; first_dimension < head_dim; first_dimension += kShape.width) {
       WeightedSum<kDtype, kShape> out(first_dimension);
-      RunningSoftmax<kShape> softmax;
+      OnlineSoftmax<kShape> softmax;
       attend(task, rows, sweep, query_lanes, softmax, out);
 
       const Floats totals = softmax.totals();
@@ -80,15 +80,15 @@ struct ForwardKernel : ForwardProblem {
   }
 
   RA_INLINE void attend(Task task, Placement rows, const Sweep<kShape>& sweep, const QueryLanes<kPlain>& query_lanes,
-                        RunningSoftmax<kShape>& softmax, WeightedSum<kDtype, kShape>& out) const {
-    const int key_head = folding.key_head(task.head);
+                        OnlineSoftmax<kShape>& softmax, WeightedSum<kDtype, kShape>& out) const {
+    const int kv_head = folding.kv_head(task.head);
     const Matrix its_q = q.of(task.batch, task.head);
-    const Matrix its_k = k.of(task.batch, key_head), its_v = v.of(task.batch, key_head);
+    const Matrix its_k = k.of(task.batch, kv_head), its_v = v.of(task.batch, kv_head);
     sweep.run(its_k, its_v, [&](Placement columns) RA_LAMBDA {
       Tile<Fragment, kShape.rows, kShape.columns> scores;
       const auto each_of_scores = [&](auto&& body) RA_LAMBDA {
         unrolled<kShape.columns / kLanes>([&](int across) RA_LAMBDA {
-          const KeyLanes<kPlain> key_lanes(rule, tokens_from(columns.first + across * kLanes, keys));
+          const KeyLanes<kPlain> key_lanes(rule, task.batch, tokens_from(columns.first + across * kLanes, keys));
           unrolled<kShape.rows / kFragmentRows>([&](int down) RA_LAMBDA {
             const Pairs<kPlain, Rows::kQueries> pairs{rule, query_lanes, key_lanes, down * kFragmentRows};
             body(scores[down][across], pairs);
@@ -96,15 +96,15 @@ struct ForwardKernel : ForwardProblem {
         });
       };
 
-      multiply_transposed<kDtype, kShape>(scores, its_q, rows.first, its_k, columns.first);
+      mma_transposed<kDtype, kShape>(scores, its_q, rows.first, its_k, columns.first);
       each_of_scores([](Fragment& products, const auto& pairs)
                          RA_LAMBDA { pairs.score(products, [](int, Floats) {}); });
       if (sweep.needs_mask(columns))
         each_fragment<kShape.rows, kShape.columns>([&](int down, int across) RA_LAMBDA {
           sweep.mask(scores[down][across], columns, down, across, -kInfinity);
         });
-      softmax.weigh(scores, [&](Floats factors) RA_LAMBDA { out.scale_rows(factors); });
-      if (!kPlain && rule.seed)
+      softmax.update(scores, [&](Floats factors) RA_LAMBDA { out.scale_rows(factors); });
+      if (!kPlain && rule.drops())
         each_of_scores([](Fragment& weights, const auto& pairs) RA_LAMBDA {
           unrolled<kFragmentRows>([&](int row) RA_LAMBDA { weights[row] = pairs.kept(row) ? weights[row] : 0.0f; });
         });

@@ -53,7 +53,7 @@ class PreparedOperand {
                   Scratch& scratch)
       : stream_(block.stream), pack_{{source}, {}, folding, int(tokens), int(block.head_dim)} {
     const int depth = most(round_up(pack_.head_dim, kLanes), kLeastPitch);
-    grid_ = {int(block.batch), folding.folded() ? int(block.key_heads) : folding.groups.heads,
+    grid_ = {int(block.batch), folding.folded() ? int(block.kv_heads) : folding.groups.heads,
              most(pack_.tokens * folding.heads_per_query, least_rows)};
     in_place_ = grid_.tiles == tokens && depth == block.head_dim && !folding.folded() && keeps_rules(source);
     if (in_place_) {
@@ -88,9 +88,9 @@ inline Folding query_heads(const ra_block& block, int heads_per_query = 1) {
   return {HeadGroups(block), heads_per_query};
 }
 
-inline Folding key_heads(const ra_block& block) {
+inline Folding kv_heads(const ra_block& block) {
   Folding folding = query_heads(block);
-  folding.groups.heads = int(block.key_heads);
+  folding.groups.heads = int(block.kv_heads);
   return folding;
 }
 

@@ -56,10 +56,10 @@ class ForwardPass {
         shape_(shapes_of(block_).forward),
         folding_(query_heads(block_, folds() ? int(block_.group) : 1)),
         q_(block_, block_.q, block_.queries, folding_, shape_.rows, scratch),
-        k_(block_, block_.k, block_.keys, key_heads(block_), shape_.columns, scratch),
-        v_(block_, block_.v, block_.keys, key_heads(block_), shape_.columns, scratch),
+        k_(block_, block_.k, block_.keys, kv_heads(block_), shape_.columns, scratch),
+        v_(block_, block_.v, block_.keys, kv_heads(block_), shape_.columns, scratch),
         row_tiles_(ceil_div(int(block_.queries) * folding_.heads_per_query, shape_.rows)),
-        heads_(int(folding_.folded() ? block_.key_heads : block_.heads)) {
+        heads_(int(folding_.folded() ? block_.kv_heads : block_.heads)) {
     const int64_t sub_groups = block_.batch * heads_ * row_tiles_;
     splits_ = int(most<int64_t>(least(kSubGroupsToFill / sub_groups, block_.keys / kLeastKeysPerSplit), 1));
     if (splits_ == 1) return;
@@ -75,7 +75,7 @@ class ForwardPass {
                                     .k = k_.make_ready(),
                                     .v = v_.make_ready(),
                                     .keys_of_query = {block_.keys_of_query, block_.queries, block_.keys},
-                                    .rule = ScoreRule(block_),
+                                    .rule = ScoreRules(block_),
                                     .folding = folding_,
                                     .previous = previous,
                                     .sinks = block_.scores.sinks,
@@ -114,8 +114,8 @@ class BackwardPass {
         block_(args.block),
         shapes_(shapes_of(block_)),
         q_(block_, block_.q, block_.queries, query_heads(block_), least_queries(), scratch),
-        k_(block_, block_.k, block_.keys, key_heads(block_), least_keys(), scratch),
-        v_(block_, block_.v, block_.keys, key_heads(block_), least_keys(), scratch),
+        k_(block_, block_.k, block_.keys, kv_heads(block_), least_keys(), scratch),
+        v_(block_, block_.v, block_.keys, kv_heads(block_), least_keys(), scratch),
         dout_(block_, args.dout, block_.queries, query_heads(block_), least_queries(), scratch) {}
 
   void run() const {
@@ -126,7 +126,7 @@ class BackwardPass {
                                      .dout = dout_.make_ready(),
                                      .keys_of_query = {block_.keys_of_query, queries, keys},
                                      .queries_of_key = {args_.queries_of_key, keys, queries},
-                                     .rule = ScoreRule(block_),
+                                     .rule = ScoreRules(block_),
                                      .groups = HeadGroups(block_),
                                      .lse = per_query(args_.lse, block_),
                                      .delta = per_query(args_.delta, block_),
@@ -139,7 +139,7 @@ class BackwardPass {
                                      .accumulate = args_.accumulate != 0};
     with_variant(block_, [&]<ra_dtype kDtype, TileShapes kShapes, bool kPlain>() {
       launch_with_all_registers(block_.stream,
-                                {batch, int(block_.key_heads), ceil_div(keys, kShapes.key_gradients.rows)},
+                                {batch, int(block_.kv_heads), ceil_div(keys, kShapes.key_gradients.rows)},
                                 KeyGradientsKernel<kDtype, kShapes.key_gradients, kPlain>{problem});
       launch_with_all_registers(block_.stream,
                                 {batch, int(block_.heads), ceil_div(queries, kShapes.query_gradient.rows)},

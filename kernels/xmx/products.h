@@ -17,8 +17,8 @@ using Tile = Part[kRows / kFragmentRows][kColumns / kLanes];
 
 // scores = rows[first_row...] x transpose(columns[first_column...])
 template <ra_dtype kDtype, TileShape kShape>
-RA_INLINE void multiply_transposed(Tile<Fragment, kShape.rows, kShape.columns>& scores, Matrix rows, int first_row,
-                                   Matrix columns, int first_column) {
+RA_INLINE void mma_transposed(Tile<Fragment, kShape.rows, kShape.columns>& scores, Matrix rows, int first_row,
+                              Matrix columns, int first_column) {
   constexpr int kDown = kShape.rows / kFragmentRows;
   Tile<Accumulator, kShape.rows, kShape.columns> sums;
   each_fragment<kShape.rows, kShape.columns>([&](int down, int across) RA_LAMBDA { sums[down][across].clear(); });

@@ -24,18 +24,18 @@ struct Mix {
 // Weights are taken relative to a reference for each row. A row's maximum would need a reduction across the lanes at
 // every step, so the reference moves only when a score passes it by kHeadroom, which is rare after the first step.
 template <TileShape kShape>
-class RunningSoftmax {
+class OnlineSoftmax {
   static constexpr float kHeadroom = 8;  // weights stay below 2^8, well inside fp16
   using Scores = Tile<Fragment, kShape.rows, kShape.columns>;
 
  public:
-  RA_INLINE RunningSoftmax() {
+  RA_INLINE OnlineSoftmax() {
     unrolled<kShape.rows>([&](int row) RA_LAMBDA { lane_sums_[row] = Floats{}; });
   }
 
   // Turns scores into weights. Calls rescale(factors) first if earlier weights have to shrink.
   template <class Rescale>
-  RA_INLINE void weigh(Scores& scores, Rescale&& rescale) {
+  RA_INLINE void update(Scores& scores, Rescale&& rescale) {
     Floats excess = on_all_lanes(0);
     unrolled<kShape.rows>([&](int row)
                               RA_LAMBDA { excess = larger(excess, lane_max(scores, row) - of_lane(reference_, row)); });

@@ -65,14 +65,14 @@ struct Operand {
   }
 };
 
-// Which query and head each row of the left operand is. With few queries, the rows of a key head are all the queries
+// Which query and head each row of the left operand is. With few queries, the rows of a KV head are all the queries
 // of all its heads, so that its keys are read once.
 struct Folding {
   HeadGroups groups;
   int heads_per_query;  // 1, or the group's size
 
   RA_INLINE bool folded() const { return heads_per_query > 1; }
-  RA_INLINE int key_head(int operand_head) const { return folded() ? operand_head : groups.key_head_of(operand_head); }
+  RA_INLINE int kv_head(int operand_head) const { return folded() ? operand_head : groups.kv_head_of(operand_head); }
 
   template <class Rows>
   RA_INLINE Rows query(Rows row) const {

@@ -33,7 +33,7 @@ constexpr int kMaxHeadDim = 256;
 // Neighbouring tiles read the same columns, so they run on one core and share its cache and the prefetching.
 constexpr int kSubGroupsPerWorkGroup = 8;
 
-// Up to this many queries, the heads that share a key head share a tile.
+// Up to this many queries, the heads that share a KV head share a tile.
 constexpr int kFewQueries = 64;
 // Keys are split until there is a sub-group for each thread of a Max 1550 stack, in runs that are worth their merge.
 constexpr int kSubGroupsToFill = 2048;

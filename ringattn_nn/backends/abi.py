@@ -9,7 +9,7 @@ from ctypes import c_double, c_int64, c_void_p
 
 import torch
 
-VERSION = 2
+VERSION = 3
 MAX_TOKENS, MAX_BATCH, MAX_HEADS = 1 << 28, 65535, 4096
 KEY_CHUNK = 128
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -31,13 +31,15 @@ class Intervals(ctypes.Structure):
 
 class Scores(ctypes.Structure):
     _fields_ = _fields(
-        ("scale softcap dropout", c_double), ("slopes sinks seed query_positions key_positions", c_void_p)
+        ("scale softcap dropout", c_double),
+        ("slopes sinks seed query_positions key_positions", c_void_p),
+        ("slopes_batch_stride key_positions_batch_stride", c_int64),
     )
 
 
 class Block(ctypes.Structure):
     _fields_ = _fields(
-        ("batch queries keys heads key_heads head_dim group first_head", c_int64),
+        ("batch queries keys heads kv_heads head_dim value_dim group first_head", c_int64),
         ("q k v", Tensor),
         ("keys_of_query", Intervals),
         ("scores", Scores),
@@ -70,18 +72,14 @@ def _codes(kind: type) -> str:
     return _STRUCT_CODES[kind]
 
 
-def writer(kind: type[ctypes.Structure], first: str, last: str) -> Callable[..., None]:
-    """`write(structure, *numbers)` fills the fields from `first` to `last`, nested ones spelled out. Null is 0.
+def writer(kind: type[ctypes.Structure], first: str, last: str) -> tuple[Callable[..., None], int]:
+    """`write(structure, offset, *numbers)`, and the offset at which it fills the fields from `first` to `last`.
 
-    Setting them one by one through ctypes takes longer than a short kernel runs.
+    Nested fields are spelled out, and null is 0. Setting them one by one takes longer than a short kernel runs.
     """
     names = [field[0] for field in kind._fields_]
     fields = kind._fields_[names.index(first) : names.index(last) + 1]
-    pack_into, offset = (
-        struct.Struct("".join(_codes(field[1]) for field in fields)).pack_into,
-        getattr(kind, first).offset,
-    )
-    return lambda structure, *numbers: pack_into(structure, offset, *numbers)
+    return struct.Struct("".join(_codes(field[1]) for field in fields)).pack_into, getattr(kind, first).offset
 
 
 def declare(library: ctypes.CDLL) -> None:

@@ -1,4 +1,4 @@
-"""The two CPU back ends: one tile source, launched by SYCL or by OpenMP, in one library per instruction set."""
+"""The two CPU backends: one tile source, launched by SYCL or by OpenMP, in one library per instruction set."""
 
 from __future__ import annotations
 

@@ -14,13 +14,14 @@ from ringattn_nn.backends.native import NativeBackend
 
 CAPABILITY = (9, 0)
 MAX_HEAD_DIM = 256
-# The bulk copy engine wants addresses and strides in multiples of 16 bytes.
+# TMA wants addresses and strides in multiples of 16 bytes.
 ALIGNMENT_BYTES = 16
 ALIGNMENT_ELEMENTS = 8
 
 
 class HopperBackend(NativeBackend):
     name = "hopper"
+    alignment = ALIGNMENT_ELEMENTS
 
     def load(self) -> ctypes.CDLL:
         if torch.version.cuda is None or not torch.cuda.is_available():
@@ -43,19 +44,20 @@ class HopperBackend(NativeBackend):
     def describe(self) -> str:
         return torch.cuda.get_device_name(_hopper_devices()[0])
 
-    def stream(self, device: torch.device) -> int | None:
+    def place(self, q: Tensor) -> tuple[int, int, int]:
         # torch.cuda.current_stream builds an object, which takes longer than the launch itself.
-        return torch._C._cuda_getCurrentRawStream(device.index)
+        index = q.get_device()
+        return torch._C._cuda_getCurrentRawStream(index), index, 1
 
     def key_order(self, queries_of_key: Intervals, batch: int) -> Tensor | None:
         table = queries_of_key.table
         return queries_of_key.longest_first if table is not None and table.shape[1] == batch else None
 
     def readable(self, tensor: Tensor) -> Tensor:
-        return tensor if _suits_copy_engine(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+        return tensor if _suits_tma(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _suits_copy_engine(tensor: Tensor) -> bool:
+def _suits_tma(tensor: Tensor) -> bool:
     if tensor.data_ptr() % ALIGNMENT_BYTES:
         return False
     if tensor.is_contiguous():

@@ -10,7 +10,7 @@ from ringattn_nn.backends import abi
 
 
 class Unavailable(Exception):
-    """A back end cannot run on this machine. The message says why, and what to do."""
+    """A backend cannot run on this machine. The message says why, and what to do."""
 
 
 def built_file(name: str) -> Path | None:
@@ -20,7 +20,7 @@ def built_file(name: str) -> Path | None:
 
 
 def library_path(name: str, backend: str) -> Path:
-    """Where `libringattn_<name>.so` is. For a back end that it leaves out, the build writes `<backend>.missing`."""
+    """Where `libringattn_<name>.so` is. For a backend that it leaves out, the build writes `<backend>.missing`."""
     if path := built_file(f"libringattn_{name}.so"):
         return path
     note = built_file(f"{backend}.missing")

@@ -1,4 +1,4 @@
-"""The back-end contract over the C ABI. A subclass says how to load its library, and on which stream to run."""
+"""The backend contract over the C ABI. A subclass says how to load its library, and on which stream to run."""
 
 from __future__ import annotations
 
@@ -14,17 +14,23 @@ from ringattn_nn.backends import abi
 from ringattn_nn.backends.contract import Backend, BackwardPass, Block, Intervals, OutAndLse, ScoreParams
 from ringattn_nn.backends.library import Unavailable
 
-_write_block = abi.writer(abi.Block, "batch", "threads")
-_write_keys = abi.writer(abi.Block, "k", "keys_of_query")
-_write_state = abi.writer(abi.ForwardArgs, "previous", "lse")
-_write_results = abi.writer(abi.BackwardArgs, "out", "delta")
-_write_transposed = abi.writer(abi.BackwardArgs, "queries_of_key", "key_order")
-_write_key_gradients = abi.writer(abi.BackwardArgs, "dk", "accumulate")
-_write_dq = abi.writer(abi.BackwardArgs, "dq", "dq")
+_write_forward, _ = abi.writer(abi.ForwardArgs, "block", "lse")
+_write_backward, _ = abi.writer(abi.BackwardArgs, "block", "deterministic")
+_write_keys, _KEYS_AT = abi.writer(abi.Block, "k", "keys_of_query")
+_write_transposed, _TRANSPOSED_AT = abi.writer(abi.BackwardArgs, "queries_of_key", "key_order")
+_write_key_gradients, _KEY_GRADIENTS_AT = abi.writer(abi.BackwardArgs, "dk", "accumulate")
+_write_dq, _DQ_AT = abi.writer(abi.BackwardArgs, "dq", "dq")
+_FLOAT_BYTES = 4
 _NO_TENSOR, _NO_INTERVALS = (0,) * 5, (0,) * 6
+_NO_KEYS = (*_NO_TENSOR, *_NO_TENSOR, *_NO_INTERVALS)
+_NO_GRADIENTS = (*_NO_TENSOR, *_NO_TENSOR, False, *_NO_TENSOR)
+_NO_BLOCK = Block(Intervals(0, 0))
 
 
 class NativeBackend(Backend):
+    takes_per_row = True
+    alignment = 1  # of the addresses and strides that the kernels read in place, in 16-bit elements
+
     def __init__(self) -> None:
         self._loaded: ctypes.CDLL | str | None = None
         self._loading = threading.Lock()
@@ -44,9 +50,20 @@ class NativeBackend(Backend):
         """The ABI's `key_order`, for kernels that use it."""
         return None
 
-    def in_reach(self, tensor: Tensor) -> Tensor:
+    def place(self, q: Tensor) -> tuple[int, int, int]:
+        """The ABI's `stream`, `device` and `threads`."""
+        device = q.device
+        return self.stream(device) or 0, device.index or 0, torch.get_num_threads()
+
+    def operand(self, tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        """The tensor or its readable copy, which must outlive the launch, and its fields in the ABI."""
+        address, (batch, token, head, element) = tensor.data_ptr(), tensor.stride()
+        aligned = not (address >> 1 | batch | token | head) % self.alignment
+        if aligned and element == 1 and address and batch and token and head:  # quicker than `readable`
+            return tensor, (address, batch, token, head, abi.DTYPES[tensor.dtype])
         # The result of an asynchronous collective has no memory of its own until an operator reads it.
-        return self.readable(tensor if tensor.data_ptr() else tensor.clone())
+        tensor = self.readable(tensor if address else tensor.clone())
+        return tensor, _tensor(tensor)
 
     def _library_or_reason(self) -> ctypes.CDLL | str:
         with self._loading:
@@ -71,25 +88,33 @@ class NativeBackend(Backend):
     def launch(self, entry: str, args: ctypes.Structure) -> None:
         library = self.library
         if status := getattr(library, entry)(args):
-            raise abi.ERRORS[status](f'back end "{self.name}": {library.ra_last_error().decode()}')
+            raise abi.ERRORS[status](f'backend "{self.name}": {library.ra_last_error().decode()}')
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams, so_far: OutAndLse | None, final: bool
     ) -> OutAndLse:
-        q, k, v = self.in_reach(q), self.in_reach(k), self.in_reach(v)
-        batch, queries, heads, head_dim = q.shape
+        (q, q_fields), (k, k_fields), (v, v_fields) = self.operand(q), self.operand(k), self.operand(v)
+        (batch, queries, heads, head_dim), (_, keys, kv_heads, value_dim) = q.shape, v.shape
         dtype = q.dtype if final else torch.float32
-        out = (
-            so_far.out
-            if so_far and so_far.out.dtype == dtype
-            else q.new_empty(batch, queries, heads, head_dim, dtype=dtype)
-        )
+        if so_far and so_far.out.dtype == dtype:
+            out = so_far.out
+        elif final and value_dim == head_dim:
+            out = _empty_like(q)
+        else:
+            out = q.new_empty(batch, queries, heads, value_dim, dtype=dtype)
         lse = so_far.lse if so_far else q.new_empty(batch, heads, queries, dtype=torch.float32)
-        args = abi.ForwardArgs(self.query_side(q, scores))
-        _write_state(args, *(_tensor(so_far.out) if so_far else _NO_TENSOR), *_tensor(out), lse.data_ptr())
-        _set_keys(args.block, k, v, block)
-        scratch = _memory(self.library.ra_forward_scratch_bytes(args), q)
-        args.block.scratch = _address(scratch)
+        args = abi.ForwardArgs()
+        # fmt: off
+        _write_forward(
+            args, 0, batch, queries, keys, heads, kv_heads, head_dim, value_dim, scores.group, scores.first_head,
+            *q_fields, *k_fields, *v_fields, *_intervals(block.keys_of_query), *_scores(scores, block),
+            0, *self.place(q), block.beside_transfers,
+            *(_tensor(so_far.out) if so_far else _NO_TENSOR), *_tensor(out), lse.data_ptr(),
+        )
+        # fmt: on
+        if size := self.library.ra_forward_scratch_bytes(args):
+            scratch = q.new_empty(size, dtype=torch.uint8)
+            args.block.scratch = scratch.data_ptr()
         self.launch("ra_forward", args)
         return OutAndLse(out, lse)
 
@@ -97,17 +122,6 @@ class NativeBackend(Backend):
         self, q: Tensor, result: OutAndLse, dout: Tensor, dlse: Tensor | None, scores: ScoreParams, deterministic: bool
     ) -> BackwardPass:
         return _NativeBackward(self, q, result, dout, dlse, scores, deterministic)
-
-    def query_side(self, q: Tensor, scores: ScoreParams) -> abi.Block:
-        """The arguments that stay the same from block to block."""
-        batch, queries, heads, head_dim = q.shape
-        device, block = q.device, abi.Block()
-        sizes = batch, queries, 0, heads, 0, head_dim, scores.group, scores.first_head
-        rules = scores.scale, scores.softcap or 0.0, scores.dropout
-        pointers = _address(scores.slopes), _address(scores.sinks), _address(scores.seed), 0, 0
-        place = 0, self.stream(device) or 0, device.index or 0, torch.get_num_threads()
-        _write_block(block, *sizes, *_tensor(q), *_NO_TENSOR * 2, *_NO_INTERVALS, *rules, *pointers, *place)
-        return block
 
 
 class _NativeBackward(BackwardPass):
@@ -121,32 +135,52 @@ class _NativeBackward(BackwardPass):
         scores: ScoreParams,
         deterministic: bool,
     ) -> None:
-        q, out, dout = backend.in_reach(q), backend.in_reach(result.out), backend.in_reach(dout)
+        (q, q_fields), (out, out_fields), (dout, dout_fields) = map(backend.operand, (q, result.out, dout))
         lse, dlse = result.lse.contiguous(), None if dlse is None else dlse.contiguous()
-        self.delta = torch.empty_like(lse)
-        self._backend, self._q = backend, q
-        self._args = args = abi.BackwardArgs(backend.query_side(q, scores))
-        _write_results(args, *_tensor(out), *_tensor(dout), lse.data_ptr(), _address(dlse), self.delta.data_ptr())
-        query_state = _memory(backend.library.ra_query_state_bytes(args), q)
-        args.query_state, args.deterministic = _address(query_state), deterministic
-        self._pointed_to = (out, dout, lse, dlse, scores, query_state)
+        batch, queries, heads, head_dim = q.shape
+        self._backend, self._q, self._lse = backend, q, lse
+        self._args = args = abi.BackwardArgs()
+        # fmt: off
+        _write_backward(
+            args, 0, batch, queries, 0, heads, 0, head_dim, out.shape[3], scores.group, scores.first_head,
+            *q_fields, *_NO_KEYS, *_scores(scores, _NO_BLOCK), 0, *backend.place(q), False, *_NO_INTERVALS, 0,
+            *out_fields, *dout_fields, lse.data_ptr(), _address(dlse), 0, 0, *_NO_GRADIENTS, deterministic,
+        )
+        # fmt: on
+        # One allocation holds the query state and then delta.
+        state_floats = -(-backend.library.ra_query_state_bytes(args) // _FLOAT_BYTES)
+        self._memory = lse.new_empty(state_floats + batch * heads * queries)
+        args.query_state = address = self._memory.data_ptr()
+        args.delta = address + state_floats * _FLOAT_BYTES
+        self._pointed_to = out, dout, dlse, scores
         backend.launch("ra_backward_start", args)
+
+    @cached_property
+    def delta(self) -> Tensor:  # type: ignore[override]
+        return self._memory[-self._lse.numel() :].view_as(self._lse)
 
     def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor, accumulate: bool = False) -> None:
         backend, args = self._backend, self._args
-        k, v = backend.in_reach(k), backend.in_reach(v)
-        _set_keys(args.block, k, v, block)
+        (k, k_fields), (v, v_fields) = backend.operand(k), backend.operand(v)
+        fields = args.block
+        batch, fields.keys, fields.kv_heads, _ = k.shape
+        _write_keys(args, _KEYS_AT, *k_fields, *v_fields, *_intervals(block.keys_of_query))
+        if fields.scores.key_positions or block.key_positions is not None:
+            rules = fields.scores
+            rules.query_positions, rules.key_positions, rules.key_positions_batch_stride = _positions(block)
         queries_of_key = block.keys_of_query.transposed
-        order = backend.key_order(queries_of_key, k.shape[0])
-        _write_transposed(args, *_intervals(queries_of_key), _address(order))
-        _write_key_gradients(args, *_tensor(dk), *_tensor(dv), accumulate)
-        scratch = _memory(backend.library.ra_backward_scratch_bytes(args), k)
-        args.block.scratch = _address(scratch)
+        order = backend.key_order(queries_of_key, batch)
+        _write_transposed(args, _TRANSPOSED_AT, *_intervals(queries_of_key), _address(order))
+        _write_key_gradients(args, _KEY_GRADIENTS_AT, *_tensor(dk), *_tensor(dv), accumulate)
+        fields.beside_transfers = block.beside_transfers
+        if size := backend.library.ra_backward_scratch_bytes(args):
+            scratch = k.new_empty(size, dtype=torch.uint8)
+            fields.scratch = scratch.data_ptr()
         backend.launch("ra_backward", args)
 
     def finish(self) -> Tensor:
-        dq = torch.empty_like(self._q, memory_format=torch.contiguous_format)
-        _write_dq(self._args, *_tensor(dq))
+        dq = _empty_like(self._q)
+        _write_dq(self._args, _DQ_AT, *_tensor(dq))
         self._backend.launch("ra_backward_finish", self._args)
         return dq
 
@@ -159,8 +193,9 @@ def _address(tensor: Tensor | None) -> int:
     return address
 
 
-def _memory(size: int, beside: Tensor) -> Tensor | None:
-    return beside.new_empty(size, dtype=torch.uint8) if size > 0 else None
+def _empty_like(tensor: Tensor) -> Tensor:
+    """Contiguous, by the quickest call that gives that."""
+    return torch.empty_like(tensor) if tensor.is_contiguous() else tensor.new_empty(*tensor.shape)
 
 
 def _tensor(tensor: Tensor) -> tuple[int, ...]:
@@ -177,8 +212,19 @@ def _intervals(intervals: Intervals) -> tuple[int, ...]:
     return lo, hi, intervals.rows if batch > 1 else 0, 0, 0, intervals.typical_size
 
 
-def _set_keys(args: abi.Block, k: Tensor, v: Tensor, block: Block) -> None:
-    _, args.keys, args.key_heads, _ = k.shape
-    _write_keys(args, *_tensor(k), *_tensor(v), *_intervals(block.keys_of_query))
-    args.beside_transfers, scores = block.beside_transfers, args.scores
-    scores.query_positions, scores.key_positions = _address(block.query_positions), _address(block.key_positions)
+def _scores(scores: ScoreParams, block: Block) -> tuple[float, ...]:
+    scale, _, _, softcap, dropout, seed, slopes, sinks = scores
+    if seed is None and slopes is None and sinks is None:
+        return scale, softcap or 0.0, dropout, 0, 0, 0, 0, 0, 0, 0
+    query_positions, key_positions, key_stride = _positions(block)
+    pointers = _address(slopes), _address(sinks), _address(seed), query_positions, key_positions
+    return scale, softcap or 0.0, dropout, *pointers, _batch_stride(slopes), key_stride
+
+
+def _positions(block: Block) -> tuple[int, int, int]:
+    return _address(block.query_positions), _address(block.key_positions), _batch_stride(block.key_positions)
+
+
+def _batch_stride(tensor: Tensor | None) -> int:
+    """Of a contiguous `[n]`, `[1, n]` or `[batch, n]`."""
+    return tensor.shape[1] if tensor is not None and tensor.ndim == 2 and len(tensor) > 1 else 0

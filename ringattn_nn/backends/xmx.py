@@ -1,4 +1,4 @@
-"""The "xmx" back end: SYCL `joint_matrix` kernels for Intel GPUs, which a Xeon with AMX can run too."""
+"""The "xmx" backend: SYCL `joint_matrix` kernels for Intel GPUs, which a Xeon with AMX can run too."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 
 from ringattn_nn.backends import abi, sycl_runtime
-from ringattn_nn.backends.contract import ScoreParams
 from ringattn_nn.backends.cpu import INSTRUCTION_SETS
 from ringattn_nn.backends.library import Unavailable, built_file, library_path, open_library
 from ringattn_nn.backends.native import NativeBackend
@@ -86,10 +85,10 @@ class XmxBackend(NativeBackend):
                 self._cpu_queue = _make_cpu_queue(library)
             return self._cpu_queue
 
-    def query_side(self, q: torch.Tensor, scores: ScoreParams) -> abi.Block:
+    def place(self, q: torch.Tensor) -> tuple[int, int, int]:
         if reason := self._device_verdict(q.device, q.dtype):
-            raise ValueError(f'back end "{self.name}": {reason}')
-        return super().query_side(q, scores)
+            raise ValueError(f'backend "{self.name}": {reason}')
+        return super().place(q)
 
     def launch(self, entry: str, args: ctypes.Structure) -> None:
         """On a GPU this only submits. Nothing else orders the CPU's queue with torch, so there it also waits."""
@@ -97,7 +96,7 @@ class XmxBackend(NativeBackend):
             super().launch(entry, args)
         finally:
             if args.block.stream == self._cpu_queue and self.library.ra_xmx_wait(self._cpu_queue):
-                raise RuntimeError(f'back end "{self.name}": {self.library.ra_last_error().decode()}')
+                raise RuntimeError(f'backend "{self.name}": {self.library.ra_last_error().decode()}')
 
     def _device_verdict(self, device: torch.device, dtype: torch.dtype) -> str | None:
         with self._asking:

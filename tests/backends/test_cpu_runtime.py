@@ -1,4 +1,4 @@
-"""Loading the CPU back ends, and their threads. Most tests need a process in which no runtime has started."""
+"""Loading the CPU backends, and their threads. Most tests need a process in which no runtime has started."""
 
 import os
 from pathlib import Path
@@ -30,7 +30,7 @@ def in_a_new_process(function, *args, **variables):
 
 
 def test_what_is_built_and_installed_starts():
-    """Other tests skip a back end that does not start, which would hide a broken build."""
+    """Other tests skip a backend that does not start, which would hide a broken build."""
     assert library.built_file("openmp.missing") or BACKENDS["openmp"].why_unavailable() is None
     installed = sycl_runtime.wheel_file("intel-opencl-rt", "libintelocl.so")
     if installed and library.built_file("libringattn_sycl_portable.so") and "ONEAPI_DEVICE_SELECTOR" not in os.environ:

@@ -1,4 +1,4 @@
-"""What of the "hopper" back end can be tested without a GPU: its choices, and what its library needs."""
+"""What of the "hopper" backend can be tested without a GPU: its choices, and what its library needs."""
 
 import subprocess
 from dataclasses import replace
@@ -50,9 +50,9 @@ def test_it_says_what_it_cannot_take(device, dtype, head_dim, reason):
     ],
     ids=["dense", "slice", "size 1", "odd start", "spread", "stride 0", "odd stride", "contiguous but shifted"],
 )
-def test_only_what_the_copy_engine_cannot_read_is_copied(view, copied):
+def test_only_what_tma_cannot_read_is_copied(view, copied):
     backend, tensor = HopperBackend(), view(torch.randn(2, 5, 3, 16).bfloat16())
-    readable = backend.readable(tensor)
+    readable, _ = backend.operand(tensor)
     assert (readable is not tensor) == copied
     assert torch.equal(readable, tensor)
     assert backend.readable(readable) is readable

@@ -22,8 +22,8 @@ class OnStandIn(HopperBackend):
     def load(self):
         return open_library(library_path("hopper", "hopper"))
 
-    def stream(self, device):
-        return None
+    def place(self, q):
+        return 0, 0, 1
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,7 @@ def test_split_key_gradients_are_added_atomically_only_where_they_may_be(
 @pytest.mark.parametrize(
     ("entry", "fields", "value", "message"),
     [
-        ("ra_forward", "block.head_dim", 4, "multiple of 8"),
+        ("ra_forward", "block.head_dim block.value_dim", 4, "multiple of 8"),
         ("ra_forward", "block.head_dim", 264, "head_dim is 264"),
         ("ra_forward", "block.q.dtype block.k.dtype block.v.dtype out.dtype", 0, "bfloat16 or float16"),
         ("ra_forward", "block.k.data", 4098, "k must be aligned to 16 bytes"),
@@ -113,7 +113,7 @@ def test_split_key_gradients_are_added_atomically_only_where_they_may_be(
         ("ra_forward", "block.device", -1, "device is -1"),
         ("ra_forward", "block.keys block.keys_of_query.hi_shift", 2**20, "scratch is null"),
         ("ra_backward_start", "delta", None, "delta is null"),
-        ("ra_backward_start", "block.head_dim", 4, "multiple of 8"),
+        ("ra_backward_start", "block.head_dim block.value_dim", 4, "multiple of 8"),
         ("ra_backward_start", "out.token_stride", 20, "out must have strides"),
         ("ra_backward_start", "dout.token_stride", 20, "dout must have strides"),
         ("ra_backward", "dk.data", None, "dk is null"),
@@ -140,7 +140,7 @@ def test_sizes_of_null_or_empty_arguments(backend):
 
 def test_more_tiles_than_the_kernels_can_count_are_refused(backend):
     tensor = abi.Tensor(4096, 8, 8, 8, abi.DTYPES[torch.bfloat16])
-    sizes = abi.MAX_BATCH, abi.MAX_TOKENS, 1, 1, 1, 8
+    sizes = abi.MAX_BATCH, abi.MAX_TOKENS, 1, 1, 1, 8, 8
     block = abi.Block(*sizes, group=1, q=tensor, k=tensor, v=tensor, scores=abi.Scores(1.0))
     for size_of, args in (("forward_scratch", abi.ForwardArgs), ("query_state", abi.BackwardArgs)):
         assert getattr(backend.library, f"ra_{size_of}_bytes")(args(block)) == 0

@@ -11,7 +11,6 @@ import torch
 
 import ringattn_nn as ra
 from ringattn_nn.backends import xmx
-from ringattn_nn.backends.contract import ScoreParams
 from ringattn_nn.backends.library import built_file
 
 GPU, CPU = torch.device("xpu:1"), torch.device("cpu")
@@ -78,9 +77,9 @@ def test_each_gpu_is_asked_once_for_its_matrix_shape(gpu):
 
 def test_a_gpu_launch_takes_the_current_queue_and_does_not_wait(gpu):
     backend = xmx.XmxBackend()
-    q = SimpleNamespace(device=GPU, dtype=torch.float16, shape=(1, 1, 1, 1), data_ptr=int, stride=lambda: (1,) * 4)
+    q = SimpleNamespace(device=GPU, dtype=torch.float16)
     for gpu.queue_of[1] in (101, 202):
-        backend.launch("ra_forward", xmx.abi.ForwardArgs(backend.query_side(q, ScoreParams(1.0, 1))))
+        backend.launch("ra_forward", xmx.abi.ForwardArgs(xmx.abi.Block(stream=backend.place(q)[0])))
     assert gpu.calls == ["check", 101, 202]
 
 

@@ -1,17 +1,17 @@
 // The backward kernel. A work-group keeps one tile of keys and its dk and dv, while tiles of queries stream past.
-// Scores are transposed: rows are keys. dq needs the score gradients of both computing groups, so it is multiplied one
-// step late, and the groups never wait for each other in step.
+// Scores are transposed: rows are keys. dq needs the score gradients of both consumer warp groups, so it is multiplied
+// one step late, and the groups never wait for each other in step.
 #pragma once
 
-#include "backward_movers.h"
+#include "backward_producer.h"
 #include "scores.h"
 
 namespace ra::hopper::backward {
 
-class ComputingGroup {
+class Consumer {
  public:
-  RA_INLINE ComputingGroup(const BackwardParams& params, Shared& shared, int group)
-      : params_(params), shared_(shared), group_(group), turns_(group, kGroups) {}
+  RA_INLINE Consumer(const BackwardParams& params, Shared& shared, int group)
+      : params_(params), shared_(shared), group_(group), ping_pong_(group, kGroups) {}
 
   RA_INLINE void run() {
     for (uint32_t received = 0;; ++received) {
@@ -40,7 +40,7 @@ class ComputingGroup {
     Dq dq;
     shared_.gradients.wait_until_full(use_ - 1);
     start_dq(dq);
-    ptx::wait_for_products<0>();
+    ptx::wgmma_wait<0>();
     shared_.keys.release_as_warp(key_use_++);
     add_dq(dq);
   }
@@ -49,9 +49,9 @@ class ComputingGroup {
     const int stage = Shared::QueryPipeline::stage(use_);
     Scores weights, gradients;
     shared_.queries.wait_until_full(use_);
-    if (kBackward.turn_starts_early) turns_.wait();
+    if (kBackward.turn_starts_early) ping_pong_.wait();
     start_scores(stage, weights, gradients);
-    if (!kBackward.turn_starts_early) turns_.wait();
+    if (!kBackward.turn_starts_early) ping_pong_.wait();
     if (kGeneral)
       differentiate_general(item, stage, weights, gradients);
     else
@@ -60,7 +60,7 @@ class ComputingGroup {
     rounded_gradients.round_from(gradients);
     rounded_weights.round_from(weights);
     if (shared_.notes[stage].needs_mask) mask(item, stage, rounded_weights, rounded_gradients);
-    turns_.pass();
+    ping_pong_.pass();
 
     // A warp reports a step's gradients only after the dq of the step before, so this wait also frees the buffer.
     shared_.gradients.wait_until_full(use_ - 1);
@@ -68,21 +68,21 @@ class ComputingGroup {
       shared_.score_gradients[Shared::GradientPipeline::stage(use_)].write_transposed(first_key_of(group_),
                                                                                       rounded_gradients);
     }
-    ptx::publish_shared();
+    ptx::fence_async_proxy();
 
     // The first step has no dq to compute. A branch would make the compiler wait for each product, so it is discarded.
     Dq dq;
     dv_.pin();
     dk_.pin();
     start_dq(dq);
-    multiply<kQueries>(dv_, rounded_weights, shared_.dout[stage].columns_from(first_column_of(group_)), Sum::kAdd);
-    multiply<kQueries>(dk_, rounded_gradients, shared_.q[stage].columns_from(first_column_of(group_)), Sum::kAdd);
-    ptx::commit_products();
-    ptx::wait_for_products<1>();
+    mma<kQueries>(dv_, rounded_weights, shared_.dout[stage].columns_from(first_column_of(group_)), Sum::kAdd);
+    mma<kQueries>(dk_, rounded_gradients, shared_.q[stage].columns_from(first_column_of(group_)), Sum::kAdd);
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<1>();
     shared_.gradients.full(use_).arrive_once_per_warp();
     if (!first) add_dq(dq);
     dq_index_ = uniform(shared_.notes[stage].state_index);
-    ptx::wait_for_products<0>();
+    ptx::wgmma_wait<0>();
     dv_.pin();
     dk_.pin();
     shared_.queries.release_as_thread(use_);
@@ -92,42 +92,41 @@ class ComputingGroup {
   RA_INLINE void start_scores(int stage, Scores& scores, Scores& gradients) {
     scores.reserve();
     gradients.reserve();
-    ptx::begin_products();
-    multiply<kHeadDim>(scores, shared_.k.rows_from(first_key_of(group_)), shared_.q[stage].rows_from(0),
-                       Sum::kOverwrite);
-    ptx::commit_products();
-    multiply<kHeadDim>(gradients, shared_.v.rows_from(first_key_of(group_)), shared_.dout[stage].rows_from(0),
-                       Sum::kOverwrite);
-    ptx::commit_products();
+    ptx::wgmma_fence();
+    mma<kHeadDim>(scores, shared_.k.rows_from(first_key_of(group_)), shared_.q[stage].rows_from(0), Sum::kOverwrite);
+    ptx::wgmma_commit();
+    mma<kHeadDim>(gradients, shared_.v.rows_from(first_key_of(group_)), shared_.dout[stage].rows_from(0),
+                  Sum::kOverwrite);
+    ptx::wgmma_commit();
   }
 
   // These two wait for start_scores(), and leave the weights and the scores' gradients.
   RA_INLINE void differentiate_plain(int stage, Scores& scores, Scores& gradients) const {
-    ptx::wait_for_products<1>();
+    ptx::wgmma_wait<1>();
     scores.pin();
-    weigh(stage, scores, params_.rules.scale_log2);
+    exponentiate(stage, scores, params_.rules.scale_log2);
     scores.pin();
     shared_.queries.split_block(use_);
-    ptx::wait_for_products<0>();
+    ptx::wgmma_wait<0>();
     gradients.pin();
     subtract_delta(stage, gradients);
     multiply_elements(gradients, scores);
   }
 
   RA_INLINE void differentiate_general(const Item& item, int stage, Scores& scores, Scores& gradients) const {
-    ptx::wait_for_products<0>();
+    ptx::wgmma_wait<0>();
     scores.pin();
     gradients.pin();
     const StepNote& note = shared_.notes[stage];
     const KeyRules rules = {params_.rules,
-                            {params_.rules.key_positions, first_key(item), params_.sizes.keys},
+                            {params_.rules.key_positions_of(item.batch), first_key(item), params_.sizes.keys},
                             {params_.rules.query_positions, note.first_query, params_.sizes.queries},
                             item.batch,
                             note.head};
     const uint32_t kept = rules.drop_gradients(gradients);
     subtract_delta(stage, gradients);
     rules.score(scores, gradients);
-    weigh(stage, scores, 1);
+    exponentiate(stage, scores, 1);
     multiply_elements(gradients, scores);
     rules.drop_weights(kept, scores);
   }
@@ -136,7 +135,7 @@ class ComputingGroup {
     return load_as<Floats2>(of_its_chunk + first_column())[slot % 2];
   }
 
-  RA_INLINE void weigh(int stage, Scores& scores, float scale) const {
+  RA_INLINE void exponentiate(int stage, Scores& scores, float scale) const {
     RA_UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
       const float lse = of_slot(shared_.statistics[stage][slot / 2].lse_log2, slot);
       RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
@@ -172,20 +171,20 @@ class ComputingGroup {
   RA_INLINE void start_dq(Dq& dq) const {
     const auto& gradients = shared_.score_gradients[Shared::GradientPipeline::stage(use_ - 1)];
     RA_UNROLL for (auto& piece : dq) piece.reserve();
-    ptx::begin_products();
+    ptx::wgmma_fence();
     RA_UNROLL for (int index = 0; index < DqPieces::kPerGroup; ++index) {
       const int piece = group_ * DqPieces::kPerGroup + index;
-      multiply<kKeys>(dq[index], shared_.k.columns_from(DqPieces::first_column(piece)),
-                      gradients.rows_from(DqPieces::first_query(piece)), Sum::kOverwrite);
+      mma<kKeys>(dq[index], shared_.k.columns_from(DqPieces::first_column(piece)),
+                 gradients.rows_from(DqPieces::first_query(piece)), Sum::kOverwrite);
     }
-    ptx::commit_products();
+    ptx::wgmma_commit();
   }
 
   // Adds the result of start_dq() to memory. In the order of the registers, a warp's additions are contiguous.
   RA_INLINE void add_dq(Dq& dq) const {
     Floats4* target = reinterpret_cast<Floats4*>(params_.state.dq) + uint64_t(dq_index_) * DqPieces::kChunkVectors +
                       (DqPieces::first_vector(group_ * DqPieces::kPerGroup) + thread_index() % kGroupThreads);
-    if (params_.dq_turns) shared_.dq_turns.wait_until_full(use_ - 1);
+    if (params_.dq_semaphores) shared_.dq_semaphores.wait_until_full(use_ - 1);
     RA_UNROLL for (int index = 0; index < DqPieces::kPerGroup; ++index) {
       dq[index].pin();
       RA_UNROLL for (int chunk = 0; chunk < DqPieces::kChunks; ++chunk) {
@@ -194,7 +193,7 @@ class ComputingGroup {
                       {four[0], four[1], four[2], four[3]});
       }
     }
-    if (params_.dq_turns) shared_.dq_turns.release_as_warp(use_ - 1);
+    if (params_.dq_semaphores) shared_.dq_semaphores.release_as_warp(use_ - 1);
   }
 
   RA_INLINE int first_key(const Item& item) const { return item.first_key + first_key_of(group_); }
@@ -205,7 +204,7 @@ class ComputingGroup {
     RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const int key = first_key(item) + row_in_group(row);
       gradient.scale_row(row, scale);
-      const int64_t offset = row_offset(target, batch, key, item.key_head) + column;
+      const int64_t offset = row_offset(target, batch, key, item.kv_head) + column;
       const int columns = key < params_.sizes.keys ? params_.sizes.head_dim - column : 0;
       auto quads = RowQuads<kGroupColumns>::of(gradient, row);
       if (params_.accumulate)
@@ -218,37 +217,37 @@ class ComputingGroup {
   const BackwardParams& params_;
   Shared& shared_;
   const int group_;
-  const Turns turns_;
+  const PingPong ping_pong_;
   uint32_t use_ = 0, key_use_ = 0;
   uint32_t dq_index_ = 0;  // in the query state, of the step before
   // Of the current item:
   KeyGradient dk_, dv_;
 };
 
-// `maps` is where the copy engine finds `params`.
+// `maps` is where TMA finds `params`.
 RA_INLINE void run(const BackwardParams& params, const BackwardParams* maps) {
-  constexpr int kLoadingRegisters = 24;  // the fewest there can be
-  using Registers = RegisterShares<kGroups, kLoadingRegisters>;
+  constexpr int kProducerRegisters = 24;  // the fewest there can be
+  using Registers = RegisterShares<kGroups, kProducerRegisters>;
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
     for (const TensorMap* map : {&maps->q, &maps->dout, &maps->k, &maps->v}) ptx::prefetch_map(map);
     shared.init();
   }
   sync_work_group();
-  ptx::wait_for_previous_kernel();
+  ptx::wait_for_prior_grid();
   const int warp = uniform(thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
-    Registers::take_for_loading();
+    Registers::take_for_producer();
     if (warp == 0) {
-      if (ptx::elect()) Loader(params, maps, shared).run();
+      if (ptx::elect()) Producer(params, maps, shared).run();
     } else if (warp == 1) {
       if (ptx::elect()) shared.items.serve(params);
     } else if (warp == 2) {
-      if (ptx::elect()) TurnKeeper(params, shared).run();
+      if (ptx::elect()) DqSequencer(params, shared).run();
     }
   } else {
-    Registers::take_for_computing();
-    ComputingGroup(params, shared, warp / kGroupWarps - 1).run();
+    Registers::take_for_consumer();
+    Consumer(params, shared, warp / kGroupWarps - 1).run();
   }
 }
 

@@ -1,4 +1,4 @@
-// How the backward kernel shares a tile among its two computing warp groups, and its shared memory.
+// How the backward kernel shares a tile among its two consumer warp groups, and its shared memory.
 #pragma once
 
 #include "pipeline.h"
@@ -36,10 +36,10 @@ struct ChunkStatistics {
 };
 using Statistics = ChunkStatistics[kQueries / kChunk];
 
-// One tile of keys against the query tiles that see it, for every head of its key head. Each of these is a step.
+// One tile of keys against the query tiles that see it, for every head of its KV head. Each of these is a step.
 struct Item {
   int steps;
-  int batch, part, first_key, key_head;
+  int batch, part, first_key, kv_head;
   int last_tile, tiles;  // of queries: every `parts`th one, from the last down
   int skipped;           // how many of them are put off to the end
   Range heads, unmasked;
@@ -64,7 +64,7 @@ class Step {
   int position_, head_;
 };
 
-// What the computing groups need to know about a step. They have no registers to keep count themselves.
+// What the consumer warp groups need to know about a step. They have no registers to keep count themselves.
 struct alignas(kVectorBytes) StepNote {
   int first_query, head, needs_mask;
   uint32_t state_index;
@@ -81,19 +81,19 @@ struct Shared {
   SharedTile<kQueries, kKeys> score_gradients[2];
   Statistics statistics[kBackward.stages];
   StepNote notes[kBackward.stages];
-  Pipeline<1> keys, dq_turns;
+  Pipeline<1> keys, dq_semaphores;
   QueryPipeline queries;
   GradientPipeline gradients;
-  Mailbox<Item> items;
+  TileScheduler<Item> items;
 
   RA_INLINE void init() {
-    constexpr int kComputingWarps = kGroups * kGroupWarps, kComputingThreads = kGroups * kGroupThreads;
-    keys.init(1, kComputingWarps);
-    queries.init(1, kComputingThreads);
-    gradients.init(kComputingWarps, 1);
-    dq_turns.init(1, kComputingWarps);
-    items.init(kComputingThreads + 2);
-    ptx::publish_shared();
+    constexpr int kConsumerWarps = kGroups * kGroupWarps, kConsumerThreads = kGroups * kGroupThreads;
+    keys.init(1, kConsumerWarps);
+    queries.init(1, kConsumerThreads);
+    gradients.init(kConsumerWarps, 1);
+    dq_semaphores.init(1, kConsumerWarps);
+    items.init(kConsumerThreads + 2);
+    ptx::fence_async_proxy();
   }
 };
 

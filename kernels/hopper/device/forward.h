@@ -1,18 +1,18 @@
 // The forward kernel. A work-group keeps one tile of queries and its output, while tiles of keys and values stream
-// past. Each computing warp group takes a tile's softmax while the tile before it is multiplied with its values.
+// past. Each consumer warp group takes a tile's softmax while the tile before it is multiplied with its values.
 #pragma once
 
 #include <type_traits>
 
-#include "forward_result.h"
+#include "forward_epilogue.h"
 #include "scores.h"
 
 namespace ra::hopper::forward {
 
-class ComputingGroup {
+class Consumer {
  public:
-  RA_INLINE ComputingGroup(const ForwardParams& params, Shared& shared, int group)
-      : params_(params), shared_(shared), group_(group), turns_(group, params.active_groups) {}
+  RA_INLINE Consumer(const ForwardParams& params, Shared& shared, int group)
+      : params_(params), shared_(shared), group_(group), ping_pong_(group, params.active_groups) {}
 
   RA_INLINE void run() {
     for (uint32_t received = 0;; ++received) {
@@ -21,7 +21,7 @@ class ComputingGroup {
       if (steps == kNoMoreItems) return;
       Output out;
       out.clear();
-      Softmax softmax;
+      OnlineSoftmax softmax;
       if (steps > 0)
         attend(item, steps, softmax, out);
       else
@@ -34,7 +34,7 @@ class ComputingGroup {
   using Output = Accumulator<kHeadDim>;
   using Weights = RegisterOperand<kForward.keys>;
 
-  RA_INLINE void attend(const Item& item, int steps, Softmax& softmax, Output& out) {
+  RA_INLINE void attend(const Item& item, int steps, OnlineSoftmax& softmax, Output& out) {
     begin_rows(item);
     Weights weights;
     int step = 1;
@@ -48,7 +48,7 @@ class ComputingGroup {
     shared_.queries.release_as_warp(query_use_++);
     start_output<kForward.keys>(key_use_, weights, out);
     finish(item, softmax, out, [&]() RA_LAMBDA {
-      ptx::wait_for_products<0>();
+      ptx::wgmma_wait<0>();
       out.pin();
       shared_.values.release_as_warp(key_use_++);
     });
@@ -66,32 +66,32 @@ class ComputingGroup {
   }
 
   template <int kKeys>
-  RA_INLINE void take_first_step(Softmax& softmax, Weights& weights) {
+  RA_INLINE void take_first_step(OnlineSoftmax& softmax, Weights& weights) {
     Accumulator<kKeys> scores;
     start_scores(key_use_, scores);
-    ptx::wait_for_products<0>();
+    ptx::wgmma_wait<0>();
     scores.pin();
     shared_.keys.release_as_warp(key_use_);
-    weigh(softmax, scores);
+    update_softmax(softmax, scores);
     weights.round_from(scores);
   }
 
   // Also adds the step before to the output.
   template <int kEarlierKeys>
-  RA_INLINE void take_step(Softmax& softmax, Weights& weights, Output& out) {
+  RA_INLINE void take_step(OnlineSoftmax& softmax, Weights& weights, Output& out) {
     Accumulator<kForward.keys> scores;
-    turns_.wait();
+    ping_pong_.wait();
     start_scores(key_use_ + 1, scores);
     start_output<kEarlierKeys>(key_use_, weights, out);
-    turns_.pass();
-    ptx::wait_for_products<1>();
+    ping_pong_.pass();
+    ptx::wgmma_wait<1>();
     scores.pin();
     shared_.keys.release_as_warp(key_use_ + 1);
-    weigh(softmax, scores);
+    update_softmax(softmax, scores);
     scores.pin();
     softmax.pin();
     shared_.values.split_block(key_use_);
-    ptx::wait_for_products<0>();
+    ptx::wgmma_wait<0>();
     out.pin();
     shared_.values.release_as_warp(key_use_++);
     weights.round_from(scores);
@@ -100,6 +100,7 @@ class ComputingGroup {
 
   RA_INLINE void begin_rows(const Item& item) {
     key_ = uniform(item.first_key);
+    if (kGeneral) key_positions_ = params_.rules.key_positions_of(uniform(item.batch));
     unmasked_ = {uniform(item.unmasked.begin), uniform(item.unmasked.end)};
     RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const Row located(params_, item, group_, row);
@@ -115,39 +116,39 @@ class ComputingGroup {
     const auto keys = shared_.k[Shared::KeyPipeline::stage(use)].rows_from(0);
     shared_.keys.wait_until_full(use);
     scores.reserve();
-    ptx::begin_products();
-    multiply<kHeadDim>(scores, shared_.q.rows_from(group_ * kGroupRows), keys, Sum::kOverwrite);
-    ptx::commit_products();
+    ptx::wgmma_fence();
+    mma<kHeadDim>(scores, shared_.q.rows_from(group_ * kGroupRows), keys, Sum::kOverwrite);
+    ptx::wgmma_commit();
   }
 
   template <int kKeys>
   RA_INLINE void start_output(uint32_t use, const Weights& weights, Output& out) {
     shared_.values.wait_until_full(use);
     out.pin();
-    ptx::begin_products();
-    multiply<kKeys>(out, weights, shared_.v[Shared::KeyPipeline::stage(use)].columns_from(0), Sum::kAdd);
-    ptx::commit_products();
+    ptx::wgmma_fence();
+    mma<kKeys>(out, weights, shared_.v[Shared::KeyPipeline::stage(use)].columns_from(0), Sum::kAdd);
+    ptx::wgmma_commit();
   }
 
   template <int kKeys>
-  RA_INLINE void weigh(Softmax& softmax, Accumulator<kKeys>& scores) {
+  RA_INLINE void update_softmax(OnlineSoftmax& softmax, Accumulator<kKeys>& scores) {
     const int key = key_;
     key_ += kKeys;
     const ScoreRules& rules = params_.rules;
-    const Positions positions = {rules.key_positions, key, params_.sizes.keys};
+    const Positions positions = {key_positions_, key, params_.sizes.keys};
     if (kGeneral) rules_.score(rules, positions, scores);
     if (key < unmasked_.begin || key + kKeys > unmasked_.end) {
       RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
         scores.fill_outside(row, {seen_[row].begin - key, seen_[row].end - key}, -kInfinity);
       }
     }
-    softmax.weigh(scores, kGeneral ? 1 : rules.scale_log2);
+    softmax.update(scores, kGeneral ? 1 : rules.scale_log2);
     if (kGeneral) rules_.drop(rules, positions, scores);
   }
 
   // `out` is ready after `wait()`.
   template <class Wait>
-  RA_INLINE void finish(const Item& item, const Softmax& softmax, Output& out, Wait wait) const {
+  RA_INLINE void finish(const Item& item, const OnlineSoftmax& softmax, Output& out, Wait wait) const {
     if constexpr (kHeadDim < kMaxHeadDim) {
       const RowResult first(params_, item, group_, 0, softmax), second(params_, item, group_, 1, softmax);
       wait();
@@ -164,18 +165,19 @@ class ComputingGroup {
   const ForwardParams& params_;
   Shared& shared_;
   const int group_;
-  const Turns turns_;
+  const PingPong ping_pong_;
   uint32_t query_use_ = 0, key_use_ = 0;
   // Of the current item:
-  int key_;  // the next to be weighed
+  int key_;  // the next to enter the softmax
   Range seen_[kThreadRows], unmasked_;
   QueryRules rules_;
+  const int32_t* key_positions_;
 };
 
-// `maps` is where the copy engine finds `params`.
+// `maps` is where TMA finds `params`.
 RA_INLINE void run(const ForwardParams& params, const ForwardParams* maps) {
-  constexpr int kLoadingRegisters = kForward.groups == 2 ? 40 : 32;
-  using Registers = RegisterShares<kForward.groups, kLoadingRegisters>;
+  constexpr int kProducerRegisters = kForward.groups == 2 ? 40 : 32;
+  using Registers = RegisterShares<kForward.groups, kProducerRegisters>;
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
     ptx::prefetch_map(&maps->k);
@@ -185,18 +187,18 @@ RA_INLINE void run(const ForwardParams& params, const ForwardParams* maps) {
   }
   sync_work_group();
   if (thread_index() == 2 * kWarpSize) prefetch_only_item(params, maps);
-  ptx::wait_for_previous_kernel();
+  ptx::wait_for_prior_grid();
   const int warp = uniform(thread_index() / kWarpSize), group = warp / kGroupWarps - 1;
   if (group < 0) {
-    Registers::take_for_loading();
+    Registers::take_for_producer();
     if (warp == 0) {
-      if (ptx::elect()) Loader(params, maps, shared).run();
+      if (ptx::elect()) Producer(params, maps, shared).run();
     } else if (warp == 1) {
       if (ptx::elect()) shared.items.serve(params);
     }
   } else {
-    Registers::take_for_computing();
-    if (group < params.active_groups) ComputingGroup(params, shared, group).run();
+    Registers::take_for_consumer();
+    if (group < params.active_groups) Consumer(params, shared, group).run();
   }
 }
 

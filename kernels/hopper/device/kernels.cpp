@@ -13,7 +13,7 @@ template <class Name, class Functor>
   functor();
 }
 
-// The copy engine reads tensor maps where they lie, in the kernel's parameter. Taking their address in C++ would copy
+// TMA reads tensor maps where they lie, in the kernel's parameter. Taking their address in C++ would copy
 // them to the stack, so `in_place` is taken from the parameter's name in PTX.
 #define RA_KERNEL(Name, Params, threads, call)                                                                  \
   struct Name {                                                                                                 \

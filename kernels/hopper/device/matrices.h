@@ -7,7 +7,7 @@
 
 namespace ra::hopper {
 
-constexpr int kProductDepth = 16;  // the inner size of one matrix instruction
+constexpr int kMmaDepth = 16;  // the inner size of one matrix instruction
 constexpr int kPanelRowBytes = kPanelColumns * kElementBytes;
 constexpr int kWarpRows = 16;   // each warp holds 16 of a product's rows,
 constexpr int kThreadRows = 2;  // each thread parts of two, 8 apart,
@@ -48,13 +48,13 @@ struct Accumulator {
 // 64 x kColumns in the input's dtype, the left side of a product.
 template <int kColumns>
 struct RegisterOperand {
-  static constexpr int kSteps = kColumns / kProductDepth, kStepPairs = 4;
+  static constexpr int kSteps = kColumns / kMmaDepth, kStepPairs = 4;
   Pair pairs[kSteps * kStepPairs];
 
   // A narrower source leaves the other columns undefined.
   template <int kSourceColumns>
   RA_INLINE void round_from(const Accumulator<kSourceColumns>& source) {
-    RA_UNROLL for (int pair = 0; pair < kSourceColumns / kProductDepth * kStepPairs; ++pair) {
+    RA_UNROLL for (int pair = 0; pair < kSourceColumns / kMmaDepth * kStepPairs; ++pair) {
       pairs[pair] = ptx::pack(source.values[2 * pair], source.values[2 * pair + 1]);
     }
   }
@@ -79,7 +79,7 @@ struct SharedOperand {
       : descriptor(address / kUnit + ((kTransposed ? kPanelBytes / kUnit : 1) << 16)) {}
 
   static RA_INLINE constexpr int offset(int step) {
-    const int depth = step * kProductDepth;
+    const int depth = step * kMmaDepth;
     if (kTransposed) return depth * kPanelRowBytes / kUnit;
     return (depth / kPanelColumns * kPanelBytes + depth % kPanelColumns * kElementBytes) / kUnit;
   }
@@ -94,15 +94,15 @@ class alignas(kChunk* kPanelRowBytes) SharedTile {
   static_assert(kRows % kChunk == 0 && kColumns % kPanelColumns == 0);
 
   RA_INLINE void load(const TensorMap* map, int batch, int token, int head, ptx::Barrier& done,
-                      ptx::Keeping keeping = ptx::Keeping::kNormal) {
+                      ptx::CachePolicy policy = ptx::CachePolicy::kNormal) {
     RA_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::load_box(panels_[panel], map, panel * kPanelColumns, head, token, batch, done, keeping);
+      ptx::tma_load(panels_[panel], map, panel * kPanelColumns, head, token, batch, done, policy);
     }
   }
 
   static RA_INLINE void prefetch(const TensorMap* map, int batch, int token, int head) {
     RA_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::prefetch_box(map, panel * kPanelColumns, head, token, batch);
+      ptx::tma_prefetch(map, panel * kPanelColumns, head, token, batch);
     }
   }
 
@@ -114,7 +114,7 @@ class alignas(kChunk* kPanelRowBytes) SharedTile {
     const uint32_t lane = lane_index(), row = lane / kWarpRows * kChunk + lane % kChunk;
     const uint32_t start = address(row, column) + swizzled(warp_in_group() * 2 + lane / kChunk % 2);
     RA_UNROLL for (int step = 0; step < source.kSteps; ++step) {
-      ptx::store_matrices_transposed(start + step * kProductDepth * kPanelRowBytes,
+      ptx::store_matrices_transposed(start + step * kMmaDepth * kPanelRowBytes,
                                      source.pairs + step * source.kStepPairs);
     }
   }
@@ -134,20 +134,20 @@ enum class Sum { kOverwrite, kAdd };
 
 // These start a product. It ends at the wait that follows its commit.
 template <int kDepth, int kColumns, bool kLeftTransposed, int kLeftBytes, bool kRightTransposed, int kRightBytes>
-RA_INLINE void multiply(Accumulator<kColumns>& result, SharedOperand<kLeftTransposed, kLeftBytes> left,
-                        SharedOperand<kRightTransposed, kRightBytes> right, Sum sum) {
-  RA_UNROLL for (int step = 0; step < kDepth / kProductDepth; ++step) {
-    ptx::product<kLeftTransposed, kRightTransposed>(result.values, left.descriptor, left.offset(step), right.descriptor,
-                                                    right.offset(step), step > 0 || sum == Sum::kAdd);
+RA_INLINE void mma(Accumulator<kColumns>& result, SharedOperand<kLeftTransposed, kLeftBytes> left,
+                   SharedOperand<kRightTransposed, kRightBytes> right, Sum sum) {
+  RA_UNROLL for (int step = 0; step < kDepth / kMmaDepth; ++step) {
+    ptx::wgmma<kLeftTransposed, kRightTransposed>(result.values, left.descriptor, left.offset(step), right.descriptor,
+                                                  right.offset(step), step > 0 || sum == Sum::kAdd);
   }
 }
 
 template <int kDepth, int kColumns, int kLeftColumns, bool kRightTransposed, int kRightBytes>
-RA_INLINE void multiply(Accumulator<kColumns>& result, const RegisterOperand<kLeftColumns>& left,
-                        SharedOperand<kRightTransposed, kRightBytes> right, Sum sum) {
-  RA_UNROLL for (int step = 0; step < kDepth / kProductDepth; ++step) {
-    ptx::product<kRightTransposed>(result.values, left.pairs + step * left.kStepPairs, right.descriptor,
-                                   right.offset(step), step > 0 || sum == Sum::kAdd);
+RA_INLINE void mma(Accumulator<kColumns>& result, const RegisterOperand<kLeftColumns>& left,
+                   SharedOperand<kRightTransposed, kRightBytes> right, Sum sum) {
+  RA_UNROLL for (int step = 0; step < kDepth / kMmaDepth; ++step) {
+    ptx::wgmma<kRightTransposed>(result.values, left.pairs + step * left.kStepPairs, right.descriptor,
+                                 right.offset(step), step > 0 || sum == Sum::kAdd);
   }
 }
 

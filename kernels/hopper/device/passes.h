@@ -15,8 +15,8 @@ RA_INLINE int own_row() { return thread_index() / kLanesPerRow; }
 RA_INLINE int own_column() { return thread_index() % kLanesPerRow * kVectorElements; }
 
 RA_INLINE void begin_pass() {
-  ptx::allow_next_kernel();
-  ptx::wait_for_previous_kernel();
+  ptx::launch_dependents();
+  ptx::wait_for_prior_grid();
 }
 
 // Joins the parts of a forward pass whose keys were split, and merges them into the running state.

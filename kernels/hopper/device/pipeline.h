@@ -30,7 +30,7 @@ class Pipeline {
   RA_INLINE void release_as_warp(uint32_t use) { empty(use).arrive_once_per_warp(); }
   RA_INLINE void release_as_thread(uint32_t use) { empty(use).arrive(); }
 
-  // Takes the buffer for the copy engine, which reports its `bytes` to the barrier that this returns.
+  // Takes the buffer for TMA, which reports its `bytes` to the barrier that this returns.
   RA_INLINE ptx::Barrier& begin_load(uint32_t use, int bytes) {
     wait_until_empty(use);
     full(use).arrive_expecting(bytes);
@@ -48,7 +48,7 @@ constexpr int kNoMoreItems = -1;  // in place of an item's steps
 // Items of work, from the thread that finds them to the other warps. Work-groups stay for the whole launch and claim
 // items as they become free, so uneven tiles, or a multiprocessor that is busy elsewhere, cost little.
 template <class Item>
-class Mailbox {
+class TileScheduler {
  public:
   RA_INLINE void init(int readers) {
     handover_.init(1, readers);
@@ -71,7 +71,7 @@ class Mailbox {
       } while (index < order.items && !describe(params, order.at(index), item));
       if (index >= order.items) item.steps = kNoMoreItems;
       handover_.full(use).arrive();
-      if (index >= order.items) return ptx::allow_next_kernel();
+      if (index >= order.items) return ptx::launch_dependents();
     }
   }
 
@@ -81,7 +81,7 @@ class Mailbox {
   }
   RA_INLINE void release(uint32_t use) { handover_.release_as_thread(use); }
 
-  // By the loading thread, when it has started an item's last load. Claiming sooner would upset the balance.
+  // By the producer, when it has started an item's last load. Claiming sooner would upset the balance.
   RA_INLINE void ask_for_next() { wanted_.arrive(); }
 
  private:
@@ -96,10 +96,10 @@ class Mailbox {
   Item slots_[2];
 };
 
-// The computing warp groups take turns, so that the arithmetic of one runs beside the products of another.
-class Turns {
+// The consumer warp groups take turns (ping-pong), so that the arithmetic of one runs beside the products of another.
+class PingPong {
  public:
-  RA_INLINE Turns(int group, int groups)
+  RA_INLINE PingPong(int group, int groups)
       : own_(kFirstBarrier + group), next_(group + 1 == groups ? kFirstBarrier : own_ + 1), alone_(groups == 1) {
     if (next_ == kFirstBarrier) pass();
   }
@@ -116,13 +116,13 @@ class Turns {
   bool alone_;
 };
 
-// Moves registers from the loading warp group to the computing ones. They start with equal shares of the 512 that a
+// Moves registers from the producer warp group to the consumers. They start with equal shares of the 512 that a
 // multiprocessor has for each lane, in multiples of 8.
-template <int kComputingGroups, int kLoadingRegisters>
+template <int kConsumers, int kProducerRegisters>
 struct RegisterShares {
-  static constexpr int kGroups = kComputingGroups + 1, kUnit = 8, kPool = 512 / kGroups / kUnit * kUnit * kGroups;
-  static RA_INLINE void take_for_loading() { ptx::shrink_registers<kLoadingRegisters>(); }
-  static RA_INLINE void take_for_computing() { ptx::grow_registers<(kPool - kLoadingRegisters) / kComputingGroups>(); }
+  static constexpr int kGroups = kConsumers + 1, kUnit = 8, kPool = 512 / kGroups / kUnit * kUnit * kGroups;
+  static RA_INLINE void take_for_producer() { ptx::shrink_registers<kProducerRegisters>(); }
+  static RA_INLINE void take_for_consumer() { ptx::grow_registers<(kPool - kProducerRegisters) / kConsumers>(); }
 };
 
 }  // namespace ra::hopper

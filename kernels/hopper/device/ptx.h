@@ -51,11 +51,11 @@ RA_INLINE float widen(Element element) {
   return result;
 }
 
-// Our kernels may start while the one before them still runs, once that one allows it, which hides their launch.
-// Each must wait before it touches global memory.
+// Programmatic dependent launch: our kernels may start while the one before them still runs, once that one allows it,
+// which hides their launch. Each must wait before it touches global memory.
 
-RA_INLINE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
-RA_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+RA_INLINE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+RA_INLINE void wait_for_prior_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Warps and warp groups
 
@@ -119,35 +119,35 @@ class Barrier {
   uint64_t state_;
 };
 
-// The bulk copy engine
+// TMA
 
-// Makes this thread's writes to shared memory visible to the copy engine and the matrix units.
-RA_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes this thread's writes to shared memory visible to TMA and the matrix units.
+RA_INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 RA_INLINE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
 // How long L2 keeps what is loaded. The values are the cache policies that createpolicy would make.
-enum class Keeping : uint64_t { kNormal = 0x1000000000000000, kBriefly = 0x12f0000000000000 };
+enum class CachePolicy : uint64_t { kNormal = 0x1000000000000000, kEvictFirst = 0x12f0000000000000 };
 
 // What lies outside the tensor is not read, and arrives as zeros.
-RA_INLINE void load_box(void* target, const TensorMap* map, int column, int head, int token, int batch, Barrier& done,
-                        Keeping keeping) {
+RA_INLINE void tma_load(void* target, const TensorMap* map, int column, int head, int token, int batch, Barrier& done,
+                        CachePolicy policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
       :
       : "r"(shared_address(target)), "l"(map), "r"(column), "r"(head), "r"(token), "r"(batch),
-        "r"(shared_address(&done)), "l"(uint64_t(keeping))
+        "r"(shared_address(&done)), "l"(uint64_t(policy))
       : "memory");
 }
 
-RA_INLINE void prefetch_box(const TensorMap* map, int column, int head, int token, int batch) {
+RA_INLINE void tma_prefetch(const TensorMap* map, int column, int head, int token, int batch) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
                :
                : "l"(map), "r"(column), "r"(head), "r"(token), "r"(batch));
 }
 
-RA_INLINE void load_bytes(void* target, const void* source, int bytes, Barrier& done) {
+RA_INLINE void bulk_load(void* target, const void* source, int bytes, Barrier& done) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                :
                : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&done))

@@ -1,17 +1,14 @@
 // The general variant's scores: softcap, ALiBi and dropout. Each is a pass of its own, skipped when it is off.
 #pragma once
 
-#include "../../common/dropout.h"
 #include "matrices.h"
 
 namespace ra::hopper {
 
-// The hardware's tanh is off by 5e-4, which the cap would multiply. This one is off by 2e-7, and less near 0.
+// The hardware's tanh is off by 5e-4, which the cap would multiply.
 RA_INLINE float precise_tanh(float value) {
-  constexpr float kSeriesLimit = 0.05f;
-  const float series = __builtin_fmaf(value * value, value * (-1.f / 3), value);
-  const float closed = __builtin_fmaf(-2, ptx::reciprocal(ptx::exp2(value * (2 * kLog2E)) + 1), 1);
-  return __builtin_fabsf(value) < kSeriesLimit ? series : closed;
+  return tanh<WeightType::k16Bits>(
+      value, [](float at) RA_LAMBDA { return ptx::reciprocal(ptx::exp2(at * (2 * kLog2E)) + 1); });
 }
 
 // The global positions of a run of tokens. Those past the end are masked, and repeat the last one.
@@ -25,24 +22,19 @@ struct Positions {
 
 RA_INLINE float distance(int position, int other) { return __builtin_fabsf(float(position - other)); }
 
-RA_INLINE uint32_t head_stream(const ScoreRules& rules, int batch, int head) {
-  return dropout::head_stream(*rules.seed, batch, rules.first_head + head);
-}
-
 // Forward: a thread's rows are queries, each with its own head.
 class QueryRules {
  public:
   RA_INLINE void set_row(const ScoreRules& rules, int row, int batch, int query, int head) {
-    position_[row] = rules.slopes || rules.drop_threshold ? rules.query_positions[query] : 0;
-    slope_[row] = rules.slopes ? rules.slopes[head] * kLog2E : 0;
-    stream_[row] =
-        rules.drop_threshold ? dropout::query_stream(head_stream(rules, batch, head), uint32_t(position_[row])) : 0;
+    position_[row] = rules.query_positions ? rules.query_positions[query] : 0;
+    slope_[row] = rules.slopes ? rules.slope(batch, head) * kLog2E : 0;
+    stream_[row] = rules.drops() ? dropout::query_stream(rules.head_stream(batch, head), uint32_t(position_[row])) : 0;
   }
 
   // From products to scores in base 2.
   template <int kKeys>
   RA_INLINE void score(const ScoreRules& rules, Positions keys, Accumulator<kKeys>& scores) const {
-    if (rules.softcap_log2 != 0) {
+    if (rules.caps()) {
       RA_UNROLL for (float& value : scores.values) {
         value = rules.softcap_log2 * precise_tanh(value * rules.scale_over_softcap);
       }
@@ -61,7 +53,7 @@ class QueryRules {
   // The kept weights are scaled later, with the output.
   template <int kKeys>
   RA_INLINE void drop(const ScoreRules& rules, Positions keys, Accumulator<kKeys>& weights) const {
-    if (!rules.drop_threshold) return;
+    if (!rules.drops()) return;
     RA_UNROLL for (int slot = 0; slot < weights.kSlots; ++slot) {
       const uint32_t key = keys.of_slot(slot);
       RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
@@ -86,8 +78,8 @@ struct KeyRules {
   template <int kQueries>
   RA_INLINE uint32_t drop_gradients(Accumulator<kQueries>& gradients) const {
     static_assert(!kGeneral || kThreadRows * Accumulator<kQueries>::kSlots <= 32);
-    if (!rules.drop_threshold) return 0;
-    const uint32_t of_head = head_stream(rules, batch, head);
+    if (!rules.drops()) return 0;
+    const uint32_t of_head = rules.head_stream(batch, head);
     const int key[kThreadRows] = {keys.at(row_in_group(0)), keys.at(row_in_group(1))};
     uint32_t kept = 0;
     RA_UNROLL for (int slot = 0; slot < gradients.kSlots; ++slot) {
@@ -104,7 +96,7 @@ struct KeyRules {
   // The kept weights are scaled later, with dv.
   template <int kQueries>
   RA_INLINE void drop_weights(uint32_t kept, Accumulator<kQueries>& weights) const {
-    if (!rules.drop_threshold) return;
+    if (!rules.drops()) return;
     RA_UNROLL for (int slot = 0; slot < weights.kSlots; ++slot) {
       RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
         if (!(kept & bit(row, slot))) weights.at(row, slot) = 0;
@@ -115,7 +107,7 @@ struct KeyRules {
   // From products to scores in base 2. The gradients take the cap's derivative.
   template <int kQueries>
   RA_INLINE void score(Accumulator<kQueries>& scores, Accumulator<kQueries>& gradients) const {
-    if (rules.softcap_log2 != 0) {
+    if (rules.caps()) {
       RA_UNROLL for (int index = 0; index < kThreadRows * scores.kSlots; ++index) {
         const float capped = precise_tanh(scores.values[index] * rules.scale_over_softcap);
         scores.values[index] = rules.softcap_log2 * capped;
@@ -125,7 +117,7 @@ struct KeyRules {
       RA_UNROLL for (float& value : scores.values) value *= rules.scale_log2;
     }
     if (!rules.slopes) return;
-    const float slope = rules.slopes[head] * kLog2E;
+    const float slope = rules.slope(batch, head) * kLog2E;
     const int key[kThreadRows] = {keys.at(row_in_group(0)), keys.at(row_in_group(1))};
     RA_UNROLL for (int slot = 0; slot < scores.kSlots; ++slot) {
       const int query = queries.of_slot(slot);

@@ -1,4 +1,4 @@
-// The running softmax, in base 2.
+// The online softmax, in base 2.
 #pragma once
 
 #include "matrices.h"
@@ -30,11 +30,11 @@ RA_INLINE float earlier_lse(const RunningState& state, int64_t offset, int head)
 
 // For a thread's two rows. A row keeps its reference point until a score exceeds it by kSlack, so that after the first
 // tiles the output is hardly ever rescaled. Weights then reach 256, well within fp16.
-class Softmax {
+class OnlineSoftmax {
  public:
-  // Turns scores into weights. `scale` is positive, and takes the scores to base 2.
+  // PingPong scores into weights. `scale` is positive, and takes the scores to base 2.
   template <int kKeys>
-  RA_INLINE void weigh(Accumulator<kKeys>& scores, float scale) {
+  RA_INLINE void update(Accumulator<kKeys>& scores, float scale) {
     moved_ = false;
     RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       float largest = scores.at(row, 0);
@@ -57,13 +57,13 @@ class Softmax {
     }
   }
 
-  // Brings the output of the earlier tiles to the reference point of the last call of weigh().
+  // Brings the output of the earlier tiles to the reference point of the last call of update().
   RA_INLINE void correct(Accumulator<kHeadDim>& out) const {
     if (!ptx::any_lane(moved_)) return;
     RA_UNROLL for (int row = 0; row < kThreadRows; ++row) out.scale_row(row, correction_[row]);
   }
 
-  // Keeps the additions of weigh() ahead of this point.
+  // Keeps the additions of update() ahead of this point.
   RA_INLINE void pin() { RA_UNROLL for (float& sum : sum_) asm volatile("" : "+f"(sum)); }
 
   RA_INLINE float maximum(int row) const { return maximum_[row]; }

@@ -12,7 +12,7 @@ namespace ra::hopper {
 
 RA_INLINE sycl::nd_item<1> work_item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
 
-// Opaque, so that the compiler recomputes what depends on it instead of keeping that in registers through the loops.
+// Opaque, so that the compiler recomputes what depends on it instead of policy that in registers through the loops.
 RA_INLINE uint32_t thread_index() {
   uint32_t index = work_item().get_local_id(0);
   asm volatile("" : "+r"(index));

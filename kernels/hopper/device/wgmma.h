@@ -6,11 +6,11 @@
 namespace ra::hopper::ptx {
 
 // Products run in the background. These order them with the code around them.
-RA_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-RA_INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+RA_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+RA_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kStillRunning>
-RA_INLINE void wait_for_products() {
+RA_INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
@@ -37,21 +37,21 @@ RA_INLINE void wait_for_products() {
                : RA_SUMS_##columns                                                                           \
                : [a] "r"(left[0]), [b] "r"(left[1]), [c] "r"(left[2]), [d] "r"(left[3]), RA_RIGHT_INPUTS)
 
-#define RA_DEFINE_PRODUCTS(columns)                                                                                    \
-  template <int kLeftTransposed, int kRightTransposed>                                                                 \
-  RA_INLINE void product(float (&sums)[columns / 2], uint32_t left, int left_offset, uint32_t right, int right_offset, \
-                         int add) {                                                                                    \
-    if constexpr (kFloat16)                                                                                            \
-      RA_FROM_SHARED(columns, "f16");                                                                                  \
-    else                                                                                                               \
-      RA_FROM_SHARED(columns, "bf16");                                                                                 \
-  }                                                                                                                    \
-  template <int kRightTransposed>                                                                                      \
-  RA_INLINE void product(float (&sums)[columns / 2], const Pair* left, uint32_t right, int right_offset, int add) {    \
-    if constexpr (kFloat16)                                                                                            \
-      RA_FROM_REGISTERS(columns, "f16");                                                                               \
-    else                                                                                                               \
-      RA_FROM_REGISTERS(columns, "bf16");                                                                              \
+#define RA_DEFINE_WGMMA(columns)                                                                                     \
+  template <int kLeftTransposed, int kRightTransposed>                                                               \
+  RA_INLINE void wgmma(float (&sums)[columns / 2], uint32_t left, int left_offset, uint32_t right, int right_offset, \
+                       int add) {                                                                                    \
+    if constexpr (kFloat16)                                                                                          \
+      RA_FROM_SHARED(columns, "f16");                                                                                \
+    else                                                                                                             \
+      RA_FROM_SHARED(columns, "bf16");                                                                               \
+  }                                                                                                                  \
+  template <int kRightTransposed>                                                                                    \
+  RA_INLINE void wgmma(float (&sums)[columns / 2], const Pair* left, uint32_t right, int right_offset, int add) {    \
+    if constexpr (kFloat16)                                                                                          \
+      RA_FROM_REGISTERS(columns, "f16");                                                                             \
+    else                                                                                                             \
+      RA_FROM_REGISTERS(columns, "bf16");                                                                            \
   }
 
 // Inline assembly wants every register spelled out. N columns take N / 2 in each thread.
@@ -91,13 +91,13 @@ RA_INLINE void wait_for_products() {
 #define RA_NAMES_240 RA_NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define RA_NAMES_256 RA_NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-RA_DEFINE_PRODUCTS(32)
-RA_DEFINE_PRODUCTS(48)
-RA_DEFINE_PRODUCTS(64)
-RA_DEFINE_PRODUCTS(80)
-RA_DEFINE_PRODUCTS(128)
-RA_DEFINE_PRODUCTS(176)
-RA_DEFINE_PRODUCTS(256)
+RA_DEFINE_WGMMA(32)
+RA_DEFINE_WGMMA(48)
+RA_DEFINE_WGMMA(64)
+RA_DEFINE_WGMMA(80)
+RA_DEFINE_WGMMA(128)
+RA_DEFINE_WGMMA(176)
+RA_DEFINE_WGMMA(256)
 // clang-format on
 
 }  // namespace ra::hopper::ptx

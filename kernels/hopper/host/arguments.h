@@ -5,7 +5,6 @@
 #include <string>
 
 #include "../../common/checks.h"
-#include "../../common/dropout.h"
 #include "../params.h"
 
 namespace ra::hopper {
@@ -33,7 +32,7 @@ inline void check_like_queries(const char* name, const ra_tensor& tensor, const 
 }
 
 inline void check_like_keys(const char* name, const ra_tensor& tensor, const ra_block& block) {
-  check_layout(name, tensor, block.batch, block.keys, block.key_heads);
+  check_layout(name, tensor, block.batch, block.keys, block.kv_heads);
 }
 
 inline void check_inputs(const ra_block& block) {
@@ -43,33 +42,15 @@ inline void check_inputs(const ra_block& block) {
 }
 
 inline Sizes sizes_of(const ra_block& block) {
-  return {int(block.batch), int(block.queries),   int(block.keys),
-          int(block.heads), int(block.key_heads), int(block.head_dim)};
-}
-
-inline ScoreRules rules_of(const ra_block& block) {
-  const ra_scores& scores = block.scores;
-  // A larger cap changes nothing, and would overflow in base 2.
-  constexpr double kLargestCap = 1e30, kLargest = std::numeric_limits<float>::max();
-  const double softcap = std::min(scores.softcap, kLargestCap);
-  const auto narrow = [&](double value) { return float(clamp(value, -kLargest, kLargest)); };
-  return {/*scale_log2=*/narrow(scores.scale * kLog2E),
-          /*softcap_log2=*/softcap > 0 ? std::max(float(softcap * kLog2E), std::numeric_limits<float>::min()) : 0,
-          /*scale_over_softcap=*/softcap > 0 ? narrow(scores.scale / softcap) : 0,
-          /*kept_scale=*/float(1 / (1 - scores.dropout)),
-          /*drop_threshold=*/dropout::threshold(scores.dropout),
-          /*first_head=*/int(block.first_head),
-          /*slopes=*/scores.slopes,
-          /*seed=*/scores.seed,
-          /*query_positions=*/scores.query_positions,
-          /*key_positions=*/scores.key_positions};
+  return {int(block.batch), int(block.queries),  int(block.keys),
+          int(block.heads), int(block.kv_heads), int(block.head_dim)};
 }
 
 inline ra_tensor contiguous_floats(float* data, int64_t tokens, int64_t heads, int64_t head_dim) {
   return {data, tokens * heads * head_dim, heads * head_dim, head_dim, RA_FLOAT32};
 }
 
-// Deals out one buffer in aligned pieces. With a null buffer it only counts the bytes.
+// Hands out one buffer in aligned pieces. With a null buffer it only counts the bytes.
 class Arena {
  public:
   explicit Arena(void* buffer) : start_(reinterpret_cast<uintptr_t>(buffer)) {}

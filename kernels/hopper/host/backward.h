@@ -56,7 +56,7 @@ class BackwardLaunch {
         query_side_(args) {
     choose_schedule();
     Arena scratch(block_.scratch);
-    if (args.deterministic) dq_turns_ = scratch.take<uint32_t>(query_side_.chunk_count());
+    if (args.deterministic) dq_semaphores_ = scratch.take<uint32_t>(query_side_.chunk_count());
     if (sums_parts()) parts_ = scratch.take<float>(2 * order_.parts * key_elements());
     scratch_bytes_ = scratch.bytes();
   }
@@ -65,7 +65,7 @@ class BackwardLaunch {
 
   void run() const {
     const Launcher launcher(block_, tiles_);
-    if (dq_turns_) launcher.clear(dq_turns_, query_side_.chunk_count());
+    if (dq_semaphores_) launcher.clear(dq_semaphores_, query_side_.chunk_count());
     if (!sums_parts()) {
       const bool starts_from_zero = order_.parts > 1 && !args_.accumulate;
       if (starts_from_zero) {
@@ -76,7 +76,7 @@ class BackwardLaunch {
     }
 
     const auto like_keys = [&](float* data) {
-      return contiguous_floats(data, block_.keys, block_.key_heads, block_.head_dim);
+      return contiguous_floats(data, block_.keys, block_.kv_heads, block_.head_dim);
     };
     differentiate(launcher, like_keys(parts_), like_keys(parts_ + order_.parts * key_elements()), false);
     const SumParams params = {parts_, args_.dk, args_.dv, key_elements(), int(order_.parts), args_.accumulate != 0};
@@ -85,7 +85,7 @@ class BackwardLaunch {
   }
 
  private:
-  int64_t key_elements() const { return block_.batch * block_.keys * block_.key_heads * block_.head_dim; }
+  int64_t key_elements() const { return block_.batch * block_.keys * block_.kv_heads * block_.head_dim; }
 
   // Otherwise the parts, if there are several, add to dk and dv in whatever order they end.
   bool sums_parts() const { return order_.parts > 1 && (args_.deterministic || args_.dk.dtype != RA_FLOAT32); }
@@ -93,12 +93,14 @@ class BackwardLaunch {
   // Few keys do better with each key tile's queries split among work-groups.
   void choose_schedule() {
     const BackwardTile& tile = tiles_.backward;
-    const int64_t streams = block_.batch * block_.key_heads, key_tiles = ceil_div<int64_t>(block_.keys, tile.keys);
-    const Reach reach = reach_of(args_.queries_of_key, block_.keys, block_.queries, tile.keys);
+    const int64_t streams = block_.batch * block_.kv_heads, key_tiles = ceil_div<int64_t>(block_.keys, tile.keys);
+    const Extent extent = extent_of(args_.queries_of_key, block_.keys, block_.queries, tile.keys);
     const double operations = 10. * std::min(block_.group, block_.heads) * tile.queries * tile.keys * tiles_.head_dim;
-    const Workload work = {streams * key_tiles, ceil_div<int64_t>(reach.columns, tile.queries),
-                           operations * kOperationTime, reach.even, 2 * key_elements()};
-    order_ = order_of(streams, 1, key_tiles, fastest_split(work, multiprocessors_).parts, multiprocessors_);
+    const Workload work = {streams * key_tiles, ceil_div<int64_t>(extent.columns, tile.queries),
+                           operations * kOperationTime, extent.even, 2 * key_elements()};
+    const bool waits_for_host = estimate_time(work, 1, multiprocessors_) < kHostTime;
+    const int parts = waits_for_host ? 1 : fastest_split(work, multiprocessors_).parts;
+    order_ = order_of(streams, 1, key_tiles, parts, multiprocessors_);
     order_.claimed = query_side_.state().claimed;
   }
 
@@ -106,13 +108,13 @@ class BackwardLaunch {
     const BackwardTile& tile = tiles_.backward;
     const bool reorders = tile.keys == RA_KEY_CHUNK && !args_.deterministic;
     const BackwardParams params = {/*q=*/launcher.map(block_.q, block_.queries, block_.heads, tile.queries),
-                                   /*k=*/launcher.map(block_.k, block_.keys, block_.key_heads, tile.keys),
-                                   /*v=*/launcher.map(block_.v, block_.keys, block_.key_heads, tile.keys),
+                                   /*k=*/launcher.map(block_.k, block_.keys, block_.kv_heads, tile.keys),
+                                   /*v=*/launcher.map(block_.v, block_.keys, block_.kv_heads, tile.keys),
                                    /*dout=*/launcher.map(args_.dout, block_.queries, block_.heads, tile.queries),
                                    /*sizes=*/sizes_of(block_),
                                    /*head_groups=*/HeadGroups(block_),
                                    /*queries_of_key=*/Intervals(args_.queries_of_key, block_.keys, block_.queries),
-                                   /*rules=*/rules_of(block_),
+                                   /*rules=*/ScoreRules(block_),
                                    /*state=*/query_side_.state(),
                                    /*order=*/order_,
                                    /*key_order=*/reorders ? args_.key_order : nullptr,
@@ -120,7 +122,7 @@ class BackwardLaunch {
                                    /*dv=*/dv,
                                    /*accumulate=*/accumulate,
                                    /*scale=*/float(block_.scores.scale),
-                                   /*dq_turns=*/dq_turns_};
+                                   /*dq_semaphores=*/dq_semaphores_};
     launcher.launch(Kernel::kBackward, work_groups_for(order_, multiprocessors_), tile.kThreads, kSharedBytes, &params);
   }
 
@@ -130,7 +132,7 @@ class BackwardLaunch {
   const int multiprocessors_;
   const QuerySide query_side_;
   WorkOrder order_;
-  uint32_t* dq_turns_ = nullptr;
+  uint32_t* dq_semaphores_ = nullptr;
   float* parts_ = nullptr;
   int64_t scratch_bytes_;
 };

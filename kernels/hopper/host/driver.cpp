@@ -156,16 +156,16 @@ void Launcher::clear(void* words, int64_t count) const {
 
 void Launcher::launch(Kernel kernel, int64_t work_groups, int threads, int shared_bytes, const void* params) const {
   void* arguments[] = {const_cast<void*>(params)};
-  CUlaunchAttribute early_start = {};  // see ptx::wait_for_previous_kernel()
-  early_start.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  early_start.value.programmaticStreamSerializationAllowed = 1;
+  CUlaunchAttribute dependent_launch = {};  // see ptx::wait_for_prior_grid()
+  dependent_launch.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  dependent_launch.value.programmaticStreamSerializationAllowed = 1;
   CUlaunchConfig config = {};
   config.gridDimX = work_groups;
   config.blockDimX = threads;
   config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
   config.sharedMemBytes = shared_bytes;
   config.hStream = static_cast<CUstream>(block_.stream);
-  config.attrs = &early_start;
+  config.attrs = &dependent_launch;
   config.numAttrs = 1;
   RA_CALL(cuLaunchKernelEx, &config, kernels_[int(kernel)], arguments, nullptr);
 }

@@ -7,10 +7,10 @@
 
 namespace ra::hopper {
 
-// Query heads that share a key head share a tile, so that few queries still fill it and the keys are read once.
+// Query heads that share a KV head share a tile, so that few queries still fill it and the keys are read once.
 struct RowPacking {
   int groups, heads, queries;
-  int64_t streams_per_key_head, tiles;
+  int64_t streams_per_kv_head, tiles;
 
   static RowPacking densest(const ra_block& block, int groups) {
     const int sharing = int(std::min(block.group, block.heads)), rows = groups * kGroupRows;
@@ -19,10 +19,10 @@ struct RowPacking {
                         ceil_div<int64_t>(block.queries, rows / heads)};
     };
     const RowPacking exact = with(std::gcd(sharing, rows)), all = with(std::min(sharing, rows));
-    return all.items_per_key_head() < exact.items_per_key_head() ? all : exact;
+    return all.items_per_kv_head() < exact.items_per_kv_head() ? all : exact;
   }
 
-  int64_t items_per_key_head() const { return streams_per_key_head * tiles; }
+  int64_t items_per_kv_head() const { return streams_per_kv_head * tiles; }
 };
 
 class ForwardLaunch {
@@ -69,20 +69,20 @@ class ForwardLaunch {
   void choose_schedule() {
     constexpr double kExposedSoftmax = 1.25;  // a lone warp group has no other to hide behind
     const ForwardTile& tile = tiles_.forward;
-    const int64_t key_streams = block_.batch * block_.key_heads;
+    const int64_t key_streams = block_.batch * block_.kv_heads;
     Split best = {1, kInfinity};
     for (int groups = tile.groups; groups > 0; --groups) {
       const RowPacking packing = RowPacking::densest(block_, groups);
-      const Reach reach = reach_of(block_.keys_of_query, block_.queries, block_.keys, packing.queries);
+      const Extent extent = extent_of(block_.keys_of_query, block_.queries, block_.keys, packing.queries);
       const double operations = 4. * groups * kGroupRows * tile.keys * tiles_.head_dim;
-      const Workload work = {key_streams * packing.items_per_key_head(), ceil_div<int64_t>(reach.columns, tile.keys),
-                             operations * kOperationTime * (groups == 1 ? kExposedSoftmax : 1), reach.even,
+      const Workload work = {key_streams * packing.items_per_kv_head(), ceil_div<int64_t>(extent.columns, tile.keys),
+                             operations * kOperationTime * (groups == 1 ? kExposedSoftmax : 1), extent.even,
                              rows() * block_.head_dim};
       const Split split = fastest_split(work, multiprocessors_);
       if (split.time < best.time) best = split, packing_ = packing;
       if (work.items >= kEnoughWaves * multiprocessors_ && packing.tiles > 1) break;
     }
-    order_ = order_of(key_streams * packing_.streams_per_key_head, packing_.streams_per_key_head, packing_.tiles,
+    order_ = order_of(key_streams * packing_.streams_per_kv_head, packing_.streams_per_kv_head, packing_.tiles,
                       best.parts, multiprocessors_);
   }
 
@@ -90,20 +90,20 @@ class ForwardLaunch {
     const ForwardTile& tile = tiles_.forward;
     const ForwardParams params = {
         /*q=*/launcher.map(block_.q, block_.queries, block_.heads, packing_.queries, packing_.heads),
-        /*k=*/launcher.map(block_.k, block_.keys, block_.key_heads, tile.keys),
-        /*v=*/launcher.map(block_.v, block_.keys, block_.key_heads, tile.keys),
+        /*k=*/launcher.map(block_.k, block_.keys, block_.kv_heads, tile.keys),
+        /*v=*/launcher.map(block_.v, block_.keys, block_.kv_heads, tile.keys),
         /*sizes=*/sizes_of(block_),
         /*head_groups=*/HeadGroups(block_),
         /*keys_of_query=*/Intervals(block_.keys_of_query, block_.queries, block_.keys),
-        /*rules=*/rules_of(block_),
+        /*rules=*/ScoreRules(block_),
         /*state=*/state,
         /*order=*/order_,
         /*tile_queries=*/packing_.queries,
         /*tile_heads=*/packing_.heads,
-        /*streams_per_key_head=*/int(packing_.streams_per_key_head),
+        /*streams_per_kv_head=*/int(packing_.streams_per_kv_head),
         /*active_groups=*/packing_.groups,
         /*in_place=*/state.previous.data == state.out.data,
-        /*keys_read_once=*/packing_.items_per_key_head() == 1};
+        /*keys_read_once=*/packing_.items_per_kv_head() == 1};
     launcher.launch(Kernel::kForward, work_groups_for(order_, multiprocessors_), tile.threads(), kSharedBytes, &params);
   }
 

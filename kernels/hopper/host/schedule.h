@@ -11,6 +11,7 @@ namespace ra::hopper {
 // Rough times on an H100, in microseconds. They only choose between schedules.
 constexpr double kItemTime = 3;          // to start and finish an item
 constexpr double kLaunchTime = 3;        // of one more small kernel
+constexpr double kHostTime = 40;         // that the host needs for a backward pass. A split would only add to it
 constexpr double kByteTime = 1 / 3e6;    // to write or read a byte of partial results
 constexpr double kOperationTime = 2e-7;  // of a floating-point operation on one multiprocessor
 
@@ -73,12 +74,12 @@ inline Split fastest_split(const Workload& work, int multiprocessors) {
 }
 
 // The host cannot read a table, which is on the device.
-struct Reach {
+struct Extent {
   int64_t columns;  // the most that a tile of rows may see
   bool even;        // all tiles see about as many
 };
 
-inline Reach reach_of(const ra_intervals& intervals, int64_t rows, int64_t columns, int tile_rows) {
+inline Extent extent_of(const ra_intervals& intervals, int64_t rows, int64_t columns, int tile_rows) {
   if (intervals.lo) return {columns, rows <= tile_rows};
   const Intervals band(intervals, rows, columns);
   const auto seen_from = [&](int64_t row) { return band.of_tile(0, int(row), tile_rows).visible.size(); };

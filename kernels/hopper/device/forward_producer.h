@@ -9,7 +9,7 @@ namespace ra::hopper::forward {
 // One tile of queries against a run of key tiles, each of which is a step.
 struct Item {
   int steps;
-  int first_key, key_head;
+  int first_key, kv_head;
   int first_width;  // the keys that the first step uses
   int batch, part, first_query;
   Range heads, unmasked;
@@ -23,14 +23,14 @@ struct Shared {
   KeyTile k[kForward.stages], v[kForward.stages];
   Pipeline<1> queries;
   KeyPipeline keys, values;
-  Mailbox<Item> items;
+  TileScheduler<Item> items;
 
-  RA_INLINE void init(int computing_warps) {
-    queries.init(1, computing_warps);
-    keys.init(1, computing_warps);
-    values.init(1, computing_warps);
-    items.init(computing_warps * kWarpSize + 1);
-    ptx::publish_shared();
+  RA_INLINE void init(int consumer_warps) {
+    queries.init(1, consumer_warps);
+    keys.init(1, consumer_warps);
+    values.init(1, consumer_warps);
+    items.init(consumer_warps * kWarpSize + 1);
+    ptx::fence_async_proxy();
   }
 };
 
@@ -41,12 +41,12 @@ RA_INLINE int narrowest_start(int spare) {
 }
 
 RA_INLINE bool describe(const ForwardParams& params, WorkOrder::Position position, Item& item) {
-  const uint32_t stream = position.stream, key_stream = stream / params.streams_per_key_head;
-  item.batch = key_stream / params.sizes.key_heads;
-  item.key_head = key_stream % params.sizes.key_heads;
+  const uint32_t stream = position.stream, key_stream = stream / params.streams_per_kv_head;
+  item.batch = key_stream / params.sizes.kv_heads;
+  item.kv_head = key_stream % params.sizes.kv_heads;
   item.part = position.part;
-  item.heads = params.head_groups.heads_of(item.key_head);
-  item.heads.begin += stream % params.streams_per_key_head * params.tile_heads;
+  item.heads = params.head_groups.heads_of(item.kv_head);
+  item.heads.begin += stream % params.streams_per_kv_head * params.tile_heads;
   item.first_query = (params.order.tiles - 1 - position.tile) * params.tile_queries;
 
   const TileSpan span = params.keys_of_query.of_tile(item.batch, item.first_query, params.tile_queries);
@@ -66,17 +66,17 @@ RA_INLINE void prefetch_only_item(const ForwardParams& params, const ForwardPara
   if (params.order.claimed || params.keys_of_query.has_table()) return;
   Item item;
   if (!describe(params, params.order.at(work_group_index()), item) || item.steps == 0) return;
-  Shared::KeyTile::prefetch(&maps->k, item.batch, item.first_key, item.key_head);
-  Shared::KeyTile::prefetch(&maps->v, item.batch, item.first_key, item.key_head);
+  Shared::KeyTile::prefetch(&maps->k, item.batch, item.first_key, item.kv_head);
+  Shared::KeyTile::prefetch(&maps->v, item.batch, item.first_key, item.kv_head);
 }
 
-class Loader {
+class Producer {
  public:
-  RA_INLINE Loader(const ForwardParams& params, const ForwardParams* maps, Shared& shared)
+  RA_INLINE Producer(const ForwardParams& params, const ForwardParams* maps, Shared& shared)
       : params_(params),
         maps_(maps),
         shared_(shared),
-        keeping_(params.keys_read_once ? ptx::Keeping::kBriefly : ptx::Keeping::kNormal) {}
+        policy_(params.keys_read_once ? ptx::CachePolicy::kEvictFirst : ptx::CachePolicy::kNormal) {}
 
   RA_INLINE void run() {
     for (uint32_t received = 0;; ++received) {
@@ -108,14 +108,14 @@ class Loader {
                            Shared::KeyPipeline& pipeline) {
     const uint32_t use = key_use_ + step;
     const int key = step == 0 ? item.first_key : item.first_key + item.first_width + (step - 1) * kForward.keys;
-    stages[pipeline.stage(use)].load(map, item.batch, key, item.key_head,
-                                     pipeline.begin_load(use, Shared::KeyTile::kBytes), keeping_);
+    stages[pipeline.stage(use)].load(map, item.batch, key, item.kv_head,
+                                     pipeline.begin_load(use, Shared::KeyTile::kBytes), policy_);
   }
 
   const ForwardParams& params_;
   const ForwardParams* maps_;
   Shared& shared_;
-  const ptx::Keeping keeping_;  // of keys and values
+  const ptx::CachePolicy policy_;  // of keys and values
   uint32_t query_use_ = 0, key_use_ = 0;
 };
 

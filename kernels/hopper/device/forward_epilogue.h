@@ -1,7 +1,7 @@
 // The end of a forward item: its rows are merged into the running state.
 #pragma once
 
-#include "forward_loader.h"
+#include "forward_producer.h"
 #include "rows.h"
 #include "softmax.h"
 
@@ -38,7 +38,7 @@ RA_INLINE void prefetch_state(const ForwardParams& params, int batch, Row row) {
 // Making one starts the loads of a row's earlier state, which can then run beside the item's last product.
 class RowResult {
  public:
-  RA_INLINE RowResult(const ForwardParams& params, const Item& item, int group, int row, const Softmax& softmax)
+  RA_INLINE RowResult(const ForwardParams& params, const Item& item, int group, int row, const OnlineSoftmax& softmax)
       : params_(params),
         row_(row),
         place_(params, item, group, row),
