@@ -12,8 +12,8 @@ execute_process(
           -fsycl-targets=nvptx64-nvidia-cuda --cuda-path=${CUDA_PREFIX} -Xsycl-target-backend --cuda-gpu-arch=sm_90a
           -fno-sycl-dead-args-optimization -mllvm -enable-global-offset=false
           -fsycl-device-code-split=off -fsycl-link -fPIC -save-offload-code=${work} -Xcuda-ptxas --entry=_ZTS8SumParts
-          -DRA_VARIANT_DTYPE=RA_${dtype} -DRA_VARIANT_HEAD_DIM=${HEAD_DIM} -DRA_VARIANT_KIND=k${KIND}
-          ${CMAKE_CURRENT_LIST_DIR}/device/kernels.cpp -o ${work}/unused.o
+          -DRA_VARIANT_DTYPE=RA_${dtype} -DRA_VARIANT_HEAD_DIM=${HEAD_DIM} -DRA_VARIANT_VALUE_DIM=${VALUE_DIM}
+          -DRA_VARIANT_KIND=k${KIND} ${CMAKE_CURRENT_LIST_DIR}/device/kernels.cpp -o ${work}/unused.o
   COMMAND_ERROR_IS_FATAL ANY)
 
 file(GLOB ptx ${work}/*.s)

@@ -14,7 +14,7 @@ struct alignas(64) TensorMap {
 };
 
 struct Sizes {
-  int batch, queries, keys, heads, kv_heads, head_dim;
+  int batch, queries, keys, heads, kv_heads, head_dim, value_dim;
 };
 
 // The softmax that a block is merged into, and where the result goes.
@@ -36,13 +36,15 @@ struct ForwardParams {
   int tile_queries, tile_heads, streams_per_kv_head;
   int active_groups;   // the consumer warp groups that have rows
   int in_place;        // `out` is `previous`, so that rows that see nothing need not be touched
+  int skips_runs;      // and all batch rows see the same, so that a run of such tiles can be passed over at once
+  int cluster;         // work-groups that take neighbouring tiles of queries together, and multicast keys and values
   int keys_read_once;  // as in decoding. Then they should push nothing else out of L2
 };
 
 struct MergeParams {
   Sizes sizes;
   RunningState state;
-  const float *part_out, *part_lse;  // [parts, batch, queries, heads, head_dim] and [parts, batch, heads, queries]
+  const float *part_out, *part_lse;  // [parts, batch, queries, heads, value_dim] and [parts, batch, heads, queries]
   int parts;
 };
 
@@ -52,7 +54,7 @@ struct QueryState {
   float* dq;           // each chunk in the order of the registers that hold it, without the softmax scale
   float* statistics;   // each chunk's lse in base 2, then its delta
   uint32_t* claimed;   // for WorkOrder
-  uint32_t* progress;  // query tiles that all work-groups together have loaded
+  uint32_t* progress;  // steps that all work-groups together have loaded
   int chunks;
 
   RA_INLINE uint32_t index(const Sizes& sizes, int batch, int head, uint32_t query) const {
@@ -72,7 +74,7 @@ struct BackwardParams {
   TensorMap q, k, v, dout;
   Sizes sizes;
   HeadGroups head_groups;
-  Intervals queries_of_key;
+  Intervals queries_of_key, keys_of_query;
   ScoreRules rules;
   QueryState state;
   WorkOrder order;
@@ -80,13 +82,16 @@ struct BackwardParams {
   ra_tensor dk, dv;
   int accumulate;  // if not, each part overwrites batch rows of its own, which SumParts adds up
   float scale;
+  int period_shift, few_steps;  // see Step
   uint32_t* dq_semaphores;  // at each tile's first chunk of dq: the first key not yet added. Null unless deterministic
 };
 
 struct SumParams {
-  const float* parts_of_dk_then_dv;
-  ra_tensor dk, dv;
-  int64_t elements;  // in each of the two
+  struct Gradient {
+    const float* parts;
+    ra_tensor sum;
+    int64_t elements;
+  } dk, dv;
   int parts, accumulate;
 };
 

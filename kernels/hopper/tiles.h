@@ -20,6 +20,8 @@ constexpr int kMaxHeadDim = 256;
 constexpr int kPassThreads = 256;  // in the small kernels before and after the two large ones
 constexpr int kFinishPadding = 8;  // elements after each row of dq in shared memory, which spread it over the banks
 
+constexpr int kClusterSize = 2;  // work-groups that share their loads of keys and values, where that pays
+
 // A work-group is one producer warp group and `groups` consumers, each with 64 rows.
 struct ForwardTile {
   int groups, keys, stages;
@@ -29,11 +31,12 @@ struct ForwardTile {
   constexpr int threads() const { return (groups + 1) * kGroupThreads; }
 };
 
-// Two consumer warp groups take 64 keys each, or the same 64 keys and half of the columns each.
+// Two consumer warp groups take half of the keys each.
 struct BackwardTile {
   static constexpr int kGroups = 2;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
-  int keys, queries, stages;
+  int keys, queries, stages, dout_stages;
+  int staged_queries;  // of a group's pieces of dq, how many go to memory through shared memory and TMA
   // The groups take turns at the arithmetic of a step. Where that is short, a turn includes the products before it.
   bool turn_starts_early;
 };
@@ -45,38 +48,45 @@ enum class Kind {
 };
 
 struct Tiles {
-  int head_dim;  // smaller heads are padded with zeros as they are loaded
+  int head_dim, value_dim;  // smaller heads are padded with zeros as they are loaded
   Kind kind;
   ForwardTile forward;
   BackwardTile backward;
 };
 
 // A consumer thread has up to 240 registers in a work-group of two consumer warp groups, and 160 in one of three.
-// Forward it holds head_dim / 2 of output and 3 / 4 keys of scores and weights. Backward it holds up to 128 of dk and
-// dv, and one per query. The general variant needs room beside these. Stages fill what is left of shared memory.
+// Forward it holds value_dim / 2 of output and 3 / 4 keys of scores and weights. Backward it holds up to 160 of dk and
+// dv, and keys x queries / 128 of scores and their gradients. The general variant needs room beside these. Stages fill
+// what is left of shared memory. CMakeLists.txt reads the first three columns, and builds each row.
 // clang-format off
 inline constexpr Tiles kTiles[] = {
-    // head  kind             groups keys stages narrow   keys queries stages early
-    {   64,  Kind::kPlain,    {3,     128, 4,     1},     {128, 128,    3,     false}},
-    {   64,  Kind::kGeneral,  {2,     128, 4,     0},     {128,  64,    4,     false}},
-    {  128,  Kind::kPlain,    {2,     176, 2,     2},     {128,  80,    3,     true}},
-    {  128,  Kind::kShort,    {2,     128, 2,     1},     {128,  64,    4,     true}},
-    {  128,  Kind::kGeneral,  {2,     128, 3,     0},     {128,  64,    4,     false}},
-    {  256,  Kind::kPlain,    {2,      80, 2,     0},     { 64,  48,    3,     false}},
-    {  256,  Kind::kGeneral,  {2,      64, 2,     0},     { 64,  48,    3,     false}},
+    // head value kind           groups keys stages narrow   keys queries stages dout staged early
+    {   64,  64, Kind::kPlain,   {3,    128, 4,     1},      {128, 128,   3,     3,   0,     false}},
+    {   64,  64, Kind::kGeneral, {2,    128, 4,     0},      {128,  64,   4,     4,   0,     false}},
+    {   96,  96, Kind::kPlain,   {3,    112, 3,     0},      {128,  80,   3,     3,   0,     true}},
+    {  128, 128, Kind::kPlain,   {2,    176, 2,     2},      {128,  80,   3,     3,   0,     true}},
+    {  128, 128, Kind::kShort,   {3,     80, 4,     0},      {128,  64,   4,     4,   0,     true}},
+    {  128, 128, Kind::kGeneral, {2,    128, 3,     0},      {128,  64,   4,     4,   0,     false}},
+    {  192, 128, Kind::kPlain,   {2,    128, 2,     1},      {112,  64,   2,     1,   96,    false}},
+    {  192, 192, Kind::kPlain,   {2,    112, 2,     0},      { 96,  64,   2,     1,   96,    false}},
+    {  256, 256, Kind::kPlain,   {2,     80, 2,     0},      { 80,  64,   2,     1,   0,     false}},
+    {  256, 256, Kind::kGeneral, {2,     64, 2,     0},      { 64,  64,   2,     2,   0,     false}},
 };
 // clang-format on
 
 // The short row is the faster where a query sees at most so many keys.
 constexpr int kFewKeysForward = 768, kFewKeysBackward = 3072;
 
-// The row of the table for a head size of at most kMaxHeadDim. The plain row stands in for a short one.
-constexpr int tiles_index(int64_t head_dim, Kind kind) {
-  int plain = 0;
-  while (kTiles[plain].head_dim < head_dim) ++plain;
-  int index = plain;
-  while (kTiles[index].kind < kind) ++index;
-  return kTiles[index].kind == kind ? index : plain;
+// The first row that fits head sizes of at most kMaxHeadDim. A plain row stands in for a short one.
+constexpr int tiles_index(int64_t head_dim, int64_t value_dim, Kind kind) {
+  const Kind sought = kind == Kind::kShort ? Kind::kPlain : kind;
+  int index = 0;
+  while (kTiles[index].head_dim < head_dim || kTiles[index].value_dim < value_dim || kTiles[index].kind != sought)
+    ++index;
+  return kind == Kind::kShort && kTiles[index + 1].kind == kind ? index + 1 : index;
 }
+
+// In the small kernels, neighbouring lanes of one warp share a row.
+constexpr int lanes_per_row(int columns) { return (columns <= 64 ? 64 : columns <= 128 ? 128 : 256) / kVectorElements; }
 
 }  // namespace ra::hopper

@@ -41,6 +41,9 @@ class HopperBackend(NativeBackend):
             return f"it needs an H100 or H200, and {device} is not one"
         return None
 
+    def takes_value_dim(self, head_dim: int, value_dim: int) -> bool:
+        return all(size % ALIGNMENT_ELEMENTS == 0 and size <= MAX_HEAD_DIM for size in (head_dim, value_dim))
+
     def describe(self) -> str:
         return torch.cuda.get_device_name(_hopper_devices()[0])
 

@@ -65,9 +65,7 @@ def test_a_launch_leaves_room_for_transfers(backend, driver, beside_transfers, w
     assert launches["Forward"][0] == launches["Backward"][0] == work_groups
 
 
-@pytest.mark.parametrize(
-    ("seen", "keys_forward", "queries_backward"), [(512, 128, 64), (2048, 176, 64), (4096, 176, 80)]
-)
+@pytest.mark.parametrize(("seen", "keys_forward", "queries_backward"), [(500, 80, 64), (2048, 88, 64), (4096, 88, 80)])
 def test_tiles_suit_the_keys_that_a_query_sees(backend, driver, seen, keys_forward, queries_backward):
     band = Intervals(8192, 8192, band=(1 - seen, 1))
     for intervals in (band, Intervals(8192, 8192, band.bounds(torch.device("cpu")), typical_size=seen)):

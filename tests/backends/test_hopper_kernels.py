@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import ringattn_nn as ra
+from ringattn_nn.backends.contract import Block, Intervals, OutAndLse, ScoreParams
 from tests.backends.test_kernels import GENERAL, block_by_block, variants
 from tests.support.backends import target_of
 from tests.support.cases import Case, assert_exact, on_one_device
@@ -23,7 +25,7 @@ MASKS = {
         "padding": ((0, 0), (900, 333), (0, 1)),
     },
 }
-head_dims = pytest.mark.parametrize("head_dim", [64, 128, 256])
+head_dims = pytest.mark.parametrize("head_dim", [64, 96, 128, 192, 256])
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +76,47 @@ def test_every_width_of_the_first_tile(target, queries, head_dim):
         assert_exact(case, on_one_device(case, *target))
 
 
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(192, 128), (136, 72), (64, 128), (128, 8), (256, 192)])
+@pytest.mark.parametrize(("queries", "keys"), [(2100, 2100), (3, 5000), (5000, 130), (211, 211)], ids=str)
+def test_values_with_their_own_head_size(target, queries, keys, head_dim, value_dim):
+    """The oracle gets the narrower tensors with columns of zeros."""
+    backend, size = target.backend, max(head_dim, value_dim)
+    case = replace(BF16, queries=queries, keys=keys, heads=8, key_heads=4, head_dim=size, causal=False, scale=0.1)
+    inputs, sizes = case.inputs(target.device), {"q": head_dim, "k": head_dim, "v": value_dim, "dout": value_dim}
+    for name, columns in sizes.items():
+        inputs[name][..., columns:] = 0
+    q, k, v, dout = (inputs[name][..., :columns] for name, columns in sizes.items())
+    block, scores = Block(Intervals(queries, keys, band=(-queries, keys))), ScoreParams(0.1, 2)
+    for deterministic, dtype in ((False, torch.float32), (True, case.dtype)):
+        result = backend.forward(q, k, v, block, scores, None, True)
+        gradients = backend.backward(q, result, dout, None, scores, deterministic)
+        dk, dv = (each.new_full(each.shape, torch.nan, dtype=dtype) for each in (k, v))
+        gradients.add_block(k, v, block, dk, dv)
+        found = {"out": result.out, "dq": gradients.finish(), "dk": dk, "dv": dv}
+        found = {name: pad(each.to(case.dtype), (0, size - each.shape[3])) for name, each in found.items()}
+        assert_exact(case, found | {"lse": result.lse}, inputs)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("typical_size", [1, 10**6])
+def test_runs_of_queries_without_keys_keep_their_state(target, batch, typical_size):
+    """A state that is updated in place skips them. One that is converted takes every tile, and so is the reference."""
+    queries, keys = 9000, 600
+    case = replace(BF16, queries=queries, keys=keys, batch=batch, heads=16, key_heads=4)
+    q, k, v, _ = tensors_of(case, target.device)
+    table = torch.zeros(2, 1, queries, dtype=torch.int32, device=target.device)
+    for number, (begin, end) in enumerate([(0, 1), (2047, 2049), (4200, 4900), (8191, 8192)]):
+        table[1, :, begin:] = table[0, :, end:] = 150 * (number + 1)
+    block, scores = Block(Intervals(queries, keys, table, typical_size=typical_size)), ScoreParams(0.1, 4)
+    earlier = torch.randn_like(q, dtype=torch.float32), torch.randn(batch, 16, queries, device=target.device)
+    in_place, converted = (
+        target.backend.forward(q, k, v, block, scores, OutAndLse(*map(torch.clone, earlier)), final)
+        for final in (False, True)
+    )
+    assert torch.equal(in_place.out.to(q.dtype), converted.out) and torch.equal(in_place.lse, converted.lse)
+    assert torch.equal((in_place.out != earlier[0]).any(3), (table[1] > table[0])[..., None].expand(batch, -1, 16))
+
+
 @pytest.mark.parametrize(("heads", "key_heads"), [(32, 8), (7, 1), (200, 1), (3, 3)])
 @pytest.mark.parametrize("queries", [1, 19, 128])
 def test_keys_split_among_work_groups(target, queries, heads, key_heads):
@@ -99,7 +142,7 @@ def test_scores_that_keep_rising_or_falling(target, step):
 
 
 @variants
-@pytest.mark.parametrize("head_dim", [40, 128, 200])
+@pytest.mark.parametrize("head_dim", [40, 88, 128, 152, 200])
 def test_small_ragged_cases(target, head_dim, variant):
     """The ones to run under compute-sanitizer."""
     case = replace(BF16, queries=211, batch=2, heads=3, key_heads=1, head_dim=head_dim, **variant)

@@ -1,33 +1,64 @@
 // How the backward kernel shares a tile among its two consumer warp groups, and its shared memory.
 #pragma once
 
-#include "pipeline.h"
 #include "rows.h"
+#include "scheduler.h"
 
 namespace ra::hopper::backward {
 
 constexpr int kGroups = BackwardTile::kGroups, kKeys = kBackward.keys, kQueries = kBackward.queries;
 
-// dk and dv: by keys if there are enough for both groups, else by columns.
-constexpr bool kSplitKeys = kKeys == kGroups * kGroupRows;
-constexpr int kGroupColumns = kSplitKeys ? kHeadDim : kHeadDim / kGroups;
-RA_INLINE int first_key_of(int group) { return kSplitKeys ? group * kGroupRows : 0; }
-RA_INLINE int first_column_of(int group) { return kSplitKeys ? 0 : group * kGroupColumns; }
+// Wide heads leave registers for fewer than 64 keys in each group, and have consumers of their own.
+constexpr int kGroupKeys = kKeys / kGroups;
+constexpr bool kWide = kGroupKeys < kGroupRows;
 
-// dq is computed transposed, which leaves the number of queries free. It comes in pieces of 64 columns: by columns if
-// there are enough for both groups, else by queries. QueryState::dq holds a chunk as it lies in the registers:
-// [64 columns, thread, 4].
-struct DqPieces {
-  static constexpr bool kSplitColumns = kHeadDim >= kGroups * kGroupRows;
-  static constexpr int kPerGroup = kSplitColumns ? kHeadDim / kGroupRows / kGroups : 1;
-  static constexpr int kPieceQueries = kSplitColumns ? kQueries : kQueries / kGroups;
-  static constexpr int kChunks = kPieceQueries / kChunk;
-  static constexpr int kChunkVectors = kChunk * kHeadDim / 4;
+// There the groups share dk or dv by columns if its pieces of 64 come out even, since an mma with more keys reads less
+// for each; else by keys.
+constexpr bool by_columns(int columns) { return columns % (kGroups * kGroupRows) == 0; }
 
-  static RA_INLINE int first_column(int piece) { return kSplitColumns ? piece * kGroupRows : 0; }
-  static RA_INLINE int first_query(int piece) { return kSplitColumns ? 0 : piece * kPieceQueries; }
-  static RA_INLINE int first_vector(int piece) {
-    return first_query(piece) / kChunk * kChunkVectors + first_column(piece) / kGroupRows * kGroupThreads;
+// dq is computed transposed, in pieces of 64 columns. QueryState::dq holds a chunk of queries as it lies in the
+// registers: [64 columns, thread, 4].
+constexpr int kChunkVectors = kChunk * kHeadDim / 4;
+
+using StagedChunk = Floats4[kWarpSize];
+
+template <int kPieceQueries>
+struct DqPiece : Accumulator<kPieceQueries> {
+  // Adds it to the tile at `state_index`. In the order of the registers, a warp's additions are contiguous.
+  RA_INLINE void add_to(const QueryState& state, uint32_t state_index, int first_query, int first_column) {
+    const uint32_t vector = first_column / kGroupRows * kGroupThreads + thread_index() % kGroupThreads;
+    Floats4* target = reinterpret_cast<Floats4*>(state.dq) + uint64_t(state_index) * kChunkVectors +
+                      (first_query / kChunk * kChunkVectors + vector);
+    this->pin();
+    if (kHeadDim % kGroupRows && vector >= kChunkVectors) return;
+    RA_UNROLL for (int chunk = 0; chunk < kPieceQueries / kChunk; ++chunk) {
+      const float* four = this->values + 4 * chunk;
+      ptx::add_four(target + chunk * kChunkVectors, {four[0], four[1], four[2], four[3]});
+    }
+  }
+
+  // The same through this warp's `staging`. Direct additions hold up every later access to shared memory until they
+  // have left the multiprocessor, at 32 bytes a cycle. `kInFlight` earlier calls, with other staging, may still run.
+  template <int kInFlight>
+  RA_INLINE void stage_to(StagedChunk* staging, const QueryState& state, uint32_t state_index, int first_query,
+                          int first_column) {
+    const uint32_t vector = first_column / kGroupRows * kGroupThreads + uniform(warp_in_group()) * kWarpSize;
+    Floats4* target = reinterpret_cast<Floats4*>(state.dq) + uint64_t(state_index) * kChunkVectors +
+                      (first_query / kChunk * kChunkVectors + vector);
+    this->pin();
+    ptx::bulk_wait_read<kInFlight>();
+    sync_warp();
+    RA_UNROLL for (int chunk = 0; chunk < kPieceQueries / kChunk; ++chunk) {
+      const float* four = this->values + 4 * chunk;
+      staging[chunk][lane_index()] = Floats4{four[0], four[1], four[2], four[3]};
+    }
+    ptx::fence_async_proxy();
+    sync_warp();
+    if (!ptx::elect()) return;
+    RA_UNROLL for (int chunk = 0; chunk < kPieceQueries / kChunk; ++chunk) {
+      ptx::bulk_add(target + chunk * kChunkVectors, staging[chunk], sizeof(StagedChunk));
+    }
+    ptx::bulk_commit();
   }
 };
 
@@ -40,28 +71,52 @@ using Statistics = ChunkStatistics[kQueries / kChunk];
 struct Item {
   int steps;
   int batch, part, first_key, kv_head;
-  int last_tile, tiles;  // of queries: every `parts`th one, from the last down
-  int skipped;           // how many of them are put off to the end
+  int last_tile;           // of queries: the steps take every `parts`th one, from the last down
+  uint32_t inverse_heads;  // (2^32 - 1) / heads
+  uint32_t phase;          // see Step
   Range heads, unmasked;
   Range tiles_of_predecessor;  // in the deterministic mode: the query tiles that the key tile before this one adds to
 };
 
+// Walks through an item's steps, which count from the last tile of queries down, with the heads varying fastest.
+//
+// Work-groups that start at different times would trail each other, too far apart for L2 to hold q, dout and dq between
+// them. So each starts at the step that, modulo a period, follows a clock that all share, and they travel in packs. The
+// steps that it passed over are then taken in the same way, with a shorter period.
 class Step {
  public:
-  RA_INLINE explicit Step(const Item& item) : position_(item.skipped), head_(item.heads.begin) {}
+  RA_INLINE Step(const BackwardParams& params, const Item& item)
+      : end_(item.steps), index_(first_before_end(params, item)) {}
 
-  RA_INLINE int head() const { return head_; }
-  RA_INLINE int tile(const Item& item, const WorkOrder& order) const {
-    return item.last_tile - position_ * order.parts;
+  struct Place {
+    int tile, head;
+  };
+
+  // The producer has no registers for a division.
+  RA_INLINE Place place(const Item& item, const WorkOrder& order) const {
+    const uint32_t heads = item.heads.end - item.heads.begin;
+    uint32_t tiles = uint64_t(index_) * item.inverse_heads >> 32;
+    if (index_ - tiles * heads >= heads) ++tiles;
+    return {int(item.last_tile - tiles * order.parts), int(item.heads.begin + index_ - tiles * heads)};
   }
-  RA_INLINE void advance(const Item& item) {
-    if (++head_ < item.heads.end) return;
-    head_ = item.heads.begin;
-    if (++position_ == item.tiles) position_ = 0;
+
+  // Returns whether there is another step.
+  RA_INLINE bool advance(const BackwardParams& params, const Item& item) {
+    if (++index_ < end_) return true;
+    end_ = first_before_end(params, item);
+    index_ = first_before_end(params, item);
+    return end_ > 0;
   }
 
  private:
-  int position_, head_;
+  // The steps from `end_` on are done.
+  RA_INLINE uint32_t first_before_end(const BackwardParams& params, const Item& item) const {
+    const uint32_t period = (1u << 31 >> __builtin_clz(end_ | 1)) << params.period_shift >> 2;
+    const uint32_t first = (item.phase + item.steps - end_) & (period - 1);
+    return end_ > uint32_t(params.few_steps) && first < end_ ? first : 0;
+  }
+
+  uint32_t end_, index_;
 };
 
 // What the consumer warp groups need to know about a step. They have no registers to keep count themselves.
@@ -72,29 +127,50 @@ struct alignas(kVectorBytes) StepNote {
 
 struct Shared {
   using KeyTile = SharedTile<kKeys, kHeadDim>;
+  using ValueTile = SharedTile<kKeys, kValueDim>;
   using QueryTile = SharedTile<kQueries, kHeadDim>;
+  using DoutTile = SharedTile<kQueries, kValueDim>;
   using QueryPipeline = Pipeline<kBackward.stages>;
+  using DoutPipeline = Pipeline<kBackward.dout_stages>;
   using GradientPipeline = Pipeline<2>;
+  static constexpr int kWeightBuffers = by_columns(kValueDim) ? 2 : 1;  // the other group may still read the last
+  static_assert(kWide || kBackward.dout_stages == kBackward.stages);
 
-  KeyTile k, v;
-  QueryTile q[kBackward.stages], dout[kBackward.stages];
-  SharedTile<kQueries, kKeys> score_gradients[2];
+  KeyTile k;
+  ValueTile v;
+  QueryTile q[kBackward.stages];
+  DoutTile dout[kBackward.dout_stages];
+  // The scores' gradients of two steps. For wide heads, those of one step and then the weights.
+  std::conditional_t<kWide, SharedTile<kKeys, kQueries>[kWeightBuffers + 1], SharedTile<kQueries, kKeys>[2]> scores;
+  StagedChunk staged_dq[kBackward.staged_queries ? kGroups * kGroupWarps * kBackward.staged_queries / kChunk : 1];
   Statistics statistics[kBackward.stages];
   StepNote notes[kBackward.stages];
   Pipeline<1> keys, dq_semaphores;
   QueryPipeline queries;
+  DoutPipeline douts;  // for wide heads. Otherwise dout comes and goes with q
   GradientPipeline gradients;
   TileScheduler<Item> items;
 
-  RA_INLINE void init() {
+  RA_INLINE StagedChunk* staging_of_warp() {
+    return staged_dq + uniform(thread_index() / kWarpSize - kGroupWarps) * (kBackward.staged_queries / kChunk);
+  }
+
+  RA_INLINE void init(bool deterministic) {
     constexpr int kConsumerWarps = kGroups * kGroupWarps, kConsumerThreads = kGroups * kGroupThreads;
     keys.init(1, kConsumerWarps);
     queries.init(1, kConsumerThreads);
+    douts.init(1, kConsumerWarps);
     gradients.init(kConsumerWarps, 1);
     dq_semaphores.init(1, kConsumerWarps);
-    items.init(kConsumerThreads + 2);
+    items.init(kConsumerThreads + 1 + deterministic);
     ptx::fence_async_proxy();
   }
 };
+
+// Where an item's dk and dv go.
+RA_INLINE int64_t key_offset(const BackwardParams& params, const ra_tensor& target, const Item& item, int key) {
+  return row_offset(target, params.accumulate ? item.batch : item.part * params.sizes.batch + item.batch, key,
+                    item.kv_head);
+}
 
 }  // namespace ra::hopper::backward

@@ -31,7 +31,7 @@ class Consumer {
   }
 
  private:
-  using Output = Accumulator<kHeadDim>;
+  using Output = Accumulator<kValueDim>;
   using Weights = RegisterOperand<kForward.keys>;
 
   RA_INLINE void attend(const Item& item, int steps, OnlineSoftmax& softmax, Output& out) {
@@ -50,7 +50,7 @@ class Consumer {
     finish(item, softmax, out, [&]() RA_LAMBDA {
       ptx::wgmma_wait<0>();
       out.pin();
-      shared_.values.release_as_warp(key_use_++);
+      shared_.values.release_as_warp(key_use_++, params_.cluster);
     });
   }
 
@@ -71,8 +71,8 @@ class Consumer {
     start_scores(key_use_, scores);
     ptx::wgmma_wait<0>();
     scores.pin();
-    shared_.keys.release_as_warp(key_use_);
-    update_softmax(softmax, scores);
+    shared_.keys.release_as_warp(key_use_, params_.cluster);
+    update_softmax(softmax, scores, true);
     weights.round_from(scores);
   }
 
@@ -86,14 +86,14 @@ class Consumer {
     ping_pong_.pass();
     ptx::wgmma_wait<1>();
     scores.pin();
-    shared_.keys.release_as_warp(key_use_ + 1);
-    update_softmax(softmax, scores);
+    shared_.keys.release_as_warp(key_use_ + 1, params_.cluster);
+    update_softmax(softmax, scores, false);
     scores.pin();
     softmax.pin();
     shared_.values.split_block(key_use_);
     ptx::wgmma_wait<0>();
     out.pin();
-    shared_.values.release_as_warp(key_use_++);
+    shared_.values.release_as_warp(key_use_++, params_.cluster);
     weights.round_from(scores);
     softmax.correct(out);
   }
@@ -131,25 +131,25 @@ class Consumer {
   }
 
   template <int kKeys>
-  RA_INLINE void update_softmax(OnlineSoftmax& softmax, Accumulator<kKeys>& scores) {
+  RA_INLINE void update_softmax(OnlineSoftmax& softmax, Accumulator<kKeys>& scores, bool is_first) {
     const int key = key_;
     key_ += kKeys;
     const ScoreRules& rules = params_.rules;
     const Positions positions = {key_positions_, key, params_.sizes.keys};
-    if (kGeneral) rules_.score(rules, positions, scores);
+    if (kGeneral) rules_.score(rules, positions, scores, [](int, float) {});
     if (key < unmasked_.begin || key + kKeys > unmasked_.end) {
       RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-        scores.fill_outside(row, {seen_[row].begin - key, seen_[row].end - key}, -kInfinity);
+        scores.fill_outside(row, SlotMask<kKeys>({seen_[row].begin - key, seen_[row].end - key}), -kInfinity);
       }
     }
-    softmax.update(scores, kGeneral ? 1 : rules.scale_log2);
+    softmax.update(scores, kGeneral ? 1 : rules.scale_log2, is_first);
     if (kGeneral) rules_.drop(rules, positions, scores);
   }
 
   // `out` is ready after `wait()`.
   template <class Wait>
   RA_INLINE void finish(const Item& item, const OnlineSoftmax& softmax, Output& out, Wait wait) const {
-    if constexpr (kHeadDim < kMaxHeadDim) {
+    if constexpr (kValueDim <= (kForward.groups == 2 ? 128 : 96)) {
       const RowResult first(params_, item, group_, 0, softmax), second(params_, item, group_, 1, softmax);
       wait();
       first.merge_and_store(out);
@@ -183,9 +183,13 @@ RA_INLINE void run(const ForwardParams& params, const ForwardParams* maps) {
     ptx::prefetch_map(&maps->k);
     ptx::prefetch_map(&maps->q);
     ptx::prefetch_map(&maps->v);
-    shared.init(params.active_groups * kGroupWarps);
+    ptx::check_shared_start();
+    shared.init(params.active_groups * kGroupWarps, params.cluster);
   }
-  sync_work_group();
+  if (params.cluster > 1)
+    ptx::sync_cluster();
+  else
+    sync_work_group();
   if (thread_index() == 2 * kWarpSize) prefetch_only_item(params, maps);
   ptx::wait_for_prior_grid();
   const int warp = uniform(thread_index() / kWarpSize), group = warp / kGroupWarps - 1;
@@ -194,7 +198,7 @@ RA_INLINE void run(const ForwardParams& params, const ForwardParams* maps) {
     if (warp == 0) {
       if (ptx::elect()) Producer(params, maps, shared).run();
     } else if (warp == 1) {
-      if (ptx::elect()) shared.items.serve(params);
+      if (ptx::elect()) shared.items.serve(params, params.cluster);
     }
   } else {
     Registers::take_for_consumer();

@@ -28,9 +28,9 @@ RA_INLINE void prefetch_state(const ForwardParams& params, int batch, Row row) {
   const ra_tensor& previous = params.state.previous;
   if (!previous.data) return;
   const float* start = elements_at<float>(previous, row_offset(previous, batch, row.query, row.head));
-  RA_UNROLL for (int line = 0; line * kLineFloats < kHeadDim; line += kRowLanes) {
+  RA_UNROLL for (int line = 0; line * kLineFloats < kValueDim; line += kRowLanes) {
     const int column = (line + lane_index() % kRowLanes) * kLineFloats;
-    if (column < params.sizes.head_dim) ptx::prefetch_line(start + column);
+    if (column < params.sizes.value_dim) ptx::prefetch_line(start + column);
   }
   ptx::prefetch_line(params.state.lse + statistic_offset(params.sizes, batch, row.query, row.head));
 }
@@ -45,17 +45,17 @@ class RowResult {
         batch_(item.part * params.sizes.batch + item.batch),
         maximum_(softmax.maximum(row)),
         sum_(softmax.sum(row)),
-        columns_(place_.exists && !(params.in_place && sum_ == 0) ? params.sizes.head_dim : 0) {
+        columns_(place_.exists && !(params.in_place && sum_ == 0) ? params.sizes.value_dim : 0) {
     const ra_tensor& previous = params.state.previous;
     earlier_lse_ = columns_ ? earlier_lse(params.state, lse_offset(), place_.head) : 0;
     earlier_.load(elements_at<float>(previous, offset_in(previous)), previous.data ? columns_ : 0);
   }
 
-  RA_INLINE void merge_and_store(Accumulator<kHeadDim>& out) const {
+  RA_INLINE void merge_and_store(Accumulator<kValueDim>& out) const {
     const RunningState& state = params_.state;
     const Merge merge(earlier_lse_, maximum_, sum_);
     const float factor = kGeneral ? merge.newer_factor * params_.rules.kept_scale : merge.newer_factor;
-    auto merged = RowQuads<kHeadDim>::of(out, row_);
+    auto merged = RowQuads<kValueDim>::of(out, row_);
     RA_UNROLL for (int index = 0; index < merged.kCount; ++index) {
       merged.quads[index] = earlier_.quads[index] * merge.earlier_factor + merged.quads[index] * factor;
     }
@@ -77,7 +77,7 @@ class RowResult {
   const float maximum_, sum_;
   const int columns_;  // none if the row is to be left alone
   float earlier_lse_;
-  RowQuads<kHeadDim> earlier_;
+  RowQuads<kValueDim> earlier_;
 };
 
 }  // namespace ra::hopper::forward

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "matrices.h"
-#include "pipeline.h"
+#include "scheduler.h"
 
 namespace ra::hopper::forward {
 
@@ -17,18 +17,21 @@ struct Item {
 
 struct Shared {
   using KeyTile = SharedTile<kForward.keys, kHeadDim>;
+  using ValueTile = SharedTile<kForward.keys, kValueDim>;
+  using QueryTile = SharedTile<kForward.rows(), kHeadDim>;
   using KeyPipeline = Pipeline<kForward.stages>;
 
-  SharedTile<kForward.rows(), kHeadDim> q;
-  KeyTile k[kForward.stages], v[kForward.stages];
+  QueryTile q;
+  KeyTile k[kForward.stages];
+  ValueTile v[kForward.stages];
   Pipeline<1> queries;
   KeyPipeline keys, values;
   TileScheduler<Item> items;
 
-  RA_INLINE void init(int consumer_warps) {
+  RA_INLINE void init(int consumer_warps, int cluster) {
     queries.init(1, consumer_warps);
-    keys.init(1, consumer_warps);
-    values.init(1, consumer_warps);
+    keys.init(1, consumer_warps * cluster);
+    values.init(1, consumer_warps * cluster);
     items.init(consumer_warps * kWarpSize + 1);
     ptx::fence_async_proxy();
   }
@@ -40,16 +43,34 @@ RA_INLINE int narrowest_start(int spare) {
   return width <= kForward.narrow_starts * kNarrowKeys ? width : kForward.keys;
 }
 
-RA_INLINE bool describe(const ForwardParams& params, WorkOrder::Position position, Item& item) {
+// The item at `index` has nothing to do. Moves the launch's counter past the tiles after it that have nothing either,
+// at least half of them, so that a long run of such tiles costs a few loads.
+RA_INLINE void skip_idle_run(const ForwardParams& params, uint32_t index, uint32_t tile, int last_key) {
+  constexpr int kDoublings = 10;
+  const int left = params.order.tiles - tile, queries = params.tile_queries * params.cluster;
+  int idle = 1;
+  RA_UNROLL for (int doubling = 1; doubling <= kDoublings; ++doubling) {
+    const int run = clamp(1 << doubling, 1, left);
+    if (params.keys_of_query.of_row(0, (left - run) * queries).begin >= last_key) idle = run;
+  }
+  ptx::raise(params.order.claimed, params.order.start_of_tile(index, tile + idle));
+}
+
+// The work-groups of a cluster get the same steps, which cover the queries of them all.
+RA_INLINE bool describe(const ForwardParams& params, uint32_t index, Item& item) {
+  const WorkOrder::Position position = params.order.at(index);
   const uint32_t stream = position.stream, key_stream = stream / params.streams_per_kv_head;
   item.batch = key_stream / params.sizes.kv_heads;
   item.kv_head = key_stream % params.sizes.kv_heads;
   item.part = position.part;
   item.heads = params.head_groups.heads_of(item.kv_head);
   item.heads.begin += stream % params.streams_per_kv_head * params.tile_heads;
-  item.first_query = (params.order.tiles - 1 - position.tile) * params.tile_queries;
+  const int queries = params.tile_queries * params.cluster,
+            first_query = (params.order.tiles - 1 - position.tile) * queries;
+  item.first_query = first_query + ptx::cluster_rank() * params.tile_queries;
 
-  const TileSpan span = params.keys_of_query.of_tile(item.batch, item.first_query, params.tile_queries);
+  const TileSpan span = params.keys_of_query.of_tile(item.batch, first_query, queries);
+  if (params.skips_runs && span.visible.empty()) skip_idle_run(params, index, position.tile, span.visible.end);
   const uint32_t tiles = ceil_div<uint32_t>(span.visible.size(), kForward.keys), parts = params.order.parts;
   const uint32_t first_tile = tiles * item.part / parts;
   item.steps = tiles * (item.part + 1) / parts - first_tile;
@@ -65,9 +86,9 @@ RA_INLINE bool describe(const ForwardParams& params, WorkOrder::Position positio
 RA_INLINE void prefetch_only_item(const ForwardParams& params, const ForwardParams* maps) {
   if (params.order.claimed || params.keys_of_query.has_table()) return;
   Item item;
-  if (!describe(params, params.order.at(work_group_index()), item) || item.steps == 0) return;
+  if (!describe(params, work_group_index() / params.cluster, item) || item.steps == 0) return;
   Shared::KeyTile::prefetch(&maps->k, item.batch, item.first_key, item.kv_head);
-  Shared::KeyTile::prefetch(&maps->v, item.batch, item.first_key, item.kv_head);
+  Shared::ValueTile::prefetch(&maps->v, item.batch, item.first_key, item.kv_head);
 }
 
 class Producer {
@@ -81,7 +102,7 @@ class Producer {
   RA_INLINE void run() {
     for (uint32_t received = 0;; ++received) {
       const Item& item = shared_.items.receive(received);
-      if (item.steps == kNoMoreItems) return;
+      if (item.steps == kNoMoreItems) return wait_for_cluster();
       if (item.steps > 0) load(item);
       shared_.items.release(received);
       shared_.items.ask_for_next();
@@ -92,7 +113,7 @@ class Producer {
   // In the order in which the buffers become free: keys run one step ahead of values.
   RA_INLINE void load(const Item& item) {
     load_keys(item, 0);
-    const int bytes = params_.tile_queries * params_.tile_heads * kHeadDim * kElementBytes;
+    const int bytes = params_.tile_queries * params_.tile_heads * Shared::QueryTile::kPanels * kPanelRowBytes;
     shared_.q.load(&maps_->q, item.batch, item.first_query, item.heads.begin,
                    shared_.queries.begin_load(query_use_++, bytes));
     RA_NO_UNROLL for (int step = 0; step < item.steps; ++step) {
@@ -102,14 +123,28 @@ class Producer {
     key_use_ += item.steps;
   }
 
+  // The other work-group's consumers report to this one's barriers, which must last until they have.
+  RA_INLINE void wait_for_cluster() {
+    if (params_.cluster == 1) return;
+    RA_UNROLL for (int stage = 0; stage < kForward.stages; ++stage) {
+      shared_.keys.wait_until_empty(key_use_ + stage);
+      shared_.values.wait_until_empty(key_use_ + stage);
+    }
+  }
+
   RA_INLINE void load_keys(const Item& item, int step) { load_tile(item, step, &maps_->k, shared_.k, shared_.keys); }
 
-  RA_INLINE void load_tile(const Item& item, int step, const TensorMap* map, Shared::KeyTile* stages,
+  template <class Tile>
+  RA_INLINE void load_tile(const Item& item, int step, const TensorMap* map, Tile* stages,
                            Shared::KeyPipeline& pipeline) {
     const uint32_t use = key_use_ + step;
     const int key = step == 0 ? item.first_key : item.first_key + item.first_width + (step - 1) * kForward.keys;
-    stages[pipeline.stage(use)].load(map, item.batch, key, item.kv_head,
-                                     pipeline.begin_load(use, Shared::KeyTile::kBytes), policy_);
+    Tile& tile = stages[pipeline.stage(use)];
+    ptx::Barrier& done = pipeline.begin_load(use, Tile::kBytes);
+    if (params_.cluster > 1)
+      tile.multicast(map, item.batch, key, item.kv_head, done);
+    else
+      tile.load(map, item.batch, key, item.kv_head, done, policy_);
   }
 
   const ForwardParams& params_;

@@ -1,6 +1,8 @@
 // Matrices in shared memory and in a warp group's registers, and their products.
 #pragma once
 
+#include <type_traits>
+
 #include "ptx.h"
 #include "threads.h"
 #include "wgmma.h"
@@ -19,6 +21,28 @@ RA_INLINE int row_in_group(int row) { return warp_in_group() * kWarpRows + lane_
 RA_INLINE int first_column() { return lane_index() % kRowLanes * 2; }
 RA_INLINE constexpr int column_offset(int slot) { return slot / 2 * kChunk + slot % 2; }
 
+// One bit for each of a thread's slots in a row: whether its column lies in a range. Testing bits takes a third of the
+// instructions that comparing columns does.
+template <int kColumns>
+class SlotMask {
+ public:
+  SlotMask() = default;
+  RA_INLINE explicit SlotMask(Range kept) : bits_(slots_before(kept.end) & ~slots_before(kept.begin)) {}
+  // Keeps the compiler from taking the bits apart sooner, into a register each.
+  RA_INLINE void pin() { asm volatile("" : "+r"(bits_)); }
+  RA_INLINE bool has(int slot) const { return uint32_t(bits_ >> slot / 32 * 32) & 1u << slot % 32; }
+
+ private:
+  using Bits = std::conditional_t < kColumns / kRowLanes<32, uint32_t, uint64_t>;
+
+  static RA_INLINE Bits slots_before(int column) {
+    const uint32_t offset = clamp(column - first_column(), 0, kColumns);
+    return (Bits(1) << (offset / kChunk * 2 + (offset % kChunk < 2 ? offset % kChunk : 2))) - 1;
+  }
+
+  Bits bits_ = 0;
+};
+
 // 64 x kColumns in fp32, the result of a product.
 template <int kColumns>
 struct Accumulator {
@@ -31,11 +55,13 @@ struct Accumulator {
   RA_INLINE void scale_row(int row, float factor) {
     RA_UNROLL for (int slot = 0; slot < kSlots; ++slot) at(row, slot) *= factor;
   }
-  // Sets the columns of a row that lie outside `kept`. A select, since what is there may be infinite or NaN.
-  RA_INLINE void fill_outside(int row, Range kept, float filler) {
-    const int begin = kept.begin - first_column(), end = kept.end - first_column();
+  RA_INLINE void multiply_by(const Accumulator& factors) {
+    RA_UNROLL for (int index = 0; index < kThreadRows * kSlots; ++index) values[index] *= factors.values[index];
+  }
+  // Sets the columns of a row that lie outside the mask. A select, since what is there may be infinite or NaN.
+  RA_INLINE void fill_outside(int row, SlotMask<kColumns> mask, float filler) {
     RA_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
-      if (column_offset(slot) < begin || column_offset(slot) >= end) at(row, slot) = filler;
+      if (!mask.has(slot)) at(row, slot) = filler;
     }
   }
 
@@ -49,22 +75,13 @@ struct Accumulator {
 template <int kColumns>
 struct RegisterOperand {
   static constexpr int kSteps = kColumns / kMmaDepth, kStepPairs = 4;
-  Pair pairs[kSteps * kStepPairs];
+  Pair pairs[kColumns / kRowLanes];
 
   // A narrower source leaves the other columns undefined.
   template <int kSourceColumns>
   RA_INLINE void round_from(const Accumulator<kSourceColumns>& source) {
-    RA_UNROLL for (int pair = 0; pair < kSourceColumns / kMmaDepth * kStepPairs; ++pair) {
+    RA_UNROLL for (int pair = 0; pair < kSourceColumns / kRowLanes; ++pair) {
       pairs[pair] = ptx::pack(source.values[2 * pair], source.values[2 * pair + 1]);
-    }
-  }
-  // Clears the bits of a row's columns that lie outside `kept`, even if they are infinite or NaN.
-  RA_INLINE void clear_outside(int row, Range kept) {
-    constexpr Pair kLow = 0xffff, kHigh = ~kLow;
-    const Range own = {kept.begin - first_column(), kept.end - first_column()};
-    RA_UNROLL for (int chunk = 0; chunk < kColumns / kChunk; ++chunk) {
-      const int column = chunk * kChunk;
-      pairs[chunk * kThreadRows + row] &= (own.contains(column) ? kLow : 0) | (own.contains(column + 1) ? kHigh : 0);
     }
   }
 };
@@ -75,8 +92,8 @@ struct SharedOperand {
   static constexpr int kUnit = 16;  // descriptors count 16 bytes
   uint32_t descriptor;
 
-  RA_INLINE explicit SharedOperand(uint32_t address)
-      : descriptor(address / kUnit + ((kTransposed ? kPanelBytes / kUnit : 1) << 16)) {}
+  RA_INLINE explicit SharedOperand(uint32_t offset)
+      : descriptor((ptx::kSharedStart + offset) / kUnit + ((kTransposed ? kPanelBytes / kUnit : 1) << 16)) {}
 
   static RA_INLINE constexpr int offset(int step) {
     const int depth = step * kMmaDepth;
@@ -89,14 +106,23 @@ struct SharedOperand {
 template <int kRows, int kColumns>
 class alignas(kChunk* kPanelRowBytes) SharedTile {
  public:
-  static constexpr int kPanels = kColumns / kPanelColumns, kPanelBytes = kRows * kPanelRowBytes;
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns), kPanelBytes = kRows * kPanelRowBytes;
   static constexpr int kBytes = kPanels * kPanelBytes;
-  static_assert(kRows % kChunk == 0 && kColumns % kPanelColumns == 0);
+  static_assert(kRows % kChunk == 0);
 
   RA_INLINE void load(const TensorMap* map, int batch, int token, int head, ptx::Barrier& done,
                       ptx::CachePolicy policy = ptx::CachePolicy::kNormal) {
     RA_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
       ptx::tma_load(panels_[panel], map, panel * kPanelColumns, head, token, batch, done, policy);
+    }
+  }
+
+  // This work-group's share of the rows, to all of the cluster.
+  RA_INLINE void multicast(const TensorMap* map, int batch, int token, int head, ptx::Barrier& done) {
+    const int row = ptx::cluster_rank() * (kRows / kClusterSize);
+    RA_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::tma_multicast(panels_[panel] + row * kPanelRowBytes, map, panel * kPanelColumns, head, token + row, batch,
+                         done);
     }
   }
 
@@ -106,23 +132,33 @@ class alignas(kChunk* kPanelRowBytes) SharedTile {
     }
   }
 
-  RA_INLINE auto rows_from(int row) const { return SharedOperand<false, kPanelBytes>(address(row, 0)); }
-  RA_INLINE auto columns_from(int column) const { return SharedOperand<true, kPanelBytes>(address(0, column)); }
+  RA_INLINE auto rows_from(int row) const {
+    return SharedOperand<false, kPanelBytes>(ptx::shared_offset(this) + offset(row, 0));
+  }
+  RA_INLINE auto columns_from(int column) const {
+    return SharedOperand<true, kPanelBytes>(ptx::shared_offset(this) + offset(0, column) +
+                                            column % kPanelColumns * kElementBytes);
+  }
 
-  // The source's 64 rows become the panel that starts at `column`.
-  RA_INLINE void write_transposed(int column, const RegisterOperand<kRows>& source) {
-    const uint32_t lane = lane_index(), row = lane / kWarpRows * kChunk + lane % kChunk;
-    const uint32_t start = address(row, column) + swizzled(warp_in_group() * 2 + lane / kChunk % 2);
+  // The source's 64 rows become the panel that starts at `column`, and its columns the rows from `first_row`.
+  template <int kSourceColumns>
+  RA_INLINE void write_transposed(int first_row, int column, const RegisterOperand<kSourceColumns>& source) {
+    const uint32_t lane = lane_index(), row = first_row + lane / kWarpRows * kChunk + lane % kChunk;
+    const uint32_t start =
+        ptx::shared_address(this) + offset(row, column) + swizzled(warp_in_group() * 2 + lane / kChunk % 2);
+    constexpr int kStepBytes = kMmaDepth * kPanelRowBytes;
     RA_UNROLL for (int step = 0; step < source.kSteps; ++step) {
-      ptx::store_matrices_transposed(start + step * kMmaDepth * kPanelRowBytes,
-                                     source.pairs + step * source.kStepPairs);
+      ptx::store_matrices_transposed(start + step * kStepBytes, source.pairs + step * source.kStepPairs);
     }
+    if constexpr (kSourceColumns % kMmaDepth != 0)
+      ptx::store_two_matrices_transposed(start + source.kSteps * kStepBytes,
+                                         source.pairs + source.kSteps * source.kStepPairs);
   }
 
  private:
   // The start of a row in the panel that holds `column`.
-  RA_INLINE uint32_t address(uint32_t row, uint32_t column) const {
-    return ptx::shared_address(this) + column / kPanelColumns * kPanelBytes + row * kPanelRowBytes;
+  static RA_INLINE uint32_t offset(uint32_t row, uint32_t column) {
+    return column / kPanelColumns * kPanelBytes + row * kPanelRowBytes;
   }
   // For a row that equals the lane's index modulo 8.
   static RA_INLINE uint32_t swizzled(uint32_t piece) { return (piece ^ lane_index() % kChunk) * kVectorBytes; }

@@ -6,13 +6,19 @@
 
 namespace ra::hopper::passes {
 
-using backward::DqPieces;
+using backward::kChunkVectors;
 using backward::kQueries;
 
-// Neighbouring lanes of one warp share a row.
-constexpr int kLanesPerRow = kHeadDim / kVectorElements, kRowsAtOnce = kPassThreads / kLanesPerRow;
-RA_INLINE int own_row() { return thread_index() / kLanesPerRow; }
-RA_INLINE int own_column() { return thread_index() % kLanesPerRow * kVectorElements; }
+// How a work-group's threads cover rows of up to `kColumns`.
+template <int kColumns>
+struct Rows {
+  static constexpr int kLanes = lanes_per_row(kColumns), kAtOnce = kPassThreads / kLanes,
+                       kRounds = ceil_div(kQueries, kAtOnce);
+  static RA_INLINE int own(int round = 0) { return round * kAtOnce + thread_index() / kLanes; }
+  static RA_INLINE int column() { return thread_index() % kLanes * kVectorElements; }
+};
+using ValueRows = Rows<kValueDim>;
+using DqRows = Rows<kHeadDim>;
 
 RA_INLINE void begin_pass() {
   ptx::launch_dependents();
@@ -24,9 +30,10 @@ RA_INLINE void merge_parts(const MergeParams& params) {
   const Sizes& sizes = params.sizes;
   const RunningState& state = params.state;
   constexpr int kPartsAtOnce = 8;  // their loads wait together
-  const uint32_t rows = sizes.batch * sizes.queries * sizes.heads, row = work_group_index() * kRowsAtOnce + own_row();
-  const int column = own_column();
-  const bool works = row < rows && column < sizes.head_dim;
+  const uint32_t rows = sizes.batch * sizes.queries * sizes.heads,
+                 row = work_group_index() * ValueRows::kAtOnce + ValueRows::own();
+  const int column = ValueRows::column();
+  const bool works = row < rows && column < sizes.value_dim;
   const uint32_t token = row / sizes.heads;
   const int head = row % sizes.heads, query = token % sizes.queries, batch = token / sizes.queries;
   const int64_t lse_offset = statistic_offset(sizes, batch, query, head);
@@ -45,7 +52,7 @@ RA_INLINE void merge_parts(const MergeParams& params) {
         part_out[index] = 0;
         if (part >= params.parts) continue;
         part_lse[index] = params.part_lse[part * rows + lse_offset];
-        part_out[index] = load_vector(params.part_out + (part * rows + row) * sizes.head_dim + column);
+        part_out[index] = load_vector(params.part_out + (part * rows + row) * sizes.value_dim + column);
       }
       RA_UNROLL for (float& value : part_lse) largest = __builtin_fmaxf(largest, value *= kLog2E);
       const float shift = finite_shift(largest), correction = ptx::exp2(maximum - shift);
@@ -85,12 +92,12 @@ struct QueryTile {
   }
 };
 
-constexpr int kRowRounds = ceil_div(kQueries, kRowsAtOnce);
-constexpr int kTileVectors = kQueries / kChunk * DqPieces::kChunkVectors;
-static_assert(kTileVectors % kPassThreads == 0);
+constexpr int kTileVectors = kQueries / kChunk * kChunkVectors;
+
+RA_INLINE bool in_tile(uint32_t vector) { return kTileVectors % kPassThreads == 0 || vector < kTileVectors; }
 
 RA_INLINE Floats4* dq_vectors(const QueryState& state, const QueryTile& tile) {
-  return reinterpret_cast<Floats4*>(state.dq) + tile.index * DqPieces::kChunkVectors;
+  return reinterpret_cast<Floats4*>(state.dq) + tile.index * kChunkVectors;
 }
 
 // Computes delta, lays it out with lse as the backward kernel loads them, and clears dq.
@@ -98,13 +105,13 @@ RA_INLINE void start_backward(const StartParams& params) {
   const Sizes& sizes = params.sizes;
   const QueryTile tile(sizes, params.state);
   begin_pass();
-  Elements8 out[kRowRounds] = {}, dout[kRowRounds] = {};
-  float lse[kRowRounds] = {}, dlse[kRowRounds] = {};
-  RA_UNROLL for (int round = 0; round < kRowRounds; ++round) {
-    const int row = round * kRowsAtOnce + own_row(), query = tile.first_query + row;
-    if (row >= kQueries || query >= sizes.queries || own_column() >= sizes.head_dim) continue;
+  Elements8 out[ValueRows::kRounds] = {}, dout[ValueRows::kRounds] = {};
+  float lse[ValueRows::kRounds] = {}, dlse[ValueRows::kRounds] = {};
+  RA_UNROLL for (int round = 0; round < ValueRows::kRounds; ++round) {
+    const int row = ValueRows::own(round), query = tile.first_query + row;
+    if (row >= kQueries || query >= sizes.queries || ValueRows::column() >= sizes.value_dim) continue;
     const auto load = [&](const ra_tensor& tensor) RA_LAMBDA {
-      const int64_t offset = row_offset(tensor, tile.batch, query, tile.head) + own_column();
+      const int64_t offset = row_offset(tensor, tile.batch, query, tile.head) + ValueRows::column();
       return load_as<Elements8>(elements_at<Element>(tensor, offset));
     };
     out[round] = load(params.out);
@@ -116,18 +123,18 @@ RA_INLINE void start_backward(const StartParams& params) {
 
   if (work_group_index() == 0 && thread_index() == 0) *params.state.claimed = *params.state.progress = 0;
   RA_UNROLL for (int first = 0; first < kTileVectors; first += kPassThreads) {
-    dq_vectors(params.state, tile)[first + thread_index()] = 0;
+    if (in_tile(first + thread_index())) dq_vectors(params.state, tile)[first + thread_index()] = 0;
   }
 
   auto* statistics = reinterpret_cast<backward::ChunkStatistics*>(params.state.statistics) + tile.index;
-  RA_UNROLL for (int round = 0; round < kRowRounds; ++round) {
+  RA_UNROLL for (int round = 0; round < ValueRows::kRounds; ++round) {
     float sum = 0;
     RA_UNROLL for (int index = 0; index < kVectorElements; ++index) {
       sum = __builtin_fmaf(ptx::widen(out[round][index]), ptx::widen(dout[round][index]), sum);
     }
-    const float delta = sum_over_lanes<kLanesPerRow>(sum) - dlse[round];
-    const int row = round * kRowsAtOnce + own_row(), query = tile.first_query + row;
-    if (row >= kQueries || own_column() != 0) continue;
+    const float delta = sum_over_lanes<ValueRows::kLanes>(sum) - dlse[round];
+    const int row = ValueRows::own(round), query = tile.first_query + row;
+    if (row >= kQueries || ValueRows::column() != 0) continue;
     statistics[row / kChunk].lse_log2[row % kChunk] = lse[round] * kLog2E;
     statistics[row / kChunk].delta[row % kChunk] = delta;
     if (query < sizes.queries) params.delta[statistic_offset(sizes, tile.batch, query, tile.head)] = delta;
@@ -138,18 +145,17 @@ RA_INLINE void start_backward(const StartParams& params) {
 RA_INLINE void sum_parts(const SumParams& params) {
   const int64_t offset = (int64_t(work_group_index()) * kPassThreads + thread_index()) * kVectorElements;
   begin_pass();
-  if (offset >= params.elements) return;
-  Floats8 dk = 0, dv = 0;
-  if (params.accumulate) {
-    dk = load_vector(elements_at<float>(params.dk, offset));
-    dv = load_vector(elements_at<float>(params.dv, offset));
-  }
-  _Pragma("unroll 2") for (int part = 0; part < params.parts; ++part) {
-    dk += load_vector(params.parts_of_dk_then_dv + part * params.elements + offset);
-    dv += load_vector(params.parts_of_dk_then_dv + (params.parts + part) * params.elements + offset);
-  }
-  store_vector(params.dk, offset, dk);
-  store_vector(params.dv, offset, dv);
+  const auto add_up = [&](const SumParams::Gradient& gradient) RA_LAMBDA {
+    Floats8 sum = 0;
+    if (offset >= gradient.elements) return;
+    if (params.accumulate) sum = load_vector(elements_at<float>(gradient.sum, offset));
+    _Pragma("unroll 4") for (int part = 0; part < params.parts; ++part) {
+      sum += load_vector(gradient.parts + part * gradient.elements + offset);
+    }
+    store_vector(gradient.sum, offset, sum);
+  };
+  add_up(params.dk);
+  add_up(params.dv);
 }
 
 // Scales and rounds dq, and turns it from the order of the registers into rows.
@@ -157,28 +163,30 @@ RA_INLINE void finish_backward(const FinishParams& params) {
   const Sizes& sizes = params.sizes;
   const QueryTile tile(sizes, params.state);
   auto& rows = shared_memory<Element[kQueries][kHeadDim + kFinishPadding]>();
-  constexpr int kRounds = kTileVectors / kPassThreads;
+  constexpr int kRounds = ceil_div(kTileVectors, kPassThreads);
   Floats4 sums[kRounds];
   begin_pass();
   RA_UNROLL for (int round = 0; round < kRounds; ++round) {
-    sums[round] = dq_vectors(params.state, tile)[round * kPassThreads + thread_index()];
+    const uint32_t vector = round * kPassThreads + thread_index();
+    if (in_tile(vector)) sums[round] = dq_vectors(params.state, tile)[vector];
   }
   RA_UNROLL for (int round = 0; round < kRounds; ++round) {
     const uint32_t vector = round * kPassThreads + thread_index();
-    const int query = vector / DqPieces::kChunkVectors * kChunk + first_column();
+    if (!in_tile(vector)) continue;
+    const int query = vector / kChunkVectors * kChunk + first_column();
     RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      const int column = vector % DqPieces::kChunkVectors / kGroupThreads * kGroupRows + row_in_group(row);
+      const int column = vector % kChunkVectors / kWarpSize * kWarpRows + lane_index() / kRowLanes + row * kChunk;
       const Pair pair = ptx::pack(sums[round][2 * row] * params.scale, sums[round][2 * row + 1] * params.scale);
       rows[query][column] = Element(pair);
       rows[query + 1][column] = Element(pair >> 16);
     }
   }
   sync_work_group();
-  RA_UNROLL for (int round = 0; round < kRowRounds; ++round) {
-    const int row = round * kRowsAtOnce + own_row(), query = tile.first_query + row;
-    if (row >= kQueries || query >= sizes.queries || own_column() >= sizes.head_dim) continue;
-    const int64_t offset = row_offset(params.dq, tile.batch, query, tile.head) + own_column();
-    store_as(elements_at<Element>(params.dq, offset), load_as<Elements8>(&rows[row][own_column()]));
+  RA_UNROLL for (int round = 0; round < DqRows::kRounds; ++round) {
+    const int row = DqRows::own(round), query = tile.first_query + row;
+    if (row >= kQueries || query >= sizes.queries || DqRows::column() >= sizes.head_dim) continue;
+    const int64_t offset = row_offset(params.dq, tile.batch, query, tile.head) + DqRows::column();
+    store_as(elements_at<Element>(params.dq, offset), load_as<Elements8>(&rows[row][DqRows::column()]));
   }
 }
 

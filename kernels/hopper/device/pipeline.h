@@ -28,6 +28,10 @@ class Pipeline {
   RA_INLINE void split_block(uint32_t use) { wait_until_full(use); }
   // A warp counts as one reader of what only its products have read. Threads that read a buffer each count themselves.
   RA_INLINE void release_as_warp(uint32_t use) { empty(use).arrive_once_per_warp(); }
+  // For a buffer that all work-groups of a cluster load.
+  RA_INLINE void release_as_warp(uint32_t use, uint32_t cluster) {
+    empty(use).arrive_in(lane_index() & (cluster - 1), lane_index() < cluster);
+  }
   RA_INLINE void release_as_thread(uint32_t use) { empty(use).arrive(); }
 
   // Takes the buffer for TMA, which reports its `bytes` to the barrier that this returns.
@@ -41,59 +45,6 @@ class Pipeline {
   static RA_INLINE uint32_t parity(uint32_t use) { return use / kStages % 2; }
 
   ptx::Barrier full_[kStages], empty_[kStages];
-};
-
-constexpr int kNoMoreItems = -1;  // in place of an item's steps
-
-// Items of work, from the thread that finds them to the other warps. Work-groups stay for the whole launch and claim
-// items as they become free, so uneven tiles, or a multiprocessor that is busy elsewhere, cost little.
-template <class Item>
-class TileScheduler {
- public:
-  RA_INLINE void init(int readers) {
-    handover_.init(1, readers);
-    wanted_.init(1);
-  }
-
-  // Sends items until none is left. The kernel's describe() fills one in, and says whether it needs any work.
-  template <class Params>
-  RA_INLINE void serve(const Params& params) {
-    const WorkOrder& order = params.order;
-    bool first = true;
-    for (uint32_t use = 0;; ++use) {
-      wanted_.wait((use + 1) % 2);
-      handover_.wait_until_empty(use);
-      Item& item = slots_[handover_.stage(use)];
-      uint32_t index;
-      do {
-        index = claim(order, first);
-        first = false;
-      } while (index < order.items && !describe(params, order.at(index), item));
-      if (index >= order.items) item.steps = kNoMoreItems;
-      handover_.full(use).arrive();
-      if (index >= order.items) return ptx::launch_dependents();
-    }
-  }
-
-  RA_INLINE const Item& receive(uint32_t use) {
-    handover_.wait_until_full(use);
-    return slots_[handover_.stage(use)];
-  }
-  RA_INLINE void release(uint32_t use) { handover_.release_as_thread(use); }
-
-  // By the producer, when it has started an item's last load. Claiming sooner would upset the balance.
-  RA_INLINE void ask_for_next() { wanted_.arrive(); }
-
- private:
-  // Every work-group claims once past the end, so the last claim of all takes the counter back to 0.
-  static RA_INLINE uint32_t claim(const WorkOrder& order, bool first) {
-    if (!order.claimed) return first ? work_group_index() : order.items;
-    return ptx::count_up(order.claimed, order.items + work_group_count() - 1);
-  }
-
-  Pipeline<2> handover_;
-  ptx::Barrier wanted_;
-  Item slots_[2];
 };
 
 // The consumer warp groups take turns (ping-pong), so that the arithmetic of one runs beside the products of another.

@@ -6,11 +6,22 @@
 
 namespace ra::hopper::ptx {
 
+// Addresses are offsets from the start, which the compiler folds; a direct conversion would go through 64 bits.
+RA_INLINE uint32_t shared_offset(const void* pointer) {
+  return static_cast<const char*>(pointer) - &shared_memory<char>();
+}
+
 RA_INLINE uint32_t shared_address(const void* pointer) {
-  // As an offset from the start, which the compiler folds; the direct conversion would go through 64 bits.
-  const char* start = &shared_memory<char>();
-  const auto start_address = reinterpret_cast<uintptr_t>((const __attribute__((opencl_local)) char*)start);
-  return uint32_t(start_address) + uint32_t(static_cast<const char*>(pointer) - start);
+  const auto start = reinterpret_cast<uintptr_t>((const __attribute__((opencl_local)) char*)&shared_memory<char>());
+  return uint32_t(start) + shared_offset(pointer);
+}
+
+// An mma's descriptors leave out the address's high bits, which name the work-group in its cluster. The rest of the
+// start is a constant, and saves registers as one.
+constexpr uint32_t kSharedStart = 1024, kSharedWindow = 1 << 18;
+
+RA_INLINE void check_shared_start() {
+  if (shared_address(&shared_memory<char>()) % kSharedWindow != kSharedStart) asm volatile("trap;");
 }
 
 // Arithmetic
@@ -88,6 +99,23 @@ RA_INLINE void grow_registers() {
 RA_INLINE void wait_for_group(int barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(2 * kGroupThreads)); }
 RA_INLINE void signal_group(int barrier) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * kGroupThreads)); }
 
+// Clusters. A launch without any has clusters of one work-group.
+
+RA_INLINE uint32_t cluster_rank() {
+  uint32_t rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+RA_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of the cluster's work-group `rank`.
+RA_INLINE uint32_t cluster_address(const void* pointer, uint32_t rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
 // A barrier in shared memory. A phase ends when all arrivals and all expected bytes are in.
 class Barrier {
  public:
@@ -103,6 +131,12 @@ class Barrier {
                  : "r"(shared_address(this))
                  : "memory");
   }
+  RA_INLINE void arrive_in(uint32_t rank, bool wanted = true) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+                 :
+                 : "r"(cluster_address(this, rank)), "r"(uint32_t(wanted))
+                 : "memory");
+  }
   RA_INLINE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -113,6 +147,14 @@ class Barrier {
                  :
                  : "r"(shared_address(this)), "r"(parity)
                  : "memory");
+  }
+  // For a wait as long as an item. The plain one wakes up every few dozen cycles.
+  RA_INLINE void sleep(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 1000000; @!p bra AGAIN; }"
+        :
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
   }
 
  private:
@@ -141,6 +183,26 @@ RA_INLINE void tma_load(void* target, const TensorMap* map, int column, int head
       : "memory");
 }
 
+// To the same place and barrier in all work-groups of the cluster.
+RA_INLINE void tma_multicast(void* target, const TensorMap* map, int column, int head, int token, int batch,
+                             Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+      :
+      : "r"(shared_address(target)), "l"(map), "r"(column), "r"(head), "r"(token), "r"(batch),
+        "r"(shared_address(&done)), "h"(uint16_t((1 << kClusterSize) - 1))
+      : "memory");
+}
+
+// A word to the cluster's work-group `rank`, whose barrier counts its bytes.
+RA_INLINE void send(uint32_t rank, uint32_t* target, uint32_t word, Barrier& done) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];"
+               :
+               : "r"(cluster_address(target, rank)), "r"(word), "r"(cluster_address(&done, rank))
+               : "memory");
+}
+
 RA_INLINE void tma_prefetch(const TensorMap* map, int column, int head, int token, int batch) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
                :
@@ -154,11 +216,32 @@ RA_INLINE void bulk_load(void* target, const void* source, int bytes, Barrier& d
                : "memory");
 }
 
+// Adds floats in shared memory to global memory, in the background.
+RA_INLINE void bulk_add(void* target, const void* source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
+               "r"(shared_address(source)), "r"(bytes)
+               : "memory");
+}
+
+RA_INLINE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Until at most so many of this thread's commits have yet to read their source.
+template <int kStillRunning>
+RA_INLINE void bulk_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kStillRunning) : "memory");
+}
+
 // Four 8 x 8 matrices to shared memory. Lane l gives the address of row l % 8 of matrix l / 8.
 RA_INLINE void store_matrices_transposed(uint32_t row, const Pair* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                :
                : "r"(row), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+// The same for two matrices, whose addresses the first 16 lanes give.
+RA_INLINE void store_two_matrices_transposed(uint32_t row, const Pair* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(pairs[0]), "r"(pairs[1])
                : "memory");
 }
 
@@ -180,6 +263,10 @@ RA_INLINE uint32_t count_up(uint32_t* counter, uint32_t last) {
   uint32_t old;
   asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(old) : "l"(counter), "r"(last) : "memory");
   return old;
+}
+
+RA_INLINE void raise(uint32_t* counter, uint32_t least) {
+  asm volatile("red.relaxed.gpu.global.max.u32 [%0], %1;" ::"l"(counter), "r"(least) : "memory");
 }
 
 RA_INLINE uint32_t load_latest(const uint32_t* counter) {

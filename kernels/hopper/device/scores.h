@@ -22,7 +22,7 @@ struct Positions {
 
 RA_INLINE float distance(int position, int other) { return __builtin_fabsf(float(position - other)); }
 
-// Forward: a thread's rows are queries, each with its own head.
+// Forward, and backward for wide heads: a thread's rows are queries, each with its own head.
 class QueryRules {
  public:
   RA_INLINE void set_row(const ScoreRules& rules, int row, int batch, int query, int head) {
@@ -31,12 +31,14 @@ class QueryRules {
     stream_[row] = rules.drops() ? dropout::query_stream(rules.head_stream(batch, head), uint32_t(position_[row])) : 0;
   }
 
-  // From products to scores in base 2.
-  template <int kKeys>
-  RA_INLINE void score(const ScoreRules& rules, Positions keys, Accumulator<kKeys>& scores) const {
+  // From products to scores in base 2. With a softcap it calls capped(index of the value, derivative of the cap).
+  template <int kKeys, class Capped>
+  RA_INLINE void score(const ScoreRules& rules, Positions keys, Accumulator<kKeys>& scores, Capped capped) const {
     if (rules.caps()) {
-      RA_UNROLL for (float& value : scores.values) {
-        value = rules.softcap_log2 * precise_tanh(value * rules.scale_over_softcap);
+      RA_UNROLL for (int index = 0; index < kThreadRows * scores.kSlots; ++index) {
+        const float bounded = precise_tanh(scores.values[index] * rules.scale_over_softcap);
+        scores.values[index] = rules.softcap_log2 * bounded;
+        capped(index, __builtin_fmaf(-bounded, bounded, 1));
       }
     } else {
       RA_UNROLL for (float& value : scores.values) value *= rules.scale_log2;

@@ -34,22 +34,11 @@ class OnlineSoftmax {
  public:
   // PingPong scores into weights. `scale` is positive, and takes the scores to base 2.
   template <int kKeys>
-  RA_INLINE void update(Accumulator<kKeys>& scores, float scale) {
-    moved_ = false;
-    RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      float largest = scores.at(row, 0);
-      RA_UNROLL for (int slot = 1; slot < scores.kSlots; ++slot) {
-        largest = __builtin_fmaxf(largest, scores.at(row, slot));
-      }
-      largest = max_over_lanes<kRowLanes>(largest) * scale;
-      const bool moves = largest > maximum_[row] + kSlack;
-      correction_[row] = moves ? ptx::exp2(maximum_[row] - largest) : 1;
-      maximum_[row] = moves ? largest : maximum_[row];
-      moved_ |= moves;
-    }
+  RA_INLINE void update(Accumulator<kKeys>& scores, float scale, bool is_first) {
+    moved_ = is_first || ptx::any_lane(may_move(scores, scale));
+    if (moved_) move_reference(scores, scale);
     RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const float shift = finite_shift(maximum_[row]);
-      sum_[row] *= correction_[row];
       RA_UNROLL for (int slot = 0; slot < scores.kSlots; ++slot) {
         scores.at(row, slot) = ptx::exp2(__builtin_fmaf(scores.at(row, slot), scale, -shift));
         sum_[row] += scores.at(row, slot);
@@ -58,8 +47,8 @@ class OnlineSoftmax {
   }
 
   // Brings the output of the earlier tiles to the reference point of the last call of update().
-  RA_INLINE void correct(Accumulator<kHeadDim>& out) const {
-    if (!ptx::any_lane(moved_)) return;
+  RA_INLINE void correct(Accumulator<kValueDim>& out) const {
+    if (!moved_) return;
     RA_UNROLL for (int row = 0; row < kThreadRows; ++row) out.scale_row(row, correction_[row]);
   }
 
@@ -72,10 +61,44 @@ class OnlineSoftmax {
  private:
   static constexpr float kSlack = 8;
 
+  // Looks at this lane's scores alone, and compares them as integers, which Hopper does three at a time. Positive
+  // floats keep their order that way, and the others count as 0.
+  template <int kKeys>
+  RA_INLINE bool may_move(Accumulator<kKeys>& scores, float scale) const {
+    constexpr int kChains = 2;  // for each row, so that no comparison waits for the one before it
+    bool moves = false;
+    RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      int bound[kChains] = {};
+      RA_UNROLL for (int slot = 0; slot < scores.kSlots; ++slot) {
+        int& chain = bound[slot / 2 % kChains];
+        chain = __builtin_elementwise_max(chain, __builtin_bit_cast(int, scores.at(row, slot)));
+      }
+      moves |=
+          !(__builtin_bit_cast(float, __builtin_elementwise_max(bound[0], bound[1])) * scale <= maximum_[row] + kSlack);
+    }
+    return moves;
+  }
+
+  template <int kKeys>
+  RA_INLINE void move_reference(Accumulator<kKeys>& scores, float scale) {
+    RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      float even = scores.at(row, 0), odd = scores.at(row, 1);
+      RA_UNROLL for (int slot = 2; slot < scores.kSlots; slot += 2) {
+        even = __builtin_fmaxf(even, scores.at(row, slot));
+        odd = __builtin_fmaxf(odd, scores.at(row, slot + 1));
+      }
+      const float largest = max_over_lanes<kRowLanes>(__builtin_fmaxf(even, odd)) * scale;
+      const bool moves = largest > maximum_[row] + kSlack;
+      correction_[row] = moves ? ptx::exp2(maximum_[row] - largest) : 1;
+      maximum_[row] = moves ? largest : maximum_[row];
+      sum_[row] *= correction_[row];
+    }
+  }
+
   float maximum_[kThreadRows] = {-kInfinity, -kInfinity};
   float sum_[kThreadRows] = {0, 0};  // of this lane's columns
   float correction_[kThreadRows];
-  bool moved_;
+  bool moved_;  // in any lane of the warp, perhaps
 };
 
 }  // namespace ra::hopper

@@ -1,4 +1,4 @@
-// The variant that this translation unit compiles. The build defines the three macros.
+// The variant that this translation unit compiles. The build defines the four macros.
 #pragma once
 
 #include "../tiles.h"
@@ -6,11 +6,11 @@
 namespace ra::hopper {
 
 constexpr bool kFloat16 = RA_VARIANT_DTYPE == RA_FLOAT16;
-constexpr int kHeadDim = RA_VARIANT_HEAD_DIM;
+constexpr int kHeadDim = RA_VARIANT_HEAD_DIM, kValueDim = RA_VARIANT_VALUE_DIM;
 constexpr Kind kKind = Kind::RA_VARIANT_KIND;
 constexpr bool kGeneral = kKind == Kind::kGeneral;
-constexpr ForwardTile kForward = kTiles[tiles_index(kHeadDim, kKind)].forward;
-constexpr BackwardTile kBackward = kTiles[tiles_index(kHeadDim, kKind)].backward;
+constexpr ForwardTile kForward = kTiles[tiles_index(kHeadDim, kValueDim, kKind)].forward;
+constexpr BackwardTile kBackward = kTiles[tiles_index(kHeadDim, kValueDim, kKind)].backward;
 
 using Element = uint16_t;  // the bits of a bf16 or an fp16
 using Pair = uint32_t;     // two of them

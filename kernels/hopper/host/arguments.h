@@ -12,10 +12,14 @@ namespace ra::hopper {
 // Kernels count their items and work-groups in 32 bits. No GPU has the memory for more.
 constexpr int64_t kMaxItems = 1 << 30;
 
+constexpr HeadLimits kHeadLimits = {kMaxHeadDim, /*own_value_dim=*/true};
+
 inline void check_variant(const ra_block& block) {
   require(block.q.dtype != RA_FLOAT32, "q has dtype float32; it must be bfloat16 or float16");
   if (block.head_dim % kVectorElements)
     refuse("head_dim is " + std::to_string(block.head_dim) + "; it must be a multiple of 8");
+  if (block.value_dim % kVectorElements)
+    refuse("value_dim is " + std::to_string(block.value_dim) + "; it must be a multiple of 8");
 }
 
 inline void check_layout(const char* name, const ra_tensor& tensor, int64_t batch, int64_t tokens, int64_t heads) {
@@ -42,8 +46,8 @@ inline void check_inputs(const ra_block& block) {
 }
 
 inline Sizes sizes_of(const ra_block& block) {
-  return {int(block.batch), int(block.queries),  int(block.keys),
-          int(block.heads), int(block.kv_heads), int(block.head_dim)};
+  return {int(block.batch),    int(block.queries),  int(block.keys),     int(block.heads),
+          int(block.kv_heads), int(block.head_dim), int(block.value_dim)};
 }
 
 inline ra_tensor contiguous_floats(float* data, int64_t tokens, int64_t heads, int64_t head_dim) {

@@ -57,7 +57,7 @@ class BackwardLaunch {
     choose_schedule();
     Arena scratch(block_.scratch);
     if (args.deterministic) dq_semaphores_ = scratch.take<uint32_t>(query_side_.chunk_count());
-    if (sums_parts()) parts_ = scratch.take<float>(2 * order_.parts * key_elements());
+    if (sums_parts()) parts_ = scratch.take<float>(order_.parts * (dk_elements() + dv_elements()));
     scratch_bytes_ = scratch.bytes();
   }
 
@@ -69,23 +69,27 @@ class BackwardLaunch {
     if (!sums_parts()) {
       const bool starts_from_zero = order_.parts > 1 && !args_.accumulate;
       if (starts_from_zero) {
-        launcher.clear(args_.dk.data, key_elements());
-        launcher.clear(args_.dv.data, key_elements());
+        launcher.clear(args_.dk.data, dk_elements());
+        launcher.clear(args_.dv.data, dv_elements());
       }
       return differentiate(launcher, args_.dk, args_.dv, args_.accumulate || starts_from_zero);
     }
 
-    const auto like_keys = [&](float* data) {
-      return contiguous_floats(data, block_.keys, block_.kv_heads, block_.head_dim);
-    };
-    differentiate(launcher, like_keys(parts_), like_keys(parts_ + order_.parts * key_elements()), false);
-    const SumParams params = {parts_, args_.dk, args_.dv, key_elements(), int(order_.parts), args_.accumulate != 0};
-    const int64_t work_groups = ceil_div<int64_t>(key_elements(), kPassThreads * kVectorElements);
+    float *dk_parts = parts_, *dv_parts = parts_ + order_.parts * dk_elements();
+    differentiate(launcher, contiguous_floats(dk_parts, block_.keys, block_.kv_heads, block_.head_dim),
+                  contiguous_floats(dv_parts, block_.keys, block_.kv_heads, block_.value_dim), false);
+    const SumParams params = {{dk_parts, args_.dk, dk_elements()},
+                              {dv_parts, args_.dv, dv_elements()},
+                              int(order_.parts),
+                              args_.accumulate != 0};
+    const int64_t work_groups =
+        ceil_div<int64_t>(std::max(dk_elements(), dv_elements()), kPassThreads * kVectorElements);
     launcher.launch(Kernel::kSumParts, work_groups, kPassThreads, 0, &params);
   }
 
  private:
-  int64_t key_elements() const { return block_.batch * block_.keys * block_.kv_heads * block_.head_dim; }
+  int64_t dk_elements() const { return block_.batch * block_.keys * block_.kv_heads * block_.head_dim; }
+  int64_t dv_elements() const { return block_.batch * block_.keys * block_.kv_heads * block_.value_dim; }
 
   // Otherwise the parts, if there are several, add to dk and dv in whatever order they end.
   bool sums_parts() const { return order_.parts > 1 && (args_.deterministic || args_.dk.dtype != RA_FLOAT32); }
@@ -95,34 +99,40 @@ class BackwardLaunch {
     const BackwardTile& tile = tiles_.backward;
     const int64_t streams = block_.batch * block_.kv_heads, key_tiles = ceil_div<int64_t>(block_.keys, tile.keys);
     const Extent extent = extent_of(args_.queries_of_key, block_.keys, block_.queries, tile.keys);
-    const double operations = 10. * std::min(block_.group, block_.heads) * tile.queries * tile.keys * tiles_.head_dim;
+    const double operations = (6. * tiles_.head_dim + 4. * tiles_.value_dim) * std::min(block_.group, block_.heads) *
+                              tile.queries * tile.keys;
     const Workload work = {streams * key_tiles, ceil_div<int64_t>(extent.columns, tile.queries),
-                           operations * kOperationTime, extent.even, 2 * key_elements()};
+                           operations * kOperationTime, extent.even, dk_elements() + dv_elements()};
     const bool waits_for_host = estimate_time(work, 1, multiprocessors_) < kHostTime;
     const int parts = waits_for_host ? 1 : fastest_split(work, multiprocessors_).parts;
-    order_ = order_of(streams, 1, key_tiles, parts, multiprocessors_);
+    const auto streams_in = [&](double waves) { return int64_t(waves * multiprocessors_ / (key_tiles * parts) + 0.8); };
+    order_ = order_of(streams, key_tiles, parts, streams_in(2), streams_in(4));
     order_.claimed = query_side_.state().claimed;
   }
 
   void differentiate(const Launcher& launcher, const ra_tensor& dk, const ra_tensor& dv, bool accumulate) const {
     const BackwardTile& tile = tiles_.backward;
     const bool reorders = tile.keys == RA_KEY_CHUNK && !args_.deterministic;
-    const BackwardParams params = {/*q=*/launcher.map(block_.q, block_.queries, block_.heads, tile.queries),
-                                   /*k=*/launcher.map(block_.k, block_.keys, block_.kv_heads, tile.keys),
-                                   /*v=*/launcher.map(block_.v, block_.keys, block_.kv_heads, tile.keys),
-                                   /*dout=*/launcher.map(args_.dout, block_.queries, block_.heads, tile.queries),
-                                   /*sizes=*/sizes_of(block_),
-                                   /*head_groups=*/HeadGroups(block_),
-                                   /*queries_of_key=*/Intervals(args_.queries_of_key, block_.keys, block_.queries),
-                                   /*rules=*/ScoreRules(block_),
-                                   /*state=*/query_side_.state(),
-                                   /*order=*/order_,
-                                   /*key_order=*/reorders ? args_.key_order : nullptr,
-                                   /*dk=*/dk,
-                                   /*dv=*/dv,
-                                   /*accumulate=*/accumulate,
-                                   /*scale=*/float(block_.scores.scale),
-                                   /*dq_semaphores=*/dq_semaphores_};
+    const BackwardParams params = {
+        /*q=*/launcher.map(block_.q, block_.queries, block_.heads, block_.head_dim, tile.queries),
+        /*k=*/launcher.map(block_.k, block_.keys, block_.kv_heads, block_.head_dim, tile.keys),
+        /*v=*/launcher.map(block_.v, block_.keys, block_.kv_heads, block_.value_dim, tile.keys),
+        /*dout=*/launcher.map(args_.dout, block_.queries, block_.heads, block_.value_dim, tile.queries),
+        /*sizes=*/sizes_of(block_),
+        /*head_groups=*/HeadGroups(block_),
+        /*queries_of_key=*/Intervals(args_.queries_of_key, block_.keys, block_.queries),
+        /*keys_of_query=*/Intervals(block_.keys_of_query, block_.queries, block_.keys),
+        /*rules=*/ScoreRules(block_),
+        /*state=*/query_side_.state(),
+        /*order=*/order_,
+        /*key_order=*/reorders ? args_.key_order : nullptr,
+        /*dk=*/dk,
+        /*dv=*/dv,
+        /*accumulate=*/accumulate,
+        /*scale=*/float(block_.scores.scale),
+        /*period_shift=*/2,
+        /*few_steps=*/args_.deterministic ? std::numeric_limits<int>::max() : 16,
+        /*dq_semaphores=*/dq_semaphores_};
     launcher.launch(Kernel::kBackward, work_groups_for(order_, multiprocessors_), tile.kThreads, kSharedBytes, &params);
   }
 

@@ -133,13 +133,13 @@ Launcher::Launcher(const ra_block& block, const Tiles& tiles)
       scope_(Device::at(block.device).context),
       kernels_(Device::at(block.device).kernels(block.q.dtype, int(&tiles - kTiles))) {}
 
-TensorMap Launcher::map(const ra_tensor& tensor, int64_t tokens, int64_t heads, int box_tokens, int box_heads) const {
+TensorMap Launcher::map(const ra_tensor& tensor, int64_t tokens, int64_t heads, int64_t columns, int box_tokens,
+                        int box_heads) const {
   // The stride of a dimension of size 1 may be anything, but the driver checks it.
   const auto bytes = [](int64_t size, int64_t stride) -> cuuint64_t {
     return size > 1 ? stride * kElementBytes : kVectorBytes;
   };
-  const cuuint64_t sizes[] = {cuuint64_t(block_.head_dim), cuuint64_t(heads), cuuint64_t(tokens),
-                              cuuint64_t(block_.batch)};
+  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(heads), cuuint64_t(tokens), cuuint64_t(block_.batch)};
   const cuuint64_t strides[] = {bytes(heads, tensor.head_stride), bytes(tokens, tensor.token_stride),
                                 bytes(block_.batch, tensor.batch_stride)};
   const cuuint32_t box[] = {kPanelColumns, cuuint32_t(box_heads), cuuint32_t(box_tokens), 1}, steps[] = {1, 1, 1, 1};
@@ -154,19 +154,22 @@ void Launcher::clear(void* words, int64_t count) const {
   RA_CALL(cuMemsetD32Async, reinterpret_cast<CUdeviceptr>(words), 0, count, static_cast<CUstream>(block_.stream));
 }
 
-void Launcher::launch(Kernel kernel, int64_t work_groups, int threads, int shared_bytes, const void* params) const {
+void Launcher::launch(Kernel kernel, int64_t work_groups, int threads, int shared_bytes, const void* params,
+                      int cluster) const {
   void* arguments[] = {const_cast<void*>(params)};
-  CUlaunchAttribute dependent_launch = {};  // see ptx::wait_for_prior_grid()
-  dependent_launch.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  dependent_launch.value.programmaticStreamSerializationAllowed = 1;
+  CUlaunchAttribute attributes[2] = {};
+  attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;  // see ptx::wait_for_prior_grid()
+  attributes[0].value.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  attributes[1].value.clusterDim = {unsigned(cluster), 1, 1};
   CUlaunchConfig config = {};
   config.gridDimX = work_groups;
   config.blockDimX = threads;
   config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
   config.sharedMemBytes = shared_bytes;
   config.hStream = static_cast<CUstream>(block_.stream);
-  config.attrs = &dependent_launch;
-  config.numAttrs = 1;
+  config.attrs = attributes;
+  config.numAttrs = cluster > 1 ? 2 : 1;
   RA_CALL(cuLaunchKernelEx, &config, kernels_[int(kernel)], arguments, nullptr);
 }
 

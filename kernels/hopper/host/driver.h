@@ -29,9 +29,11 @@ class Launcher {
   Launcher(const ra_block& block, const Tiles& tiles);
 
   // For boxes of `box_tokens` x `box_heads` rows of one panel.
-  TensorMap map(const ra_tensor& tensor, int64_t tokens, int64_t heads, int box_tokens, int box_heads = 1) const;
+  TensorMap map(const ra_tensor& tensor, int64_t tokens, int64_t heads, int64_t columns, int box_tokens,
+                int box_heads = 1) const;
   void clear(void* words, int64_t count) const;
-  void launch(Kernel kernel, int64_t work_groups, int threads, int shared_bytes, const void* params) const;
+  void launch(Kernel kernel, int64_t work_groups, int threads, int shared_bytes, const void* params,
+              int cluster = 1) const;
 
  private:
   const ra_block& block_;

@@ -8,14 +8,14 @@ using namespace ra::hopper;
 
 int64_t ra_forward_scratch_bytes(const ra_forward_args* given) {
   return guarded_size(given, [](const ra_forward_args& args) {
-    check_block(args.block, {kMaxHeadDim});
+    check_block(args.block, kHeadLimits);
     return ForwardLaunch(args).scratch_bytes();
   });
 }
 
 ra_status ra_forward(const ra_forward_args* given) {
   return guarded(given, [](const ra_forward_args& args) {
-    check_forward(args, {kMaxHeadDim});
+    check_forward(args, kHeadLimits);
     check_variant(args.block);
     check_inputs(args.block);
     check_like_queries("out", args.out, args.block);
@@ -28,21 +28,21 @@ ra_status ra_forward(const ra_forward_args* given) {
 
 int64_t ra_query_state_bytes(const ra_backward_args* given) {
   return guarded_size(given, [](const ra_backward_args& args) {
-    check_queries(args.block, {kMaxHeadDim});
+    check_queries(args.block, kHeadLimits);
     return QuerySide(args).bytes();
   });
 }
 
 int64_t ra_backward_scratch_bytes(const ra_backward_args* given) {
   return guarded_size(given, [](const ra_backward_args& args) {
-    check_block(args.block, {kMaxHeadDim});
+    check_block(args.block, kHeadLimits);
     return BackwardLaunch(args).scratch_bytes();
   });
 }
 
 ra_status ra_backward_start(const ra_backward_args* given) {
   return guarded(given, [](const ra_backward_args& args) {
-    check_backward_start(args, {kMaxHeadDim});
+    check_backward_start(args, kHeadLimits);
     check_variant(args.block);
     check_like_queries("out", args.out, args.block);
     check_like_queries("dout", args.dout, args.block);
@@ -52,7 +52,7 @@ ra_status ra_backward_start(const ra_backward_args* given) {
 
 ra_status ra_backward(const ra_backward_args* given) {
   return guarded(given, [](const ra_backward_args& args) {
-    check_backward(args, {kMaxHeadDim});
+    check_backward(args, kHeadLimits);
     check_variant(args.block);
     check_inputs(args.block);
     check_like_queries("dout", args.dout, args.block);
@@ -66,7 +66,7 @@ ra_status ra_backward(const ra_backward_args* given) {
 
 ra_status ra_backward_finish(const ra_backward_args* given) {
   return guarded(given, [](const ra_backward_args& args) {
-    check_backward_finish(args, {kMaxHeadDim});
+    check_backward_finish(args, kHeadLimits);
     check_variant(args.block);
     check_like_queries("dq", args.dq, args.block);
     QuerySide(args).finish();

@@ -34,9 +34,9 @@ class ForwardLaunch {
         multiprocessors_(usable_multiprocessors(block_)) {
     choose_schedule();
     Arena scratch(block_.scratch);
-    if (int(order_.items) > multiprocessors_) order_.claimed = scratch.take<uint32_t>(1);
+    if (int(order_.items) > multiprocessors_ / cluster_) order_.claimed = scratch.take<uint32_t>(1);
     if (order_.parts > 1) {
-      part_out_ = scratch.take<float>(order_.parts * rows() * block_.head_dim);
+      part_out_ = scratch.take<float>(order_.parts * rows() * block_.value_dim);
       part_lse_ = scratch.take<float>(order_.parts * rows());
     }
     scratch_bytes_ = scratch.bytes();
@@ -51,9 +51,9 @@ class ForwardLaunch {
     if (order_.parts == 1) return attend(launcher, state);
 
     attend(launcher,
-           {{}, contiguous_floats(part_out_, block_.queries, block_.heads, block_.head_dim), part_lse_, nullptr});
+           {{}, contiguous_floats(part_out_, block_.queries, block_.heads, block_.value_dim), part_lse_, nullptr});
     const MergeParams params = {sizes_of(block_), state, part_out_, part_lse_, int(order_.parts)};
-    const int64_t rows_at_once = kPassThreads * kVectorElements / tiles_.head_dim;
+    const int64_t rows_at_once = kPassThreads / lanes_per_row(tiles_.value_dim);
     launcher.launch(Kernel::kMergeParts, ceil_div(rows(), rows_at_once), kPassThreads, 0, &params);
   }
 
@@ -74,24 +74,36 @@ class ForwardLaunch {
     for (int groups = tile.groups; groups > 0; --groups) {
       const RowPacking packing = RowPacking::densest(block_, groups);
       const Extent extent = extent_of(block_.keys_of_query, block_.queries, block_.keys, packing.queries);
-      const double operations = 4. * groups * kGroupRows * tile.keys * tiles_.head_dim;
+      const double operations = 2. * groups * kGroupRows * tile.keys * (tiles_.head_dim + tiles_.value_dim);
       const Workload work = {key_streams * packing.items_per_kv_head(), ceil_div<int64_t>(extent.columns, tile.keys),
                              operations * kOperationTime * (groups == 1 ? kExposedSoftmax : 1), extent.even,
-                             rows() * block_.head_dim};
+                             rows() * block_.value_dim};
       const Split split = fastest_split(work, multiprocessors_);
       if (split.time < best.time) best = split, packing_ = packing;
       if (work.items >= kEnoughWaves * multiprocessors_ && packing.tiles > 1) break;
     }
-    order_ = order_of(key_streams * packing_.streams_per_kv_head, packing_.streams_per_kv_head, packing_.tiles,
-                      best.parts, multiprocessors_);
+    cluster_ = best.parts == 1 && multicast_pays() ? kClusterSize : 1;
+    // The streams of a KV head read the same keys, and stay in one section.
+    const int64_t tiles = ceil_div<int64_t>(packing_.tiles, cluster_), sharing = packing_.streams_per_kv_head;
+    const int64_t section =
+        round_up(ceil_div<int64_t>(kEnoughWaves * multiprocessors_ / cluster_, tiles * best.parts), sharing);
+    order_ = order_of(key_streams * sharing, tiles, best.parts, section, section);
+  }
+
+  // A cluster's tiles all run for the keys that any of them sees, and it ends when its last item does.
+  bool multicast_pays() const {
+    constexpr int kKeysPerQuery = 16, kTilesPerStream = 8;
+    return tiles_.kind != Kind::kGeneral && packing_.tiles >= kTilesPerStream && multiprocessors_ >= kClusterSize &&
+           typical_keys(block_) >= kKeysPerQuery * packing_.queries;
   }
 
   void attend(const Launcher& launcher, const RunningState& state) const {
     const ForwardTile& tile = tiles_.forward;
+    const bool in_place = state.previous.data == state.out.data;
     const ForwardParams params = {
-        /*q=*/launcher.map(block_.q, block_.queries, block_.heads, packing_.queries, packing_.heads),
-        /*k=*/launcher.map(block_.k, block_.keys, block_.kv_heads, tile.keys),
-        /*v=*/launcher.map(block_.v, block_.keys, block_.kv_heads, tile.keys),
+        /*q=*/launcher.map(block_.q, block_.queries, block_.heads, block_.head_dim, packing_.queries, packing_.heads),
+        /*k=*/launcher.map(block_.k, block_.keys, block_.kv_heads, block_.head_dim, tile.keys / cluster_),
+        /*v=*/launcher.map(block_.v, block_.keys, block_.kv_heads, block_.value_dim, tile.keys / cluster_),
         /*sizes=*/sizes_of(block_),
         /*head_groups=*/HeadGroups(block_),
         /*keys_of_query=*/Intervals(block_.keys_of_query, block_.queries, block_.keys),
@@ -102,9 +114,12 @@ class ForwardLaunch {
         /*tile_heads=*/packing_.heads,
         /*streams_per_kv_head=*/int(packing_.streams_per_kv_head),
         /*active_groups=*/packing_.groups,
-        /*in_place=*/state.previous.data == state.out.data,
+        /*in_place=*/in_place,
+        /*skips_runs=*/in_place && order_.claimed && (block_.batch == 1 || block_.keys_of_query.batch_stride == 0),
+        /*cluster=*/cluster_,
         /*keys_read_once=*/packing_.items_per_kv_head() == 1};
-    launcher.launch(Kernel::kForward, work_groups_for(order_, multiprocessors_), tile.threads(), kSharedBytes, &params);
+    launcher.launch(Kernel::kForward, work_groups_for(order_, multiprocessors_, cluster_), tile.threads(), kSharedBytes,
+                    &params, cluster_);
   }
 
   const ra_forward_args& args_;
@@ -112,6 +127,7 @@ class ForwardLaunch {
   const Tiles& tiles_;
   const int multiprocessors_;
   RowPacking packing_;
+  int cluster_;
   WorkOrder order_;
   float *part_out_ = nullptr, *part_lse_ = nullptr;
   int64_t scratch_bytes_;

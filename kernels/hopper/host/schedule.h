@@ -26,7 +26,7 @@ inline int usable_multiprocessors(const ra_block& block) {
 
 inline const Tiles& tiles_for(const ra_block& block, bool is_short) {
   const Kind plain = is_short ? Kind::kShort : Kind::kPlain;
-  return kTiles[tiles_index(block.head_dim, is_plain(block.scores) ? plain : Kind::kGeneral)];
+  return kTiles[tiles_index(block.head_dim, block.value_dim, is_plain(block.scores) ? plain : Kind::kGeneral)];
 }
 
 // About how many keys a query sees.
@@ -87,23 +87,20 @@ inline Extent extent_of(const ra_intervals& intervals, int64_t rows, int64_t col
   return {most, least >= most - most / 4};
 }
 
-// `stream_multiple` streams read the same keys, and stay in one section.
-inline WorkOrder order_of(int64_t streams, int64_t stream_multiple, int64_t tiles, int parts, int multiprocessors) {
+inline WorkOrder order_of(int64_t streams, int64_t tiles, int parts, int64_t section, int64_t last_section) {
   require_within("the number of tiles", streams * tiles * parts, 1, kMaxItems);
-  const int64_t enough = ceil_div<int64_t>(kEnoughWaves * multiprocessors, tiles * parts);
-  // The streams that are left over join the others evenly, as far as they can.
-  const int64_t sections = std::max<int64_t>(1, streams / round_up(enough, stream_multiple));
-  const int64_t section = round_up(ceil_div(streams, sections), stream_multiple);
+  last_section = clamp<int64_t>(last_section, 1, streams);
   return {/*items=*/uint32_t(streams * tiles * parts),
           /*tiles=*/uint32_t(tiles),
           /*parts=*/uint32_t(parts),
-          /*section=*/uint32_t(section),
-          /*short_section=*/uint32_t(streams % section),
+          /*section=*/uint32_t(clamp<int64_t>(section, 1, streams)),
+          /*early_streams=*/uint32_t(streams - last_section),
+          /*last_section=*/uint32_t(last_section),
           /*claimed=*/nullptr};
 }
 
-inline int work_groups_for(const WorkOrder& order, int multiprocessors) {
-  return std::min<int64_t>(order.items, multiprocessors);
+inline int work_groups_for(const WorkOrder& order, int multiprocessors, int cluster = 1) {
+  return std::min<int64_t>(order.items, multiprocessors / cluster) * cluster;
 }
 
 }  // namespace ra::hopper
