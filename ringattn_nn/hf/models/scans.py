@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Mapping
+from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -25,6 +25,16 @@ class Axes(NamedTuple):
 
     tokens: int | None = None
     heads: int | None = None
+
+
+class Documents:
+    """Those of a flattened batch. All layers get the same tensors, as kernels cache what they derive from them."""
+
+    def __init__(self, lengths: list[int], device: torch.device) -> None:
+        self.lengths = lengths
+        self.cu_seqlens = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+        index = torch.arange(sum(lengths), dtype=torch.int32, device=device)
+        self.seq_idx = torch.bucketize(index, self.cu_seqlens[1:], right=True, out_int32=True)[None]
 
 
 class Scan(ABC):
@@ -87,40 +97,37 @@ class Scan(ABC):
     def per_token(self, tensors: Tensors, change: Callable[[Tensor], Tensor]) -> Tensors:
         return {name: x if self.axes[name].tokens is None else change(x) for name, x in tensors.items()}
 
-    def run_documents(self, tensors: Tensors, offsets: Sequence[int], known: dict[Any, bool]) -> Tensor:
-        """Start afresh at each of these offsets into the flattened batch. `known` remembers which kernels can."""
+    def run_documents(self, tensors: Tensors, documents: Documents, known: dict[Any, bool]) -> Tensor:
+        """Start afresh at each document. `known` remembers which kernels can do that in one call."""
         shape = tensors[self.MAIN].shape
         flat = self.per_token(tensors, lambda x: x.flatten(0, 1)[None])
         kernel = self.function, flat[self.MAIN].device, flat[self.MAIN].dtype, self.options.get("dilation")
-        if kernel not in known and offsets[-1] >= TRIAL_TOKENS:
+        if kernel not in known and sum(documents.lengths) >= TRIAL_TOKENS:
             known[kernel] = self.takes_boundaries(flat)
-        return (self.run_packed if known.get(kernel) else self.run_each)(flat, offsets).reshape(shape)
+        return (self.run_packed if known.get(kernel) else self.run_each)(flat, documents).reshape(shape)
 
-    def run_each(self, flat: Tensors, offsets: Sequence[int]) -> Tensor:
+    def run_each(self, flat: Tensors, documents: Documents) -> Tensor:
         # One split, since the backward pass of each slice would fill a tensor of the whole length.
-        lengths = [end - start for start, end in pairwise(offsets)]
-        pieces = {name: x.split(lengths, 1) for name, x in flat.items() if self.axes[name].tokens is not None}
-        documents = (dict(zip(pieces, each, strict=True)) for each in zip(*pieces.values(), strict=True))
-        return torch.cat([self.run(flat | document)[0] for document in documents], 1)
+        pieces = {name: x.split(documents.lengths, 1) for name, x in flat.items() if self.axes[name].tokens is not None}
+        alone = (dict(zip(pieces, each, strict=True)) for each in zip(*pieces.values(), strict=True))
+        return torch.cat([self.run(flat | document)[0] for document in alone], 1)
 
-    def run_packed(self, flat: Tensors, offsets: Sequence[int]) -> Tensor:
-        ends = torch.tensor(offsets, dtype=torch.int32, device=flat[self.MAIN].device)
-        if self.BOUNDARIES == "cu_seqlens":
-            return self.run(flat, cu_seqlens=ends)[0]
-        index = torch.arange(offsets[-1], dtype=torch.int32, device=ends.device)
-        return self.run(flat, seq_idx=torch.bucketize(index, ends[1:], right=True, out_int32=True)[None])[0]
+    def run_packed(self, flat: Tensors, documents: Documents) -> Tensor:
+        assert self.BOUNDARIES is not None
+        return self.run(flat, **{self.BOUNDARIES: getattr(documents, self.BOUNDARIES).to(flat[self.MAIN].device)})[0]
 
     @torch.no_grad()
     def takes_boundaries(self, flat: Tensors) -> bool:
         """transformers' PyTorch forms refuse them, or in older releases ignore them. So try it."""
         if self.BOUNDARIES is None:
             return False
-        trial, offsets = self.per_token(flat, lambda x: x[:, -TRIAL_TOKENS:]), (0, TRIAL_TOKENS // 2, TRIAL_TOKENS)
+        trial = self.per_token(flat, lambda x: x[:, -TRIAL_TOKENS:])
+        halves = Documents([TRIAL_TOKENS // 2] * 2, flat[self.MAIN].device)
         try:
-            packed = self.run_packed(trial, offsets).float()
+            packed = self.run_packed(trial, halves).float()
         except ValueError:
             return False
-        apart, joined = self.run_each(trial, offsets).float(), self.run(trial)[0].float()
+        apart, joined = self.run_each(trial, halves).float(), self.run(trial)[0].float()
         return bool(4 * (packed - apart).norm() < (joined - apart).norm())
 
 

@@ -15,7 +15,7 @@ from ringattn_nn.hf.models.call import Call
 from ringattn_nn.hf.models.mask import ShardedMask
 from ringattn_nn.hf.models.patterns import Pattern
 from ringattn_nn.hf.models.positions import Numbering, count_in_documents
-from ringattn_nn.hf.models.scans import Scan
+from ringattn_nn.hf.models.scans import Documents, Scan
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.sequence_plan import SequencePlan
 
@@ -29,7 +29,7 @@ class ShardedCall(Call):
         self.plan, self.config, self.mask, self.real = plan, plan.config, mask, real
         self.keywords, self.kernels = keywords, kernels
         self.plans: dict[Pattern, SequencePlan] = {}
-        self.offsets: list[int] | None = None
+        self.documents: Documents | None = None
 
     def batch(self, feature: str) -> ShardedMask:
         if self.mask is None:
@@ -55,10 +55,10 @@ class ShardedCall(Call):
         if documents is None:
             output = scan.run(tensors)[0]
         else:
-            if self.offsets is None:
-                starts = pad(documents.diff() != 0, (1, 0), value=True)
-                self.offsets = [*starts.flatten().nonzero()[:, 0].tolist(), starts.numel()]
-            output = scan.run_documents(tensors, self.offsets, self.kernels)
+            if self.documents is None:
+                numbers = pad(documents.diff() != 0, (1, 0), value=True).flatten().cumsum(0)
+                self.documents = Documents(numbers.bincount()[1:].tolist(), self.real.device)
+            output = scan.run_documents(tensors, self.documents, self.kernels)
         return self.plan.to_tokens(output, output.shape[2] * self.config.size)[:, :, : scan.heads]
 
     def local_mask(self) -> Tensor | None:
