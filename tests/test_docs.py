@@ -15,7 +15,7 @@ def run_example(page):
     return {"chat": names.get("chat"), "finite": "out" not in names or bool(names["out"].isfinite().all())}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/own-model.md"])
 def test_attention_examples(ranks, page):
     assert all(result["finite"] for result in ranks.run(run_example, page))
 

@@ -15,7 +15,7 @@ from ringattn_nn.plan.masks import Tokens, WindowSize
 from ringattn_nn.plan.traffic import Visibility, count_load
 
 # The largest piece of a document, as a share of one rank's fair work. Smaller pieces level better and travel more.
-PIECE_SHARES = (1.3, 1.0, 0.8, 0.6, 0.4, 0.2)
+PIECE_SHARES = (1.3, 1.0, 0.85, 0.7, 0.5, 0.3)
 # Where rows have different documents, none can stay whole. Then these many chunks a rank are placed instead.
 CHUNKS_PER_RANK = (2, 4, 8)
 _MOST_SEGMENTS, _MOST_SEGMENTS_PER_RANK = (
@@ -88,7 +88,9 @@ def _placements_by_work(mask: Visibility, ranks: int) -> Iterator[Placement]:
         pieces = np.clip(np.ceil(documents.work / (share * fair)), 1, ranks).astype(np.int64)
         if pieces.tobytes() not in tried:
             tried.add(pieces.tobytes())
-            yield _fill(documents, pieces, ranks, slots, fair, exactly=pieces.max() == 1)
+            if pieces.max() == 1:
+                yield _fill(documents, pieces, ranks, slots, fair, exactly=True)
+            yield _fill(documents, pieces, ranks, slots, fair, exactly=False)
     for count in CHUNKS_PER_RANK if mask.rows > 1 else ():
         chunks = _segments(mask, np.unique(np.arange(count * ranks) * total // (count * ranks)))
         yield _fill(chunks, np.ones_like(chunks.starts), ranks, slots, fair, exactly=False)
@@ -136,7 +138,7 @@ def _level(queue: list[_Segment], room: list[int], load: list[float], fair: floa
     for low, length, work, rising, count in queue:
         high, piece = low + length, -(-length // count)
         while low < high:
-            rank = _pop_with_room(neediest, room, min(piece, high - low) + spare)
+            rank = _pop_with_room(neediest, room, piece + spare) if spare else heapq.heappop(neediest)[1]
             take = min(piece, high - low, room[rank])
             # With a run from each end, a piece of a causal document has work in proportion to its tokens.
             if back := take // 2 if rising and take < high - low else 0:
