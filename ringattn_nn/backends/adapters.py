@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringattn_nn.backends.contract import Backend, BackwardPass, Block, OutAndLse, ScoreParams
+from ringattn_nn.backends.contract import Backend, BackwardPass, Block, OutAndLse, RowGroups, ScoreParams
 
 
 def adapted(backend: Backend, head_dim: int, value_dim: int, per_row: bool = False) -> Backend:
@@ -28,6 +29,12 @@ class _Adapter(Backend):
 
     def why_unsuited(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
         return self.inner.why_unsuited(device, dtype, head_dim)
+
+    def gather_rows(self, parts: Sequence[Tensor], rows: Tensor) -> Tensor:
+        return self.inner.gather_rows(parts, rows)
+
+    def add_rows(self, dk: Tensor, dv: Tensor, terms: Tensor, groups: RowGroups) -> None:
+        self.inner.add_rows(dk, dv, terms, groups)
 
 
 class _Padded(_Adapter):

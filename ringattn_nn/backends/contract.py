@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -113,6 +114,14 @@ def nothing_seen(q: Tensor, sinks: Tensor | None, dtype: torch.dtype, value_dim:
     return OutAndLse(q.new_zeros((batch, queries, heads, value_dim or head_dim), dtype=dtype), lse)
 
 
+class RowGroups(NamedTuple):
+    """Row `targets[i]` gets the terms `order[starts[i] : starts[i + 1]]`. All are int32, and no target repeats."""
+
+    targets: Tensor
+    starts: Tensor
+    order: Tensor
+
+
 class BackwardPass(ABC):
     """The gradients of one set of queries, block of keys by block of keys."""
 
@@ -164,3 +173,23 @@ class Backend(ABC):
     def backward(
         self, q: Tensor, result: OutAndLse, dout: Tensor, dlse: Tensor | None, scores: ScoreParams, deterministic: bool
     ) -> BackwardPass: ...
+
+    def gather_rows(self, parts: Sequence[Tensor], rows: Tensor) -> Tensor:
+        """A message: those rows of one or two tensors, side by side, as a contiguous `[1, rows, heads, their dims]`.
+
+        Row `b * tokens + t` is token t of batch row b, and `rows` is int32. Here tensors may be empty.
+        """
+        joined = parts[0] if len(parts) == 1 else torch.cat(tuple(parts), 3)
+        return joined.flatten(0, 1).index_select(0, rows)[None].contiguous()
+
+    def add_rows(self, dk: Tensor, dv: Tensor, terms: Tensor, groups: RowGroups) -> None:
+        """Add a message's rows to contiguous dk and dv, in the accumulator's dtype and always in the same order."""
+        wide = terms[0].flatten(1).to(accumulator_dtype(terms.dtype))
+        sums = torch.nn.functional.embedding_bag(
+            groups.order, wide, groups.starts, mode="sum", include_last_offset=True
+        )
+        for own, added in zip(
+            (dk, dv), sums.view(-1, *terms.shape[2:]).split((dk.shape[3], dv.shape[3]), 2), strict=True
+        ):
+            rows = own.flatten(0, 1)
+            rows[groups.targets] = (rows[groups.targets] + added).to(own.dtype)

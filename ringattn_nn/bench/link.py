@@ -15,16 +15,23 @@ from torch import Tensor
 LATENCY_SECONDS = 10e-6
 _MESSAGES_UNDER_WAY = 16
 _UNTIMED_EVENT = 2  # CU_EVENT_DISABLE_TIMING
-# Waits by the wall clock. `torch.cuda._sleep` counts cycles, whose rate falls by a quarter under load.
-_SPIN = b""".version 7.0
+# By the wall clock. `torch.cuda._sleep` counts cycles, whose rate falls by a quarter under load.
+_KERNELS = b""".version 7.0
 .target sm_70
 .address_size 64
-.visible .entry spin(.param .u64 nanoseconds) {
+.global .u64 deadline;
+.visible .entry set_deadline(.param .u64 nanoseconds) {
+  .reg .u64 span, now;
+  ld.param.u64 span, [nanoseconds];
+  mov.u64 now, %globaltimer;
+  add.u64 now, now, span;
+  st.global.u64 [deadline], now;
+  ret;
+}
+.visible .entry await_deadline() {
   .reg .u64 end, now;
   .reg .pred early;
-  ld.param.u64 end, [nanoseconds];
-  mov.u64 now, %globaltimer;
-  add.u64 end, end, now;
+  ld.global.u64 end, [deadline];
 again:
   nanosleep.u32 200;
   mov.u64 now, %globaltimer;
@@ -62,39 +69,38 @@ class _HostQueue:
 
 
 class _DeviceQueue:
-    """A kernel of one thread spins for each message's time, while another stream writes its content.
+    """A stream that notes when a message is due, writes its content, and spins in one thread until then.
 
     It calls the driver directly and reuses its events, so that the link's own launches do not set the time.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._index, self._driver = torch.empty(0, device=device).device.index, ctypes.CDLL("libcuda.so.1")
-        self._owned = [torch.cuda.Stream(device, priority=-1) for _ in range(2)]
-        self._clock, self._writer = (c_void_p(each.cuda_stream) for each in self._owned)
-        module, self._spin = c_void_p(), c_void_p()
-        self._call("cuModuleLoadData", byref(module), _SPIN)
-        self._call("cuModuleGetFunction", byref(self._spin), module, b"spin")
-        events = [[c_void_p() for _ in range(3)] for _ in range(_MESSAGES_UNDER_WAY)]
-        for event in (each for three in events for each in three):
+        self._owned = torch.cuda.Stream(device, priority=-1)
+        self._stream, module = c_void_p(self._owned.cuda_stream), c_void_p()
+        self._call("cuModuleLoadData", byref(module), _KERNELS)
+        self._start, self._finish, self._nanoseconds = c_void_p(), c_void_p(), c_uint64()
+        self._call("cuModuleGetFunction", byref(self._start), module, b"set_deadline")
+        self._call("cuModuleGetFunction", byref(self._finish), module, b"await_deadline")
+        self._arguments = (c_void_p * 1)(ctypes.addressof(self._nanoseconds))
+        events = [c_void_p() for _ in range(_MESSAGES_UNDER_WAY)]
+        for event in events:
             self._call("cuEventCreate", byref(event), _UNTIMED_EVENT)
         self._events = cycle(events)
 
     def post(self, seconds: float, content: Tensor | None, into: Tensor | None) -> Callable[[], None]:
         caller = c_void_p(torch._C._cuda_getCurrentRawStream(self._index))
-        call, (posted, written, arrived) = self._call, next(self._events)
-        call("cuEventRecord", posted, caller)
-        call("cuStreamWaitEvent", self._clock, posted, 0)
-        nanoseconds = c_uint64(round(seconds * 1e9))
-        arguments = (c_void_p * 1)(ctypes.addressof(nanoseconds))
-        call("cuLaunchKernel", self._spin, 1, 1, 1, 1, 1, 1, 0, self._clock, arguments, None)
+        call, stream, event = self._call, self._stream, next(self._events)
+        call("cuEventRecord", event, caller)
+        call("cuStreamWaitEvent", stream, event, 0)
+        self._nanoseconds.value = round(seconds * 1e9)
+        call("cuLaunchKernel", self._start, 1, 1, 1, 1, 1, 1, 0, stream, self._arguments, None)
         if content is not None and into is not None and into.numel():
-            call("cuStreamWaitEvent", self._writer, posted, 0)
             addresses = c_uint64(into.data_ptr()), c_uint64(content.data_ptr())
-            call("cuMemcpyDtoDAsync_v2", *addresses, c_size_t(into.nbytes), self._writer)
-            call("cuEventRecord", written, self._writer)
-            call("cuStreamWaitEvent", self._clock, written, 0)
-        call("cuEventRecord", arrived, self._clock)
-        return functools.partial(self._wait, caller, arrived, content, into)
+            call("cuMemcpyDtoDAsync_v2", *addresses, c_size_t(into.nbytes), stream)
+        call("cuLaunchKernel", self._finish, 1, 1, 1, 1, 1, 1, 0, stream, None, None)
+        call("cuEventRecord", event, stream)
+        return functools.partial(self._wait, caller, event, content, into)
 
     def _wait(self, caller: c_void_p, arrived: c_void_p, *in_use: Tensor | None) -> None:
         self._call("cuStreamWaitEvent", caller, arrived, 0)

@@ -55,7 +55,7 @@ class Replay(Transport):
     def all_gather(self, tensor: Tensor, label: str) -> Tensor:
         if self.link is not None:
             self.link.carry(tensor.nbytes * (self.size - 1))()
-        return torch.stack([tensor] * self.size)
+        return tensor.expand(self.size, *tensor.shape).clone(memory_format=torch.contiguous_format)
 
     def all_reduce(self, tensor: Tensor, label: str) -> None:
         tensor *= self.size

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ringattn_nn.backends import Backend
 from ringattn_nn.comm import Transport
-from ringattn_nn.engine.steps import Steps
+from ringattn_nn.engine.steps import Step
 
 
 class KvBlock(NamedTuple):
@@ -40,9 +41,8 @@ class KeyGradients(ABC):
 class KeyExchange(ABC):
     """While the caller computes with one step's keys, those of the next travel."""
 
-    def __init__(self, transport: Transport, schedule: Steps, deterministic: bool) -> None:
-        self.transport, self.steps, self.deterministic = transport, schedule.steps, deterministic
-        self.rows_sent, self.sends_twice = schedule.rows_sent, schedule.sends_twice
+    def __init__(self, transport: Transport, steps: tuple[Step, ...], backend: Backend) -> None:
+        self.transport, self.steps, self.backend = transport, steps, backend
 
     @abstractmethod
     def forward(self, k: Tensor, v: Tensor) -> Iterator[KvBlock]: ...

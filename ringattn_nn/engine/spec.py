@@ -109,8 +109,9 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
     (q, k, v, slopes, _, _), options, plan, kv_plan, _, _ = call
     assert plan is not None
     ring, ulysses, scores = group.grid.ring, group.grid.ulysses, score_params(call.inputs, options)
-    schedule = plan.steps(kv_plan, options.window, len(q), group.rates, q.device, scores.needs_positions)
-    steps, relayed, key_order, hole_queries, *_ = schedule
+    steps, relayed, key_order, hole_queries = plan.steps(
+        kv_plan, options.window, len(q), group.rates, q.device, scores.needs_positions
+    )
     stages: tuple[Stage, ...] = ()
     if ulysses.size > 1:
         stages = split_heads(q.shape[2], k.shape[2], ulysses.size, most_stages(group.ulysses_stages, q))
@@ -129,7 +130,7 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
     remainder = keeps_remainder(q, v, options.dropout)
     return Spec(
         backend=adapted(backend, q.shape[3], v.shape[3], per_row),
-        exchange=(RelayedRing if relayed else PlannedExchange)(ring, schedule, deterministic),
+        exchange=(RelayedRing if relayed else PlannedExchange)(ring, steps, backend),
         forward_blocks=blocks(lambda step: step < last),
         backward_blocks=blocks(lambda step: step < last or last > 1),
         final_step=busy[-1] if busy and not remainder else None,

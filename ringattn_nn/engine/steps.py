@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringattn_nn.backends.contract import Block, Intervals
+from ringattn_nn.backends.contract import Block, Intervals, RowGroups
 from ringattn_nn.plan import schedule
 from ringattn_nn.plan.layouts import Integers
 from ringattn_nn.plan.masks import Tokens, WindowSize, key_bounds
@@ -21,8 +21,10 @@ class Transfer(NamedTuple):
     send_rows: Tensor
     send_counts: list[int]
     receive_counts: list[int]
-    block_rows: Tensor | None
-    arrivals: Tensor | None  # the inverse of `block_rows`. A slot that nothing fills names the row after the last
+    block_rows: Tensor
+    # The inverse of `block_rows`; None if rows arrive in order. A slot that nothing fills names the row after the last.
+    arrivals: Tensor | None
+    returning: RowGroups  # where the gradients of the sent rows belong
 
 
 class Step(NamedTuple):
@@ -38,8 +40,6 @@ class Steps(NamedTuple):
     relayed: bool = False
     key_order: Tensor | None = None
     hole_queries: Tensor | None = None
-    rows_sent: int = 0
-    sends_twice: bool = False  # some row goes to more than one rank
 
 
 def single_step(
@@ -64,42 +64,45 @@ def single_step(
 
 def upload(plan: schedule.Schedule, query_positions: Integers | None, batch: int, device: torch.device) -> Steps:
     """`query_positions` are in the keys' coordinates."""
-    arrivals = [_arrivals(step, batch) for step in plan.steps]
-    arrays = [query_positions, plan.key_order, *arrivals]
-    for step in plan.steps:
-        arrays += [step.table, step.key_positions]
-        arrays += [] if step.transfer is None else [step.transfer.send_rows, step.transfer.block_rows]
+    indices = [[] if step.transfer is None else _indices(step.transfer, batch * step.keys) for step in plan.steps]
+    arrays = [query_positions, plan.key_order]
+    for step, of_transfer in zip(plan.steps, indices, strict=True):
+        arrays += [step.table, step.key_positions, *of_transfer]
     tensors = _in_one_copy([each for each in arrays if each is not None], device)
     intervals: dict[int, Intervals] = {}  # steps with one table share its transpose too
 
     def on_device(array: Integers | None) -> Tensor | None:
         return None if array is None else tensors[id(array)]
 
-    def convert(step: schedule.Step, arrivals: Integers | None) -> Step:
+    def convert(step: schedule.Step, of_transfer: list[Integers]) -> Step:
         block = transfer = None
         if (table := step.table) is not None:
             if id(table) not in intervals:
                 sizes = table[1] - table[0]
-                typical = int(sizes.sum()) // np.count_nonzero(sizes)
-                intervals[id(table)] = Intervals(table.shape[2], step.keys, on_device(table), typical_size=int(typical))
+                typical = int(sizes.sum()) // int(np.count_nonzero(sizes))
+                intervals[id(table)] = Intervals(table.shape[2], step.keys, on_device(table), typical_size=typical)
             block = Block(intervals[id(table)], on_device(query_positions), on_device(step.key_positions))
         if step.transfer is not None:
-            rows, *counts, block_rows = step.transfer
-            transfer = Transfer(tensors[id(rows)], counts[0], counts[1], on_device(block_rows), on_device(arrivals))
+            _, sent, received, order = step.transfer
+            rows, block_rows, arrivals, *groups = (tensors[id(each)] for each in of_transfer)
+            transfer = Transfer(
+                rows, sent, received, block_rows, None if order is None else arrivals, RowGroups(*groups)
+            )
         return Step(step.keys, block, transfer)
 
     holes = None if plan.hole_queries is None else torch.from_numpy(plan.hole_queries).to(device, non_blocking=True)
-    sent = np.bincount(np.concatenate([[], *(x.transfer.send_rows for x in plan.steps if x.transfer)]).astype(np.int64))
-    steps = tuple(map(convert, plan.steps, arrivals))
-    return Steps(steps, plan.relayed, on_device(plan.key_order), holes, int(sent.sum()), bool((sent > 1).any()))
+    return Steps(tuple(map(convert, plan.steps, indices)), plan.relayed, on_device(plan.key_order), holes)
 
 
-def _arrivals(step: schedule.Step, batch: int) -> Integers | None:
-    if step.transfer is None or (block_rows := step.transfer.block_rows) is None:
-        return None
-    arrivals = np.full(batch * step.keys, len(block_rows))
+def _indices(transfer: schedule.Transfer, slots: int) -> list[Integers]:
+    """The tensors of a `Transfer`, in order."""
+    block_rows = np.arange(slots) if transfer.block_rows is None else transfer.block_rows
+    arrivals = np.full(slots, len(block_rows))
     arrivals[block_rows] = np.arange(len(block_rows))
-    return arrivals
+    copies = np.bincount(transfer.send_rows)
+    targets = copies.nonzero()[0]
+    starts = np.append(0, copies[targets].cumsum())
+    return [transfer.send_rows, block_rows, arrivals, targets, starts, transfer.send_rows.argsort(kind="stable")]
 
 
 def _in_one_copy(arrays: Sequence[Integers], device: torch.device) -> dict[int, Tensor]:

@@ -91,7 +91,7 @@ def keys_of_steps(schedules, rank, batch):
         block = (
             came if step.transfer.arrivals is None else torch.cat([came, torch.tensor([-1])])[step.transfer.arrivals]
         )
-        assert step.transfer.block_rows is None or torch.equal(block[step.transfer.block_rows], came)
+        assert torch.equal(block[step.transfer.block_rows], came)
         yield block.view(batch, -1), came
 
 
