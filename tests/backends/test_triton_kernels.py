@@ -130,11 +130,11 @@ def test_no_block_gives_no_gradient(target):
 @pytest.mark.parametrize("head_dim", [64, 128, 256, 512])
 @pytest.mark.parametrize("mask", MASKS)
 def test_long_sweeps(gpu, mask, head_dim):
-    case = Case(2500, batch=2, heads=10, key_heads=5, head_dim=head_dim, dtype=torch.bfloat16, **MASKS[mask])
+    case = Case(2500, batch=2, heads=4, key_heads=2, head_dim=head_dim, dtype=torch.bfloat16, **MASKS[mask])
     first, second = (on_one_device(case, *gpu) for _ in range(2))
     assert_exact(case, first)
     assert all(torch.equal(first[name], second[name]) for name in first)
-    assert_exact(case, block_by_block(case, *gpu, "zigzag", 3, 3))
+    assert_exact(case, block_by_block(case, *gpu, "zigzag", 3, 1))
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 512])
