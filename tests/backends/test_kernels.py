@@ -19,7 +19,7 @@ from ringattn_nn.plan.layouts import LAYOUTS, deal
 from ringattn_nn.plan.masks import Masks
 from tests.support.backends import EVERY_BACKEND, target_of
 from tests.support.cases import Case, assert_exact, on_one_device, padding_mask
-from tests.support.strategies import HEAD_DIMS, cases, examples
+from tests.support.strategies import HEAD_DIMS, cases, examples, full_cases
 
 GENERAL = {"softcap": 20.0, "alibi": True, "dropout": 0.25, "sinks": True}
 variants = pytest.mark.parametrize("variant", [{}, GENERAL], ids=["plain", "general"])
@@ -30,10 +30,10 @@ def target(request):
     return target_of(request.param)
 
 
-def cases_for(target):
+def cases_for(target, strategy=cases):
     wide = (320, 512) if target.backend.name.startswith("triton") else ()
     head_dims = [size for size in (64, 128, *HEAD_DIMS, *wide) if target.takes(target.dtypes[0], size)]
-    return cases(target.dtypes, head_dims, longest=260 if target.device.type == "cpu" else 900)
+    return strategy(target.dtypes, head_dims, longest=260 if target.device.type == "cpu" else 900)
 
 
 def check(target, inputs=None, **fields):
@@ -97,7 +97,7 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
 @examples(40)
 @given(data=st.data())
 def test_any_call_matches_the_oracle(target, data):
-    case = data.draw(cases_for(target))
+    case = data.draw(cases_for(target, full_cases))
     assert_exact(case, on_one_device(case, *target, deterministic=data.draw(st.booleans())))
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn.functional import pad
 
 import ringattn_nn as ra
 from ringattn_nn.backends import BACKENDS
@@ -75,19 +74,12 @@ def test_every_row_of_the_table(target, head_dim, variant):
 @pytest.mark.parametrize(("queries", "keys"), [(70, None), (2, 600)], ids=["training", "decoding"])
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(192, 128), (24, 77), (512, 64), (40, 264)])
 def test_values_of_their_own_size(target, head_dim, value_dim, queries, keys):
-    """The oracle gets heads padded with zeros to one size."""
-    wider = max(head_dim, value_dim)
-    case = Case(queries, keys, heads=2, key_heads=1, head_dim=wider, scale=head_dim**-0.5, dtype=target.dtypes[0])
-    inputs, sizes = case.inputs(target.device), {"q": head_dim, "k": head_dim, "v": value_dim, "dout": value_dim}
-    for name, size in sizes.items():
-        inputs[name][..., size:] = 0
-    narrow = (inputs[name][..., :size] for name, size in sizes.items())
-    found = one_block(target.backend, *narrow, causal_block(case), ScoreParams(case.scale, 2))
-    lse = found.pop("lse")
-    assert [each.shape[3] for each in found.values()] == [value_dim, head_dim, head_dim, value_dim]
+    case = Case(queries, keys, heads=2, key_heads=1, head_dim=head_dim, value_dim=value_dim, dtype=target.dtypes[0])
+    found = one_block(
+        target.backend, *tensors_of(case, target.device), causal_block(case), ScoreParams(head_dim**-0.5, 2)
+    )
     assert all(each.is_contiguous() for each in found.values())
-    found = {name: pad(each, (0, wider - each.shape[3])) for name, each in found.items()}
-    assert_exact(case, found | {"lse": lse}, inputs)
+    assert_exact(case, found)
 
 
 def test_each_row_has_its_own_slopes_and_key_positions(target):

@@ -20,7 +20,7 @@ from ringattn_nn.backends.triton.arguments import (
     Start,
     Statistics,
 )
-from ringattn_nn.backends.triton.tiles import Tile, Variant, width_of
+from ringattn_nn.backends.triton.tiles import Tile, Variant, widths_of
 
 MAX_TOKEN_STRIDE = 1 << 28  # so that it has 31 bits in bytes
 # A split must be worth the launches that join it to the others, of which the backward pass needs more.
@@ -105,7 +105,7 @@ class TritonBackward(BackwardPass):
 def _variant(q: Tensor, value_dim: int, scores: ScoreParams) -> Variant:
     general = scores.softcap is not None or scores.needs_positions or not scores.scale > 0
     tf32 = q.dtype == torch.float32 and compiler.chip_of(q.device).has_tf32 and allows_tf32()
-    return Variant(q.dtype, width_of(q.shape[3]), width_of(value_dim), general, tf32)
+    return Variant(q.dtype, *widths_of(q.shape[3], value_dim), general, tf32)
 
 
 def allows_tf32() -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 MAX_HEAD_DIM = 512
-NARROWEST = 64
+NARROWEST, MLA_WIDTHS = 64, (256, 128)
 FEWEST_COLUMNS = 16  # that a matrix product takes
 
 
@@ -121,7 +121,7 @@ class Variant(NamedTuple):
 
     def row(self, family: Family) -> Row:
         rows = family.single if self.dtype == torch.float32 else family.half
-        row = rows[min(width for width in rows if width >= max(self.qk_width, self.v_width))]
+        row = rows[min(width for width in rows if width >= self.qk_width)]
         return Row(*map(_for_general_scores, row)) if self.general else row
 
 
@@ -130,5 +130,7 @@ def _for_general_scores(tile: Tile) -> Tile:
     return tile._replace(columns=max(FEWEST_COLUMNS, tile.columns // 2), two_loops=False)
 
 
-def width_of(head_dim: int) -> int:
-    return max(NARROWEST, 1 << (head_dim - 1).bit_length())
+def widths_of(head_dim: int, value_dim: int) -> tuple[int, int]:
+    """The sizes at which keys and values run. Only those of MLA, 192 and 128, are common enough to differ."""
+    width = max(NARROWEST, 1 << (max(head_dim, value_dim) - 1).bit_length())
+    return MLA_WIDTHS if width == MLA_WIDTHS[0] and value_dim <= MLA_WIDTHS[1] else (width, width)
