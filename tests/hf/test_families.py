@@ -126,7 +126,7 @@ def test_a_hybrid_keeps_its_share_of_the_activations(ranks):
 
 def router_loss_is_exact(kind):
     config, stock = config_of(2, 2), tiny_model(kind, output_router_logits=True, router_aux_loss_coef=0.5).train()
-    model = enabled_copy(stock, config)
+    model = enabled_copy(stock, config, mlp_slice=3)
     for batch, chunked_loss in ((references.left_padded()[0], False), (references.plain()[0], True)):
         stock.zero_grad()
         expected = stock(**batch, use_cache=False)

@@ -7,6 +7,7 @@ import time
 import peft
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, MaxLengthCriteria, StoppingCriteria
 
 import ringattn_nn as ra
@@ -294,3 +295,16 @@ def test_on_hopper(family):
     truth = stock(found.sequences[:, :-1], **call).logits
     plain = stock.bfloat16()(found.sequences[:, :-1], **call).logits
     assert (torch.stack(found.logits, 1) - truth).norm() <= 2 * (plain - truth).norm()
+
+
+def replicas_with_different_prompts():
+    config = config_of(2)
+    stock, model = both_models(config)
+    for module in (*model.model.layers, model):
+        fully_shard(module)
+    ids = tokens(1, 1 if torch.distributed.get_rank() < 2 else 9)
+    assert_same_output(hf.generate(model, ids, prefill_chunk_size=3, **GREEDY), stock.generate(ids, **GREEDY))
+
+
+def test_fsdp_over_groups_whose_prompts_take_different_numbers_of_passes(ranks):
+    ranks.run(replicas_with_different_prompts)

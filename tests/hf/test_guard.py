@@ -42,6 +42,7 @@ def first_call(model, batch=None):
 FAULTS = {
     "its own SDPA": (lambda _, x: scaled_dot_product_attention(x, x, x, is_causal=True), 0.0, "mixes tokens"),
     "a token shift": (lambda _, x: x.roll(1, 1), 0.0, "mixes tokens"),
+    "a long shift": (lambda _, x: nn.functional.pad(x, (0, 0, 12, 0))[:, :-12], 0.0, "mixes tokens"),
     "a mean over the batch": (lambda _, x: x.mean(0), 0.0, "mixes tokens"),
     "only in training": (lambda layer, x: x.cumsum(1) if layer.training else x, 0.0, "mixes tokens"),
     "a count that starts late": (lambda _, x: torch.arange(x.shape[1])[:, None] // 4096 * x, 1.0, "numbers the tokens"),

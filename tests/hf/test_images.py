@@ -120,6 +120,13 @@ def given_positions_and_token_types():
     for each in (batch, references.plain()[0] | {"position_ids": positions[..., :19]}):
         assert_same(sharded_loss_and_gradient(model, each, config), stock_loss_and_gradient(stock, [each]))
     assert hf.verify(model, labelled(batch_of("qwen2_5_vl")))
+    local = hf.shard_batch(batch, config)
+    hidden = model.base_model(**{name: each for name, each in local.items() if name != "labels"})[0]  # as TRL calls it
+    real = batch["attention_mask"] == 1
+    assert_same(
+        [local["sp_plan"].gather(hidden)[real]],
+        [stock.base_model(**batch_of("qwen2_5_vl"), position_ids=positions)[0][real]],
+    )
 
     stock, batch = model_of("gemma3"), references.plain()[0] | {"token_type_ids": torch.zeros(2, 19, dtype=torch.long)}
     found = sharded_loss_and_gradient(enabled_copy(stock, config), batch, config)

@@ -97,8 +97,11 @@ class ShardedCache:
         self.positions[rows, slots[real]] = positions[real]
         return Placement(rows, columns, slots[real])
 
-    def store(self, index: int, new: Tensor, placement: Placement) -> Tensor:
-        """Write a layer's new keys, or its values, and return all of them."""
+    def store(self, layer: int, k: Tensor, v: Tensor, placement: Placement) -> tuple[Tensor, Tensor]:
+        """Write one layer's new keys and values, and return all of that layer's. Their head sizes may differ."""
+        return self._write(2 * layer, k, placement), self._write(2 * layer + 1, v, placement)
+
+    def _write(self, index: int, new: Tensor, placement: Placement) -> Tensor:
         if index == len(self.layers):
             if self.get_seq_length():
                 raise ValueError(ANOTHER_MODEL)
@@ -121,9 +124,9 @@ class ShardedCache:
             raise ValueError(ANOTHER_MODEL)
         return None
 
-    def commit(self, token_ids: Tensor, positions: Tensor, stored: int) -> None:
+    def commit(self, token_ids: Tensor, positions: Tensor, layers: int) -> None:
         """Count a whole chunk as cached, once every layer has stored its share."""
-        if stored != len(self.layers):
+        if 2 * layers != len(self.layers):
             raise ValueError(ANOTHER_MODEL)
         real = positions != NO_TOKEN
         self.lengths = self.lengths + real.sum(1)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -15,9 +17,12 @@ from ringattn_nn.hf.generation.cache import NO_TOKEN, ShardedCache
 from ringattn_nn.hf.generation.chunks import Chunk, FirstChunk, chunk_of
 from ringattn_nn.hf.models.adapter import Adapter
 from ringattn_nn.hf.models.boundary import check_mask_is_ours, cut_arguments
-from ringattn_nn.hf.models.call import Call, LayerMask
+from ringattn_nn.hf.models.call import Call, CallMask, LayerMask
+from ringattn_nn.hf.models.noise import independent_noise
 from ringattn_nn.hf.models.patterns import Pattern
+from ringattn_nn.hf.models.probe_call import ProbeCall
 from ringattn_nn.hf.models.scans import Scan
+from ringattn_nn.hf.models.swaps import replaced
 from ringattn_nn.modules import HybridSPAttention
 
 
@@ -103,16 +108,25 @@ class PromptCall(CachedCall):
         ends = sorted({*range(first_end, last, step), last, last + 1} - {0})
         has_windows = bool(getattr(self.adapter.decoder.config, "sliding_window", None))
         no_logits = {"logits_to_keep": real.new_zeros(0, dtype=torch.long, device=device)} if hides_logits else {}
+        for _ in range(most_among_replicas(self.adapter, len(ends)) - len(ends)):
+            self.idle(forward)
 
         for start, end in zip([0, *ends], ends, strict=False):
             self.piece, self.patterns = columns[:, start:end], {}
             self.chunk = chunk_of(self.cache, picked(counts + 1, self.piece) - 1, device, has_windows)
             self.columns = self.chunk.shard(self.piece)
             local = cut_arguments(arguments, real.shape, partial(picked, columns=self.columns))
-            output = self.extend(
-                forward, local | (no_logits if end <= last else {}), picked(self.token_ids, self.piece)
-            )
+            local |= no_logits if end <= last else {}
+            with nullcontext() if end == start + 1 else independent_noise(self.config, self.adapter.model, device):
+                output = self.extend(forward, local, picked(self.token_ids, self.piece))
         return output
+
+    def idle(self, forward: Callable[..., Any]) -> None:
+        """A pass that only takes part in FSDP's gathering of weights."""
+        ids = self.token_ids[:1, -1:].to(self.real.device)
+        call = ProbeCall(torch.ones_like(ids, dtype=torch.bool), ids.shape)
+        with replaced(self.adapter, call=call):
+            forward(input_ids=ids, position_ids=ids * 0, attention_mask=CallMask(call), use_cache=False)
 
     def uncached(self, real: Tensor) -> Tensor:
         """The columns of the real tokens that the cache lacks, padded on the left."""
@@ -138,6 +152,17 @@ class MediaCall(PromptCall):
     def run_decoder(self, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         check_mask_is_ours(arguments)
         return self.feed(forward, {name: each for name, each in arguments.items() if name != "logits_to_keep"})
+
+
+def most_among_replicas(adapter: Adapter, passes: int) -> int:
+    """Under FSDP2, groups with different prompts must still run the layers equally often."""
+    mesh = next((each.device_mesh for each in adapter.decoder.parameters() if hasattr(each, "device_mesh")), None)
+    if mesh is None or mesh.size() <= adapter.config.size:
+        return passes
+    most = torch.tensor([passes], device=mesh.device_type)
+    for group in mesh.get_all_groups():
+        dist.all_reduce(most, dist.ReduceOp.MAX, group)
+    return int(most)
 
 
 def picked(whole: Tensor, columns: Tensor) -> Tensor:

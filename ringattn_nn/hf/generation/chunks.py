@@ -68,9 +68,8 @@ class Chunk(ABC):
         if attention.dropout:
             raise ValueError("attention dropout is on, which generate does not apply; call model.eval() first")
         inputs = read_inputs(q, k, v, None, sinks)
-        keys = self.cache.store(self.stored, inputs.k, self._placement)
-        values = self.cache.store(self.stored + 1, inputs.v, self._placement)
-        self.stored += 2
+        keys, values = self.cache.store(self.stored, inputs.k, inputs.v, self._placement)
+        self.stored += 1
         return self.output(Layer(attention, pattern, inputs, keys, values)).to(inputs.q.dtype)
 
     @abstractmethod
@@ -178,13 +177,11 @@ class LaterChunk(Chunk):
         return self.in_whole_rounds(whole)[:, self.config.rank :: self.config.size]
 
     def output(self, layer: Layer) -> Tensor:
-        size = self.config.size
+        size, grid = self.config.size, self.config.group.grid
         attend = partial(self.partial_output, layer, self.in_whole_rounds(self.positions))
         slots = max(1, QUERIES_PER_EXCHANGE // size)
         pieces = (
-            decode.attend_with_dealt_queries(self.config.group.grid, q, partial(attend, number * slots * size)).to(
-                q.dtype
-            )
+            decode.attend_with_dealt_queries(grid, q, partial(attend, number * slots * size)).to(q.dtype)
             for number, q in enumerate(layer.inputs.q.split(slots, 1))
         )
         return torch.cat(list(pieces), 1)

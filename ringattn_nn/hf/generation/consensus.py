@@ -16,6 +16,7 @@ from transformers import LogitsProcessor, MaxLengthCriteria, StoppingCriteria
 
 from ringattn_nn.agreement import RankMismatchError
 from ringattn_nn.config import SPConfig
+from ringattn_nn.hf.models.noise import default_generator
 
 
 class FollowFirstRank(LogitsProcessor):
@@ -27,7 +28,7 @@ class FollowFirstRank(LogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Any) -> Any:
         if self.config.size == 1:
             return scores
-        generator = _default_generator(scores.device)
+        generator = default_generator(scores.device)
         states = self.config.all_gather_bytes(bytes(generator.get_state().tolist()), "sharing the sampler's state")
         generator.set_state(torch.frombuffer(bytearray(states[0]), dtype=torch.uint8))
         return self.config.all_reduce(scores.clone() if self.config.rank == 0 else torch.zeros_like(scores))
@@ -63,9 +64,3 @@ def own_generator_kept(config: SPConfig, device: torch.device) -> AbstractContex
     if device.type == "cpu":
         return torch.random.fork_rng([], enabled=config.rank > 0)
     return torch.random.fork_rng([device], enabled=config.rank > 0, device_type=device.type)
-
-
-def _default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    return torch.get_device_module(device).default_generators[device.index]

@@ -65,7 +65,7 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Any:
         "logits_processor": LogitsProcessorList(processors),
         "stopping_criteria": StoppingCriteriaList(shared_criteria(config, criteria)),
     }
-    adapter.examine(0, inner.device, with_head=False)
+    adapter.examine(0, inner.device, input_ids.shape[1] // config.size, with_head=False)
     inputs = inputs_origin(adapter, input_ids, options)
     drop_if_stale(cache, model, inputs)
     forward = CachedForward(adapter, cache, settings.get("prefill_chunk_size"))

@@ -20,7 +20,7 @@ from ringattn_nn.hf.models.call import Call
 from ringattn_nn.hf.models.forward import ShardedForward, check_arguments, plan_of
 from ringattn_nn.hf.models.head import check_chunkable
 from ringattn_nn.hf.models.layers import CountingForward, ScanningForward, find_scanning_layers, recurrent_mask
-from ringattn_nn.hf.models.mlp import SlicedForward, find_mlps
+from ringattn_nn.hf.models.mlp import SlicedForward, find_mlps, join_router_logits
 from ringattn_nn.hf.models.probe import Findings, Probe
 from ringattn_nn.hf.models.rope import GlobalRope
 from ringattn_nn.hf.models.support import Entry, check_model, decoder_of, refusal, transformers_model, with_its_head
@@ -51,7 +51,9 @@ def enable(model: Model, config: SPConfig, *, chunked_loss: bool = False, mlp_sl
     disable(decoder_of(inner))
     take_own_config(inner)
     adapter = Adapter(inner, config, chunked_loss, mlp_slice)
-    adapter.changes += [SlicedForward(mlp, mlp_slice) for mlp in mlps if mlp_slice is not None]
+    if mlp_slice is not None:
+        adapter.changes += [SlicedForward(mlp, mlp_slice) for mlp in mlps]
+        adapter.changes.append(adapter.decoder.register_forward_hook(join_router_logits))
     for entry in adapter.entries:
         setattr(entry.module, ADAPTER, adapter)
         wrap_forward(entry.module)
@@ -103,7 +105,7 @@ class Adapter:
         self.entries = [Entry(each, decoder) for each in holders if decoder in each.modules()]  # outermost first
         self.call: Call | None = None  # the one that is running
         self.findings: dict[Any, Findings] = {}
-        self.structure: list[Any] = []  # of the model that they are about
+        self.structure = 0  # a hash of the modules that they are about
         self.refuses = True
         self.scan_kernels: dict[Any, bool] = {}
         self.rope = GlobalRope()
@@ -134,7 +136,7 @@ class Adapter:
         if degrees(plan.config) != degrees(self.config):
             raise ValueError(f"the batch was sharded for {plan.config}, but the model was enabled for {self.config}")
         check_arguments(entry, arguments)
-        findings = self.examine(depth, arguments["position_ids"].device, with_head=True)
+        findings = self.examine(depth, arguments["position_ids"].device, plan.local_len, with_head=True)
         sharded = ShardedForward(entry, partial(self.within, module), arguments, plan, findings, self.scan_kernels)
         return sharded.run(self.running, self.chunked_loss)
 
@@ -151,33 +153,33 @@ class Adapter:
         finally:
             self.call = self.rope.group = self.rope.largest = None
 
-    def examine(self, depth: int, device: torch.device, with_head: bool) -> Findings:
+    def examine(self, depth: int, device: torch.device, tokens: int, with_head: bool) -> Findings:
         """What the probe finds from this entry on. It runs at first use, and again when the model's modules change."""
-        findings = Findings(*self.found(depth, device, with_head))
+        findings = Findings(*self.found(depth, device, 0 if torch.compiler.is_compiling() else tokens, with_head))
         if findings.refusal is not None and self.refuses:
             raise refusal(self.model, findings.refusal)
         return findings
 
     @torch.compiler.assume_constant_result  # so that it runs while torch.compile traces, outside the graph
-    def found(self, depth: int, device: torch.device, with_head: bool) -> tuple[Any, ...]:
-        structure = [type(module).forward for module in self.model.modules()]
+    def found(self, depth: int, device: torch.device, tokens: int, with_head: bool) -> tuple[Any, ...]:
+        structure = hash(tuple(type(module).forward for module in self.model.modules()))
         if structure != self.structure:
             self.structure, self.findings = structure, {}
         key = depth, with_head, self.entries[depth].module.training
         if device.type == "meta":
             return tuple(Findings())
         if key not in self.findings or not self.findings[key].is_conclusive:
-            self.findings[key] = self.probe(depth, device, with_head)
+            self.findings[key] = self.probe(depth, device, tokens, with_head)
         return tuple(self.findings[key])
 
     @torch.compiler.disable
-    def probe(self, depth: int, device: torch.device, with_head: bool) -> Findings:
+    def probe(self, depth: int, device: torch.device, tokens: int, with_head: bool) -> Findings:
         module = self.entries[depth].module
         # A sharded call is inside the module's hooks and wrappers, and accelerate's autocast cannot be entered twice.
-        forward: Callable[..., Any] = partial(self.within, module) if with_head else module.forward
+        forward: Callable[..., Any] = partial(self.within, module) if with_head else module
         if self.entries[depth].head == "whole" and module is not self.decoder:  # that head is given all tokens
             module = forward = self.entries[depth + 1].module
-        return Probe(module, forward, self.running, self.repair_counting, device, with_head).findings()
+        return Probe(module, forward, self.running, self.repair_counting, device, with_head).findings(tokens)
 
     def repair_counting(self, layer: nn.Module) -> None:
         if layer not in self.counting_layers():

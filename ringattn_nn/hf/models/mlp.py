@@ -18,6 +18,13 @@ def find_mlps(decoder: nn.Module) -> list[nn.Module]:
     return mlps
 
 
+def join_router_logits(decoder: nn.Module, args: Any, output: Any) -> None:
+    """A hook for the decoder. transformers has recorded them once per slice, and expects them once per layer."""
+    logits = output.get("router_logits") if isinstance(output, dict) else None
+    if logits and all(isinstance(each, Tensor) and each.ndim == 2 for each in logits):
+        output["router_logits"] = torch.cat(logits).split(output[0].shape[:2].numel())
+
+
 class SlicedForward(WrappedForward):
     """Each slice is computed again in the backward pass."""
 

@@ -27,7 +27,8 @@ from ringattn_nn.hf.models.router import wants_router_loss
 from ringattn_nn.hf.models.support import decoder_of, has_stock_forward, head_kind, parameter_names, refusal
 
 SHAPES = ((5, 7), (7, 5))
-NAN_AT, OTHER_AT = (1, 2), (3, 2)
+NAN_AT, OTHER_AT = (0, 2), (1, 2)
+LONGEST = 256  # for a layer that reaches back further than the short passes are long
 POSITION = 3
 TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 1e-2}
 FULL_PRECISION_TOLERANCE, LOSS_TOLERANCE = 1e-4, 1e-5
@@ -77,22 +78,24 @@ class Probe:
         self.arguments: dict[str, Any] = {"use_cache": False, "return_dict": True}
         if wants_router_loss(model.config, {}):
             self.arguments["output_router_logits"] = False
-        if not with_head and "logits_to_keep" in parameter_names(model):
-            self.arguments["logits_to_keep"] = torch.zeros(0, dtype=torch.long, device=device)
+        none = {"logits_to_keep": torch.zeros(0, dtype=torch.long, device=device)}
+        self.no_logits: dict[str, Any] = none if "logits_to_keep" in parameter_names(model) else {}
+        self.arguments |= {} if with_head else self.no_logits
         dtypes = {parameter.dtype for parameter in model.parameters()}
         dtypes |= {torch.get_autocast_dtype(device.type)} if torch.is_autocast_enabled(device.type) else set()
         self.tolerance = max(TOLERANCES.get(dtype, FULL_PRECISION_TOLERANCE) for dtype in dtypes)
 
-    def findings(self) -> Findings:
+    def findings(self, tokens: int) -> Findings:
+        """`tokens` is the length of the shard at hand, which bounds the longest pass."""
         with torch.no_grad(), buffers_kept(self.model), uncompiled():
             try:
-                return self.experiments()
+                return self.experiments(min(max(tokens, SHAPES[0][1]), LONGEST))
             except (ValueError, TypeError, AttributeError, IndexError, RuntimeError, AssertionError) as error:
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
                 raise refusal(self.model, self.reason_for(error)) from error
 
-    def experiments(self) -> Findings:
+    def experiments(self, longest: int) -> Findings:
         with evaluating(self.model):
             ids, real = self.varied_batch()
             if any(each.isnan().any() for each in self.run(ids, real, checks_eager=True).per_token):
@@ -100,14 +103,14 @@ class Probe:
                 return Findings(is_conclusive=False)
             if (reason := self.why_not_token_by_token()) is not None:
                 return Findings(refusal=reason)
-            found = Findings(numbering=self.numbering(ids, real), draws_noise=False)
+            found = Findings(numbering=self.numbering(ids, real))
             if self.with_head and self.model.get_output_embeddings() is not None:
                 found = found._replace(transform=self.transform(ids, real))
-        if self.model.training:
-            if (reason := self.why_mixed(self.run_alike(SHAPES[0])[1])) is not None:
-                return Findings(refusal=reason)
-            drew = not torch.equal(default_generator(self.device).get_state(), self.generator_state)
-            found = found._replace(draws_noise=drew)
+        # In the model's own mode, as dropout does not stop a NaN.
+        if (reason := self.why_mixed(self.run_alike((2, longest), only_for_nan=True)[1])) is not None:
+            return Findings(refusal=reason)
+        drew = not torch.equal(default_generator(self.device).get_state(), self.generator_state)
+        found = found._replace(draws_noise=drew)
         if self.with_head and head_kind(self.model) == "next_token":
             is_plain, is_a_sum = self.loss_kinds(ids, real)
             found = found._replace(loss_is_plain=is_plain, loss_is_a_sum=is_a_sum)
@@ -129,7 +132,7 @@ class Probe:
             self.generator_state = default_generator(self.device).get_state()
         if call.hidden is None:
             raise ValueError(f"it does not call its {type(self.decoder).__name__} through forward")
-        candidates = call.hidden, output.get("logits") if self.with_head else None
+        candidates = call.hidden, output.get("logits") if self.with_head and "logits_to_keep" not in extra else None
         return Result(call, output, [each for each in candidates if each is not None])
 
     def varied_batch(self) -> tuple[Tensor, Tensor]:
@@ -141,7 +144,9 @@ class Probe:
             ids[0, :2] = ids[1, 3] = self.pad_id
         return ids, real
 
-    def run_alike(self, shape: tuple[int, int], tracks: bool = False) -> tuple[CountTracker, Trace]:
+    def run_alike(
+        self, shape: tuple[int, int], tracks: bool = False, only_for_nan: bool = False
+    ) -> tuple[CountTracker, Trace]:
         """A shard of one token, over and over, but for two. The mask is that of a longer sequence, with holes."""
         ids = torch.full(shape, self.ids[0], device=self.device)
         positions = torch.full_like(ids, POSITION)
@@ -158,7 +163,8 @@ class Probe:
         def note(module: nn.Module, value: Any) -> None:
             tensor = next(tensors_in(value), None)
             if tensor is not None and tensor.shape == (*shape, self.width) and tensor.is_floating_point():
-                trace.append((module, ordinary_tokens(tensor)))
+                tokens = ordinary_tokens(tensor)
+                trace.append((module, tokens.amax(0) if only_for_nan else tokens))
 
         with ExitStack() as hooks:
             hooks.enter_context(self.embeddings.register_forward_hook(spoil))
@@ -166,7 +172,9 @@ class Probe:
                 hooks.enter_context(module.register_forward_hook(lambda module, args, output: note(module, output)))
                 for child in module.children():  # what a child is given is its parent's work
                     hooks.enter_context(child.register_forward_pre_hook(lambda _, args, by=module: note(by, args[:1])))
-            call, _, results = self.run(ids, real, tracks=tracks, position_ids=positions)
+            call, _, results = self.run(
+                ids, real, tracks=tracks, position_ids=positions, **self.no_logits if only_for_nan else {}
+            )
         if any(each.shape[:2] != shape for each in results):
             raise ValueError("its output does not have one row for each token")
         call.counts.elsewhere.update(*map(call.counts.sources, results))

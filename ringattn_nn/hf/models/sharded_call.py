@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ringattn_nn.hf.models.batch import LABEL_KEYS
 from ringattn_nn.hf.models.boundary import check_mask_is_ours, cut_arguments
 from ringattn_nn.hf.models.call import Call
 from ringattn_nn.hf.models.mask import ShardedMask
@@ -88,6 +89,7 @@ class WholeCall(ShardedCall):
         if self.positions is not None and (given is None or (is_packed and given.ndim == 2)):
             arguments = {**arguments, "position_ids": self.positions()}
         check_mask_is_ours(arguments)
+        arguments = {name: each for name, each in arguments.items() if name not in LABEL_KEYS}  # shards already
         local = cut_arguments(arguments, self.real.shape, self.plan.shard)
         self.sharded_inputs = [name for name in local if name.endswith("type_ids") and local[name] is not None]
         with self.noise():

@@ -37,7 +37,7 @@ class WrappedForward:
 
 
 @contextmanager
-def replaced(module: nn.Module, **attributes: object) -> Iterator[None]:
+def replaced(module: object, /, **attributes: object) -> Iterator[None]:
     """Set attributes for a while. Whatever a property's setter adds goes too."""
     before = dict(vars(module))
     for name, value in attributes.items():
