@@ -13,6 +13,7 @@ from ringattn_nn.hf.models.router import switch_loss, wants_router_loss
 from ringattn_nn.hf.trainers.outputs import gather_tokens, group_sum
 
 SHIFTED_LIKE_LABELS = ("support_ids", "score_ids")
+ASKS_BACKBONE = "ringattn_router_logits"
 
 
 def with_shifted_ids(call: dict[str, Any]) -> dict[str, Any]:
@@ -50,10 +51,13 @@ def fused_scores(
 def run_with_router_logits(backbone: nn.Module, forward: Callable[..., Any], local: dict[str, Any]) -> tuple[Any, Any]:
     """Only the backbone is asked for them, as TRL would take the router loss of one shard."""
     outputs = []
+
+    def ask(module: nn.Module, args: Any, call: dict[str, Any]) -> Any:
+        is_ours = call.pop(ASKS_BACKBONE, False)  # the probe of a model's first call comes this way too
+        return args, call | {"output_router_logits": True} if is_ours else call
+
     with (
-        backbone.register_forward_pre_hook(
-            lambda _, args, call: (args, call | {"output_router_logits": True}), with_kwargs=True, prepend=True
-        ),
+        backbone.register_forward_pre_hook(ask, with_kwargs=True, prepend=True),
         backbone.register_forward_hook(lambda _, args, output: outputs.append(output)),
     ):
-        return forward(**local | {"output_router_logits": False}), outputs[-1].router_logits
+        return forward(**local | {"output_router_logits": False, ASKS_BACKBONE: True}), outputs[-1].router_logits

@@ -24,7 +24,7 @@ from ringattn_nn.sequence_plan import SequencePlan
 
 
 def group_sum(share: Tensor, config: SPConfig) -> Tensor:
-    return share if config.size == 1 else GroupSum.apply(share, config)
+    return share if config.size == 1 else GroupSum.apply(share, config, True)
 
 
 def gather_tokens(local: Tensor, plan: SequencePlan) -> Tensor:
@@ -33,23 +33,19 @@ def gather_tokens(local: Tensor, plan: SequencePlan) -> Tensor:
 
 def with_summed_gradient(value: Tensor, config: SPConfig) -> Tensor:
     """For a value that is whole on every rank already, but whose gradient is a share."""
-    if config.size == 1 or not value.requires_grad:
-        return value
-    value = value.clone()
-    value.register_hook(lambda grad: config.all_reduce(grad.flatten().clone()).view_as(grad))
-    return value
+    return value if config.size == 1 else GroupSum.apply(value, config, False)
 
 
 class GroupSum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, share: Tensor, config: SPConfig) -> Tensor:
+    def forward(ctx: Any, value: Tensor, config: SPConfig, is_share: bool) -> Tensor:
         ctx.config = config
-        return config.all_reduce(share.flatten().clone()).view_as(share).clone()
+        return (config.all_reduce(value.flatten().clone()).view_as(value) if is_share else value).clone()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.config.all_reduce(grad.flatten().clone()).view_as(grad), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.config.all_reduce(grad.flatten().clone()).view_as(grad), None, None
 
 
 class Shard(NamedTuple):

@@ -29,7 +29,7 @@ class Processes:
 
     def __init__(self, accelerator: Accelerator, replicas: Replicas) -> None:
         self.accelerator, self.replicas = accelerator, replicas
-        accelerator.gather = self.gather
+        accelerator.gather = self.gather_results
         accelerator.prepare_data_loader = self.prepare_data_loader
 
     @contextmanager
@@ -48,14 +48,21 @@ class Processes:
             stack.enter_context(swapped(trainer, accelerator=shown))
             yield
 
+    def gather_results(self, tensor: Any) -> Any:
+        """The ranks of a group hold the same, and it may be as large as whole logits."""
+        if self.replicas.count == 1:
+            return utils.recursively_apply(torch.atleast_1d, tensor, error_on_other_type=True)
+        return self.gather(tensor)
+
     def gather(self, tensor: Any) -> Any:
+        """Always the leaders' tensors: a reward function may give each rank of a group another result."""
+
         def from_leaders(gathered: Tensor) -> Tensor:
             by_rank = gathered.unflatten(0, (self.replicas.world, len(gathered) // self.replicas.world))
             return by_rank[self.replicas.leaders].flatten(0, 1)
 
-        # Also with one replica: a reward function may give each rank another result, and the leader's counts.
         if self.replicas.world == 1:
-            return utils.recursively_apply(torch.atleast_1d, tensor, error_on_other_type=True)
+            return self.gather_results(tensor)
         return utils.recursively_apply(from_leaders, utils.gather(tensor))
 
     def gather_object(self, items: Any) -> Any:

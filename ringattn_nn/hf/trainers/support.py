@@ -14,6 +14,12 @@ from ringattn_nn.config import SPConfig
 AFTER_TORCHS_OWN_DEVICES = 917  # a priority among torch.load's handlers; no two may be equal
 
 
+def refuse_unsupported_class(trainer_class: type) -> None:
+    for each in trainer_class.__mro__:
+        if each.__module__.startswith("trl.") and each.__name__.startswith("Async"):
+            raise ValueError(f"{each.__name__} cannot be sequence-parallel: it deals vLLM's rollouts out by rank")
+
+
 def refuse_unsupported(args: Any, config: SPConfig) -> None:
     world = dist.get_world_size() if dist.is_initialized() else 1
     if args.world_size != world or world % config.size:
@@ -33,9 +39,7 @@ def refuse_unsupported(args: Any, config: SPConfig) -> None:
             args.train_sampling_strategy == "batch_rebalance"
         ),
         "eval_use_gather_object (it would count each sample once per rank)": args.eval_use_gather_object,
-        "use_vllm, or a trainer that samples from vLLM (it deals prompts and completions by rank)": (
-            getattr(args, "use_vllm", hasattr(args, "vllm_server_base_url"))
-        ),
+        "use_vllm (it deals prompts and completions by rank)": getattr(args, "use_vllm", False),
         "use_transformers_continuous_batching (its paged cache cannot be sharded)": (
             getattr(args, "use_transformers_continuous_batching", False)
         ),

@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeGuard
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -24,14 +24,16 @@ from ringattn_nn.hf.trainers import rollouts
 from ringattn_nn.hf.trainers.outputs import NextTokenSmoother
 from ringattn_nn.hf.trainers.processes import Processes, Seen
 from ringattn_nn.hf.trainers.replicas import Replicas
-from ringattn_nn.hf.trainers.support import complete_accelerator, refuse_unsupported
+from ringattn_nn.hf.trainers.support import complete_accelerator, refuse_unsupported, refuse_unsupported_class
 from ringattn_nn.hf.trainers.swapping import swapped
 from ringattn_nn.hf.trainers.whole import CallSettings, WholeBatchModel
 
 # Within these, models take whole batches and a group counts as one process. Elsewhere, as in a callback that
 # generates on rank 0 alone, both are stock.
 STEPS = ("training_step", "prediction_step", "compute_loss")
+LOADERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")  # their samplers count processes
 PRECOMPUTING = "_precompute_ref_logps"  # of DPO and KTO
+MODELS = ("model", "ref_model", "teacher_model", "teacher_models")
 
 
 def sequence_parallel(trainer_class: type[Trainer]) -> type[Any]:
@@ -40,6 +42,7 @@ def sequence_parallel(trainer_class: type[Trainer]) -> type[Any]:
         raise TypeError(f"trainer_class must be transformers.Trainer or a subclass of it, got {trainer_class!r:.80}")
     if issubclass(trainer_class, SPTrainer):
         return trainer_class
+    refuse_unsupported_class(trainer_class)
     if trainer_class is Trainer:
         return SPTrainer
     return type(trainer_class.__name__, (trainer_class, SPTrainer), {"__doc__": trainer_class.__doc__})
@@ -61,7 +64,7 @@ class SPTrainer(Trainer):
         self._enabled: WeakSet[nn.Module] = WeakSet()
         self._calls = CallSettings(self.layout)
         # On the instance, since a subclass may override a step and never call ours.
-        vars(self).update({name: self.as_one_process()(getattr(self, name)) for name in STEPS})
+        vars(self).update({name: self.as_one_process()(getattr(self, name)) for name in (*STEPS, *LOADERS)})
         if hasattr(self, PRECOMPUTING):
             vars(self)[PRECOMPUTING] = functools.partial(self.precompute, getattr(self, PRECOMPUTING))
         super().__init__(*args, **kwargs)
@@ -117,7 +120,7 @@ class SPTrainer(Trainer):
         """An option that the trainer was not given stays as the caller's own `enable` left it."""
         adapter = adapter_of(model)
         earlier = {name: getattr(adapter, name) for name in ("chunked_loss", *self.enable_options) if adapter}
-        given = {name: value for name, value in self.enable_options.items() if value not in (None, False)}
+        given = {name: value for name, value in self.enable_options.items() if value is not None and value is not False}
         enable(model, self.sp_config, **self.enable_options | earlier | given)
         self._enabled.add(transformers_model(model))
         if self.chunked_loss and type(self).compute_loss is SPTrainer.compute_loss and self.takes_models_loss(model):
@@ -129,12 +132,11 @@ class SPTrainer(Trainer):
         return self.enable_model(model) if hasattr(self, "label_smoother") else model  # else __init__ goes on to do it
 
     def sharded_models(self) -> list[nn.Module]:
-        """The policy, its reference, and any other model of the trainer's that the caller has enabled."""
-        for model in filter(is_transformers_model, (self.model, getattr(self, "ref_model", None))):
+        """The policy, its reference or teacher, and any other model of the trainer's that the caller has enabled."""
+        for model in (each for name in MODELS for each in models_in(getattr(self, name, None))):
             if transformers_model(model) not in self._enabled or adapter_of(model) is None:
                 self.enable_model(model)
-        held = [each for value in vars(self).values() for each in (value if is_short_list(value) else [value])]
-        models = dict.fromkeys(map(transformers_model, filter(is_transformers_model, held)))
+        models = dict.fromkeys(transformers_model(each) for value in vars(self).values() for each in models_in(value))
         return [model for model in models if adapter_of(model) is not None]
 
     def is_language_model(self, model: nn.Module | None = None) -> bool:
@@ -205,15 +207,14 @@ class SPTrainer(Trainer):
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         if batches and (count is not None or self.model_accepts_loss_kwargs) and self.has_targets(batches[0]):
             count = torch.stack([count_targets(batch).to(device) for batch in batches]).sum()
-            count = loss_divisor(self.accelerator.gather(count).sum() if self.counts_across_replicas() else count)
+            spans_replicas = self.args.average_tokens_across_devices
+            count = loss_divisor(self.accelerator.gather(count).sum() if spans_replicas else count)
         return batches, count
-
-    def counts_across_replicas(self) -> bool:
-        return bool(self.args.average_tokens_across_devices)
 
     def own_count(self, batch: dict[str, Any]) -> Tensor | int:
         """The `num_items_in_batch` that gives the mean over this batch alone, after Trainer's own scaling."""
-        return loss_divisor(count_targets(batch)) * (self.replicas.count if self.counts_across_replicas() else 1)
+        scale = self.replicas.count if self.args.average_tokens_across_devices else 1
+        return loss_divisor(count_targets(batch)) * scale
 
     def has_targets(self, batch: Any) -> bool:
         """Whether it is a language model's batch with a label per token."""
@@ -284,13 +285,13 @@ class SPTrainer(Trainer):
         return loss, unwrap_single(outputs[1:]), unwrap_single(labels) if labels else None
 
 
-def is_transformers_model(value: Any) -> TypeGuard[nn.Module]:
-    return isinstance(value, nn.Module) and any(isinstance(module, PreTrainedModel) for module in value.modules())
-
-
-def is_short_list(value: Any) -> bool:
-    """Such as `reward_funcs`, and unlike a dataset."""
-    return isinstance(value, (list, tuple)) and bool(value) and callable(value[0])
+def models_in(attribute: Any) -> list[nn.Module]:
+    """The transformers models, wrapped or not, that it is or holds."""
+    held = list(attribute.values()) if type(attribute) is dict else attribute
+    if not isinstance(held, (list, tuple)) or not held or not callable(held[0]):  # a dataset may be a long list
+        held = [attribute]
+    modules = (each for each in held if isinstance(each, nn.Module))
+    return [each for each in modules if any(isinstance(part, PreTrainedModel) for part in each.modules())]
 
 
 def as_stock(outputs: Any) -> Any:

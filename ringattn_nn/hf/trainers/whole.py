@@ -70,6 +70,7 @@ class WholeBatchModel:
         take_first_ranks_generator(self.config, getattr(result, "sequences", result).device)
         return result
 
+    @torch.compiler.disable(recursive=False)  # the model is compiled, and not this object, which is new at each step
     def forward(self, module: Any, stock_forward: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         if self.is_running:
             return stock_forward(*args, **keywords)
@@ -82,6 +83,7 @@ class WholeBatchModel:
         finally:
             self.is_running = False
 
+    @torch.compiler.disable(recursive=False)
     def sharded_forward(self, module: Any, forward: Callable[..., Any], call: dict[str, Any]) -> Any:
         as_dict, keep = call.pop("return_dict", module.config.return_dict), call.pop("logits_to_keep", 0)
         is_fused = call.get("fused_lm_head", False)

@@ -66,9 +66,7 @@ def make_rows(kind, count=16):
         "DPO": lambda: {"prompt": text(), "chosen": text(), "rejected": text()},
         "KTO": lambda: {"prompt": text(), "completion": text(), "label": draw.random() < 0.5},
         "Reward": lambda: {"chosen": text(), "rejected": text(), "margin": draw.random()},
-        "GRPO": lambda: {"prompt": text()},
-        "RLOO": lambda: {"prompt": text()},
-    }[kind]
+    }.get(kind, lambda: {"prompt": text()})
     return datasets.Dataset.from_list([row() for _ in range(count)])
 
 
@@ -89,6 +87,7 @@ class Run:
     rows: int = 4
     stock_class: type | None = None
     parallel_class: type | None = None
+    streams: bool = False
     evaluates: bool = True
     device: str = "cpu"
 
@@ -114,16 +113,20 @@ class Run:
         }
         keywords = {"train_dataset": make_rows(self.data or self.kind), **self.keywords}
         keywords["eval_dataset"] = make_rows(self.data or self.kind, 8)
+        if self.streams:
+            keywords["train_dataset"] = keywords["train_dataset"].to_iterable_dataset()
+        if self.kind in ("GRPO", "RLOO", "Distillation"):
+            defaults["max_completion_length"] = 5
         if self.kind in ("GRPO", "RLOO"):
-            defaults |= {"num_generations": 2, "max_completion_length": 5}
+            defaults["num_generations"] = 2
             keywords.setdefault("reward_funcs", even_tokens)
         if self.lora is not None:
             task = "SEQ_CLS" if self.kind == "Reward" else "CAUSAL_LM"
             options = {"r": 2, "target_modules": ["q_proj", "v_proj", "o_proj"], "init_lora_weights": False}
             keywords["peft_config"] = peft.LoraConfig(task_type=task, **options | self.lora)
-        if keywords.get("ref_model"):
-            keywords["ref_model"] = AutoModelForCausalLM.from_pretrained(source)
-            keywords["ref_model"].model.norm.weight.data *= 0.9
+        for name in keywords.keys() & {"ref_model", "teacher_model"}:
+            keywords[name] = AutoModelForCausalLM.from_pretrained(source)
+            keywords[name].model.norm.weight.data *= 0.5
         args = getattr(trl, f"{self.kind}Config")(str(folder), **defaults | self.arguments | arguments)
 
         trainer_class = self.stock_class or getattr(trl, f"{self.kind}Trainer")
@@ -171,7 +174,7 @@ def weights_of(model):
 
 def watch_widths(trainer):
     widths = []
-    for model in (trainer.model, getattr(trainer, "ref_model", None)):
+    for model in (trainer.model, getattr(trainer, "ref_model", None), *getattr(trainer, "teacher_models", {}).values()):
         if model is not None:
             layer = next(module for module in model.modules() if type(module).__name__.endswith("DecoderLayer"))
             layer.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))

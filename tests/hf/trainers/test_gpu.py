@@ -1,4 +1,4 @@
-"""DPO on one GPU. Needs no network. Run with -s for the figures."""
+"""TRL on one GPU. Needs no network. Run with -s for the figures."""
 
 import gc
 import os
@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Print
 import ringattn_nn as ra
 from ringattn_nn import hf
 from tests.hf.models import relative_error
-from tests.hf.trainers.runs import WORDS, Run, assert_same, datasets, save_model, trl
+from tests.hf.trainers.runs import CHECKPOINTING, WORDS, Run, assert_same, datasets, save_model, trl, weights_of
 from tests.support.ranks import RankPool
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -81,3 +81,27 @@ def test_ranks_that_share_the_gpu_match_one_process(tmp_path):
     print("\nerror of the update: ours in fp32 {:.1e}, ours in bf16 {:.1e}, stock in bf16 {:.1e}".format(*errors))
     assert_same(in_fp32, exact, 2, tolerance=1e-3)
     assert errors[1] <= 2 * errors[2]
+
+
+def masks_and_weights(source, folder):
+    os.environ["LOCAL_RANK"] = "0"
+    run = Run("GRPO", {"bf16": True, "beta": 0.1, CHECKPOINTING: True}, lora={"lora_dropout": 0.5}, device=DEVICE)
+    trainer, masks = run.trainer(source, folder, (2, 1)), []
+    start = weights_of(trainer.model)
+
+    def record(module, args, output):
+        if torch.is_grad_enabled() and not masks:
+            masks.extend(map(str, (output == 0).flatten(0, 1)[args[0].flatten(0, 1).any(1)].tolist()))
+
+    next(each for each in trainer.model.modules() if isinstance(each, torch.nn.Dropout)).register_forward_hook(record)
+    trainer.train()
+    return masks, weights_of(trainer.model) - start
+
+
+def test_grpo_with_dropout_on_one_gpu(tmp_path):
+    """The ranks sample and shuffle alike, or they would raise an error; their dropout is their own."""
+    with RankPool(2, DEVICE) as pool:
+        results = pool.run(masks_and_weights, save_model(tmp_path / "model", **WIDE), tmp_path / "out")
+    (first_masks, first), (second_masks, second) = results
+    assert len({*first_masks, *second_masks}) == len(first_masks) + len(second_masks) > 20
+    assert torch.equal(first, second) and 0 < first.norm() < 10

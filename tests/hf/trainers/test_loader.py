@@ -66,8 +66,9 @@ def test_a_group_gets_the_same_batches_and_the_groups_all_samples(ranks, kind):
 
 def last_round(drop_last, batch_size=2):
     loader = hf.data_loader(DataLoader(range(6), batch_size, drop_last=drop_last, collate_fn=str), config_of(2))
-    batches = list(loader)
-    assert len(batches) == len(loader)
+    state = accelerate.state.GradientState()
+    batches, is_last = map(list, zip(*((batch, state.end_of_dataloader) for batch in loader), strict=True))
+    assert is_last == [False] * (len(loader) - 1) + [True]  # there, accelerator.accumulate takes a step
     return batches
 
 

@@ -1,6 +1,8 @@
 """SPTrainer on four ranks against the stock Trainer on one process. SGD shows a gradient that is off by a factor."""
 
+import os
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,7 +10,13 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PrinterCallback, Trainer, TrainingArguments
+from transformers import (
+    LlamaForSequenceClassification,
+    LlamaForTokenClassification,
+    PrinterCallback,
+    Trainer,
+    TrainingArguments,
+)
 
 import ringattn_nn as ra
 from ringattn_nn import hf
@@ -52,9 +60,11 @@ def make_data(kind):
     return Stream(SAMPLES) if kind == "stream" else SAMPLES
 
 
-def make_trainer(folder, config, rows, *, lora=False, data="list", extra=None, trainer_class=None, **arguments):
+def make_trainer(
+    folder, config, rows, *, lora=False, data="list", extra=None, trainer_class=None, model=None, **arguments
+):
     """`rows` at a time over all replicas; the stock Trainer if there is no config."""
-    model = make_model(tie_word_embeddings=True)
+    model = model or make_model(tie_word_embeddings=True)
     if lora:
         import peft
 
@@ -125,6 +135,47 @@ def test_training_matches_one_process(ranks, tmp_path, name):
     degrees, options, sharded_only = RUNS[name]
     expected = train(tmp_path / "stock", None, options)
     curves = ranks.run(train, tmp_path / "sharded", degrees, options | sharded_only)
+    assert_same_run(curves, tmp_path / "sharded", expected, tmp_path / "stock")
+
+
+@pytest.mark.sweep
+def test_torch_compile(pair, tmp_path):
+    expected = train(tmp_path / "stock", None, {})
+    curves = pair.run(compiled_run, tmp_path / "sharded")
+    assert_same_run(curves, tmp_path / "sharded", expected, tmp_path / "stock")
+
+
+def compiled_run(folder):
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    with mock.patch.dict(os.environ):
+        curves = train(folder, (2, 1), {"torch_compile_backend": "eager"})
+    assert counters["stats"]["calls_captured"] > 100
+    return curves
+
+
+def classify(folder, degrees, model_class):
+    torch.manual_seed(0)
+    model = model_class(make_model(pad_token_id=0, num_labels=3, classifier_dropout=0.0).config)
+
+    def with_classes(samples):
+        batch = collate(samples)
+        classes = batch["labels"].where(batch["labels"] < 0, batch["labels"] % 3)
+        return batch | {"labels": classes if model_class is LlamaForTokenClassification else classes[:, 0]}
+
+    config, extra = degrees and config_of(*degrees), {"data_collator": with_classes}
+    trainer = make_trainer(folder, config, 4, model=model, extra=extra, gradient_accumulation_steps=1)
+    trainer.train()
+    trainer.save_model()
+    predicted = trainer.predict(EVEN_SAMPLES[:6])
+    return [entry["loss"] for entry in trainer.state.log_history[:3]] + [abs(predicted.predictions).sum()]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_class", [LlamaForSequenceClassification, LlamaForTokenClassification])
+def test_classifiers_match_one_process(ranks, tmp_path, model_class):
+    expected = classify(tmp_path / "stock", None, model_class)
+    curves = ranks.run(classify, tmp_path / "sharded", (2, 1), model_class)
     assert_same_run(curves, tmp_path / "sharded", expected, tmp_path / "stock")
 
 

@@ -56,6 +56,8 @@ RUNS = {
     ),
     "SFT, padding-free, dft": Run("SFT", {"padding_free": True, "max_length": None, "loss_type": "dft"}),
     "SFT, wrapped": Run("SFT", {"packing": True, "packing_strategy": "wrapped", "max_length": 22}),
+    "SFT, streamed": Run("SFT", streams=True),
+    "SFT, convolutions": Run("SFT", {}, {"family": "lfm2", "layer_types": ["conv", "full_attention"]}),
     "SFT, smoothing": Run("SFT", {"label_smoothing_factor": 0.1}),
     "SFT, compute_loss_func": Run("SFT", keywords={"compute_loss_func": squared_loss}),
     "SFT, own token count": Run("SFT", {"average_tokens_across_devices": False}),
@@ -83,7 +85,9 @@ RUNS = {
     "GRPO, per sequence": Run(
         "GRPO", {"loss_type": "grpo", "importance_sampling_level": "sequence", "scale_rewards": "batch"}
     ),
+    "GRPO, streamed": Run("GRPO", streams=True),
     "RLOO": Run("RLOO"),
+    "Distillation": Run("Distillation", keywords={"teacher_model": True}),
 }
 # Runs that TRL itself computes alike in one process and in two. KTO's KL term pairs rows within a process, GRPO samples
 # with a seed per process and sorts each process's completions into micro-batches.
@@ -224,3 +228,8 @@ def test_other_samplers_are_refused_by_name(paths, option):
     run = Run("GRPO", {option: True})
     with pytest.raises(ValueError, match=option):
         run.trainer(*paths(run), (1, 1))
+
+
+def test_an_asynchronous_trainer_is_refused_by_name():
+    with pytest.raises(ValueError, match="AsyncGRPOTrainer"):
+        hf.sequence_parallel(trl.AsyncGRPOTrainer)
