@@ -89,6 +89,20 @@ typedef struct {
   int64_t deterministic;        // the same bits on every run
 } ra_backward_args;
 
+// Rows of one or two tensors, and a message that has such rows side by side. Row b * tokens + t is token t of batch row
+// b. Indices are clamped, so a corrupt one cannot lead outside a tensor.
+typedef struct {
+  int64_t batch, tokens, heads, first_dim, second_dim;  // second_dim is 0 if there is one tensor
+  int64_t count, message_rows;
+  ra_tensor first, second;
+  ra_tensor message;    // [1, message_rows, heads, first_dim + second_dim]
+  const int32_t* rows;  // [count]. ra_gather_rows copies rows[i] to row i of the message
+  const int32_t *starts,
+      *order;  // ra_add_rows adds the message's rows order[starts[i] : starts[i + 1]] to rows[i], in fp32
+  void* stream;
+  int64_t device;
+} ra_rows_args;
+
 RA_EXPORT int32_t ra_abi_version(void);
 // Why the calling thread's last call did not return RA_OK.
 RA_EXPORT const char* ra_last_error(void);
@@ -101,6 +115,10 @@ RA_EXPORT int64_t ra_backward_scratch_bytes(const ra_backward_args* args);  // f
 RA_EXPORT ra_status ra_backward_start(const ra_backward_args* args);
 RA_EXPORT ra_status ra_backward(const ra_backward_args* args);
 RA_EXPORT ra_status ra_backward_finish(const ra_backward_args* args);
+
+// Only "hopper" has these.
+RA_EXPORT ra_status ra_gather_rows(const ra_rows_args* args);
+RA_EXPORT ra_status ra_add_rows(const ra_rows_args* args);
 
 #ifdef __cplusplus
 }

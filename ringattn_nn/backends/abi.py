@@ -66,6 +66,15 @@ class BackwardArgs(ctypes.Structure):
     )
 
 
+class RowsArgs(ctypes.Structure):
+    _fields_ = _fields(
+        ("batch tokens heads first_dim second_dim count message_rows", c_int64),
+        ("first second message", Tensor),
+        ("rows starts order stream", c_void_p),
+        ("device", c_int64),
+    )
+
+
 def _codes(kind: type) -> str:
     if issubclass(kind, ctypes.Structure):
         return "".join(_codes(field[1]) for field in kind._fields_)
@@ -93,3 +102,5 @@ def declare(library: ctypes.CDLL) -> None:
         for name, result in results.items():
             function = getattr(library, name)
             function.argtypes, function.restype = [ctypes.POINTER(args)], result
+    if hasattr(library, "ra_gather_rows"):
+        library.ra_gather_rows.argtypes = library.ra_add_rows.argtypes = [ctypes.POINTER(RowsArgs)]

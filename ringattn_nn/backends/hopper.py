@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from ringattn_nn.backends.contract import Intervals
+from ringattn_nn.backends import abi
+from ringattn_nn.backends.contract import Intervals, RowGroups
 from ringattn_nn.backends.library import Unavailable, library_path, open_library
 from ringattn_nn.backends.native import NativeBackend
 
@@ -17,6 +19,7 @@ MAX_HEAD_DIM = 256
 # TMA wants addresses and strides in multiples of 16 bytes.
 ALIGNMENT_BYTES = 16
 ALIGNMENT_ELEMENTS = 8
+_write_rows, _ = abi.writer(abi.RowsArgs, "batch", "device")
 
 
 class HopperBackend(NativeBackend):
@@ -58,6 +61,41 @@ class HopperBackend(NativeBackend):
 
     def readable(self, tensor: Tensor) -> Tensor:
         return tensor if _suits_tma(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+    def gather_rows(self, parts: Sequence[Tensor], rows: Tensor) -> Tensor:
+        first, second, count = parts[0], parts[1] if len(parts) > 1 else None, rows.shape[0]
+        (_, _, heads, first_dim), second_dim = first.shape, 0 if second is None else second.shape[3]
+        if (first_dim | second_dim) % ALIGNMENT_ELEMENTS or first.dtype not in abi.DTYPES:
+            return super().gather_rows(parts, rows)
+        message = first.new_empty(1, count, heads, first_dim + second_dim)
+        if count and heads:
+            first, first_fields = self.operand(first)
+            second, second_fields = (None, first_fields) if second is None else self.operand(second)
+            tensors = *first_fields, *second_fields, *self.operand(message)[1]
+            self._launch_on_rows("ra_gather_rows", first, (second_dim, count, count, *tensors, _indices(rows), 0, 0))
+        return message
+
+    def add_rows(self, dk: Tensor, dv: Tensor, terms: Tensor, groups: RowGroups) -> None:
+        (keys, key_fields), (values, value_fields) = self.operand(dk), self.operand(dv)
+        value_dim = dv.shape[3]
+        if keys is not dk or values is not dv or (dk.shape[3] | value_dim) % ALIGNMENT_ELEMENTS:
+            super().add_rows(dk, dv, terms, groups)
+        elif terms.numel():
+            terms, term_fields = self.operand(terms)
+            sizes, indices = (value_dim, groups.targets.shape[0], terms.shape[1]), map(_indices, groups)
+            self._launch_on_rows("ra_add_rows", dk, (*sizes, *key_fields, *value_fields, *term_fields, *indices))
+
+    def _launch_on_rows(self, entry: str, first: Tensor, fields: tuple[int, ...]) -> None:
+        """`fields` are those of the ABI from `second_dim` to `order`."""
+        args, (stream, device, _) = abi.RowsArgs(), self.place(first)
+        _write_rows(args, 0, *first.shape, *fields, stream, device)
+        self.launch(entry, args)
+
+
+def _indices(tensor: Tensor) -> int:
+    if tensor.dtype != torch.int32 or not tensor.is_contiguous():
+        raise ValueError(f"row indices must be contiguous int32, not {tensor.dtype} with strides {tensor.stride()}")
+    return tensor.data_ptr()
 
 
 def _suits_tma(tensor: Tensor) -> bool:

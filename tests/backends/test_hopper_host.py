@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ringattn_nn.backends import abi
-from ringattn_nn.backends.contract import Block, Intervals, ScoreParams
+from ringattn_nn.backends.contract import Block, Intervals, RowGroups, ScoreParams
 from ringattn_nn.backends.hopper import HopperBackend
 from ringattn_nn.backends.library import Unavailable, library_path, open_library
 from tests.backends.test_cpu_kernels import call_with_spoiled_fields, check_sizes_of_empty_arguments
@@ -130,6 +130,26 @@ def test_split_key_gradients_are_added_atomically_only_where_they_may_be(
 def test_every_entry_point_checks_its_arguments(backend, entry, fields, value, message):
     with pytest.raises(ValueError, match=message):
         call_with_spoiled_fields(backend, entry, fields, value, torch.bfloat16)
+
+
+def test_messages_take_one_launch_each_way_and_odd_head_sizes_none(backend, driver):
+    noted, rows = ctypes.c_char.in_dll(driver, "launches"), torch.tensor([7, 0, 3], dtype=torch.int32)
+    groups = RowGroups(rows, torch.arange(4, dtype=torch.int32), torch.arange(3, dtype=torch.int32))
+    for dim, expected in ((16, b"GatherRows 3\nAddRows 3\n"), (12, b"")):
+        noted.value, k = b"\0", torch.ones(2, 5, 3, dim, dtype=torch.bfloat16)
+        assert backend.gather_rows((k, k), rows[:0]).shape == (1, 0, 3, 2 * dim)
+        backend.add_rows(k.float(), k.float(), backend.gather_rows((k, k), rows), groups)
+        assert ctypes.string_at(ctypes.addressof(noted)) == expected
+
+
+def test_messages_refuse_what_their_kernels_would_misread(backend):
+    k, rows = torch.ones(2, 5, 3, 8, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
+    with pytest.raises(ValueError, match="contiguous int32"):
+        backend.gather_rows((k,), rows.long())
+    with pytest.raises(ValueError, match="second has dtype float16"):
+        backend.gather_rows((k, k.half()), rows)
+    with pytest.raises(ValueError, match="message has dtype float16"):
+        backend.add_rows(k, k, torch.ones(1, 1, 3, 16).half(), RowGroups(rows, rows.repeat(2), rows))
 
 
 def test_sizes_of_null_or_empty_arguments(backend):

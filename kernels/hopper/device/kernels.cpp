@@ -3,6 +3,7 @@
 
 #include "backward.h"
 #include "forward.h"
+#include "messages.h"
 #include "passes.h"
 
 using namespace ra::hopper;
@@ -33,5 +34,11 @@ RA_KERNEL(StartBackward, StartParams, kPassThreads, passes::start_backward(param
 RA_KERNEL(Backward, BackwardParams, BackwardTile::kThreads, backward::run(params, in_place))
 RA_KERNEL(SumParts, SumParams, kPassThreads, passes::sum_parts(params))
 RA_KERNEL(FinishBackward, FinishParams, kPassThreads, passes::finish_backward(params))
+
+// These need no tiles, so they are taken from the first row of kTiles.
+#if RA_VARIANT_HEAD_DIM == 64
+RA_KERNEL(GatherRows, ra_rows_args, kPassThreads, messages::gather_rows(params))
+RA_KERNEL(AddRows, ra_rows_args, kPassThreads, messages::add_rows(params))
+#endif
 
 #endif

@@ -18,8 +18,9 @@ namespace {
 
 constexpr int kKernels = int(Kernel::kCount);
 // The names that SYCL gives to the functors of device/kernels.cpp, in the order of Kernel.
-constexpr const char* kKernelNames[kKernels] = {"_ZTS7Forward",  "_ZTS10MergeParts", "_ZTS13StartBackward",
-                                                "_ZTS8Backward", "_ZTS8SumParts",    "_ZTS14FinishBackward"};
+constexpr const char* kKernelNames[kKernels] = {"_ZTS7Forward",     "_ZTS10MergeParts", "_ZTS13StartBackward",
+                                                "_ZTS8Backward",    "_ZTS8SumParts",    "_ZTS14FinishBackward",
+                                                "_ZTS10GatherRows", "_ZTS7AddRows"};
 
 // cuda.h turns some names into versioned ones, so they are expanded before they are quoted.
 #define RA_QUOTE(name) #name
@@ -87,7 +88,7 @@ class Device {
   const CUfunction* kernels(int64_t dtype, int tiles) {
     const std::lock_guard lock(loading_);
     std::optional<Kernels>& loaded = variants_[dtype == RA_FLOAT16][tiles];
-    if (!loaded) loaded = load(image(dtype, tiles));
+    if (!loaded) loaded = load(image(dtype, tiles), tiles == 0 ? kKernels : int(Kernel::kGatherRows));
     return loaded->data();
   }
 
@@ -97,11 +98,11 @@ class Device {
  private:
   using Kernels = std::array<CUfunction, kKernels>;
 
-  static Kernels load(const void* cubin) {
+  static Kernels load(const void* cubin, int count) {
     CUmodule module;
-    Kernels kernels;
+    Kernels kernels = {};
     RA_CALL(cuModuleLoadData, &module, cubin);
-    for (int index = 0; index < kKernels; ++index) {
+    for (int index = 0; index < count; ++index) {
       RA_CALL(cuModuleGetFunction, &kernels[index], module, kKernelNames[index]);
       RA_CALL(cuFuncSetAttribute, kernels[index], CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kSharedBytes);
     }

@@ -7,7 +7,17 @@
 
 namespace ra::hopper {
 
-enum class Kernel { kForward, kMergeParts, kStartBackward, kBackward, kSumParts, kFinishBackward, kCount };
+enum class Kernel {
+  kForward,
+  kMergeParts,
+  kStartBackward,
+  kBackward,
+  kSumParts,
+  kFinishBackward,
+  kGatherRows,
+  kAddRows,
+  kCount
+};
 
 int multiprocessors(const ra_block& block);
 

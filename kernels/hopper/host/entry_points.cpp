@@ -2,6 +2,7 @@
 #include "../../common/boundary.h"
 #include "backward.h"
 #include "forward.h"
+#include "messages.h"
 
 using namespace ra;
 using namespace ra::hopper;
@@ -71,4 +72,12 @@ ra_status ra_backward_finish(const ra_backward_args* given) {
     check_like_queries("dq", args.dq, args.block);
     QuerySide(args).finish();
   });
+}
+
+ra_status ra_gather_rows(const ra_rows_args* given) {
+  return guarded(given, [](const ra_rows_args& args) { launch_on_rows(Kernel::kGatherRows, args); });
+}
+
+ra_status ra_add_rows(const ra_rows_args* given) {
+  return guarded(given, [](const ra_rows_args& args) { launch_on_rows(Kernel::kAddRows, args); });
 }
