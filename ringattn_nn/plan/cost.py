@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -32,9 +33,9 @@ class Rates(NamedTuple):
     pair: float = 95e-12  # a visible query and key
     token: float = 50e-9  # a query, whatever it sees
     step_token: float = 20e-9  # a query's running state and its part-filled tiles, at each further step
-    step: float = 60e-6  # the launches and tails of a further step
-    copy: float = 25e-9  # packing, ordering and summing a row that travels
-    latency: float = 20e-6  # of the two messages that carry a step's keys and values
+    step: float = 120e-6  # the launches and tails of a further step
+    copy: float = 20e-9  # packing, ordering and summing a row that travels
+    latency: float = 10e-6  # of a message
 
     def for_shape(self, query_elements: int, row_bytes: int) -> Rates:
         """For another number of elements in a token's q, and of bytes in its k and v."""
@@ -53,7 +54,7 @@ class Exchange(NamedTuple):
         """By rank."""
         if self.relayed:
             return _relayed_seconds(load, shard, batch, rates)
-        return _planned_seconds(load, self.weights, shard, batch, rates)
+        return _planned_seconds(load, [self.weights], shard, batch, rates)[0]
 
 
 def rows_per_step(shard: int, batch: int) -> int:
@@ -78,7 +79,7 @@ def choose_exchange(load: Load, shard: int, batch: int, rates: Rates, may_relay:
     options = [each for each in options if most * max(each, default=0) <= limit * sum(each)]
     if dense:  # its steps were merged to save launches, which pays on a fast link
         options = [each for each in options if len(each) == len(options[0])]
-    return Exchange(False, min(options, key=lambda each: _planned_seconds(load, each, shard, batch, rates).max()))
+    return Exchange(False, options[int(_planned_seconds(load, options, shard, batch, rates).max(1).argmin())])
 
 
 def _compute_seconds(load: Load, shard: int, batch: int, rates: Rates) -> tuple[_Seconds, _Seconds]:
@@ -87,21 +88,21 @@ def _compute_seconds(load: Load, shard: int, batch: int, rates: Rates) -> tuple[
     return pairs * load.own_share + rates.token * batch * shard, pairs * (1 - load.own_share)
 
 
-def _planned_seconds(load: Load, weights: tuple[int, ...], shard: int, batch: int, rates: Rates) -> _Seconds:
+def _planned_seconds(load: Load, options: list[tuple[int, ...]], shard: int, batch: int, rates: Rates) -> _Seconds:
+    """`[options, ranks]`, for each option's weights."""
     own, remote = _compute_seconds(load, shard, batch, rates)
-    if not weights:
-        return own
     received, sent = (each.sum(0) * (batch / len(each)) for each in (load.received, load.sent))
-    part = np.array([0, *weights])[:, None] / sum(weights)
-    compute = part * (remote + rates.copy * (received + sent) / 2)  # `[steps, ranks]`
+    weights = np.array(list(zip_longest(*((0, *each) for each in options), fillvalue=0)))[..., None]
+    part = weights / np.maximum(weights.sum(0), 1)  # `[steps, options, 1]`
+    overhead = (rates.step + rates.step_token * batch * shard) * (received > 0)
+    compute = part * (remote + rates.copy * (received + sent) / 2) + (part > 0) * overhead
     compute[0] = own
-    compute[1:] += (rates.step + rates.step_token * batch * shard) * (received > 0)
-    link = part * (np.maximum(received, sent) / rates.bandwidth)
-    link = link * rates.row_bytes + rates.latency * (link > 0)
+    link = part * (np.maximum(received, sent) * (rates.row_bytes / rates.bandwidth))
+    link += rates.latency * (link > 0)
     # Forward, a step hides the next one's keys. Backward, the gradients of the step before and the keys of the next.
     forward, backward = np.zeros((2, *link.shape))
     forward[:-1] = backward[:-1] = link[1:]
-    backward[1:] += link[:-1]
+    backward[1:] += link[:-1] * (part[1:] > 0)
     seconds = np.maximum(_FORWARD_SHARE * compute, forward) + np.maximum((1 - _FORWARD_SHARE) * compute, backward)
     return seconds.sum(0)
 
@@ -110,7 +111,7 @@ def _relayed_seconds(load: Load, shard: int, batch: int, rates: Rates) -> _Secon
     ranks, rows = len(load.work), batch * shard
     total = sum(_compute_seconds(load, shard, batch, rates)) + (ranks - 1) * (rates.step + rates.step_token * rows)
     step = np.full(ranks, np.max(total) / ranks)  # the ranks move in step
-    keys = rows * rates.row_bytes / rates.bandwidth + rates.latency / 2
+    keys = rows * rates.row_bytes / rates.bandwidth + rates.latency
     # Gradients travel in fp32, since they are summed on the way.
     return step + (ranks - 1) * (
         np.maximum(_FORWARD_SHARE * step, keys) + np.maximum((1 - _FORWARD_SHARE) * step, 3 * keys)

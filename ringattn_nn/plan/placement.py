@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ringattn_nn.plan.cost import Rates, choose_exchange
 from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, Integers, Placement, lay_out
 from ringattn_nn.plan.masks import Tokens, WindowSize
-from ringattn_nn.plan.traffic import Visibility, count_load
+from ringattn_nn.plan.traffic import Visibility, count_load, count_work
 
 # The largest piece of a document, as a share of one rank's fair work. Smaller pieces level better and travel more.
 PIECE_SHARES = (1.3, 1.0, 0.85, 0.7, 0.5, 0.3)
@@ -26,7 +26,7 @@ _RANKS_TRIED = 8  # for one with room for a whole piece
 _SPARED_PER_RANK, _MOST_SUMMANDS = 9, 48  # the shortest documents, with which the ranks are filled to the last slot
 # Uneven work costs on any link, whereas the link may be faster than its hint. So it must be clearly better.
 _LEVEL, _UNLEVEL = 1.15, 1.1
-_WORTHWHILE = 0.99  # a later candidate must gain this much: the model is no more exact
+_UNUSUAL = 1.01  # what another candidate must gain over the first: the model is no more exact
 
 
 class _Segments(NamedTuple):
@@ -63,18 +63,20 @@ def place(layout: str, tokens: Tokens, window: WindowSize, ranks: int, slots: in
 def _fastest_placement(mask: Visibility, ranks: int, rates: Rates, with_layouts: bool) -> Placement:
     """Every rank gets the same: the model uses only arithmetic that IEEE 754 fixes."""
     slots = mask.lo.shape[1] // ranks
-    candidates = list(_placements_by_work(mask, ranks))
-    if with_layouts:
-        candidates = [*(lay_out(name, ranks, slots) for name in ("zigzag", "contiguous", "balanced")), *candidates]
-    best, best_seconds = candidates[0], np.inf
-    for each in candidates:
-        load = count_load(mask, each, each)
-        exchange = choose_exchange(load, slots, mask.rows, rates, mask.keys.holes is None)
-        seconds = exchange.seconds_at(load, slots, mask.rows, rates).max()
-        seconds *= _UNLEVEL if load.work.max() > _LEVEL * load.work.mean() else 1
-        if seconds < _WORTHWHILE * best_seconds:
-            best, best_seconds = each, seconds
-    return best
+    layouts = ["zigzag", "contiguous", *["balanced"] * (mask.rows > 1)] if with_layouts else []
+    candidates = [*(lay_out(name, ranks, slots) for name in layouts), *_placements_by_work(mask, ranks)]
+    ranked = []
+    for order, each in enumerate(candidates):
+        work = count_work(mask, each)
+        handicap = (_UNLEVEL if work.max() > _LEVEL * work.mean() else 1) * (_UNUSUAL if order else 1)
+        ranked.append((handicap * (work.max() * rates.pair + mask.rows * slots * rates.token), order, handicap))
+    best = np.inf, 0
+    for at_least, order, handicap in sorted(ranked):
+        if at_least > best[0]:
+            break
+        job = count_load(mask, candidates[order], candidates[order]), slots, mask.rows, rates
+        best = min(best, (handicap * choose_exchange(*job, mask.keys.holes is None).seconds_at(*job).max(), order))
+    return candidates[best[1]]
 
 
 def _placements_by_work(mask: Visibility, ranks: int) -> Iterator[Placement]:

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ringattn_nn.plan.layouts import Integers, Placement
+from ringattn_nn.plan.limits import MAX_TOKENS
 from ringattn_nn.plan.masks import Tokens, WindowSize, key_bounds
 
 _HOST = torch.device("cpu")
@@ -23,6 +24,7 @@ class Visibility:
         self.queries, self.keys = queries, keys or queries
         self.lo, self.hi = key_bounds(window, queries, keys, slots, _HOST).numpy()
         self.rows = len(self.lo)  # 1 if all rows of the batch are alike
+        self.each_row = np.arange(self.rows)[:, None]
         self.real: NDArray[np.bool_] | None = None  # `[rows, keys]`, if some key is padding
         if (spans := self.keys.spans) is not None:
             real = spans[0].numpy() < spans[1].numpy()
@@ -37,8 +39,8 @@ class Visibility:
 
     def real_before(self, positions: Integers) -> Integers:
         """How many real keys come before each of `[rows, n]` or `[n]` positions, as `[rows, n]`."""
-        positions = np.broadcast_to(np.minimum(positions, self.keys.length), (self.rows, positions.shape[-1]))
-        return positions if self.real is None else np.take_along_axis(self._real_counts, positions, 1)
+        positions = np.minimum(positions, self.keys.length) + self.each_row * 0
+        return positions if self.real is None else self._real_counts[self.each_row, positions]
 
     @cached_property
     def _real_counts(self) -> Integers:
@@ -63,13 +65,14 @@ def wanted_keys(mask: Visibility, queries: Placement) -> tuple[Integers, Integer
     return np.maximum(lo, earlier), hi
 
 
-def count_load(mask: Visibility, queries: Placement, keys: Placement) -> Load:
-    def by_rank(values: Integers, placement: Placement) -> Integers:
-        return np.add.reduceat(values, placement.first_runs[:-1], -1)
+def count_work(mask: Visibility, queries: Placement) -> Integers:
+    return _by_rank(mask.work_before[_ends(queries)] - mask.work_before[queries.starts], queries)
 
+
+def count_load(mask: Visibility, queries: Placement, keys: Placement) -> Load:
     lo, hi = wanted_keys(mask, queries)
     begin, end = mask.real_before(lo), mask.real_before(hi)
-    own = by_rank(_held(mask, keys, queries.owners, lo, hi), queries)
+    own = _by_rank(_held(mask, keys, queries.owners, lo, hi), queries)
     edges = mask.real_before(np.concatenate([keys.starts, _ends(keys)]))
     before_start, before_end = np.split(_sum_beyond(begin, edges) - _sum_beyond(end, edges), 2, 1)
 
@@ -82,11 +85,15 @@ def count_load(mask: Visibility, queries: Placement, keys: Placement) -> Load:
         for each in (_held(mask, keys, queries.owners[run], lo, hi), hi - lo)
     )
     return Load(
-        work=by_rank(mask.work_before[_ends(queries)] - mask.work_before[queries.starts], queries),
+        work=count_work(mask, queries),
         own_share=own_pairs / np.maximum(pairs, 1),
-        received=by_rank(end - begin, queries) - own,
-        sent=by_rank(before_end - before_start, keys) - own,
+        received=_by_rank(end - begin, queries) - own,
+        sent=_by_rank(before_end - before_start, keys) - own,
     )
+
+
+def _by_rank(of_runs: Integers, placement: Placement) -> Integers:
+    return np.add.reduceat(of_runs, placement.first_runs[:-1], -1)
 
 
 def _ends(placement: Placement) -> Integers:
@@ -111,14 +118,14 @@ def _held(mask: Visibility, keys: Placement, ranks: Integers, lo: Integers, hi: 
         wanted = ranks * stride + positions
         run = np.maximum(np.searchsorted(run_keys, wanted, "right") - 1, 0)
         within = np.minimum(np.maximum(wanted - run_keys[run], 0), keys.lengths[run])
-        return np.take_along_axis(before_run, run, 1) + mask.real_before(keys.starts[run] + within)
+        return before_run[mask.each_row, run] + mask.real_before(keys.starts[run] + within)
 
     return before(hi) - before(lo)
 
 
 def _sum_beyond(points: Integers, x: Integers) -> Integers:
     """The sum of `max(0, x - point)` over a row's points, for each of that row's x."""
-    shift = np.arange(len(points))[:, None] * (max(points.max(), x.max()) + 1)  # so that one search serves all rows
-    points = np.sort(points, 1)
-    count = np.searchsorted((points + shift).ravel(), x + shift) - np.arange(len(points))[:, None] * points.shape[1]
-    return count * x - np.take_along_axis(_running_sum(points), count, 1)
+    row, points = np.arange(len(points))[:, None], np.sort(points, 1)
+    shift = row * (MAX_TOKENS + 1)  # so that one search serves all rows
+    count = np.searchsorted((points + shift).ravel(), x + shift) - row * points.shape[1]
+    return count * x - _running_sum(points)[row, count]
