@@ -80,11 +80,21 @@ class Problem:
 
     def ours(self, config: SPConfig | None = None) -> Step:
         """Through a module and a plan, as a model runs it."""
+        return self.step(self._module(config))
+
+    def in_layers(self, count: int) -> Callable[[], object]:
+        """That many forward calls and then one backward pass through all, as in a model."""
+        attend = self._module(None)
+        layers = [[each.detach().requires_grad_() for each in (self.q, self.k, self.v)] for _ in range(count)]
+        leaves = [each for layer in layers for each in layer]
+        return lambda: torch.autograd.grad([attend(*layer) for layer in layers], leaves, [self.dout] * count)
+
+    def _module(self, config: SPConfig | None) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         plan, kv_plan = (self.plan, self.kv_plan) if config is None else self._plans(config)
         module = HybridSPAttention(
             config or self.config, causal=self.case.causal, window=self.case.window, softcap=self.case.softcap
         )
-        return self.step(partial(module, plan=plan, kv_plan=kv_plan))
+        return partial(module, plan=plan, kv_plan=kv_plan)
 
     def prepare_replay(self) -> None:
         """Have the next run of a replayed rank get what the others would send it, so that it can be checked."""

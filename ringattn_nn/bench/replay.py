@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ringattn_nn.bench import meters
-from ringattn_nn.bench.cases import Case
+from ringattn_nn.bench.cases import Case, K
 from ringattn_nn.bench.link import Link
 from ringattn_nn.bench.problem import Problem
 from ringattn_nn.bench.stand_ins import Replay
@@ -24,6 +24,11 @@ def with_groups(options: SPConfig, ring: Any, ulysses: Any = None) -> SPConfig:
     return SPConfig(ring, ulysses, backend=options.backend, deterministic=options.deterministic)
 
 
+def layers_of(case: Case) -> int:
+    """In one backward pass over a link. A model hands over to autograd's thread once, which matters to short calls."""
+    return 8 if case.queries <= 64 * K else 1
+
+
 def slowest_rank(case: Case, options: SPConfig, device: torch.device) -> Problem:
     """By trying them. In a long ring, only those that the cost model finds slowest are tried."""
 
@@ -34,7 +39,9 @@ def slowest_rank(case: Case, options: SPConfig, device: torch.device) -> Problem
     if case.once or case.delay:
         return problem_of(case.ring - 1)
     problems = {str(rank): problem_of(rank) for rank in _suspects(problem_of(0))}
-    steps = {name: problem.ours() for name, problem in problems.items()}
+    steps = {
+        name: problem.in_layers(layers_of(case)) if case.link else problem.ours() for name, problem in problems.items()
+    }
     for step in steps.values():
         step()
     times = meters.alternate(steps, device, SPConfig(), _SCREENING)

@@ -21,7 +21,7 @@ from ringattn_nn.bench.cases import Case, drawn_documents
 from ringattn_nn.bench.link import Link
 from ringattn_nn.bench.peers import PEERS
 from ringattn_nn.bench.problem import Problem, Step, check_close, operations
-from ringattn_nn.bench.replay import slowest_rank, with_groups
+from ringattn_nn.bench.replay import layers_of, slowest_rank, with_groups
 from ringattn_nn.bench.stand_ins import IdleBackend, Replay
 from ringattn_nn.config import SPConfig
 
@@ -83,13 +83,17 @@ def _over_a_link(case: Case, options: SPConfig, device: torch.device) -> Row:
     rounds, times = _ROUNDS_PER_BATCH if case.mean_document and device.type != "cpu" else None, []
     for batch in batches:
         problem = slowest_rank(batch, options, device)
-        runs = {OURS: problem.ours(), "unsharded": _baseline(problem, "unsharded")}
+        runs: dict[str, meters.Run] = {
+            OURS: problem.in_layers(layers_of(case)),
+            "unsharded": _baseline(problem, "unsharded"),
+        }
         if batch is batches[0]:
             problem.prepare_replay()
-            problem.check(runs[OURS]())
-            peak_bytes = meters.peak_bytes(runs[OURS], device)
+            problem.check(problem.ours()())
+            peak_bytes = meters.peak_bytes(problem.ours(), device)
         times.append(meters.alternate(runs, device, SPConfig(), rounds))
         times[-1]["unsharded"] /= case.ranks
+        times[-1][OURS] /= layers_of(case)
     means = {name: statistics.mean(each[name] for each in times) for name in runs}
     row = _row(problem, means, statistics.mean(map(operations, batches)) / case.ranks)
     shares = [each["unsharded"] / each[OURS] for each in times]
