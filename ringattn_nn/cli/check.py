@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from ringattn_nn.backends import BACKENDS, choose_backend
 from ringattn_nn.cli import check_cases
+from ringattn_nn.cli.check_link import advice, measure_link
 from ringattn_nn.cli.failures import FAILED
 from ringattn_nn.cli.info import versions
 from ringattn_nn.cli.options import positive_float
@@ -42,8 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_nproc(parser)
     parser.add_argument("--device", choices=DEVICE_TYPES, help="default: an accelerator if there is one")
     parser.add_argument("--comm", choices=(*DEVICE_TYPE_OF_LIBRARY, "ccl"), help="default: the device's library")
-    parser.add_argument("--backend", choices=("auto", *BACKENDS), default="auto", help="the attention back end")
-    parser.add_argument("--ring-exchange", choices=RING_EXCHANGES, default="auto", help="how blocks go round the ring")
+    parser.add_argument("--backend", choices=("auto", *BACKENDS), default="auto", help="the attention backend")
+    parser.add_argument(
+        "--ring-exchange", choices=RING_EXCHANGES, default="auto", help="how keys travel between ring ranks"
+    )
     parser.add_argument(
         "--timeout",
         type=positive_float,
@@ -68,7 +71,9 @@ def run(args: argparse.Namespace) -> int:
         _limit_time(args.timeout)
         say(versions())
         say(f"{_count(world.size, 'rank')} over {dist.get_backend()}; launcher: {launcher}")
-        say(_describe_ranks(world, device) + "\n")
+        hosts, description = _describe_ranks(world, device)
+        settings = " ".join(f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("CCL_"))
+        say(f"{description}{settings and ', with '}{settings}\n")
         outcomes = []
         for name, case in _cases(world, device, dtypes, args):
             _limit_time(args.timeout)
@@ -82,6 +87,9 @@ def run(args: argparse.Namespace) -> int:
             say(verdict)
             outcomes.append(passed)
         failed = outcomes.count(False)
+        if world.size > 1 and not failed:
+            _limit_time(args.timeout)
+            say("\n" + advice(measure_link(world, device, world.size // hosts), hosts, world.size))
         say(f"\n{failed} of {len(outcomes)} checks FAILED." if failed else f"\nAll {len(outcomes)} checks passed.")
         # A launcher ends rank 0 as soon as another rank fails, which would cut the report short.
         world.all_gather_bytes(b".", "ending the report")
@@ -104,7 +112,9 @@ def _dtypes(backend: str, device: torch.device) -> list[torch.dtype]:
     return [dtype for dtype in usual if not reasons[dtype]]
 
 
-def _describe_ranks(world: Transport, device: torch.device) -> str:
+def _describe_ranks(world: Transport, device: torch.device) -> tuple[int, str]:
+    """The number of hosts, and a line."""
+
     def from_every_rank(text: str) -> list[str]:
         messages = world.all_gather_bytes(text.encode()[:TEXT_BYTES].ljust(TEXT_BYTES), "describing the ranks")
         return [message.decode(errors="replace").strip() for message in messages]
@@ -115,7 +125,9 @@ def _describe_ranks(world: Transport, device: torch.device) -> str:
         hardware = torch.get_device_module(device).get_device_name(device)
     hosts = set(from_every_rank(socket.gethostname()))
     kinds = Counter(from_every_rank(f"{hardware} with torch {torch.__version__}"))
-    return f"{_count(len(hosts), 'host')}: " + "; ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    return len(hosts), f"{_count(len(hosts), 'host')}: " + "; ".join(
+        f"{count} x {kind}" for kind, count in kinds.items()
+    )
 
 
 def _cases(
@@ -124,7 +136,8 @@ def _cases(
     if world.size > 1:
         yield "all-reduce", partial(check_cases.all_reduce, world, device)
         yield "all-gather", partial(check_cases.all_gather, world, device)
-        yield "all-to-all", partial(check_cases.all_to_all, world, device)
+        yield "all-to-all, uneven", partial(check_cases.all_to_all, world, device)
+        yield "all-to-all with few peers, or none", partial(check_cases.sparse_all_to_all, world, device)
         yield f"ring shift ({args.ring_exchange})", partial(check_cases.ring_shifts, world, device)
     least_factor = next((factor for factor in range(2, world.size) if world.size % factor == 0), 1)
     modules = ((RingAttention, 1), (UlyssesAttention, world.size), (HybridSPAttention, least_factor))

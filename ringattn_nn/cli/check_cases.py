@@ -42,9 +42,18 @@ def all_gather(world: Transport, device: torch.device) -> float:
 
 def all_to_all(world: Transport, device: torch.device) -> float:
     """Pieces of two sizes and empty ones, as when the ranks do not divide the heads."""
+    return _swap(world, device, lambda sender, receiver: (sender + receiver + 1) % 3)
 
+
+def sparse_all_to_all(world: Transport, device: torch.device) -> float:
+    """As packed documents give: the first rank sends only to the last, across all hosts, and then nobody sends."""
+    far = _swap(world, device, lambda sender, receiver: (sender, receiver) == (0, world.size - 1))
+    return max(far, _swap(world, device, lambda sender, receiver: 0))
+
+
+def _swap(world: Transport, device: torch.device, size_of: Callable[[int, int], int]) -> float:
     def piece(sender: int, receiver: int) -> Tensor:
-        elements = (sender + receiver + 1) % 3 * MESSAGE_ELEMENTS // world.size
+        elements = size_of(sender, receiver) * MESSAGE_ELEMENTS // world.size
         return _message(sender * world.size + receiver, elements, device)
 
     outgoing = [piece(world.rank, rank) for rank in range(world.size)]

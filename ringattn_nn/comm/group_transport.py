@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ringattn_nn.comm import one_ccl
+from ringattn_nn.comm.errors import CommunicationError
 from ringattn_nn.comm.exchange import Exchange, Purpose, Route
 from ringattn_nn.comm.transport import Done, Pending, Transport
 from ringattn_nn.comm.wire import Message, Request
 
-# Sends and receives are reported to hang in several releases of these.
-SHIFTS_BY_COLLECTIVE = ("xccl", "ccl")
+VERIFIED_ELEMENTS = 1 << 18  # enough to take the library's path for bulk data
 
 # The device types on which each group has made its first collective. Many configs may share a group.
 _warmed_up: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
@@ -42,9 +43,7 @@ class GroupTransport(Transport):
         destination, source = (self.rank + distance) % self.size, (self.rank - distance) % self.size
         post: Callable[[], list[Request]]
         if self._shifts_by_collective(route, send.device):
-            send_counts, receive_counts = [0] * self.size, [0] * self.size
-            send_counts[destination], receive_counts[source] = len(send), len(receive)
-            post = partial(route.wire.all_to_all, send, send_counts, receive, receive_counts, label)
+            post = self._shift_by_collective(route, Message(send, destination), Message(receive, source), label)
         elif len(send) or len(receive):
             post = partial(route.wire.send_and_receive, Message(send, destination), Message(receive, source), label)
         else:
@@ -119,12 +118,33 @@ class GroupTransport(Transport):
             )
         if route.wire.needs_warm_up and device.type not in self._warmed_up:
             self._sum(route, torch.zeros(1, dtype=torch.float32, device=device), "group's first all-reduce", label)
+            if route.wire.backend in one_ccl.BACKENDS:
+                self._verify_empty_pieces(route, device, label)
             self._warmed_up.add(device.type)
         return route
 
+    def _verify_empty_pieces(self, route: Route, device: torch.device, label: str) -> None:
+        numbers = torch.arange(VERIFIED_ELEMENTS, dtype=torch.float32, device=device)
+        send, receive, source = numbers + self.rank, torch.zeros_like(numbers), (self.rank - 1) % self.size
+        post = self._shift_by_collective(
+            route, Message(send, (self.rank + 1) % self.size), Message(receive, source), label
+        )
+        Exchange(route, Purpose("group's first all-to-all", label, range(self.size)), (send, receive), post).wait()
+        wrong = (receive != numbers + source).sum(0, keepdim=True).float()
+        self._sum(route, wrong, "group's first all-to-all", label)
+        if wrong.item():
+            raise CommunicationError(one_ccl.WRONG_ALL_TO_ALL)
+
+    def _shift_by_collective(
+        self, route: Route, send: Message, receive: Message, label: str
+    ) -> Callable[[], list[Request]]:
+        send_counts, receive_counts = [0] * self.size, [0] * self.size
+        send_counts[send.peer], receive_counts[receive.peer] = len(send.tensor), len(receive.tensor)
+        return partial(route.wire.all_to_all, send.tensor, send_counts, receive.tensor, receive_counts, label)
+
     def _shifts_by_collective(self, route: Route, device: torch.device) -> bool:
         if self._ring_exchange == "auto":
-            return route.wire.backend in SHIFTS_BY_COLLECTIVE
+            return route.wire.shifts_by_collective
         if self._ring_exchange == "send_recv" and route.wire.backend == "ccl" and device.type == "cpu":
             raise ValueError('ring_exchange="send_recv": ccl cannot send CPU tensors; use "auto" or "all_to_all"')
         return self._ring_exchange == "all_to_all"

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ringattn_nn.comm import one_ccl
 from ringattn_nn.comm.communicator import CommunicatorWire, is_communicator
 from ringattn_nn.comm.exchange import Route
 from ringattn_nn.comm.gloo import GlooCollectivesWire, GlooWire
@@ -47,7 +48,12 @@ def transport_for(group: Any, *, timeout: float | None, ring_exchange: str = "au
     elif isinstance(group, dist.ProcessGroup):
         rank_names = dist.get_process_group_ranks(group)
         routes = {
-            device_type: Route(_wire(group, backend, timeout, ring_exchange), group.rank(), rank_names, timeout)
+            device_type: Route(
+                _wire(group, backend, timeout, ring_exchange),
+                group.rank(),
+                rank_names,
+                _watched_for(group, backend, timeout),
+            )
             for device_type, backend in backends_of(group).items()
         }
         home = torch.device("cpu") if "cpu" in routes else group.bound_device_id or torch.device(next(iter(routes)))
@@ -58,12 +64,14 @@ def transport_for(group: Any, *, timeout: float | None, ring_exchange: str = "au
             "a group must be None, a torch.distributed.ProcessGroup or a torchcomms communicator, got "
             f"{type(group).__name__} (for degrees use SPConfig.from_degrees, for a DeviceMesh SPConfig.from_mesh)"
         )
+    if any(route.wire.backend in one_ccl.BACKENDS for route in routes.values()):
+        one_ccl.choose_safe_all_to_all()
     transport = GroupTransport(group, routes, home, ring_exchange)
     return transport if transport.size > 1 else SoloTransport()
 
 
 def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
-    """The back end for each device type, but for gloo on an accelerator, which would stage through the host."""
+    """The backend for each device type, but for gloo on an accelerator, which would stage through the host."""
     pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
     backends = {device_type: name for device_type, name in pairs if name != "gloo" or device_type == "cpu"}
     if not backends:
@@ -75,6 +83,13 @@ def _wire(group: dist.ProcessGroup, backend: str, timeout: float | None, ring_ex
     if backend == "gloo":
         return GlooCollectivesWire(group, timeout) if ring_exchange == "all_to_all" else GlooWire(group)
     return {"nccl": NcclWire, "ccl": CclWire}.get(backend, BatchedWire)(group, backend)
+
+
+def _watched_for(group: dist.ProcessGroup, backend: str, timeout: float | None) -> float | None:
+    """xccl has no watchdog to keep the group's own timeout, so ours does."""
+    if timeout is None and backend == "xccl":
+        return (_timeout_of(group) or dist.default_pg_timeout).total_seconds()
+    return timeout
 
 
 def make_groups(
@@ -101,7 +116,8 @@ def make_groups(
         raise ValueError(f"{needs} or a multiple of that, but the world has {world_size}")
     ranks = torch.arange(world_size, device="cpu")
     ranks = ranks.view(-1, ring, ulysses) if ulysses_neighbours else ranks.view(-1, ulysses, ring).mT
-    limit = _world_timeout() if timeout is None else timedelta(seconds=timeout)
+    # torch gives a new group its default, however short the world's timeout is.
+    limit = _timeout_of(dist.group.WORLD) if timeout is None else timedelta(seconds=timeout)
     return _own_group(ranks.mT.reshape(-1, ring), limit), _own_group(ranks.reshape(-1, ulysses), limit)
 
 
@@ -112,8 +128,7 @@ def _own_group(members: torch.Tensor, timeout: timedelta | None) -> dist.Process
     return own
 
 
-def _world_timeout() -> timedelta | None:
-    """torch gives a new group its default, however short the world's timeout is, and has no public way to read it."""
-    world: Any = dist.group.WORLD
-    backend = world._get_backend(world._device_types[0]) if world._device_types else None
+def _timeout_of(group: Any) -> timedelta | None:
+    """torch has no public way to read it."""
+    backend = group._get_backend(group._device_types[0]) if group._device_types else None
     return getattr(getattr(backend, "options", None), "_timeout", None)

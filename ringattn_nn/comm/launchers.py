@@ -64,7 +64,11 @@ class Launch(NamedTuple):
 
 
 def find_launcher(environment: Mapping[str, str]) -> Launcher | None:
-    return next((launcher for launcher in LAUNCHERS if environment.get(launcher.sign)), None)
+    present = [launcher for launcher in LAUNCHERS if environment.get(launcher.sign)]
+    # Slurm's cray_shasta plug-in sets PALS's variables too, with the step as the application's id.
+    if environment.get("PALS_APID") == "{}.{}".format(*map(environment.get, ("SLURM_JOB_ID", "SLURM_STEP_ID"))):
+        present.sort(key=lambda launcher: launcher.name == "PALS")
+    return next(iter(present), None)
 
 
 def detect_launch(environment: Mapping[str, str]) -> Launch | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ringattn_nn.comm import intel_extensions
+from ringattn_nn.comm import intel_extensions, one_ccl
 from ringattn_nn.comm.errors import LaunchError
 from ringattn_nn.comm.groups import backends_of, check_timeout
 from ringattn_nn.comm.launchers import Launch, detect_launch, meeting_point
@@ -38,6 +38,8 @@ def init_distributed(
         return _keep_world(backend, device, launch)
     chosen = _claim_device(device or _default_device_type(backend), launch)
     backend = backend or _default_backend(chosen, launch)
+    if _names(backend) & set(one_ccl.BACKENDS):
+        one_ccl.choose_safe_all_to_all()
     if "ccl" in _names(backend):
         intel_extensions.load_ccl(chosen)
     _check_backend(backend)

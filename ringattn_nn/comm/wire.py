@@ -39,6 +39,7 @@ class Wire(ABC):
     waits_on_host = False
     # These libraries connect at a group's first call, which must be a collective.
     needs_warm_up = True
+    shifts_by_collective = False  # under `ring_exchange="auto"`
 
     @abstractmethod
     def send_and_receive(self, send: Message, receive: Message, label: str) -> list[Request]:

@@ -18,10 +18,8 @@ from ringattn_nn.plan.traffic import Visibility, count_load, count_work
 PIECE_SHARES = (1.3, 1.0, 0.85, 0.7, 0.5, 0.3)
 # Where rows have different documents, none can stay whole. Then these many chunks a rank are placed instead.
 CHUNKS_PER_RANK = (2, 4, 8)
-_MOST_SEGMENTS, _MOST_SEGMENTS_PER_RANK = (
-    2048,
-    32,
-)  # whichever is more. Shorter documents move together, to bound the time
+# Whichever is more. Shorter documents move together, to bound the planning time.
+_MOST_SEGMENTS, _MOST_SEGMENTS_PER_RANK = 512, 32
 _RANKS_TRIED = 8  # for one with room for a whole piece
 _SPARED_PER_RANK, _MOST_SUMMANDS = 9, 48  # the shortest documents, with which the ranks are filled to the last slot
 # Uneven work costs on any link, whereas the link may be faster than its hint. So it must be clearly better.

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import sys
 
 import pytest
@@ -31,6 +32,14 @@ def test_check_alone():
     assert "All 6 checks passed" in report
 
 
+def test_check_measures_the_link_and_suggests_settings():
+    (status, report), _ = results_of(torchrun_variables(2), command, "check", "--device", "cpu", "--backend", "torch")
+    assert status == 0 and re.search(r"Exchanges .* with compute: \d+% of their time was hidden", report)
+    degrees = [eval(f"dict({each})") for each in re.findall(r"from_degrees\((.*?)\)", report)]
+    assert [(each["ring"], each.get("ulysses", 1)) for each in degrees] == [(2, 1), (1, 2)]
+    assert all(1e5 < each["link_bandwidth"] < 1e12 for each in degrees)
+
+
 def check_with_a_bad_link():
     send_and_receive = GlooWire.send_and_receive
 
@@ -49,7 +58,7 @@ def test_check_fails_on_every_rank_and_says_what_is_wrong():
     verdicts = [(line.split()[0], "FAILED" in line) for line in report.splitlines()[4:-2]]
     assert {name for name, failed in verdicts if failed} == {"ring", "RingAttention,", "HybridSPAttention,"}
     assert "FAILED: wrong values on rank 0 " in report
-    assert "5 of 10 checks FAILED" in report
+    assert "5 of 11 checks FAILED" in report
 
 
 def test_info_says_why_a_back_end_cannot_run():

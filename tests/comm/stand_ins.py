@@ -5,6 +5,7 @@ Tags are ignored, and what was received shows only after `wait()`.
 """
 
 import contextlib
+import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from ringattn_nn.comm import transport_for
+from ringattn_nn.comm import one_ccl, transport_for
 from ringattn_nn.comm.exchange import Route
 from ringattn_nn.comm.group_transport import GroupTransport
 from ringattn_nn.comm.process_group import CclWire
@@ -105,6 +106,9 @@ class OneCclGroup(dist.ProcessGroup):
         return self.stream.batch([], [(tensors[0], peer)])
 
     def all_to_all_single(self, receive, send, receive_counts, send_counts, options):
+        # oneCCL's default algorithm, with each rank as a node.
+        if os.environ.get("CCL_ALLTOALLV") != "naive" and 0 in send_counts:
+            send = torch.zeros_like(send) if self.rank() == 0 else send
         return self.stream.all_to_all(receive, send, receive_counts, send_counts)
 
     def all_gather_single(self, receive, send, options):
@@ -175,6 +179,7 @@ def group_of(library, timeout=None):
         # Only there does ccl send and receive. Another name keeps the transport from refusing these CPU tensors.
         group = OneCclGroup("ccl", Stream())
         route = Route(CclWire(group, library), group.rank(), range(group.size()), timeout)
+        one_ccl.choose_safe_all_to_all()
         yield GroupTransport(group, {"cpu": route}, torch.device("cpu"), "send_recv")
     else:
         with mock.patch.object(dist, "batch_isend_irecv", _xccl_batch):

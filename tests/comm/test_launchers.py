@@ -42,6 +42,13 @@ def test_each_launcher_is_read_inside_a_slurm_job_too(launcher):
     assert detect_launch(started_by("Slurm", 1, 2, 0) | started_by(launcher))[:4] == (launcher, 5, 8, 1)
 
 
+def test_slurms_imitation_of_pals_is_slurm():
+    step = {"SLURM_STEP_ID": "2", "SLURM_STEP_NODELIST": "nid[003-004]", "SLURM_JOB_NODELIST": "nid[001-004]"}
+    environment = BATCH_SHELL | step | started_by("Slurm") | {"PALS_RANKID": "5", "PMI_SIZE": "8", "PALS_APID": "77.2"}
+    assert detect_launch(environment).launcher == "Slurm" and where(environment)[0] == "nid003"
+    assert detect_launch(environment | {"PALS_APID": "0f3a"}).launcher == "PALS"
+
+
 def test_a_batch_scripts_shell_is_not_a_rank():
     assert detect_launch(BATCH_SHELL) is None
 

@@ -1,12 +1,14 @@
 import copy
+import os
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from ringattn_nn import SPConfig
-from ringattn_nn.comm import init_distributed, make_groups, transport_for
+from ringattn_nn.comm import CommunicationError, init_distributed, make_groups, transport_for
 from ringattn_nn.comm.process_group import _sends_first
 from tests.comm.jobs import results_of, torchrun_variables
 from tests.comm.stand_ins import ROUTES, OneCclGroup, Stream, group_of, transport_of
@@ -125,13 +127,37 @@ def calls_made(library, ring_exchange):
 
 
 def calls_by_route():
-    routes = [("xccl", "send_recv"), ("torchcomms", "auto"), ("xccl", "auto"), ("torchcomms", "all_to_all")]
-    return [calls_made(*route) for route in routes]
+    def with_torch(version, *route):
+        with mock.patch.object(torch, "__version__", type(torch.__version__)(version)):
+            return calls_made(*route)
+
+    return [
+        calls_made("torchcomms", "auto"),
+        calls_made("torchcomms", "all_to_all"),
+        with_torch("2.10.0", "xccl", "send_recv"),
+        with_torch("2.10.0", "xccl", "auto"),
+        with_torch("2.11.0", "xccl", "auto"),
+    ]
 
 
 def test_one_warm_up_per_group_then_the_chosen_exchange():
-    by_batch, by_collective = ["all_reduce", "batch", "batch"], ["all_reduce", "all_to_all", "all_to_all"]
-    assert on_ranks(2, calls_by_route) == [[by_batch, by_batch, by_collective, by_collective]] * 2
+    batches, collectives, verified = ["batch"] * 2, ["all_to_all"] * 2, ["all_reduce", "all_to_all", "all_reduce"]
+    expected = [["all_reduce", *batches], ["all_reduce", *collectives]]
+    assert on_ranks(2, calls_by_route) == [expected + [verified + each for each in (batches, collectives, batches)]] * 2
+
+
+def one_ccl_with_its_default_algorithm():
+    os.environ["CCL_ALLTOALLV"] = "topo"
+    with transport_of("xccl") as transport, pytest.raises(CommunicationError, match="Set CCL_ALLTOALLV=naive"):
+        transport.shift(block(0), torch.empty(6), 1, "keys")
+    del os.environ["CCL_ALLTOALLV"]
+    with transport_of("xccl") as transport:
+        shifts_in_flight_together(transport)
+        return transport._routes["cpu"].timeout
+
+
+def test_one_ccl_gets_a_safe_all_to_all_or_is_caught_and_keeps_the_groups_timeout():
+    assert on_ranks(3, one_ccl_with_its_default_algorithm) == [dist.default_pg_timeout.total_seconds()] * 3
 
 
 def refusals():
