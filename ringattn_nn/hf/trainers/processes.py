@@ -14,9 +14,9 @@ from accelerate.data_loader import prepare_data_loader
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from ringattn_nn.hf.models.swaps import replaced
 from ringattn_nn.hf.trainers.loader import seeding_by_replica
 from ringattn_nn.hf.trainers.replicas import Replicas
-from ringattn_nn.hf.trainers.swapping import swapped
 
 COLLECTIVES = ("gather", "gather_object", "reduce")
 
@@ -43,9 +43,9 @@ class Processes:
         with ExitStack() as stack:
             for module in filter(None, modules):
                 imported = [name for name in COLLECTIVES if vars(module).get(name) is getattr(utils, name)]
-                stack.enter_context(swapped(module, **{name: getattr(self, name) for name in imported}))
+                stack.enter_context(replaced(module, **{name: getattr(self, name) for name in imported}))
             shown = Seen(self.accelerator, num_processes=self.replicas.count, process_index=self.replicas.index)
-            stack.enter_context(swapped(trainer, accelerator=shown))
+            stack.enter_context(replaced(trainer, accelerator=shown))
             yield
 
     def gather_results(self, tensor: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -20,12 +19,13 @@ from ringattn_nn.hf.models.adapter import adapter_of, enable
 from ringattn_nn.hf.models.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, count_targets, loss_divisor
 from ringattn_nn.hf.models.head import check_chunkable
 from ringattn_nn.hf.models.support import head_kind, transformers_model
+from ringattn_nn.hf.models.swaps import replaced
 from ringattn_nn.hf.trainers import rollouts
+from ringattn_nn.hf.trainers.options import carrying_options, with_carried_options
 from ringattn_nn.hf.trainers.outputs import NextTokenSmoother
 from ringattn_nn.hf.trainers.processes import Processes, Seen
 from ringattn_nn.hf.trainers.replicas import Replicas
 from ringattn_nn.hf.trainers.support import complete_accelerator, refuse_unsupported, refuse_unsupported_class
-from ringattn_nn.hf.trainers.swapping import swapped
 from ringattn_nn.hf.trainers.whole import CallSettings, WholeBatchModel
 
 # Within these, models take whole batches and a group counts as one process. Elsewhere, as in a callback that
@@ -59,8 +59,21 @@ class SPTrainer(Trainer):
     label_smoother: Any
     _in_step = False
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs = self.take_options(kwargs)
+    @with_carried_options
+    def __init__(
+        self,
+        *args: Any,
+        sp_config: SPConfig,
+        chunked_loss: bool = True,
+        mlp_slice: int | None = None,
+        layout: str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(sp_config, SPConfig):
+            raise TypeError(f"sp_config must be a ringattn_nn.SPConfig, got {type(sp_config).__name__}")
+        sp_config.plan(1, layout=layout)  # refuses an unknown layout now
+        self.sp_config, self.chunked_loss, self.mlp_slice, self.layout = sp_config, chunked_loss, mlp_slice, layout
+        self.enable_options: dict[str, Any] = {"mlp_slice": mlp_slice}
         self._enabled: WeakSet[nn.Module] = WeakSet()
         self._calls = CallSettings(self.layout)
         # On the instance, since a subclass may override a step and never call ours.
@@ -76,34 +89,10 @@ class SPTrainer(Trainer):
         if self.is_language_model() and others == [Trainer]:
             self.model_accepts_loss_kwargs = True  # the loss is always over the count of all micro-batches
 
-    def set_options(
-        self, *, sp_config: SPConfig, chunked_loss: bool = True, mlp_slice: int | None = None, layout: str = "auto"
-    ) -> None:
-        """The keywords that a sequence-parallel trainer takes beyond the stock one's."""
-        if not isinstance(sp_config, SPConfig):
-            raise TypeError(f"sp_config must be a ringattn_nn.SPConfig, got {type(sp_config).__name__}")
-        sp_config.plan(1, layout=layout)  # refuses an unknown layout now
-        self.sp_config, self.chunked_loss, self.mlp_slice, self.layout = sp_config, chunked_loss, mlp_slice, layout
-        self.enable_options: dict[str, Any] = {"mlp_slice": mlp_slice}
-
-    def take_options(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Returns the keywords that are not ours."""
-        ours = {name: kwargs[name] for name in inspect.signature(self.set_options).parameters if name in kwargs}
-        if ours or not hasattr(self, "sp_config"):
-            self.set_options(**ours)
-        return {name: value for name, value in kwargs.items() if name not in ours}
-
     def __init_subclass__(cls, **options: Any) -> None:
-        """Where another trainer's `__init__` comes first, it would not hand our keywords on."""
         super().__init_subclass__(**options)
-        if issubclass(next(each for each in cls.__mro__ if "__init__" in vars(each)), SPTrainer):
-            return
-        stock_init = cls.__init__
-
-        def __init__(self: SPTrainer, *args: Any, **kwargs: Any) -> None:
-            stock_init(self, *args, **(self.take_options(kwargs) if "sp_config" in kwargs else kwargs))
-
-        cls.__init__ = __init__  # type: ignore[method-assign]
+        if not issubclass(next(each for each in cls.__mro__ if "__init__" in vars(each)), SPTrainer):
+            cls.__init__ = carrying_options(cls.__init__, SPTrainer.__init__)  # type: ignore[method-assign]
 
     def create_accelerator_and_postprocess(self) -> None:
         refuse_unsupported(self.args, self.sp_config)
@@ -157,15 +146,15 @@ class SPTrainer(Trainer):
                 for model in self.sharded_models():
                     stack.enter_context(WholeBatchModel(model, self._calls).in_place())
                 stack.enter_context(self._processes.shown_to(self))
-                stack.enter_context(swapped(self, _in_step=True))
+                stack.enter_context(replaced(self, _in_step=True))
                 if (rollout_func := getattr(self, "rollout_func", None)) is not None:
-                    stack.enter_context(swapped(self, rollout_func=rollouts.from_leader(rollout_func, self.replicas)))
+                    stack.enter_context(replaced(self, rollout_func=rollouts.from_leader(rollout_func, self.replicas)))
             yield
 
     def precompute(self, stock: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL's main process writes the results beside the dataset. One in memory has such a folder per process."""
         writes = self.accelerator.is_main_process or not getattr(dataset, "cache_files", True)
-        with self.as_one_process(), swapped(self, accelerator=Seen(self.accelerator, is_main_process=writes)):
+        with self.as_one_process(), replaced(self, accelerator=Seen(self.accelerator, is_main_process=writes)):
             return stock(dataset, *args, **kwargs)
 
     # Batches and counts
@@ -245,7 +234,7 @@ class SPTrainer(Trainer):
         elif takes_models_loss and all(inputs.get(name) is None for name in LABEL_KEYS):
             raise ValueError(f"the batch has no labels to take a loss from; its keys are {sorted(inputs)}")
         chunked = self.chunked_loss and takes_models_loss and not return_outputs
-        with self.as_one_process(), swapped(self._calls, by_stock_loss=True, chunked_loss=chunked):
+        with self.as_one_process(), replaced(self._calls, by_stock_loss=True, chunked_loss=chunked):
             result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         return (result[0], as_stock(result[1])) if return_outputs else result
 
@@ -263,7 +252,7 @@ class SPTrainer(Trainer):
         if not self.is_stock("prediction_step"):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         if not self.has_targets(inputs):
-            with swapped(self._calls, gathers_at_once=True):
+            with replaced(self._calls, gathers_at_once=True):
                 return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
 
         inputs = dict(self._prepare_inputs(inputs))

@@ -20,10 +20,10 @@ from ringattn_nn.hf.models.batch import shard_batch
 from ringattn_nn.hf.models.forward import plan_of
 from ringattn_nn.hf.models.noise import default_generator
 from ringattn_nn.hf.models.support import CACHE_KEYWORDS, head_kind, parameter_names, transformers_model
+from ringattn_nn.hf.models.swaps import replaced
 from ringattn_nn.hf.trainers.fused_head import fused_scores, with_shifted_ids
 from ringattn_nn.hf.trainers.logprobs import STEP_SETTINGS
 from ringattn_nn.hf.trainers.outputs import Shard, WholeOutput, group_sum, with_summed_gradient
-from ringattn_nn.hf.trainers.swapping import swapped
 from ringattn_nn.sequence_plan import SequencePlan
 
 TOWERS = ("image", "video", "audio")  # their features are whole on every rank
@@ -54,16 +54,16 @@ class WholeBatchModel:
         with ExitStack() as stack:
             for module in {self.model, self.model.base_model}:
                 forward = update_wrapper(partial(self.forward, module, module.forward), module.forward, updated=())
-                stack.enter_context(swapped(module, forward=forward))
-            stack.enter_context(swapped(self.model, **{STEP_SETTINGS: self.settings}))
+                stack.enter_context(replaced(module, forward=forward))
+            stack.enter_context(replaced(self.model, **{STEP_SETTINGS: self.settings}))
             if hasattr(self.model, "generate"):
                 stand_in = partial(self.generate, self.model.generate, self.model.forward)
-                stack.enter_context(swapped(self.model, generate=stand_in))
+                stack.enter_context(replaced(self.model, generate=stand_in))
             yield
 
     def generate(self, stock_generate: Any, own_forward: Any, /, *args: Any, **options: Any) -> Any:
         in_our_generate = self.model.forward is not own_forward
-        with swapped(self, is_running=True):
+        with replaced(self, is_running=True):
             if in_our_generate or not self.settings.shards_generation:
                 return stock_generate(*args, **options)
             result = generate(self.model, *args, **options)
@@ -167,5 +167,8 @@ def neftune_as_on_whole(model: Any, seq_len: int) -> Iterator[None]:
     def rescale(module: Any, args: Any, output: Tensor) -> None:
         module.neftune_noise_alpha = alpha * math.sqrt(output.shape[1] / seq_len)
 
-    with swapped(embedding, neftune_noise_alpha=alpha), embedding.register_forward_hook(rescale, prepend=True):
-        yield
+    try:
+        with embedding.register_forward_hook(rescale, prepend=True):
+            yield
+    finally:
+        embedding.neftune_noise_alpha = alpha

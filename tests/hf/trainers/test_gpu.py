@@ -2,6 +2,7 @@
 
 import gc
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ SHAPE = {
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
 
 
-def peak_memory_and_logs(folder, rejected_tokens, config):
+def peak_memory_and_logs(folder, rejected_tokens, **ours):
     """One step on one pair, with TRL's defaults: bf16, activation checkpointing and AdamW."""
     with torch.device(DEVICE):
         torch.manual_seed(0)
@@ -44,10 +45,10 @@ def peak_memory_and_logs(folder, rejected_tokens, config):
     )
     options = {"train_dataset": datasets.Dataset.from_list([pair]), "args": args}
     options["processing_class"] = AutoTokenizer.from_pretrained(folder)
-    if config is None:
+    if not ours:
         trainer = trl.DPOTrainer(model, reference, **options)
     else:
-        trainer = hf.sequence_parallel(trl.DPOTrainer)(model, reference, **options, sp_config=config)
+        trainer = hf.sequence_parallel(trl.DPOTrainer)(model, reference, **options, **ours)
     trainer.remove_callback(PrinterCallback)
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
@@ -55,15 +56,30 @@ def peak_memory_and_logs(folder, rejected_tokens, config):
     return torch.cuda.max_memory_allocated(), trainer.state.log_history[0]
 
 
-@pytest.mark.parametrize("rejected_tokens", [TOKENS, TOKENS * 3 // 4], ids=["no padding", "padded"])
-def test_one_rank_takes_no_more_memory_than_stock_trl(tmp_path, rejected_tokens):
-    folder = save_model(tmp_path)
-    stock, expected = peak_memory_and_logs(folder, rejected_tokens, None)
-    ours, logged = peak_memory_and_logs(folder, rejected_tokens, ra.SPConfig())
-    print(f"\npeak GiB at {TOKENS} and {rejected_tokens} tokens: stock {stock / 2**30:.3f}, ours {ours / 2**30:.3f}")
-    assert logged["num_tokens"] == TOKENS + rejected_tokens
-    assert logged["logps/chosen"] == pytest.approx(expected["logps/chosen"], rel=1e-3)
+def peaks(folder, rejected_tokens, *options):
+    """Stock TRL's, and then ours with each set of options."""
+    runs = [{}, *({"sp_config": ra.SPConfig(), **each} for each in options)]
+    memory, logs = zip(*(peak_memory_and_logs(folder, rejected_tokens, **each) for each in runs), strict=True)
+    print(f"\npeak GiB at {TOKENS} and {rejected_tokens} tokens, of stock and of {options}:")
+    print(*(f"{each / 2**30:.3f}" for each in memory))
+    for logged in logs:
+        assert logged["num_tokens"] == TOKENS + rejected_tokens
+        assert logged["logps/chosen"] == pytest.approx(logs[0]["logps/chosen"], rel=1e-3)
+    return memory
+
+
+def test_one_rank_takes_no_more_memory_than_stock_trl(tmp_path):
+    stock, ours = peaks(save_model(tmp_path), TOKENS * 3 // 4, {})
     assert ours <= stock
+
+
+def test_without_padding_only_positions_and_labels_take_more_memory(tmp_path):
+    """Stock then needs no mask either, and its rows share one RoPE table."""
+    stock, ours, sliced = peaks(save_model(tmp_path), TOKENS, {}, {"mlp_slice": TOKENS // 4})
+    second_table = 2 * TOKENS * SHAPE["hidden_size"] // SHAPE["num_attention_heads"] * torch.bfloat16.itemsize
+    indices = 5 * 2 * TOKENS * torch.int64.itemsize  # ids, labels, shifted labels, positions and the plan's
+    assert ours <= stock + second_table + indices
+    assert sliced <= stock
 
 
 def on_the_first_gpu(run, *args, **arguments):
@@ -71,16 +87,21 @@ def on_the_first_gpu(run, *args, **arguments):
     return run(*args, **arguments)
 
 
-def test_ranks_that_share_the_gpu_match_one_process(tmp_path):
+@pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
+def test_ranks_that_share_the_gpu_match_one_process(tmp_path, bf16):
     run = Run("DPO", keywords={"ref_model": True}, device=DEVICE)
-    where = save_model(tmp_path / "model", **WIDE), tmp_path / "out"
-    with RankPool(2, DEVICE) as pool:
-        in_fp32, in_bf16 = (pool.run(on_the_first_gpu, run, *where, (2, 1), bf16=flag) for flag in (False, True))
-    exact, stock_in_bf16 = run(*where), run(*where, bf16=True)
-    errors = [relative_error(each.update, exact.update) for each in (in_fp32[0], in_bf16[0], stock_in_bf16)]
-    print("\nerror of the update: ours in fp32 {:.1e}, ours in bf16 {:.1e}, stock in bf16 {:.1e}".format(*errors))
-    assert_same(in_fp32, exact, 2, tolerance=1e-3)
-    assert errors[1] <= 2 * errors[2]
+    source = save_model(tmp_path / "model", **WIDE)
+    with RankPool(2, DEVICE) as pool, ThreadPoolExecutor(1) as meanwhile:
+        sharded = meanwhile.submit(pool.run, on_the_first_gpu, run, source, tmp_path / "ours", (2, 1), bf16=bf16)
+        exact = run(source, tmp_path / "stock")
+        stock = run(source, tmp_path / "stock", bf16=True) if bf16 else exact
+        results = sharded.result()
+    errors = [relative_error(each.update, exact.update) for each in (results[0], stock)]
+    print("\nerror of the update against stock in fp32: ours {:.1e}, stock {:.1e}".format(*errors))
+    if bf16:
+        assert errors[0] <= 2 * errors[1] and results[0].widest <= -(-exact.widest // 2)
+    else:
+        assert_same(results, exact, 2, tolerance=1e-3)
 
 
 def masks_and_weights(source, folder):

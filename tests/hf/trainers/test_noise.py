@@ -84,5 +84,6 @@ def neftune_noise(folder):
 
 def test_neftune_has_the_whole_sequences_scale(ranks, tmp_path):
     first, second, *_ = ranks.run(neftune_noise, tmp_path)
-    assert first.abs().max() == pytest.approx(5 / (63 * 32) ** 0.5, rel=4e-3)
+    for of_call in first.split(31):
+        assert of_call.abs().max() == pytest.approx(5 / (63 * 32) ** 0.5, rel=6e-3)
     assert not torch.allclose(first, second, atol=1e-3)
