@@ -1,7 +1,11 @@
-"""The names of sp_aurora and yunchang, over this package's modules. Their programs change only the import."""
+"""The names of yunchang, ring-flash-attention and sp_aurora. Their programs change only the import."""
 
 from ringattn_nn.compat.call import AttnType
 from ringattn_nn.compat.functions import (
+    RING_IMPL_DICT,
+    RING_IMPL_QKVPACKED_DICT,
+    llama3_flash_attn_varlen_kvpacked_func,
+    llama3_flash_attn_varlen_qkvpacked_func,
     ring_flash_attn_func,
     ring_flash_attn_kvpacked_func,
     ring_flash_attn_qkvpacked_func,
@@ -34,16 +38,28 @@ from ringattn_nn.compat.layers import (
     UlyssesAttention,
 )
 from ringattn_nn.compat.shards import EXTRACT_FUNC_DICT, basic_extract_local, stripe_extract_local, zigzag_extract_local
+from ringattn_nn.compat.varlen import (
+    flatten_varlen_lse,
+    llama3_flash_attn_prepare_cu_seqlens,
+    llama3_flash_attn_varlen_func,
+)
 
 __all__ = [
     "EXTRACT_FUNC_DICT",
     "PROCESS_GROUP",
+    "RING_IMPL_DICT",
+    "RING_IMPL_QKVPACKED_DICT",
     "AsyncLongContextAttention",
     "AttnType",
     "LongContextAttention",
     "LongContextAttentionQKVPacked",
     "UlyssesAttention",
     "basic_extract_local",
+    "flatten_varlen_lse",
+    "llama3_flash_attn_prepare_cu_seqlens",
+    "llama3_flash_attn_varlen_func",
+    "llama3_flash_attn_varlen_kvpacked_func",
+    "llama3_flash_attn_varlen_qkvpacked_func",
     "ring_flash_attn_func",
     "ring_flash_attn_kvpacked_func",
     "ring_flash_attn_qkvpacked_func",

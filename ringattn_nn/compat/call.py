@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ringattn_nn.config import SPConfig
+from ringattn_nn.engine.placed import PlacedBatch
 from ringattn_nn.modules import HybridSPAttention
+from ringattn_nn.plan.layouts import lay_out_each
+from ringattn_nn.plan.masks import Masks, read_tokens
 from ringattn_nn.sequence_plan import SequencePlan
 
 PLANS_KEPT = 32
 UNBOUNDED = -1
+SOFTCAP_POSITION = 4
 
 
 class AttnType(Enum):
@@ -57,6 +62,22 @@ class Options:
     return_attn_probs: bool = False
 
 
+@dataclass
+class FunctionOptions(Options):
+    group: Any = None
+    attn_type: AttnType = AttnType.FA
+    attn_processor: None = None
+
+
+def function_options(*args: Any, **kwargs: Any) -> FunctionOptions:
+    # sp_aurora's functions have no softcap, so their slopes (a tensor or None) stand where yunchang has a number.
+    if len(args) > SOFTCAP_POSITION and not isinstance(args[SOFTCAP_POSITION], int | float):
+        args = (*args[:SOFTCAP_POSITION], 0.0, *args[SOFTCAP_POSITION:])
+    options = FunctionOptions(*args, **kwargs)
+    check_kernel(options.attn_type, options.attn_processor)
+    return options
+
+
 class Groups(NamedTuple):
     ring: Any = None
     ulysses: Any = None
@@ -74,32 +95,53 @@ def check_kernel(attn_type: AttnType, attn_processor: object = None) -> None:
         raise ValueError("attn_processor is not supported: it belongs to sparse attention, and this is exact")
 
 
-@cache
-def _planner(groups: Groups, deterministic: bool) -> tuple[SPConfig, Callable[[str, int], SequencePlan]]:
-    """Plans are kept, so that ranks compare their arguments once per shape and later calls need no host sync.
+class Planner:
+    """Plans are kept, so that a later layer finds its schedule made and needs no host sync."""
 
-    Each group has its own store, so that all its ranks forget a plan at the same call.
-    """
-    config = SPConfig(*groups, deterministic=deterministic)
+    def __init__(self, groups: Groups, deterministic: bool) -> None:
+        self.config = SPConfig(*groups, deterministic=deterministic)
+        self.of_shards = lru_cache(PLANS_KEPT)(self._of_shards)
+        self.of_sharded_documents = lru_cache(PLANS_KEPT)(self._of_sharded_documents)
+        self.of_documents = lru_cache(PLANS_KEPT)(self._of_documents)
 
-    @lru_cache(PLANS_KEPT)
-    def plan(layout: str, tokens: int) -> SequencePlan:
-        per_ring_rank = tokens * config.ulysses_size
-        if layout == "zigzag" and per_ring_rank % 2:
-            raise ValueError(f"a zigzag shard is two equal chunks, but a ring rank has {per_ring_rank} tokens")
-        return config.plan(tokens * config.size, layout=layout)
+    def _of_shards(self, layout: str, tokens: int) -> SequencePlan:
+        _check_halves(layout, tokens * self.config.ulysses_size)
+        return self.config.plan(tokens * self.config.size, layout=layout)
 
-    return config, plan
+    def _of_sharded_documents(self, layout: str, lengths: tuple[int, ...]) -> SequencePlan:
+        """`lengths` are those of a rank's shards."""
+        ranks, rank = self.config.size, self.config.rank
+        _check_halves(layout, *lengths)
+        offsets = [0, *accumulate(length * ranks for length in lengths)]
+        tokens = read_tokens(offsets[-1], Masks(cu_seqlens=offsets), torch.device("cpu"))
+        return SequencePlan(self.config, PlacedBatch(tokens, ranks, 1, rank, lay_out_each(layout, ranks, lengths)))
+
+    def _of_documents(self, offsets: tuple[int, ...]) -> SequencePlan:
+        return self.config.plan(offsets[-1], layout="contiguous", cu_seqlens=offsets)
+
+
+planner = cache(Planner)
+
+
+def _check_halves(layout: str, *lengths: int) -> None:
+    if layout == "zigzag" and (odd := next((each for each in lengths if each % 2), None)):
+        raise ValueError(f"a zigzag shard is two equal chunks, but a ring rank has {odd} tokens")
 
 
 def attend(groups: Groups, layout: str, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    """The output, or `(output, lse, None)` with `return_attn_probs`."""
     if q.ndim != 4 or k.ndim != 4:
         raise ValueError(f"want [batch, tokens, heads, head_dim], got q {tuple(q.shape)} and k {tuple(k.shape)}")
-    config, plan = _planner(groups, options.deterministic)
+    plans = planner(groups, options.deterministic)
+    return attend_with(plans.of_shards(layout, q.shape[1]), plans.of_shards(layout, k.shape[1]), q, k, v, options)
+
+
+def attend_with(
+    plan: SequencePlan, kv_plan: SequencePlan | None, q: Tensor, k: Tensor, v: Tensor, options: Options
+) -> Any:
+    """The output, or `(output, lse, None)` with `return_attn_probs`."""
     left, right = (None if side == UNBOUNDED else side for side in options.window_size)
     attention = HybridSPAttention(
-        config,
+        plan.config,
         causal=options.causal,
         window=None if left is None and right is None else (left, right),
         scale=options.softmax_scale,
@@ -107,13 +149,7 @@ def attend(groups: Groups, layout: str, q: Tensor, k: Tensor, v: Tensor, options
         dropout=options.dropout_p,
     )
     result = attention(
-        q,
-        k,
-        v,
-        plan(layout, q.shape[1]),
-        kv_plan=None if k.shape[1] == q.shape[1] else plan(layout, k.shape[1]),
-        alibi_slopes=options.alibi_slopes,
-        return_lse=options.return_attn_probs,
+        q, k, v, plan, kv_plan=kv_plan, alibi_slopes=options.alibi_slopes, return_lse=options.return_attn_probs
     )
     return (*result, None) if options.return_attn_probs else result
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -73,7 +75,7 @@ class Placement:
         return self.owners[order][np.searchsorted(self.starts[order], positions, "right") - 1]
 
     def __str__(self) -> str:
-        if self.layout != BY_WORK:
+        if self.layout in LAYOUTS:
             return self.layout
         checksum = hashlib.blake2b(self.starts.tobytes() + self.lengths.tobytes(), digest_size=6).hexdigest()
         return f"{self.layout} with checksum {checksum}"
@@ -90,6 +92,16 @@ def lay_out(layout: str, ranks: int, slots: int) -> Placement:
     turn = np.where((first_slot // chunk % 2 == 0) | (layout == "striped"), rank, ranks - 1 - rank)
     length = np.minimum(chunk, slots - first_slot)
     return Placement(layout, ranks, slots, (first_slot * ranks + turn * length).ravel(), np.tile(length, ranks))
+
+
+def lay_out_each(layout: str, ranks: int, lengths: Sequence[int]) -> Placement:
+    """Every document by itself. A rank holds `lengths` of them."""
+    parts = [lay_out(layout, ranks, length) for length in lengths]
+    shifted = [part.starts + before * ranks for part, before in zip(parts, accumulate([0, *lengths]), strict=False)]
+    starts, sizes = (
+        np.hstack([x.reshape(ranks, -1) for x in each]).ravel() for each in (shifted, [part.lengths for part in parts])
+    )
+    return Placement(f"{layout} in each document", ranks, sum(lengths), starts, sizes)
 
 
 def deal(layout: str, ranks: int, slots: int) -> Tensor:

@@ -124,6 +124,33 @@ def documents(rank, world_size):
         assert_exact(attend, shard, visible)
 
 
+def contiguous_chunks_of_documents(rank, world_size):
+    def results(attend, *qkv):
+        leaves = [each.clone().requires_grad_() for each in qkv]
+        out = attend(*leaves)
+        return [out, *torch.autograd.grad(out.square().sum(), leaves)]
+
+    whole = torch.randn(3, 32, 4, 8, generator=torch.Generator().manual_seed(0))
+    for cu_seqlens, causal in (([0, 4, 16, 20, 32], True), ([0, 3, 21, 32], True), ([0, 3, 21, 32], False)):
+        *offsets, keys = compat.llama3_flash_attn_prepare_cu_seqlens(torch.tensor(cu_seqlens), causal, rank, world_size)
+        found = results(
+            lambda *qkv, offsets=offsets, keys=keys, causal=causal: compat.llama3_flash_attn_varlen_qkvpacked_func(
+                torch.stack(qkv, 1), *offsets, heads_k_stride=1, local_k_slice=keys, causal=causal
+            ),
+            *whole.chunk(world_size, 1)[rank],
+        )
+        ids = torch.bucketize(torch.arange(32), torch.tensor(cu_seqlens), right=True)[None]
+        visible = visible_pairs(32, 32, causal=causal, document_ids=ids)
+        truth = results(lambda *qkv, visible=visible: dense_attention(*(x[None] for x in qkv), visible)[0][0], *whole)
+        torch.testing.assert_close(found, [each.chunk(world_size)[rank] for each in truth], atol=1e-4, rtol=0)
+
+
+def test_llama3s_offsets_and_a_padded_lse():
+    of_queries, of_keys, *rest = compat.llama3_flash_attn_prepare_cu_seqlens(torch.tensor([0, 7, 14, 16]), False, 1, 4)
+    assert (of_queries.tolist(), of_keys.tolist(), rest) == ([0, 3, 4], [0, 7, 14], [3, 7, slice(0, 14)])
+    assert compat.flatten_varlen_lse(torch.arange(6).view(2, 1, 3), torch.tensor([0, 1, 4])).tolist() == [[0, 3, 4, 5]]
+
+
 def longer_keys_and_lse(rank, world_size):
     torch.manual_seed(0)
     q, k, v = torch.randn(1, 6, 4, 8), torch.randn(1, 10, 2, 8), torch.randn(1, 10, 2, 8)
@@ -155,7 +182,7 @@ def refusals(rank, world_size):
 
 
 def test_the_functions_of_both_libraries():
-    run_everywhere(2, functions, documents, longer_keys_and_lse, refusals)
+    run_everywhere(2, functions, documents, contiguous_chunks_of_documents, longer_keys_and_lse, refusals)
 
 
 def test_a_module_before_the_groups_says_what_to_call():
