@@ -21,6 +21,7 @@ COMMANDS = {
     "plan": "compare the layouts' balance, traffic and memory for a job",
     "bench": "time attention beside its peers",
     "finetune": "fine-tune a HuggingFace model on long sequences",
+    "evaluate": "measure the loss of models on long files, in all and by position",
     "generate": "ask a model about a long file",
 }
 

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 from ringattn_nn.finetune.options import EvaluateOptions, FinetuneOptions, GenerateOptions
 
 if TYPE_CHECKING:
+    from ringattn_nn.finetune.evaluation import evaluate
     from ringattn_nn.finetune.generation import generate
     from ringattn_nn.finetune.job import finetune
     from ringattn_nn.finetune.preview import dry_run
 
-__all__ = ["EvaluateOptions", "FinetuneOptions", "GenerateOptions", "dry_run", "finetune", "generate"]
+__all__ = ["EvaluateOptions", "FinetuneOptions", "GenerateOptions", "dry_run", "evaluate", "finetune", "generate"]
 
-_MODULES = {"dry_run": "preview", "finetune": "job", "generate": "generation"}
+_MODULES = {"dry_run": "preview", "evaluate": "evaluation", "finetune": "job", "generate": "generation"}
 _NEEDED_PACKAGES = ("transformers", "accelerate", "datasets", "matplotlib", "tqdm")
 
 

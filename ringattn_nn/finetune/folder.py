@@ -49,8 +49,11 @@ class OutputFolder:
         self.path = path
         self.data_cache, self.saving, self.replaced = path / DATA_CACHE, path / SAVING, path / REPLACED
 
+    def nearest_existing(self) -> Path:
+        return next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
+
     def check_writable(self) -> None:
-        nearest = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
+        nearest = self.nearest_existing()
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise ValueError(f"--output {self.path}: {nearest} is not a folder that can be written to")
 
@@ -198,7 +201,7 @@ class OutputFolder:
         except Exception as error:
             if not isinstance(error, OSError) and not re.search(r"os error|write failed|unexpected pos", str(error)):
                 raise
-            free = shutil.disk_usage(self.path).free / 2**20
+            free = shutil.disk_usage(self.nearest_existing()).free / 2**20
             raise OSError(
                 f"could not write {what} in {self.path}, whose disk has {free:,.0f} MiB free "
                 f"({str(error).partition(chr(10))[0]}). What was whole is kept: make room, and pass --resume"

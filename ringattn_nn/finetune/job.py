@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import shutil
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,7 +65,8 @@ def finetune(options: FinetuneOptions) -> Outcome:
     merge = must_merge(options, pretrained, folder)
     backend = choose_backend(options.backend, world.device, world.dtype, head_dim_of(pretrained.config)).name
 
-    rows, eval_rows = prepare(options, training, held_out, pretrained.tokenizer, folder.data_cache)
+    with folder.writing("the tokenized data"):
+        rows, eval_rows = prepare(options, training, held_out, pretrained.tokenizer, folder.data_cache)
     say(describe("data", rows, options.seq_len))
     say(describe("held out", eval_rows, options.seq_len) if eval_rows else ())
     say([str(world), f"back end: {backend}"])
@@ -80,6 +82,7 @@ def finetune(options: FinetuneOptions) -> Outcome:
         return finish(state, folder, pretrained, merge, checkpoint)
 
     transformers.set_seed(options.seed)
+    progress = Progress(backend)
     supervisor = Supervisor(options, world, folder, pretrained, has_eval=eval_rows is not None)
     trainer = RunTrainer(
         world,
@@ -89,7 +92,7 @@ def finetune(options: FinetuneOptions) -> Outcome:
         train_dataset=rows,
         eval_dataset=eval_rows,
         processing_class=pretrained.tokenizer,
-        callbacks=[supervisor, *([Progress(backend)] if is_first_rank() else [])],
+        callbacks=[supervisor, *([progress] if is_first_rank() else [])],
         mlp_slice=options.mlp_slice,
     )
     trainer.remove_callback(PrinterCallback)
@@ -104,7 +107,8 @@ def finetune(options: FinetuneOptions) -> Outcome:
         say(f"the earlier run stays in {folder.replaced} until this one has saved something")
 
     with supervisor.catching_sigterm():
-        trainer.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint))
+        with closing(progress):  # so that an error starts on a line of its own
+            trainer.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint))
         if trainer.state.global_step >= steps:
             return finish(trainer.state, folder, pretrained, merge, trainer)
         say(f"stopped by SIGTERM; --resume goes on from {folder.path / f'checkpoint-{trainer.state.global_step}'}")

@@ -165,12 +165,18 @@ def with_adapter(model: Any, adapter: str, trainable: bool) -> Any:
 def with_new_adapter(model: Any, rank: int) -> Any:
     import peft
 
-    towers = "|".join(map(re.escape, towers_of(model)))
+    # Llama 4's router is a Linear that returns a tuple, which LoRA cannot add to.
+    routers = [
+        name
+        for name, module in model.named_modules()
+        if name.endswith(".router") and isinstance(module, nn.Linear) and type(module) is not nn.Linear
+    ]
+    excluded = "|".join(map(re.escape, (*towers_of(model), *routers)))
     lora = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
         lora_alpha=LORA_ALPHA_PER_RANK * rank,
         target_modules="all-linear",
-        exclude_modules=rf"({towers})(\..*)?" if towers else None,
+        exclude_modules=rf"({excluded})(\..*)?" if excluded else None,
     )
     return peft.get_peft_model(model, lora)

@@ -23,6 +23,7 @@ class Progress(TrainerCallback):
         self.backend = backend
         self.seconds = 0.0
         self.eval_loss = ""
+        self.bar = tqdm(disable=True)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self.tokens_before = state.num_input_tokens_seen
@@ -41,7 +42,7 @@ class Progress(TrainerCallback):
             self.bar.set_postfix_str(f"loss {kwargs['logs']['loss']:.3f}{self.eval_loss}, {speed}", refresh=False)
             self.bar.update()
 
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+    def close(self) -> None:
         self.bar.close()
 
 

@@ -67,10 +67,9 @@ class RunTrainer(SPTrainer):
         self.model.eval()
         for index, counts in self.world.turns(len(rows)):
             batch = {name: tensor.to(self.world.device) for name, tensor in collate([rows[index]]).items()}
-            local = hf.shard_batch(batch, self.world.config, num_items_in_batch=rows.counts.trained_tokens)
             with self.accelerator.autocast():
-                total += self.model(**local, chunked_loss=True).loss * counts
-        metrics = {"eval_loss": self.world.sum(total).item()}
+                total -= hf.token_logprobs(self.model, batch).sum() * (counts and self.world.config.rank == 0)
+        metrics = {"eval_loss": self.world.sum(total).item() / rows.counts.trained_tokens}
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics

@@ -10,8 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from ringattn_nn.finetune import FinetuneOptions, finetune
 from ringattn_nn.finetune.options import ModelOptions
 from ringattn_nn.finetune.rope import lengthen
-from tests.finetune.tiny import WORDS, sentence, word_tokenizer
+from tests.finetune.tiny import WORDS, sentence, stock_losses, word_tokenizer
 from tests.hf.models import SHAPE
+from tests.hf.tiny import tiny_model
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 GEMMA_4 = SHAPE | {
@@ -69,6 +70,24 @@ def test_the_language_model_trains_and_the_towers_stay(ranks, tmp_path, family, 
     changed = [name for name in before if not torch.equal(before[name], after[name])]
     assert changed and not [name for name in changed if "vis" in name or "projector" in name]
     assert (options.output / "preprocessor_config.json").exists() != family.endswith("_text")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("lora", [None, 2])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", "lfm2", "qwen3_moe", "deepseek_v3", "llama4_text", "gpt_oss", "gpt2"]
+)
+def test_hybrids_and_mixtures_of_experts_train(ranks, tmp_path, family, lora):
+    tiny_model(family).save_pretrained(base := tmp_path / "model")
+    word_tokenizer().save_pretrained(base)
+    (data := tmp_path / "a.txt").write_text("\n".join(texts := [sentence(1), sentence(2)]))
+    options = FinetuneOptions(model=base, data=data, eval_data=data, output=tmp_path / "out", device="cpu")
+    outcome = ranks.run(call, replace(options, seq_len=32, steps=2, lr=0.001, lora=lora, backend="openmp"))[0]
+    for step, folder in ((0, base), (2, options.output)):
+        assert outcome.eval_losses[step] == pytest.approx(
+            torch.cat(stock_losses(folder, texts)).mean().item(), rel=1e-4
+        )
+    assert outcome.eval_losses[2] < outcome.eval_losses[0]
 
 
 def rope_after(config, tokens, **options):

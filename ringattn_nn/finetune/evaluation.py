@@ -1,0 +1,103 @@
+"""The loss of models on long documents, in all and by position."""
+
+from __future__ import annotations
+
+import math
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from ringattn_nn import hf
+from ringattn_nn.finetune.data.packing import one_per_row
+from ringattn_nn.finetune.data.rows import IGNORE_INDEX, Rows, collate
+from ringattn_nn.finetune.data.tokens import Encoder
+from ringattn_nn.finetune.inputs import plot_path, read_evaluation_data
+from ringattn_nn.finetune.models import Pretrained
+from ringattn_nn.finetune.options import EvaluateOptions
+from ringattn_nn.finetune.plots import Bin, write_losses_by_position
+from ringattn_nn.finetune.preparation import list_files, not_empty
+from ringattn_nn.finetune.world import World, is_first_rank, say
+
+MOST_BINS = 32
+LARGEST_EXPONENT = math.log(sys.float_info.max)
+
+
+class Evaluation(NamedTuple):
+    model: str
+    tokens: int  # in the loss
+    loss: float  # nats per token
+    by_position: list[Bin]
+
+    @property
+    def perplexity(self) -> float:
+        return math.inf if self.loss > LARGEST_EXPONENT else math.exp(self.loss)
+
+
+def evaluate(options: EvaluateOptions) -> list[Evaluation]:
+    """Every rank makes the same call, and gets one result for each model."""
+    data = read_evaluation_data(options)
+    world = World.join(options)
+    say(list_files(data))
+    models = [Pretrained.find(name, options) for name in options.models]
+    for pretrained in models:
+        say(pretrained.lengthen(options, options.seq_len))
+    if not (seq_len := options.seq_len or max(pretrained.context or 0 for pretrained in models)):
+        raise ValueError(f"{models[0].name} states no max_position_embeddings; pass --seq-len")
+    say(str(world))
+
+    results = []
+    for name, pretrained in zip(map(str, options.models), models, strict=True):
+        with tempfile.TemporaryDirectory(prefix="ringattn-nn-") as folder:
+            documents = Encoder(pretrained.tokenizer, options.train_on).encode(data.corpus.with_places())
+            rows = not_empty(Rows.cached(Path(folder), documents, seq_len, one_per_row), data)
+            say(
+                f"{name}: {rows.counts.documents:,} document(s), {rows.counts.cut_documents:,} of them cut, in "
+                f"{len(rows):,} piece(s) of up to {seq_len:,} tokens"
+            )
+            results.append(evaluation_of(name, *sums_by_position(pretrained, rows, world, options)))
+    say(table_of(results))
+    if options.output is not None and is_first_rank():
+        curves = [(each.model, each.by_position, model.context) for each, model in zip(results, models, strict=True)]
+        write_losses_by_position(curves, plot := plot_path(options))
+        say(f"loss by position: {plot} and {plot.with_suffix('.csv')}")
+    dist.barrier()
+    return results
+
+
+@torch.no_grad()
+def sums_by_position(pretrained: Pretrained, rows: Rows, world: World, options: EvaluateOptions) -> torch.Tensor:
+    """`[2, positions]`: the summed loss, and the number of tokens in it."""
+    model = pretrained.load_for_inference(world.dtype, world.device)
+    hf.enable(model, world.config, mlp_slice=options.mlp_slice)
+    sums = torch.zeros(2, rows.counts.longest_piece, dtype=torch.float64)
+    turns = world.turns(len(rows))
+    for index, counts in tqdm(turns, total=-(-len(rows) // world.replicas), leave=False, disable=not is_first_rank()):
+        batch = {name: tensor.to(world.device) for name, tensor in collate([rows[index]]).items()}
+        losses = -hf.token_logprobs(model, batch)[0]
+        if counts and world.config.rank == 0:
+            sums[:, : len(losses)] += torch.stack([losses.float(), batch["labels"][0] != IGNORE_INDEX]).cpu()
+    return world.sum(sums.float()).double()  # not every device has fp64
+
+
+def evaluation_of(name: str, losses: torch.Tensor, counts: torch.Tensor) -> Evaluation:
+    width, bins = 1 << max(0, math.ceil(math.log2(len(losses) / MOST_BINS))), []
+    for start in range(0, len(losses), width):
+        end = min(start + width, len(losses))
+        if tokens := int(counts[start:end].sum()):
+            bins.append(Bin(start, end, tokens, float(losses[start:end].sum()) / tokens))
+    return Evaluation(name, int(counts.sum()), float(losses.sum() / counts.sum()), bins)
+
+
+def table_of(results: list[Evaluation]) -> Iterator[str]:
+    width = max(len("model"), *(len(result.model) for result in results))
+    yield f"{'model':<{width}} {'tokens':>13} {'loss':>8} {'perplexity':>12}"
+    for result in results:
+        yield f"{result.model:<{width}} {result.tokens:>13,} {result.loss:>8.4f} {result.perplexity:>12.3f}"
+    if len({result.tokens for result in results}) > 1:
+        yield "warning: these models split the text into different tokens, so their losses per token do not compare"
