@@ -80,11 +80,13 @@ def test_an_eager_function_that_changes_the_scores(monkeypatch):
         first_call(model)
 
 
-def with_overlay(patch, overlay):
+def with_overlay(patch, overlay, **more):
     model = tiny_model("llama").eval()
     module = sys.modules[type(model).__module__]
     stock = module.create_causal_mask
-    patch.setattr(module, "create_causal_mask", lambda **arguments: stock(**arguments, and_mask_function=overlay))
+    patch.setattr(
+        module, "create_causal_mask", lambda **arguments: stock(**arguments, and_mask_function=overlay, **more)
+    )
     return model
 
 
@@ -94,16 +96,24 @@ def test_a_mask_that_is_no_interval_even_if_only_far_in(monkeypatch):
         first_call(model)
 
 
-def window_of_its_own_is_exact():
+def window_of_its_own_is_exact(ahead):
     with pytest.MonkeyPatch.context() as patch:
-        stock, config = with_overlay(patch, lambda row, head, query, key: query - key < 4), config_of(2)
+        stock, config = (
+            with_overlay(
+                patch,
+                lambda row, head, query, key: query - key < 4,
+                or_mask_function=lambda row, head, query, key: key - query <= ahead,
+            ),
+            config_of(2),
+        )
         batch, calls = references.left_padded()
         found = sharded_loss_and_gradient(references.enabled_copy(stock, config), batch, config)
         assert_same(found, stock_loss_and_gradient(stock, calls))
 
 
-def test_a_window_that_only_the_mask_function_knows(ranks):
-    ranks.run(window_of_its_own_is_exact)
+@pytest.mark.parametrize("ahead", [0, 2, 99])
+def test_a_window_that_only_the_mask_function_knows(ranks, ahead):
+    ranks.run(window_of_its_own_is_exact, ahead)
 
 
 def test_positions_of_an_unknown_kind_must_be_given():

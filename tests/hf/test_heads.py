@@ -142,6 +142,29 @@ def test_chunks_go_through_the_models_own_head(ranks, make):
     ranks.run(chunks_are_exact, make)
 
 
+class Weighted(LlamaForCausalLM):
+    """Written for sharding, with an input of its own, and a bare tensor as its output."""
+
+    def forward(self, weights, labels, shift_labels, num_items_in_batch, **arguments):
+        logits = super().forward(**arguments, use_cache=False, return_dict=True).logits
+        losses = nn.functional.cross_entropy(logits.mT, shift_labels, reduction="none")
+        return (losses * weights).sum() / num_items_in_batch
+
+
+def own_loss_is_exact():
+    torch.manual_seed(0)
+    config, stock = config_of(2), Weighted(tiny_config("llama", initializer_range=0.2))
+    batch = references.plain()[0] | {"weights": torch.rand(2, 19), "shift_labels": text(2, 19, seed=1)}
+    model, local = enabled_copy(stock, config), hf.shard_batch(batch, config)
+    assert_same([config.all_reduce(model(**local).detach())], [stock(**batch, num_items_in_batch=38)])
+    with pytest.raises(ValueError, match="is given weights"):
+        model(**local, chunked_loss=True)
+
+
+def test_a_forward_with_a_loss_of_its_own(ranks):
+    ranks.run(own_loss_is_exact)
+
+
 def test_a_softcap_that_changes_after_the_first_call():
     config, stock, (batch, calls) = ra.SPConfig(), tiny_model("gemma3_text").eval(), references.plain()
     model = enabled_copy(stock, config, chunked_loss=True)

@@ -39,6 +39,7 @@ MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope
 # Sizes that depend on each other in ways that the table does not know.
 CHANGES = {
     "bamba": {"attn_layer_indices": [1]},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": MROPE["rope_parameters"]}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 100.0, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},

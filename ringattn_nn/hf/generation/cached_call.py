@@ -47,7 +47,7 @@ class CachedCall(Call):
 
     def extend(self, forward: Callable[..., Any], arguments: dict[str, Any], token_ids: Tensor) -> Any:
         try:
-            output = forward(**arguments | {"use_cache": False})
+            output = forward(**arguments)
         except BaseException:
             if self.chunk.scanned:  # some states are a chunk ahead of the others
                 self.cache.reset()

@@ -15,6 +15,7 @@ from ringattn_nn.hf.generation.consensus import FollowFirstRank, own_generator_k
 from ringattn_nn.hf.generation.forward import CachedForward
 from ringattn_nn.hf.generation.origin import drop_if_stale, inputs_origin, model_origin
 from ringattn_nn.hf.models.adapter import degrees, require_adapter
+from ringattn_nn.hf.models.probe import Occasion
 from ringattn_nn.hf.models.support import CACHE_KEYWORDS, check_model, transformers_model
 from ringattn_nn.hf.models.swaps import replaced
 
@@ -65,7 +66,7 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Any:
         "logits_processor": LogitsProcessorList(processors),
         "stopping_criteria": StoppingCriteriaList(shared_criteria(config, criteria)),
     }
-    adapter.examine(0, inner.device, input_ids.shape[1] // config.size, with_head=False)
+    adapter.examine(0, Occasion(inner.device, with_head=False, tokens=input_ids.shape[1] // config.size, extras={}))
     inputs = inputs_origin(adapter, input_ids, options)
     drop_if_stale(cache, model, inputs)
     forward = CachedForward(adapter, cache, settings.get("prefill_chunk_size"))

@@ -17,13 +17,21 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.models import attention
 from ringattn_nn.hf.models.call import Call
-from ringattn_nn.hf.models.forward import ShardedForward, check_arguments, plan_of
+from ringattn_nn.hf.models.forward import ShardedForward, check_arguments, own_inputs, plan_of
 from ringattn_nn.hf.models.head import check_chunkable
 from ringattn_nn.hf.models.layers import CountingForward, ScanningForward, find_scanning_layers, recurrent_mask
 from ringattn_nn.hf.models.mlp import SlicedForward, find_mlps, join_router_logits
-from ringattn_nn.hf.models.probe import Findings, Probe
+from ringattn_nn.hf.models.probe import Findings, Occasion, Probe
 from ringattn_nn.hf.models.rope import GlobalRope
-from ringattn_nn.hf.models.support import Entry, check_model, decoder_of, refusal, transformers_model, with_its_head
+from ringattn_nn.hf.models.support import (
+    Entry,
+    check_model,
+    decoder_of,
+    has_stock_forward,
+    refusal,
+    transformers_model,
+    with_its_head,
+)
 from ringattn_nn.hf.models.swaps import functions_swapped
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -128,7 +136,7 @@ class Adapter:
         arguments = dict(zip(entry.parameters, args, strict=False)) | call
         if self.call is not None:
             with functions_swapped(module, {RECURRENT_MASK: recurrent_mask}) if self.scans else nullcontext():
-                return self.call.run_decoder(stock, arguments)
+                return self.call.run_decoder(stock, {**arguments, "use_cache": False})
         plan = plan_of(arguments)
         if plan is None:
             return stock(*args, **call)
@@ -136,7 +144,8 @@ class Adapter:
         if degrees(plan.config) != degrees(self.config):
             raise ValueError(f"the batch was sharded for {plan.config}, but the model was enabled for {self.config}")
         check_arguments(entry, arguments)
-        findings = self.examine(depth, arguments["position_ids"].device, plan.local_len, with_head=True)
+        extras = {} if has_stock_forward(module) else own_inputs(arguments)
+        findings = self.examine(depth, Occasion(arguments["position_ids"].device, True, plan.local_len, extras))
         sharded = ShardedForward(entry, partial(self.within, module), arguments, plan, findings, self.scan_kernels)
         return sharded.run(self.running, self.chunked_loss)
 
@@ -153,33 +162,38 @@ class Adapter:
         finally:
             self.call = self.rope.group = self.rope.largest = None
 
-    def examine(self, depth: int, device: torch.device, tokens: int, with_head: bool) -> Findings:
+    def examine(self, depth: int, occasion: Occasion) -> Findings:
         """What the probe finds from this entry on. It runs at first use, and again when the model's modules change."""
-        findings = Findings(*self.found(depth, device, 0 if torch.compiler.is_compiling() else tokens, with_head))
+        device, with_head, tokens, extras = occasion
+        findings = Findings(
+            *self.found(depth, device, with_head, 0 if torch.compiler.is_compiling() else tokens, extras)
+        )
         if findings.refusal is not None and self.refuses:
             raise refusal(self.model, findings.refusal)
         return findings
 
     @torch.compiler.assume_constant_result  # so that it runs while torch.compile traces, outside the graph
-    def found(self, depth: int, device: torch.device, tokens: int, with_head: bool) -> tuple[Any, ...]:
+    def found(self, depth: int, *fields: Any) -> tuple[Any, ...]:
+        occasion = Occasion(*fields)
         structure = hash(tuple(type(module).forward for module in self.model.modules()))
         if structure != self.structure:
             self.structure, self.findings = structure, {}
-        key = depth, with_head, self.entries[depth].module.training
-        if device.type == "meta":
+        key = depth, occasion.with_head, self.entries[depth].module.training, *occasion.extras
+        if occasion.device.type == "meta":
             return tuple(Findings())
         if key not in self.findings or not self.findings[key].is_conclusive:
-            self.findings[key] = self.probe(depth, device, tokens, with_head)
+            self.findings[key] = self.probe(depth, occasion)
         return tuple(self.findings[key])
 
     @torch.compiler.disable
-    def probe(self, depth: int, device: torch.device, tokens: int, with_head: bool) -> Findings:
+    def probe(self, depth: int, occasion: Occasion) -> Findings:
         module = self.entries[depth].module
         # A sharded call is inside the module's hooks and wrappers, and accelerate's autocast cannot be entered twice.
-        forward: Callable[..., Any] = partial(self.within, module) if with_head else module
+        forward: Callable[..., Any] = partial(self.within, module) if occasion.with_head else module
         if self.entries[depth].head == "whole" and module is not self.decoder:  # that head is given all tokens
             module = forward = self.entries[depth + 1].module
-        return Probe(module, forward, self.running, self.repair_counting, device, with_head).findings(tokens)
+            occasion = occasion._replace(extras={})
+        return Probe(module, forward, self.running, self.repair_counting, occasion).findings()
 
     def repair_counting(self, layer: nn.Module) -> None:
         if layer not in self.counting_layers():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.utils import ModelOutput
 
 from ringattn_nn.hf.models import router
 from ringattn_nn.hf.models.batch import IGNORE_INDEX, LABEL_KEYS, count_labels, loss_divisor, to_device
@@ -20,7 +21,7 @@ from ringattn_nn.hf.models.noise import independent_noise
 from ringattn_nn.hf.models.positions import Numbering
 from ringattn_nn.hf.models.probe import Findings
 from ringattn_nn.hf.models.sharded_call import ShardedCall, WholeCall
-from ringattn_nn.hf.models.support import CACHE_KEYWORDS, Entry, check_outputs, refusal
+from ringattn_nn.hf.models.support import CACHE_KEYWORDS, TEXT_INPUTS, Entry, check_outputs, has_stock_forward, refusal
 from ringattn_nn.hf.models.swaps import functions_swapped, replaced
 from ringattn_nn.sequence_plan import SequencePlan
 
@@ -31,6 +32,13 @@ CROSS_ATTENTION_KEYS = ("encoder_hidden_states", "cross_attention_states")
 def plan_of(arguments: Mapping[str, Any]) -> SequencePlan | None:
     mask = arguments.get("attention_mask")
     return mask.plan if isinstance(mask, ShardedMask) else arguments.get("sp_plan")
+
+
+def own_inputs(arguments: Mapping[str, Any]) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+    """The dtype, and the shape for one token, of each tensor that has an entry per token and is no usual input."""
+    shape = arguments["position_ids"].shape[-2:]
+    tensors = ((name, each) for name, each in arguments.items() if isinstance(each, Tensor) and name not in TEXT_INPUTS)
+    return {name: (each.dtype, tuple(each.shape[2:])) for name, each in tensors if each.shape[:2] == shape}
 
 
 def check_arguments(entry: Entry, arguments: Mapping[str, Any]) -> None:
@@ -95,7 +103,10 @@ class ShardedForward:
         chunked = arguments.pop("chunked_loss", chunked_loss)
         per_token = arguments.pop("per_token", None)
         self.token_ids = arguments.get("input_ids")
-        arguments |= {"attention_mask": CallMask(self.call), "return_dict": True, "use_cache": False}
+        self.own_inputs = [] if has_stock_forward(self.model) else list(own_inputs(arguments))
+        # A user's own forward is given no keyword that its caller did not give, if that can be helped.
+        arguments |= {} if as_dict is None and self.model.config.return_dict else {"return_dict": True}
+        arguments["attention_mask"] = CallMask(self.call)
         if isinstance(self.call, WholeCall):
             self.prepare_whole(self.call)
         elif self.findings.numbering != Numbering() and self.is_default("position_ids"):
@@ -112,7 +123,8 @@ class ShardedForward:
                 output = self.with_loss(chunked, per_token)
         if self.entry.has_pooler and output.get("pooler_output") is not None:
             output["pooler_output"] = self.with_share_of_gradient(output["pooler_output"])
-        return output if (self.model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
+        as_dict = self.model.config.return_dict if as_dict is None else as_dict
+        return output.to_tuple() if not as_dict and isinstance(output, ModelOutput) else output
 
     def noise(self) -> AbstractContextManager[None]:
         if torch.compiler.is_compiling() and not self.findings.draws_noise:  # it would break the graph
@@ -193,12 +205,16 @@ class ShardedForward:
         arguments, head = self.arguments, self.entry.head
         if head == "none" or (arguments.get("labels") is None and per_token is None):
             return self.stock(**arguments)
+        # Such inputs, weights for instance, may change its loss or its logits in ways that the probe did not meet.
+        extras = self.own_inputs
+        if extras and (chunked or per_token is not None):
+            raise unchunkable(self.model, f"its forward is not transformers' own, and is given {', '.join(extras)}")
         targets = count = None
         if arguments.get("labels") is not None:
             targets, count = self.targets_and_count()
             if head == "next_token" and self.findings.loss_is_a_sum and not chunked and per_token is None:
                 return self.stock(**arguments)
-            if head == "next_token" and not self.findings.loss_is_plain:
+            if head == "next_token" and (extras or not self.findings.loss_is_plain):
                 if self.findings.loss_is_a_sum:
                     raise unchunkable(self.model, "its loss is more than the cross entropy of its logits")
                 raise refusal(self.model, "its loss is not a sum over shift_labels; a z-loss, for one, is not")

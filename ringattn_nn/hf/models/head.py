@@ -170,12 +170,14 @@ def through_the_model(
     hidden, output_type = decoded[0][0], type(decoded[0])
     token_ids = hidden.new_zeros(hidden.shape[:2], dtype=torch.long) if token_ids is None else token_ids
 
+    as_dict = {} if model.config.return_dict else {"return_dict": True}
+
     def logits_of(piece: Tensor, rows: Tensor) -> Tensor:
         count = len(rows)
         if not count:  # models fail on an empty batch
             piece, rows = torch.cat([piece, piece.new_zeros(1, piece.shape[1])]), rows.new_zeros(1)
         with replaced(decoder, forward=lambda *args, **kwargs: output_type(last_hidden_state=piece[None])):
             ids = token_ids.flatten()[rows.to(token_ids.device)][None]
-            return forward(input_ids=ids, use_cache=False, return_dict=True).logits[0, :count]
+            return forward(input_ids=ids, **as_dict).logits[0, :count]
 
     return output, *wanted.over(hidden, logits_of)

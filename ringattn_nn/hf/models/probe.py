@@ -7,16 +7,19 @@ whose weights are still zero. Passes that are compared have equally many tokens,
 
 from __future__ import annotations
 
+import inspect
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
+from ringattn_nn.hf.models.batch import IGNORE_INDEX
 from ringattn_nn.hf.models.call import Call, CallMask
 from ringattn_nn.hf.models.head import fitted_transform, known_logits
 from ringattn_nn.hf.models.loss import LogitTransform, token_losses
@@ -47,6 +50,15 @@ class Findings(NamedTuple):
     is_conclusive: bool = True
 
 
+class Occasion(NamedTuple):
+    """The call that the probe comes before."""
+
+    device: torch.device
+    with_head: bool  # generation needs nothing of the head, or the loss
+    tokens: int  # of the shard, which bounds the longest pass
+    extras: dict[str, tuple[torch.dtype, tuple[int, ...]]]  # a user's forward may need these: dtype, shape per token
+
+
 class Result(NamedTuple):
     call: ProbeCall
     output: Any
@@ -62,9 +74,9 @@ class Probe:
         forward: Callable[..., Any],
         running: Callable[[Call, int], AbstractContextManager[None]],
         repair: Callable[[nn.Module], None],
-        device: torch.device,
-        with_head: bool,
+        occasion: Occasion,
     ) -> None:
+        device, with_head, self.tokens, self.extras = occasion
         self.model, self.forward, self.running, self.repair, self.device = model, forward, running, repair, device
         self.decoder, self.with_head = decoder_of(model), with_head
         config = self.decoder.config
@@ -73,9 +85,11 @@ class Probe:
         pad_id = getattr(config, "pad_token_id", None)
         self.pad_id = pad_id if pad_id is not None and 0 <= pad_id < vocabulary else None
         self.ids = [each for each in range(vocabulary // 2, vocabulary)[:8] if each != self.pad_id]
+        parameters = inspect.signature(type(model).forward).parameters
+        self.required = [name for name, each in parameters.items() if each.default is each.empty]
         self.width = getattr(config, "hidden_size", None)
         self.far = max(POSITION, (getattr(config, "max_position_embeddings", None) or 0) // 2)
-        self.arguments: dict[str, Any] = {"use_cache": False, "return_dict": True}
+        self.arguments: dict[str, Any] = {} if model.config.return_dict else {"return_dict": True}
         if wants_router_loss(model.config, {}):
             self.arguments["output_router_logits"] = False
         none = {"logits_to_keep": torch.zeros(0, dtype=torch.long, device=device)}
@@ -85,11 +99,10 @@ class Probe:
         dtypes |= {torch.get_autocast_dtype(device.type)} if torch.is_autocast_enabled(device.type) else set()
         self.tolerance = max(TOLERANCES.get(dtype, FULL_PRECISION_TOLERANCE) for dtype in dtypes)
 
-    def findings(self, tokens: int) -> Findings:
-        """`tokens` is the length of the shard at hand, which bounds the longest pass."""
+    def findings(self) -> Findings:
         with torch.no_grad(), buffers_kept(self.model), uncompiled():
             try:
-                return self.experiments(min(max(tokens, SHAPES[0][1]), LONGEST))
+                return self.experiments(min(max(self.tokens, SHAPES[0][1]), LONGEST))
             except (ValueError, TypeError, AttributeError, IndexError, RuntimeError, AssertionError) as error:
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
@@ -120,6 +133,10 @@ class Probe:
         self, ids: Tensor, real: Tensor, *, tracks: bool = False, checks_eager: bool = False, **extra: Any
     ) -> Result:
         call = ProbeCall(real, ids.shape, checks_eager)
+        for name, (dtype, shape) in self.extras.items():
+            extra[name] = ids.new_full((*ids.shape, *shape), not name.endswith("_ids"), dtype=dtype)
+        for_loss = {"labels": ids, "shift_labels": ids, "num_items_in_batch": ids.numel()}
+        extra = {name: each for name, each in for_loss.items() if name in self.required} | extra
         call.keywords, self.mask = list(extra), CallMask(call)
         arguments = {"input_ids": ids, "attention_mask": self.mask, "sp_plan": call.plan, **self.arguments, **extra}
         devices = [] if self.device.type == "cpu" else [self.device]
@@ -132,7 +149,7 @@ class Probe:
             self.generator_state = default_generator(self.device).get_state()
         if call.hidden is None:
             raise ValueError(f"it does not call its {type(self.decoder).__name__} through forward")
-        candidates = call.hidden, output.get("logits") if self.with_head and "logits_to_keep" not in extra else None
+        candidates = call.hidden, logits_in(output) if self.with_head and "logits_to_keep" not in extra else None
         return Result(call, output, [each for each in candidates if each is not None])
 
     def varied_batch(self) -> tuple[Tensor, Tensor]:
@@ -231,12 +248,12 @@ class Probe:
     def transform(self, ids: Tensor, real: Tensor) -> LogitTransform | None:
         head, raw = self.model.get_output_embeddings(), []
         with head.register_forward_hook(lambda module, args, output: raw.append(output.clone())):
-            logits = self.run(ids, real).output.logits
-        if len(raw) != 1 or raw[0].shape != logits.shape:
+            logits = logits_in(self.run(ids, real).output)
+        if len(raw) != 1 or logits is None or raw[0].shape != logits.shape:
             return None
         try:
             with head.register_forward_hook(lambda *_: known_logits()):
-                transform = fitted_transform(self.run(ids, real).output.logits)
+                transform = fitted_transform(self.run(ids, real).output["logits"])
         except (RuntimeError, IndexError):  # it does something to some tokens of the vocabulary
             return None
         if transform is None:
@@ -246,8 +263,10 @@ class Probe:
 
     def loss_kinds(self, ids: Tensor, real: Tensor) -> tuple[bool, bool]:
         real = torch.ones_like(real)
-        output = self.run(ids, real, labels=ids).output
-        loss, logits = output.get("loss"), output.get("logits")
+        targets = pad(ids[:, 1:], (0, 1), value=IGNORE_INDEX)
+        count = ids[:, 1:].numel()
+        output = self.run(ids, real, labels=ids, shift_labels=targets, num_items_in_batch=count).output
+        loss, logits = loss_in(output), logits_in(output)
         if loss is None:
             return True, False
         tolerance = max(LOSS_TOLERANCE, 2 * torch.finfo(loss.dtype).eps) * loss.abs()
@@ -256,11 +275,10 @@ class Probe:
         )
         if is_plain and has_stock_forward(self.model):
             return True, False
-        whole, half = (
-            self.run(ids, real, labels=labels, shift_labels=ids, num_items_in_batch=count).output.loss
-            for labels, count in ((ids, ids.numel()), (ids.flip(1), 2 * ids.numel()))
+        half = loss_in(
+            self.run(ids, real, labels=ids.flip(1), shift_labels=targets, num_items_in_batch=2 * count).output
         )
-        return is_plain, bool((whole - 2 * half).abs() <= tolerance)
+        return is_plain, half is not None and bool((loss - 2 * half).abs() <= tolerance)
 
     def reason_for(self, error: Exception) -> str:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -274,6 +292,14 @@ class Probe:
     def name_of(self, module: nn.Module | None) -> str:
         name = next((name for name, each in self.model.named_modules() if each is module), "")
         return f"{name} ({type(module).__name__})" if name else "its forward"
+
+
+def logits_in(output: Any) -> Tensor | None:
+    return output.get("logits") if isinstance(output, Mapping) else None
+
+
+def loss_in(output: Any) -> Tensor | None:
+    return output.get("loss") if isinstance(output, Mapping) else next(tensors_in(output), None)
 
 
 def ordinary_tokens(tensor: Tensor) -> Tensor:

@@ -93,7 +93,7 @@ class WholeCall(ShardedCall):
         local = cut_arguments(arguments, self.real.shape, self.plan.shard)
         self.sharded_inputs = [name for name in local if name.endswith("type_ids") and local[name] is not None]
         with self.noise():
-            self.decoded = output = forward(**local | {"sp_plan": self.plan, "use_cache": False, "return_dict": True})
+            self.decoded = output = forward(**local | {"sp_plan": self.plan, "return_dict": True})
         if not self.gathers_output:
             return output
         whole = {name: self.gathered(each) for name, each in output.items() if name != "pooler_output"}

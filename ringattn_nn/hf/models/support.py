@@ -56,7 +56,7 @@ def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
     return [model, *(each for each in models if any(part is embeddings for part in each.modules()))][-1]
 
 
-def has_stock_forward(model: PreTrainedModel) -> bool:
+def has_stock_forward(model: nn.Module) -> bool:
     return type(model).forward.__module__.startswith("transformers.")
 
 
