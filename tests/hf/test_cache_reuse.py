@@ -63,6 +63,13 @@ def test_with_another_model_of_that_shape():
         assert_as_stock(hf.enable(tiny_model("llama", **changes).eval(), config), text(1, 9), cache)
 
 
+def test_a_window_that_only_the_models_cache_applies():
+    config = ra.SPConfig()
+    model, cache = hf.enable(tiny_model("moshi").eval(), config), hf.ShardedCache(config)
+    ids, _ = assert_as_stock(model, text(1, 9), cache)
+    assert_as_stock(model, ids, cache)
+
+
 def hybrid_turns(kind):
     config = config_of(2, 2)
     model, cache = enabled_copy(tiny_model(kind).eval(), config), hf.ShardedCache(config)

@@ -1,6 +1,7 @@
 """Models that nobody has seen, which would be wrong on a shard: each is refused at its first sharded call."""
 
 import sys
+from types import MethodType
 
 import pytest
 import torch
@@ -67,6 +68,18 @@ def test_a_layer_that_is_added_later():
         model(**hf.shard_batch(references.plain()[0], ALONE))
     with pytest.raises(ValueError, match="mixes tokens"):
         hf.generate(model.eval(), references.text(1, 5), max_new_tokens=1)
+
+
+def test_a_hybrid_whose_layers_are_kernelized_again():
+    stock, (batch, calls) = tiny_model("lfm2"), references.packed()
+    model = references.enabled_copy(stock, ALONE)
+    layer = model.model.layers[0].conv
+    for _ in range(2):
+        assert_same(sharded_loss_and_gradient(model, batch, ALONE), stock_loss_and_gradient(stock, calls))
+        del layer.forward
+    layer.forward = MethodType(lambda self, hidden_states, **_: hidden_states.cumsum(1), layer)
+    with pytest.raises(ValueError, match="kernel of an unknown kind"):
+        sharded_loss_and_gradient(model, batch, ALONE)
 
 
 def test_an_eager_function_that_changes_the_scores(monkeypatch):

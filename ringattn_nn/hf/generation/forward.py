@@ -83,7 +83,8 @@ class CachedForward:
         call = CachedCall(self.adapter, self.cache, ids, real)
         call.keywords = list(arguments)
         windows = {getattr(layer, "sliding_window", 0) for layer in getattr(self.stock_cache, "layers", ())}
-        if len(windows) == 1 and 0 < min(windows) <= largest:
+        is_the_models_own = hasattr(type(self.adapter.decoder.config), "sliding_window")  # and no stray setting
+        if is_the_models_own and len(windows) == 1 and 0 < min(windows) <= largest:
             call.kept_keys = windows.pop()
         if self.cache.origin["rope"] != self.adapter.rope.regime(largest):
             self.cache.origin["rope"] = None  # keys of two kinds, as in transformers' cache, serve this turn only

@@ -32,7 +32,7 @@ from ringattn_nn.hf.models.support import (
     transformers_model,
     with_its_head,
 )
-from ringattn_nn.hf.models.swaps import functions_swapped
+from ringattn_nn.hf.models.swaps import WrappedForward, functions_swapped
 
 Model = TypeVar("Model", bound=nn.Module)
 ADAPTER = "ringattn_adapter"
@@ -175,6 +175,9 @@ class Adapter:
     @torch.compiler.assume_constant_result  # so that it runs while torch.compile traces, outside the graph
     def found(self, depth: int, *fields: Any) -> tuple[Any, ...]:
         occasion = Occasion(*fields)
+        for change in self.changes:
+            if isinstance(change, WrappedForward):
+                change.restore()
         structure = hash(tuple(type(module).forward for module in self.model.modules()))
         if structure != self.structure:
             self.structure, self.findings = structure, {}

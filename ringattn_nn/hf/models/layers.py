@@ -36,14 +36,17 @@ def recurrent_mask(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 class ScanningForward(WrappedForward):
     """Gives the layer its shard of the padding mask, and has the call run its scans."""
 
+    scans_per_call = 0  # as the probe saw it
+
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = call_among(args, kwargs)
         if call is None:
             return self.stock(*args, **kwargs)
-        namespace = ChainMap(*namespaces_of(self.module))
+        namespace, kinds = ChainMap(*namespaces_of(self.module)), []
 
         def run(kind: type[Scan], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            kinds.append(kind)
             scan = kind(function, namespace, args, kwargs)
             return scan.result(call.scan(scan))
 
@@ -53,7 +56,14 @@ class ScanningForward(WrappedForward):
 
         stand_ins: dict[str, Any] = {name: partial(run, kind) for name, kind in SCANS.items()}
         with functions_swapped(self.module, stand_ins | dict.fromkeys(FUSED_LAYERS, lambda *args, **kwargs: None)):
-            return self.stock(*map(local, args), **{name: local(value) for name, value in kwargs.items()})
+            output = self.stock(*map(local, args), **{name: local(value) for name, value in kwargs.items()})
+        if len(kinds) < self.scans_per_call:
+            raise ValueError(
+                f"{type(self.module).__name__} now scans in a kernel of an unknown kind, which cannot be sharded; "
+                "load the model without use_kernels"
+            )
+        self.scans_per_call = len(kinds)
+        return output
 
 
 class CountingForward(WrappedForward):

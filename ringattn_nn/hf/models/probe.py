@@ -311,7 +311,8 @@ def ordinary_tokens(tensor: Tensor) -> Tensor:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    for module, _ in modes:  # not model.eval(), which may also exchange kernels
+        module.training = False
     try:
         yield
     finally:

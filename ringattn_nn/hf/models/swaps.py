@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -26,11 +27,21 @@ class WrappedForward:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.replaced = vars(module).get("forward")
-        self.stock = module.forward
-        vars(module)["forward"] = self
+        self.install()
+
+    def install(self) -> None:
+        self.replaced = vars(self.module).get("forward")
+        self.stock = self.module.forward
+        vars(self.module)["forward"] = self
+
+    def restore(self) -> None:
+        """The `kernels` package resets `forward` to a plain method at every `train()` and `eval()`."""
+        current = self.module.forward
+        if isinstance(current, MethodType) and inspect.unwrap(current) is not self:
+            self.install()
 
     def remove(self) -> None:
+        self.restore()
         del self.module.forward
         if self.replaced is not None:
             self.module.forward = self.replaced
