@@ -12,7 +12,7 @@ from ringattn_nn.plan.traffic import Load
 
 LINK_BANDWIDTH = 50e9  # one InfiniBand adapter
 # A step's keys may be several shards' worth, as long as they stay within this many rows.
-STEP_ROWS, STEP_SHARDS = 8192, 4
+STEP_ROWS, STEP_SHARDS = 8192, 8
 # From a causal mask up, nearly every block goes to nearly every rank.
 DENSE_SHARE = 0.74
 # Dense masks on such rings merge their steps, if the shards are short. A longer ring should talk to neighbours only.
@@ -31,6 +31,7 @@ class Rates(NamedTuple):
     bandwidth: float = LINK_BANDWIDTH  # bytes a second
     row_bytes: float = 4096  # one token's keys and values, or their gradients
     pair: float = 95e-12  # a visible query and key
+    scattered: float = 1.2  # how much more it takes in a planned step, whose backward kernel has few, long items
     token: float = 50e-9  # a query, whatever it sees
     step_token: float = 20e-9  # a query's running state and its part-filled tiles, at each further step
     step: float = 120e-6  # the launches and tails of a further step
@@ -95,7 +96,7 @@ def _planned_seconds(load: Load, options: list[tuple[int, ...]], shard: int, bat
     weights = np.array(list(zip_longest(*((0, *each) for each in options), fillvalue=0)))[..., None]
     part = weights / np.maximum(weights.sum(0), 1)  # `[steps, options, 1]`
     overhead = (rates.step + rates.step_token * batch * shard) * (received > 0)
-    compute = part * (remote + rates.copy * (received + sent) / 2) + (part > 0) * overhead
+    compute = part * (remote * rates.scattered + rates.copy * (received + sent) / 2) + (part > 0) * overhead
     compute[0] = own
     link = part * (np.maximum(received, sent) * (rates.row_bytes / rates.bandwidth))
     link += rates.latency * (link > 0)

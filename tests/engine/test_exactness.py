@@ -1,6 +1,7 @@
 """The three modules against the oracle, on real ranks."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import ringattn_nn as ra
+from ringattn_nn.plan import cost
 from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS
 from tests.support.backends import EVERY_BACKEND, Target
 from tests.support.cases import Case, across_ranks, assert_exact, differentiate, on_one_device, oracle
@@ -20,9 +22,19 @@ DEGREES = [(2, 2), (4, 1), (3, 1), (2, 1), (1, 4), (1, 3), (1, 2), (1, 1)]
 CPU = torch.device("cpu")
 
 
-def is_exact(case, degrees, layout, kv_layout=None, backend="auto", device="cpu", relay=False, **options):
+def is_exact(
+    case,
+    degrees,
+    layout,
+    kv_layout=None,
+    backend="auto",
+    device="cpu",
+    relay=False,
+    step_shards=cost.STEP_SHARDS,
+    **options,
+):
     if config := group_of(*degrees, backend=EVERY_BACKEND.get(backend, backend), **options):
-        with relaying(relay):
+        with relaying(relay), mock.patch.object(cost, "STEP_SHARDS", step_shards):
             results = across_ranks(case, config, layout, device, kv_layout=kv_layout)
         if config.rank == 0:  # the others' results were gathered
             assert_exact(case, results)
@@ -46,6 +58,7 @@ def test_everything_at_once(ranks, data):
         "ulysses_stages": data.draw(st.integers(1, 3)),
         "ring_exchange": data.draw(st.sampled_from(["send_recv", "all_to_all", "auto"])),
         "link_bandwidth": data.draw(st.sampled_from([50e9, 1e8, 1e13])),
+        "step_shards": data.draw(st.sampled_from([1, cost.STEP_SHARDS])),  # 1 makes several steps of a short ring
         "relay": data.draw(st.booleans()),
     }
     ranks.run(is_exact, case, data.draw(st.sampled_from(DEGREES)), data.draw(layouts), data.draw(layouts), **options)
@@ -213,6 +226,7 @@ def test_over_nccl():
     masks = {"documents": ((900, 600), (100, 1400)), "padding": ((0, 200), (30, 0))}
     scores = {"dropout": 0.1, "alibi": True, "sinks": True, "softcap": 30.0, "lse_gradient": True}
     with RankPool(4, device="cuda") as pool:
+        pool.run(is_exact, Case(**shapes | {"dtype": torch.float16}), (4, 1), "zigzag", device="cuda", step_shards=1)
         for degrees in ((4, 1), (1, 4), (2, 2)):
             for case, layout in ((Case(**shapes), "zigzag"), (Case(**shapes, **masks, **scores), "balanced")):
                 pool.run(is_exact, case, degrees, layout, backend="hopper", device="cuda", ulysses_stages=2)
@@ -227,6 +241,7 @@ def test_over_nccl():
         for case in (packed, gaps):
             for degrees in ((4, 1), (2, 2)):
                 pool.run(is_exact, case, degrees, "auto", backend="hopper", device="cuda")
+            pool.run(is_exact, case, (4, 1), "zigzag", backend="hopper", device="cuda", step_shards=1)
         pool.run(is_exact, Case(**shapes), (4, 1), "zigzag", backend="hopper", device="cuda", relay=True)
         pool.run(
             is_exact,

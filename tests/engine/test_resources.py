@@ -80,8 +80,9 @@ def test_every_message_travels_behind_a_kernel():
 
 
 def test_short_shards_merge_their_steps_and_still_hide_every_message():
+    assert " ".join(diary_of(0, 8, relay=False).events) == "post kernel wait kernel kernel post kernel wait"
     forward, backward = "post kernel wait " * 2 + "kernel", "post kernel post wait kernel post wait kernel wait"
-    assert " ".join(diary_of(0, 8, relay=False).events) == f"{forward} {backward}"
+    assert " ".join(diary_of(0, 16, relay=False).events) == f"{forward} {backward}"
 
 
 def test_two_buffers_and_fp32_gradients():
