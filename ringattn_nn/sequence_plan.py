@@ -15,6 +15,7 @@ from ringattn_nn.engine.calls import turn
 from ringattn_nn.engine.placed import PlacedBatch
 from ringattn_nn.engine.reshard import Permutation, Resharding, head_shares
 from ringattn_nn.handles import handle_to
+from ringattn_nn.plan.layouts import LAYOUTS
 from ringattn_nn.plan.masks import Masks, read_tokens
 
 
@@ -24,12 +25,15 @@ class SequencePlan:
 
     def __init__(self, config: Any, placed: PlacedBatch) -> None:
         self.config, self.placed = config, placed
-        self.seq_len, self.local_len, self.layout = placed.tokens.length, placed.local_len, placed.placement.layout
-        mine = placed.placement.positions(config.ring_rank).reshape(config.ulysses_size, -1)[config.ulysses_rank]
+        self.seq_len, self.local_len, placement = placed.tokens.length, placed.local_len, placed.placement
+        self.layout = placement.layout if placement.layout in LAYOUTS else placement.name
+        self._placement_text = str(placement)
+        mine = placement.positions(config.ring_rank).reshape(config.ulysses_size, -1)[config.ulysses_rank]
         self._real_count = int((mine < self.seq_len).sum())  # positions are sorted, so filler comes last
         self._on_device: dict[tuple[str, torch.device], Tensor] = {}
         with torch.inference_mode(False):  # a plan made for evaluation must serve for training too
             self.indices = torch.from_numpy(np.where(mine < self.seq_len, mine, -1))
+            self._runs = torch.from_numpy(np.stack([placement.starts, placement.first_slots, placement.lengths]))
             self.handle = handle_to(placed)
 
     def __repr__(self) -> str:
@@ -54,14 +58,14 @@ class SequencePlan:
             masks = Masks(attention_mask, document_ids, cu_seqlens, block_ids)
             tokens = read_tokens(self.seq_len, masks, torch.device("cpu"))
         placed = PlacedBatch(tokens, *self.placed.place, self.placed.placement)
-        placed.also_compared = self.placed.also_compared
+        placed.compare_also(self.placed.also_compared)
         return SequencePlan(self.config, placed)
 
     def shard(self, x: Tensor, dim: int = 1, *, fill: float = 0) -> Tensor:
         """This rank's part of a whole tensor, with `fill` in the spare slots. Never communicates."""
         dim = _sequence_dim(x, dim, self.seq_len, "the plan's seq_len")
         real = x.index_select(dim, self._index("shard", x.device, lambda: self.indices[: self._real_count]))
-        if not torch.compiler.is_compiling() and self.placed.needs_plan:
+        if not torch.compiler.is_compiling() and (self.placed.is_reordered or self.placed.is_masked):
             self.config.group.reordered.add(self.placed)
         if self._real_count == self.local_len:
             return real
@@ -88,7 +92,7 @@ class SequencePlan:
 
         with turn(self.config.agreement):
             agree(self.config, "plan.gather", check)
-            return _Gather.apply(x, self, dim % x.dim(), grad == "sum")
+            return _Gather.apply(x, self, self._slot_of_position(x.device), dim % x.dim(), grad == "sum")
 
     def own_heads(self, heads: int) -> range:
         """The heads that `to_heads` gives this rank: consecutive in rank order, and as equally many as they go."""
@@ -105,8 +109,7 @@ class SequencePlan:
     def compare_also(self, **tensors: Tensor) -> None:
         """Add whole-batch tensors, such as the token ids, to what the ranks compare whenever they use this plan."""
         if self.config.agreement is not None:
-            added = {name: fingerprint(tensor) for name, tensor in tensors.items()}
-            self.placed.also_compared = tuple((dict(self.placed.also_compared) | added).items())
+            self.placed.compare_also({name: fingerprint(tensor) for name, tensor in tensors.items()})
 
     def _reshard(self, operation: str, x: Tensor, heads: int | None) -> Tensor:
         """`heads` is None for a shard of the tokens, which has them all."""
@@ -139,11 +142,17 @@ class SequencePlan:
             return Permutation.apply(x, there, backward)
 
     def _describe(self, x: Tensor) -> dict[str, object]:
-        return {"seq_len": self.seq_len, "layout": str(self.placed.placement), "shape": list(x.shape), "dtype": x.dtype}
+        return {"seq_len": self.seq_len, "layout": self._placement_text, "shape": list(x.shape), "dtype": x.dtype}
 
     def _slot_of_position(self, device: torch.device) -> Tensor:
         """Where each position lies in the ranks' shards, laid end to end."""
-        return self._index("gather", device, lambda: torch.from_numpy(self.placed.placement.slots_of(self.seq_len)))
+
+        def make() -> Tensor:  # in torch, which a compiled `gather` can trace
+            starts, first_slots, lengths = self._runs[:, self._runs[0].argsort()]
+            shift = (first_slots - starts).repeat_interleave(lengths, output_size=self.local_len * self.config.size)
+            return shift[: self.seq_len] + torch.arange(self.seq_len, device="cpu")
+
+        return self._index("gather", device, make)
 
     def _index(self, name: str, device: torch.device, make: Callable[[], Tensor]) -> Tensor:
         if (name, device) not in self._on_device:
@@ -168,14 +177,14 @@ def _sequence_dim(x: Tensor, dim: int, length: int, source: str) -> int:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, plan: SequencePlan, dim: int, summed: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, plan: SequencePlan, order: Tensor, dim: int, summed: bool) -> Tensor:
         ctx.plan, ctx.dim, ctx.summed = plan, dim, summed
         shards = plan.config.group.grid.all_gather(x.detach().contiguous(), "plan.gather")
-        return shards.movedim(0, dim).flatten(dim, dim + 1).index_select(dim, plan._slot_of_position(x.device))
+        return shards.movedim(0, dim).flatten(dim, dim + 1).index_select(dim, order)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
         if ctx.summed:
             grad = ctx.plan.config.all_reduce(grad.clone(memory_format=torch.contiguous_format))
-        return ctx.plan.shard(grad, ctx.dim), None, None, None
+        return ctx.plan.shard(grad, ctx.dim), None, None, None, None

@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import ringattn_nn as ra
 from ringattn_nn.backends.tiled import TorchBackend
 from ringattn_nn.bench.stand_ins import Replay
+from ringattn_nn.handles import target_of
 from tests.support.cases import Case, across_ranks, assert_exact, differentiate, on_one_device
 from tests.support.ranks import config_of
 
@@ -302,6 +303,23 @@ def test_a_plan_can_be_pickled(ranks):
     ]
     with pytest.raises(RuntimeError, match=r"set plan\.config"):
         plans[0].gather(torch.zeros(1, 3))
+
+
+def test_shard_and_gather_compile_on_one_device():
+    module, qkv = ra.RingAttention(ra.SPConfig(), causal=True), leaves()
+    compiled = torch.compile(
+        lambda plan: plan.gather(module(*map(plan.shard, qkv), plan)), fullgraph=True, backend="aot_eager"
+    )
+    torch.testing.assert_close(compiled(module.config.plan(9)), module(*qkv))
+
+
+def test_a_copied_handle_never_finds_another_plan():
+    config = ra.SPConfig()
+    copied = config.plan(9).handle.clone()
+    others = [config.plan(9) for _ in range(20)]
+    with pytest.raises(RuntimeError, match="keep a reference to the plan"):
+        target_of(copied)
+    assert target_of(others[0].handle.clone()) is others[0].placed
 
 
 def test_a_compiled_graph_keeps_its_plan_for_the_backward_pass():

@@ -21,6 +21,7 @@ from ringattn_nn.comm.exchange import is_capturing
 from ringattn_nn.comm.grid import Grid
 
 _Answer = TypeVar("_Answer")
+_MOST_CALLS_REMEMBERED = 1024
 
 
 class _History:
@@ -55,6 +56,7 @@ class Agreement:
                 ulysses, _History(ThreadMarks())
             )
         self.turn = self._history.turn  # held from a comparison to the end of the call's exchanges
+        self.agreed: set[tuple[str, bytes]] = set()  # the calls of `agree` that are no longer new
         self._carrier: Carrier | None = None
 
     @property
@@ -82,7 +84,7 @@ class Agreement:
         checksums = [reports.checksum(each) for each in tensors]
         if history.accelerator is None:
             self._compare_on_host(reports.record_of(report, waits=True), checksums, label)
-            if device is not None and device.type != "cpu":
+            if device is not None and device.type != "cpu" and self.grid.carries(device):
                 history.accelerator = device
             return
         self._carrier = self._carrier or Carrier(self.grid, history.accelerator)
@@ -161,7 +163,8 @@ def agree(
 ) -> None:
     """Run `describe`, which checks this rank's arguments, and compare its fields or its error across the group.
 
-    `on` is the tensor of a call that every layer or token makes. If it is on an accelerator, the host does not wait.
+    `on` is the tensor of a call that every layer or token makes. If it is on an accelerator, the host waits only
+    for a call that is new.
     """
     if (agreement := config.agreement) is None:
         describe()
@@ -175,7 +178,11 @@ def agree(
         if device is None:
             agreement.compare(operation, report_of(fields))
         elif device.type != "meta":
-            agreement.compare(operation, report_of(fields | {"device type": device.type}), device, may_be_late=True)
+            report = report_of(fields | {"device type": device.type})
+            agreement.compare(operation, report, device, may_be_late=(operation, report) in agreement.agreed)
+            if len(agreement.agreed) >= _MOST_CALLS_REMEMBERED:
+                agreement.agreed.clear()
+            agreement.agreed.add((operation, report))
 
 
 def wants_gradient(*tensors: Tensor | None) -> bool:

@@ -52,6 +52,7 @@ class Carrier:
         try:
             mine = self._upload(report, waits)
             if checksums:
+                checksums = [each.to(self.device, non_blocking=True) for each in checksums]
                 mine = torch.cat([mine[:TEXT_BYTES], *checksums, mine[TEXT_BYTES + len(checksums) * CHECKSUM_BYTES :]])
             mailbox.records.copy_(self.grid.all_gather(mine, label), non_blocking=True)
             mailbox.arrival.record(stream)

@@ -18,6 +18,7 @@ TEXT_BYTES, CHECKSUM_BYTES, RECORD_BYTES = 2024, 8, 2048
 COMPARED_BYTES = TEXT_BYTES + 2 * CHECKSUM_BYTES
 CHECKSUM = "\x01"  # in a field, stands for the next checksum
 ERROR = "error"
+THREAD = "the calling thread"  # compared only among the ranks that give it
 _FIELD_END, _NAME_END = "\x1e", "\x1f"
 
 
@@ -66,16 +67,19 @@ def differences(records: Sequence[bytes]) -> str | None:
     found = []
     for name in names:
         values = _ranks_by_value([report.get(name, "absent") for report in reports])
-        if len(values) > 1:
+        if len(values.keys() - {"absent"} if name == THREAD else values) > 1:
             found.append(f"{name} is " + " but ".join(f"{value} on {ranks}" for value, ranks in values.items()))
-    return f"the ranks of the group disagree in {operation}: {'; '.join(found)}{hint}"
+    return f"the ranks of the group disagree in {operation}: {'; '.join(found)}{hint}" if found else None
 
 
 def _fields(record: bytes) -> dict[str, str]:
     text = record[:TEXT_BYTES].rstrip(b"\0").decode(errors="replace")
     for start in range(TEXT_BYTES, COMPARED_BYTES, CHECKSUM_BYTES):
         text = text.replace(CHECKSUM, record[start : start + CHECKSUM_BYTES].hex(), 1)
-    return dict(field.partition(_NAME_END)[::2] for field in text.split(_FIELD_END) if field)
+    fields: dict[str, str] = {}
+    for name, _, value in (field.partition(_NAME_END) for field in text.split(_FIELD_END) if field):
+        fields[name] = f"{fields[name]}, {value}" if name in fields else value  # `compare_also` takes any name
+    return fields
 
 
 def _ranks_by_value(values: list[str | None]) -> dict[str | None, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from ringattn_nn.comm.errors import RankMismatchError
@@ -39,6 +40,9 @@ class Grid:
                 "in their Ulysses groups, and the other way round"
             )
         return [joined[start : start + len(message)] for start in range(0, len(joined), len(message))]
+
+    def carries(self, device: torch.device) -> bool:
+        return all(transport.carries(device) for transport in self._hops)
 
     def abort(self) -> None:
         for transport in self._hops:

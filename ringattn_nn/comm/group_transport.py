@@ -87,6 +87,9 @@ class GroupTransport(Transport):
         mine = torch.from_numpy(np.frombuffer(message, np.uint8).copy()).to(self._home)
         return [row.tobytes() for row in self.all_gather(mine, label).cpu().numpy()]
 
+    def carries(self, device: torch.device) -> bool:
+        return device.type in self._routes
+
     def abort(self) -> None:
         for route in self._routes.values():
             route.wire.abort()

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 
@@ -54,6 +55,10 @@ class Transport(ABC):
     @abstractmethod
     def all_gather_bytes(self, message: bytes, label: str) -> list[bytes]:
         """Every rank's message, all of one length, on the host. The transport picks the device that carries them."""
+
+    def carries(self, device: torch.device) -> bool:
+        """Whether it takes tensors on that device."""
+        return True
 
     def abort(self) -> None:  # noqa: B027
         """Give up exchanges that can never end, if the library can. The group is of no use afterwards."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 
-from ringattn_nn.agreement import fingerprint
+from ringattn_nn.agreement import fingerprint, report_of
 from ringattn_nn.engine.steps import Steps, single_step, upload
 from ringattn_nn.plan.cost import Rates
 from ringattn_nn.plan.layouts import Placement, lay_out
@@ -17,6 +17,11 @@ from ringattn_nn.plan.schedule import make_schedule
 from ringattn_nn.plan.traffic import Visibility
 
 _HOST = torch.device("cpu")
+
+
+class Cache(NamedTuple):
+    specs: dict[tuple[Any, ...], Any]
+    steps: dict[tuple[Any, ...], Steps]  # never dropped, since a CUDA graph may go on reading their tensors
 
 
 class PlacedBatch:
@@ -28,10 +33,11 @@ class PlacedBatch:
         """Without a placement, rank r holds the r-th contiguous chunk."""
         self.tokens, self.place = tokens, (ring_size, ulysses_size, rank)
         self.local_len = -(-tokens.length // (ring_size * ulysses_size))
-        self.also_compared: tuple[tuple[str, str], ...] = ()
+        self.also_compared: dict[str, str] = {}
+        self.addendum, self.addendum_is_new = b"", False  # those, as a report
         self._placement = placement
-        self._alone: dict[tuple[Any, ...], Any] = {}
-        self._with_keys: WeakKeyDictionary[PlacedBatch, dict[tuple[Any, ...], Any]] | None = None
+        self._alone = Cache({}, {})
+        self._with_keys: WeakKeyDictionary[PlacedBatch, Cache] | None = None
 
     def __repr__(self) -> str:
         return (
@@ -39,7 +45,7 @@ class PlacedBatch:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_alone": {}, "_with_keys": None}
+        return vars(self) | {"_alone": Cache({}, {}), "_with_keys": None}
 
     @cached_property
     def placement(self) -> Placement:
@@ -55,21 +61,28 @@ class PlacedBatch:
         return {"seq_len": length, "layout": str(self.placement), **fields}
 
     @cached_property
-    def needs_plan(self) -> bool:
-        """Whether attention on its shards would go wrong without it."""
+    def is_reordered(self) -> bool:
+        return bool((self.placement.starts != self.placement.first_slots).any())
+
+    @cached_property
+    def is_masked(self) -> bool:
+        """Whether it has documents, padding, blocks or filler."""
         length, spans, _, holes, block_ends = self.tokens
         whole_rows = spans is None or bool((spans[1] - spans[0] == length).all())
-        in_order = bool((self.placement.starts == self.placement.first_slots).all())
         no_filler = length == self.placement.ranks * self.placement.slots
-        return not (whole_rows and in_order and no_filler and holes is None and block_ends is None)
+        return not (whole_rows and no_filler and holes is None and block_ends is None)
 
-    def cache(self, keys: PlacedBatch | None) -> dict[tuple[Any, ...], Any]:
+    def compare_also(self, fields: dict[str, str]) -> None:
+        self.also_compared |= fields
+        self.addendum, self.addendum_is_new = report_of(self.also_compared), True
+
+    def cache(self, keys: PlacedBatch | None) -> Cache:
         """For whatever follows from this plan and that of the keys. It lives as long as both."""
         if keys is None:
             return self._alone
         if self._with_keys is None:
             self._with_keys = WeakKeyDictionary()
-        return self._with_keys.setdefault(keys, {})
+        return self._with_keys.setdefault(keys, Cache({}, {}))
 
     def steps(
         self,
@@ -80,7 +93,7 @@ class PlacedBatch:
         device: torch.device,
         with_positions: bool,
     ) -> Steps:
-        known, key = self.cache(keys), (window, batch, rates, device, with_positions)
+        known, key = self.cache(keys).steps, (window, batch, rates, device, with_positions)
         if key not in known:
             with torch.inference_mode(False):  # a plan made for evaluation must serve for training too
                 known[key] = self._new_steps(keys, *key)

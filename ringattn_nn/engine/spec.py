@@ -27,7 +27,8 @@ from ringattn_nn.engine.remainder import keeps_remainder
 from ringattn_nn.plan.limits import MAX_TOKENS
 from ringattn_nn.plan.masks import Tokens
 
-_MOST_SPECS = 64  # without a plan, whose life would bound them
+_MOST_SPECS = 64
+_FRAMES_TO_CALLER = 7  # of a module
 
 
 class Call(NamedTuple):
@@ -66,9 +67,8 @@ def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tup
         (q, k, v, slopes, sinks, first_head), options, plan, kv_plan, backward, returns_lse = call
         deterministic = group.deterministic or torch.are_deterministic_algorithms_enabled()
         tensors = q.shape, k.shape, v.shape, q.dtype, q.device, slopes is not None and slopes.dim(), sinks is None
-        also_compared = plan and plan.also_compared, kv_plan and kv_plan.also_compared
-        key = group, tensors, first_head, options, backward, returns_lse, deterministic, also_compared
-        known = group.specs if plan is None else plan.cache(kv_plan)
+        key = group, tensors, first_head, options, backward, returns_lse, deterministic
+        known = group.specs if plan is None else plan.cache(kv_plan).specs
         spec = known.get(key)
         if spec is None:
             placed = _with_plans(group, call)
@@ -84,12 +84,16 @@ def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tup
         raise
     if agreement is not None:
         per_head = [each for each in (slopes, sinks) if each is not None]
-        agreement.compare("attention", report, q.device, per_head, may_be_late=spec is not None)
+        repeated, addenda = spec is not None, b""
+        for each in filter(None, (plan, kv_plan)):
+            addenda, repeated = addenda + each.addendum, repeated and not each.addendum_is_new
+            each.addendum_is_new = False
+        agreement.compare("attention", report + addenda, q.device, per_head, may_be_late=repeated)
     if plan is None and group.reordered:
-        _warn_of_forgotten_plan(group, q.shape[1])
+        _warn_of_forgotten_plan(group, call)
     if spec is None:
         spec = _new_spec(group, placed, group.backend_for(*kind), deterministic, report)
-        if plan is None and len(known) >= _MOST_SPECS:
+        if len(known) >= _MOST_SPECS:
             known.clear()
         # A CUDA graph may go on reading a spec's tensors, so on one device only a plan may hold any.
         if plan is not None or group.grid.size > 1 or not (slopes is not None or options.dropout):
@@ -214,14 +218,17 @@ def _describe(group: Group, call: Call, deterministic: bool) -> bytes:
     }
     for prefix, each in (("", plan), ("kv_plan's ", kv_plan)):
         if each is not None:
-            fields |= {prefix + name: value for name, value in (*each.description.items(), *each.also_compared)}
+            fields |= {prefix + name: value for name, value in each.description.items()}
     return report_of(fields)
 
 
-def _warn_of_forgotten_plan(group: Group, local_len: int) -> None:
-    if plan := next((each for each in group.reordered if each.local_len == local_len), None):
-        warnings.warn(
-            f"attention was called without a plan, so rank r is taken to hold the r-th contiguous chunk of one whole "
-            f"document. But {plan!r} has made shards of this length, for which that is wrong: pass the plan",
-            stacklevel=2,
-        )
+def _warn_of_forgotten_plan(group: Group, call: Call) -> None:
+    order_matters = min(call.options.window) < MAX_TOKENS or call.inputs.alibi_slopes is not None
+    for plan in group.reordered:
+        if plan.local_len == call.inputs.q.shape[1] and (plan.is_masked or order_matters):
+            warnings.warn(
+                "attention was called without a plan, so rank r is taken to hold the r-th contiguous chunk of one "
+                f"whole document. But {plan!r} has made shards of this length, for which that is wrong: pass the plan",
+                stacklevel=_FRAMES_TO_CALLER,
+            )
+            return

@@ -55,10 +55,10 @@ def estimate(mask: Visibility, placement: Placement, ulysses: int, shape: Shape,
         last = exchange.weights[-1] / sum(exchange.weights) if steps > 1 else 0
         sent = int((outgoing * (2 - last) + incoming).max())
         last_block, returned = (int(each.max() * last) for each in (incoming, outgoing))
-        # A block with its gradients, before and after packing, and those that came back. With more steps, also the
-        # packed shard, the fp32 sums and the next step's messages.
-        in_the_ring = 3 * last_block + returned
-        in_the_ring += (steps > 2) * (keys * (size + FP32_BYTES) + 3 * returned + 2 * last_block)
+        # A block with its gradients, before and after packing; or the rank's own gradients with those that came back,
+        # and the fp32 copies in which PyTorch's operators sum them. With more steps, both, and the fp32 sums.
+        packing, summing = 3 * last_block + returned, keys * size + last_block + returned * (1 + 3 * FP32_BYTES // size)
+        in_the_ring = max(packing, summing) if steps <= 2 else packing + summing + keys * size
     sent += 2 * tensors * (ulysses - 1) // ulysses
     # Throughout: those, dout and the running dq, and under Ulysses the rank's own shards and their gradients too.
     peak = tensors * (3 if ulysses > 1 else 1) + queries * (size + FP32_BYTES)

@@ -20,7 +20,7 @@ Integers = NDArray[np.integer]
 
 
 def check_layout(layout: str) -> None:
-    if layout not in (choices := ("auto", *LAYOUTS, BY_WORK)):
+    if not isinstance(layout, LayoutName) and layout not in (choices := ("auto", *LAYOUTS, BY_WORK)):
         raise ValueError(f"layout is {layout!r}; choose from {', '.join(map(repr, choices))}")
 
 
@@ -65,20 +65,27 @@ class Placement:
         runs = slice(None) if rank is None else self.runs_of(rank)
         return ranges(self.starts[runs], self.lengths[runs])
 
-    def slots_of(self, length: int) -> Integers:
-        """Where the first `length` positions lie in the ranks' shards, laid end to end."""
-        order = self.starts.argsort()
-        return ranges(self.first_slots[order], self.lengths[order])[:length]
-
     def owner_of(self, positions: Integers) -> Integers:
         order = self.starts.argsort()
         return self.owners[order][np.searchsorted(self.starts[order], positions, "right") - 1]
+
+    @property
+    def name(self) -> LayoutName:
+        name = LayoutName(self.layout)
+        name.placement = self
+        return name
 
     def __str__(self) -> str:
         if self.layout in LAYOUTS:
             return self.layout
         checksum = hashlib.blake2b(self.starts.tobytes() + self.lengths.tobytes(), digest_size=6).hexdigest()
         return f"{self.layout} with checksum {checksum}"
+
+
+class LayoutName(str):
+    """A plan's `layout`. Given to another plan of that length, it places the tokens alike, whatever the masks."""
+
+    placement: Placement
 
 
 def lay_out(layout: str, ranks: int, slots: int) -> Placement:

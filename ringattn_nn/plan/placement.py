@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringattn_nn.plan.cost import Rates, choose_exchange
-from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, Integers, Placement, lay_out
+from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, Integers, LayoutName, Placement, lay_out
 from ringattn_nn.plan.masks import Tokens, WindowSize
 from ringattn_nn.plan.traffic import Visibility, count_load, count_work
 
@@ -49,6 +49,8 @@ _Run = tuple[int, int, int]  # a rank, a start and a length
 
 def place(layout: str, tokens: Tokens, window: WindowSize, ranks: int, slots: int, rates: Rates) -> Placement:
     """The placement that a layout's name asks for."""
+    if isinstance(layout, LayoutName) and (layout.placement.ranks, layout.placement.slots) == (ranks, slots):
+        return layout.placement
     if layout in LAYOUTS:
         return lay_out(layout, ranks, slots)
     if tokens.rows == 0:

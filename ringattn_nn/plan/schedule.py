@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ringattn_nn.plan.cost import Exchange, Rates, choose_exchange
 from ringattn_nn.plan.layouts import Integers, Placement, ranges
 from ringattn_nn.plan.limits import MAX_TOKENS
-from ringattn_nn.plan.traffic import Visibility, count_load, wanted_keys
+from ringattn_nn.plan.traffic import Visibility, Wanted, count_load, wanted_keys
 
 NO_KEY = 2 * MAX_TOKENS  # the position of a slot that no query sees
 
@@ -83,7 +83,7 @@ def make_schedule(
             steps.append(step._replace(table=table))
     elif exchange.weights:
         wanted = wanted_keys(mask, queries)
-        incoming, outgoing = _incoming(mask, queries, keys, rank, *wanted), _outgoing(mask, queries, rank, own, *wanted)
+        incoming, outgoing = _incoming(mask, keys, rank, wanted), _outgoing(mask, rank, own, wanted)
         parts = (_split(rows, mask.rows, exchange.weights) for rows in (incoming, outgoing))
         for received, sent in zip(*parts, strict=True):
             positions, slots = _block_of(received, mask.rows)
@@ -114,18 +114,17 @@ def _search_rows(positions: Integers, bounds: Integers) -> Integers:
     return np.searchsorted((positions + shift).ravel(), bounds + shift) - row * positions.shape[1]
 
 
-def _incoming(mask: Visibility, queries: Placement, keys: Placement, rank: int, lo: Integers, hi: Integers) -> _Rows:
-    runs = queries.runs_of(rank)
-    lengths = (hi - lo)[:, runs]
-    positions, batch_row = ranges(lo[:, runs].ravel(), lengths.ravel()), np.arange(mask.rows).repeat(lengths.sum(1))
+def _incoming(mask: Visibility, keys: Placement, rank: int, wanted: Wanted) -> _Rows:
+    lo, hi = (each[:, wanted.ranks == rank] for each in (wanted.lo, wanted.hi))
+    positions, batch_row = ranges(lo.ravel(), (hi - lo).ravel()), np.arange(mask.rows).repeat((hi - lo).sum(1))
     return _travelling(mask, rank, _Rows(keys.owner_of(positions), batch_row, positions), positions)
 
 
-def _outgoing(mask: Visibility, queries: Placement, rank: int, own: Integers, lo: Integers, hi: Integers) -> _Rows:
-    begin, end = _search_rows(own, np.stack([lo, hi]))
-    batch_row, run = (begin < end).nonzero()
-    lengths = (end - begin)[batch_row, run]
-    rows = _Rows(queries.owners[run].repeat(lengths), batch_row.repeat(lengths), ranges(begin[batch_row, run], lengths))
+def _outgoing(mask: Visibility, rank: int, own: Integers, wanted: Wanted) -> _Rows:
+    begin, end = _search_rows(own, np.stack([wanted.lo, wanted.hi]))
+    batch_row, stretch = (begin < end).nonzero()
+    starts, lengths = begin[batch_row, stretch], (end - begin)[batch_row, stretch]
+    rows = _Rows(wanted.ranks[stretch].repeat(lengths), batch_row.repeat(lengths), ranges(starts, lengths))
     return _travelling(mask, rank, rows, own[rows.batch_row % len(own), rows.token])
 
 

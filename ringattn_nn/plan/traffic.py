@@ -57,12 +57,23 @@ class Load(NamedTuple):
     sent: Integers
 
 
-def wanted_keys(mask: Visibility, queries: Placement) -> tuple[Integers, Integers]:
-    """`[rows, runs]` bounds of the keys that each run of queries sees and no earlier run of its rank does."""
-    lo, hi = (each.astype(np.int64) for each in (mask.lo[:, queries.starts], mask.hi[:, _ends(queries) - 1]))
+class Wanted(NamedTuple):
+    """Disjoint stretches of the keys that each rank's queries see, by rank and then by position."""
+
+    ranks: Integers
+    lo: Integers  # `[rows, stretches]`
+    hi: Integers
+
+
+def wanted_keys(mask: Visibility, queries: Placement) -> Wanted:
+    lo, hi = mask.lo[:, queries.starts], mask.hi[:, _ends(queries) - 1]
     earlier = np.roll(hi, 1, 1)
     earlier[:, queries.first_runs[:-1]] = 0
-    return np.maximum(lo, earlier), hi
+    lo = np.maximum(lo, earlier)
+    # Runs with no real key between their stretches count as one, which keeps striped layouts cheap.
+    opens = (mask.real_before(lo) > mask.real_before(earlier)).any(0)
+    opens[queries.first_runs[:-1]] = True
+    return Wanted(queries.owners[opens], lo[:, opens].astype(np.int64), hi[:, np.roll(opens, -1)].astype(np.int64))
 
 
 def count_work(mask: Visibility, queries: Placement) -> Integers:
@@ -70,13 +81,15 @@ def count_work(mask: Visibility, queries: Placement) -> Integers:
 
 
 def count_load(mask: Visibility, queries: Placement, keys: Placement) -> Load:
-    lo, hi = wanted_keys(mask, queries)
+    ranks, lo, hi = wanted_keys(mask, queries)
+    first_stretches = np.searchsorted(ranks, np.arange(queries.ranks))
     begin, end = mask.real_before(lo), mask.real_before(hi)
-    own = _by_rank(_held(mask, keys, queries.owners, lo, hi), queries)
+    own = np.add.reduceat(_held(mask, keys, ranks, lo, hi), first_stretches, 1)
     edges = mask.real_before(np.concatenate([keys.starts, _ends(keys)]))
     before_start, before_end = np.split(_sum_beyond(begin, edges) - _sum_beyond(end, edges), 2, 1)
 
-    slot = (2 * np.arange(_SAMPLED_QUERIES * queries.ranks) + 1) * queries.slots // (2 * _SAMPLED_QUERIES)
+    samples = min(_SAMPLED_QUERIES, queries.slots)
+    slot = (2 * np.arange(samples * queries.ranks) + 1) * queries.slots // (2 * samples)
     run = np.searchsorted(queries.first_slots, slot, "right") - 1
     sample = queries.starts[run] + slot - queries.first_slots[run]
     lo, hi = mask.lo[:, sample], mask.hi[:, sample]
@@ -87,7 +100,7 @@ def count_load(mask: Visibility, queries: Placement, keys: Placement) -> Load:
     return Load(
         work=count_work(mask, queries),
         own_share=own_pairs / np.maximum(pairs, 1),
-        received=_by_rank(end - begin, queries) - own,
+        received=np.add.reduceat(end - begin, first_stretches, 1) - own,
         sent=_by_rank(before_end - before_start, keys) - own,
     )
 

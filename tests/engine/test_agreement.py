@@ -3,6 +3,7 @@
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -260,7 +261,7 @@ def test_what_is_added_to_a_used_plan_is_compared_and_so_are_collectives(ranks):
 
 
 def two_threads(same_order):
-    config, results = config_of(4), {}
+    config, results = ra.SPConfig(dist.new_group()), {}
     inputs = {name: torch.full((1, 2, 2, 8), float(name)) for name in (1, 2)}
     attend, plan = ra.RingAttention(config), config.plan(8)
     turns = {name: threading.Event() for name in inputs}
@@ -287,15 +288,41 @@ def test_two_threads_on_one_config_are_right_or_refused(ranks, same_order):
     ranks.run(two_threads, same_order)
 
 
+def a_worker_thread_on_the_first_rank():
+    config, x = ra.SPConfig(dist.new_group()), torch.ones(1, 2, 2, 8)
+    attend = ra.RingAttention(config)
+    attend(x, x, x)
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.allclose(attend(x, x, x) if config.rank else pool.submit(attend, x, x, x).result(), x)
+
+
+def test_a_lone_worker_thread_stands_in_for_the_main_one(ranks):
+    ranks.run(a_worker_thread_on_the_first_rank)
+
+
 def test_shards_without_their_plan_get_a_warning():
     config, whole = ra.SPConfig(Replay(0, 2)), torch.ones(1, 1024, 1, 8)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         plan = config.plan(1024, layout="contiguous")
-        ra.RingAttention(config)(*map(plan.shard, [whole] * 3))
-    plan = config.plan(1024)
-    with pytest.warns(UserWarning, match=r"SequencePlan\(seq_len=1024, local_len=512, layout='zigzag'\)"):
-        ra.RingAttention(config)(*map(plan.shard, [whole] * 3))
+        ra.RingAttention(config, causal=True)(*map(plan.shard, [whole] * 3))
+        plan = config.plan(1024)
+        ra.RingAttention(config)(*map(plan.shard, [whole] * 3))  # with no mask, the order does not matter
+    with pytest.warns(UserWarning, match=r"SequencePlan\(seq_len=1024, local_len=512, layout='zigzag'\)") as caught:
+        ra.RingAttention(config, causal=True)(*map(plan.shard, [whole] * 3))
+    assert caught[0].filename == __file__
+
+
+def test_a_plan_that_is_used_again_and_again_keeps_few_specs():
+    config, x = ra.SPConfig(Replay(0, 2)), torch.ones(1, 4, 1, 8)
+    plan = config.plan(8)
+    for step in range(1, 101):
+        plan.compare_also(ids=torch.tensor([step]))
+        ra.RingAttention(config)(x, x, x, plan)
+    assert len(plan.placed.cache(None).specs) == 1
+    for step in range(1, 101):
+        ra.RingAttention(config, scale=step)(x, x, x, plan)
+    assert len(plan.placed.cache(None).specs) <= 64
 
 
 class OtherRanksDiffer(Replay):

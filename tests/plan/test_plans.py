@@ -116,7 +116,8 @@ def test_each_visible_pair_is_computed_once_and_only_seen_keys_travel(case, layo
                 assert came is None or not len(came)
                 continue
             seen = dense(step.block.keys_of_query).expand(case.batch, -1, -1)
-            assert seen.any() and (dense(step.block.keys_of_query.transposed) == seen.mT).all()
+            assert seen.any() or ring == 1  # where the host does not read the table
+            assert (dense(step.block.keys_of_query.transposed) == seen.mT).all()
             assert came is None or len(came) == seen.any(1).sum()
             if step.block.key_positions is not None:
                 assert (step.block.key_positions == keys)[seen.any(1)].all()
@@ -155,7 +156,7 @@ def test_auto_takes_the_fastest_and_every_rank_the_same(hints, layout, relayed):
 def test_a_faster_link_levels_the_work_further():
     def balance(bandwidth):
         config = ra.SPConfig(Replay(0, 8), link_bandwidth=bandwidth)
-        placed = config.plan(65536, cu_seqlens=offsets([20000, *[5692] * 8])).placed
+        placed = config.plan(65536, cu_seqlens=offsets([12000, *[1673] * 32])).placed
         mask = Visibility(read_window(True, None), placed.tokens, None, 65536)
         return estimate(mask, placed.placement, 1, Shape(1, 32, 8, 128, 2), Rates(bandwidth)).balance
 
@@ -166,6 +167,7 @@ def test_other_masks_on_the_same_shards():
     ids = torch.arange(4000)[None] // 700
     plan = config_at(1, 4).plan(4000, layout=BY_WORK, document_ids=ids)
     finer = plan.with_masks(document_ids=torch.arange(4000)[None] // 100)
+    assert torch.equal(config_at(1, 4).plan(4000, layout=plan.layout).indices, plan.indices) and plan.layout == BY_WORK
     assert torch.equal(finer.indices, plan.indices) and finer.placed.tokens.spans[1, 0, 0] == 100
 
 
