@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import random
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -85,6 +87,52 @@ def _masks() -> list[Case]:
     ]
 
 
+_FASTEST = ("fa4", "fa3", "cudnn")
+
+
+def _models() -> list[Case]:
+    """Shapes that models have. Unless the name says otherwise: causal, one row, 32 heads and 8 KV heads of 128."""
+    case = partial(Case, peers=_FASTEST)
+    return [
+        case("8k", 8 * K),
+        case("32k", 32 * K),
+        case("full 8k", 8 * K, causal=False),
+        case("2 x 8k", 8 * K, batch=2),
+        case("4 x 4k", 4 * K, batch=4),
+        case("full 4 x 4k", 4 * K, batch=4, causal=False),
+        case("16 x 2k", 2 * K, batch=16),
+        case("8k, 32/32", 8 * K, key_heads=32),
+        case("8k, 28/4", 8 * K, heads=28, key_heads=4),
+        case("8k, 32/2", 8 * K, key_heads=2),
+        case("64k, 4/1", 64 * K, heads=4, key_heads=1),
+        case("full 32k, 12/12", 32 * K, heads=12, key_heads=12, causal=False),
+        case("16k, size 64", 16 * K, head_dim=64),
+        case("8k, 32/32 of 96", 8 * K, key_heads=32, head_dim=96),
+        case("16k, 16/16 of 192", 16 * K, heads=16, key_heads=16, head_dim=192),
+        case("16k, 16/16 of 192 and 128", 16 * K, heads=16, key_heads=16, head_dim=192, value_dim=128),
+        case("16k, 16/8 of 256", 16 * K, heads=16, head_dim=256),
+        case("32k, documents of 4k", 32 * K, documents=drawn_documents(4 * K, 32 * K, 0)),
+        case("32k, documents of 500", 32 * K, documents=drawn_documents(500, 32 * K, 0)),
+        case("32k, window 4096", 32 * K, window=(4095, 0)),
+        case("32k, window 128, 64/8 of 64", 32 * K, heads=64, head_dim=64, window=(127, 0)),
+        case("8k, softcap", 8 * K, softcap=30.0),
+        case("8k, deterministic", 8 * K, deterministic=True),
+    ]
+
+
+def _drawn() -> list[Case]:
+    """Shapes that the kernels were not tuned on: 16k to 48k tokens in all, in rows that are no multiple of a tile."""
+    draw, cases = random.Random(1), []
+    for _ in range(10):
+        batch, group, head_dim = draw.randint(1, 16), draw.randint(1, 16), draw.choice((64, 96, 128, 128, 192, 256))
+        length, causal = draw.randint(16 * K, 48 * K) // batch | 1, draw.random() < 0.75
+        key_heads = max(1, draw.randint(16, 48) // group)
+        name = f"{'' if causal else 'full '}{batch}x{length}, {key_heads * group}/{key_heads} of {head_dim}"
+        shape = batch, key_heads * group, key_heads, head_dim
+        cases.append(Case(name, length, None, *shape, causal=causal, peers=_FASTEST))
+    return cases
+
+
 def _replay() -> list[Case]:
     ring = Case("", 64 * K, ring=8, replay=True, peers=("ring-cudnn", "ring-flash", "unsharded"))
     documents = random_documents(16, 64 * K)
@@ -157,6 +205,8 @@ def _overlap(device_type: str) -> list[Case]:
 
 def suites(device_type: str) -> dict[str, list[Case]]:
     return {
+        "models": _models(),
+        "drawn": _drawn(),
         "dense": _dense(),
         "head-sizes": _head_sizes(),
         "masks": _masks(),

@@ -21,6 +21,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ringattn_nn.bench.problem import Problem, Step
 
+_FLASH_4 = "flash_attn.cute"
+
 
 def _require(condition: object, reason: str) -> None:
     if not condition:
@@ -31,8 +33,18 @@ def _require_one_device(problem: Problem) -> None:
     _require(problem.case.ranks == 1, "it runs on one device, and would see only this rank's shard")
 
 
+def _require_plain(problem: Problem) -> None:
+    _require(problem.case.softcap is None, "it is not set up for a softcap")
+    _require(not problem.case.deterministic, "it is not set up for deterministic gradients")
+
+
+def _offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+
+
 def _dense_attention(problem: Problem) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     case = problem.case
+    _require_plain(problem)
     _require(case.window is None and case.documents is None, "it has no windows or documents")
     _require(not case.causal or case.queries == case.key_count, "it aligns unequal lengths at the first token")
     return partial(scaled_dot_product_attention, is_causal=case.causal, enable_gqa=case.heads > case.key_heads)
@@ -53,6 +65,7 @@ def flex(problem: Problem) -> Step:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     _require_one_device(problem)
+    _require_plain(problem)
     case, device = problem.case, problem.device
     _require(case.causal and case.queries == case.key_count, "only causal self-attention is set up for it")
     # Tensors, not constants, so that all cases of one shape share a compilation.
@@ -71,11 +84,12 @@ def flex(problem: Problem) -> Step:
 
 def varlen(problem: Problem) -> Step:
     _require_one_device(problem)
+    _require_plain(problem)
     varlen_attn = importlib.import_module("torch.nn.attention.varlen").varlen_attn
     case = problem.case
     _require(case.queries == case.key_count, "only self-attention is set up for it")
     lengths = (case.documents or (case.queries,)) * case.batch
-    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=problem.device)
+    offsets = _offsets(lengths, problem.device)
     left, right = (-1 if side is None else side for side in case.window or (None, None))
     options: dict[str, Any] = {"window_size": (left, 0 if case.causal else right)}
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:
@@ -84,6 +98,32 @@ def varlen(problem: Problem) -> Step:
     def attend(*qkv: Tensor) -> Tensor:
         rows = (each.flatten(0, 1) for each in qkv)
         return varlen_attn(*rows, offsets, offsets, max(lengths), max(lengths), **options).view_as(qkv[0])
+
+    return problem.step(attend)
+
+
+def flash_attention(problem: Problem, module: str) -> Step:
+    """FlashAttention-3 or -4, whose functions take the same arguments. Documents go through the varlen one."""
+    _require_one_device(problem)
+    library, case = importlib.import_module(module), problem.case
+    options: dict[str, Any] = {
+        "causal": case.causal,
+        "softcap": case.softcap or 0.0,
+        "deterministic": case.deterministic,
+    }
+    if case.window:
+        unbounded = None if module == _FLASH_4 else -1
+        options["window_size"] = tuple(unbounded if side is None else side for side in case.window)
+    function = library.flash_attn_func
+    if case.documents:
+        offsets, longest = _offsets(case.documents * case.batch, problem.device), max(case.documents)
+        options |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": longest, "max_seqlen_k": longest}
+        function = library.flash_attn_varlen_func
+
+    def attend(*qkv: Tensor) -> Tensor:
+        out = function(*((each.flatten(0, 1) for each in qkv) if case.documents else qkv), **options)
+        out = out[0] if isinstance(out, tuple) else out
+        return out.unflatten(0, (case.batch, -1)) if case.documents else out
 
     return problem.step(attend)
 
@@ -170,6 +210,8 @@ PEERS: dict[str, Callable[[Problem], Step]] = {
     "sdpa": sdpa,
     "cudnn": partial(sdpa, kernel=SDPBackend.CUDNN_ATTENTION),
     "flash": partial(sdpa, kernel=SDPBackend.FLASH_ATTENTION),
+    "fa3": partial(flash_attention, module="flash_attn_interface"),
+    "fa4": partial(flash_attention, module=_FLASH_4),
     "flex": flex,
     "varlen": varlen,
     "ring-cudnn": partial(torch_ring, kernel="cudnn_attention"),

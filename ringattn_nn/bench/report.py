@@ -8,9 +8,7 @@ from pathlib import Path
 
 from ringattn_nn.bench.runner import OURS, Row
 
-HEADER = (
-    f"{'case':<28}{'back end':<10}{'ms':>10}{'TFLOP':>10}{'TFLOP/s':>9}{'peak MiB':>10}  our speed over each peer's"
-)
+HEADER = f"{'case':<28}{'backend':<10}{'ms':>10}{'TFLOP':>10}{'TFLOP/s':>9}{'peak MiB':>10}  our speed over each peer's"
 
 
 def lines(row: Row, with_threads: bool) -> str:
@@ -29,10 +27,18 @@ def lines(row: Row, with_threads: bool) -> str:
 
 
 def means(rows: Sequence[Row]) -> list[str]:
-    """For each peer that ran every one of several cases."""
+    """For each peer that ran every one of several cases, and for the fastest in each case."""
     peers = [peer for peer in rows[0]["peers"] if len(rows) > 1 and all(peer in row["peers"] for row in rows)]
     ratios = {peer: statistics.geometric_mean(row["peers"][peer]["ratio"] for row in rows) for peer in peers}
-    return [f"geometric mean: {ratio:.2f}x {peer}" for peer, ratio in ratios.items()]
+    found = [f"geometric mean: {ratio:.2f}x {peer}" for peer, ratio in ratios.items()]
+    if len(rows) > 1 and all(row["peers"] for row in rows) and any(len(row["peers"]) > 1 for row in rows):
+        over_fastest = [min(each["ratio"] for each in row["peers"].values()) for row in rows]
+        least = min(over_fastest)
+        found.append(
+            f"geometric mean: {statistics.geometric_mean(over_fastest):.2f}x the fastest peer; "
+            f"the least is {least:.2f}x, in {rows[over_fastest.index(least)]['case']['name']}"
+        )
+    return found
 
 
 def plot(rows: Sequence[Row], title: str, path: Path) -> None:

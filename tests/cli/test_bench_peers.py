@@ -1,0 +1,64 @@
+"""The suites that compare with the fastest peers, and FlashAttention's calling conventions on a stand-in for it."""
+
+import sys
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import ringattn_nn as ra
+from ringattn_nn.bench import meters, report
+from ringattn_nn.bench.cases import Case, suites
+from ringattn_nn.bench.runner import run_case
+from ringattn_nn.reference import dense_attention
+
+SMALL = {"batch": 2, "heads": 4, "key_heads": 2, "head_dim": 16, "dtype": torch.float32}
+
+
+def stand_in(unbounded, returns_lse):
+    def dense(q, k, v, causal, softcap, deterministic, window_size=(unbounded, unbounded)):
+        ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1])[:, None]
+        left, right = (k.shape[1] if side == unbounded else side for side in window_size)
+        visible = (-ahead <= left) & (ahead <= (0 if causal else right))
+        return dense_attention(q, k, v, visible[None], softcap=softcap or None)[0]
+
+    def varlen(*qkv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options):
+        assert max_seqlen_q == max_seqlen_k == cu_seqlens_k.diff().max()
+        pieces = ([each[None, begin:end] for each in qkv] for begin, end in pairwise(cu_seqlens_q))
+        return torch.cat([dense(*piece, **options)[0] for piece in pieces])
+
+    def wrap(function):
+        return (lambda *args, **options: (function(*args, **options), None)) if returns_lse else function
+
+    return SimpleNamespace(flash_attn_func=wrap(dense), flash_attn_varlen_func=wrap(varlen))
+
+
+@pytest.mark.parametrize(
+    "options", [{"value_dim": 8}, {"window": (5, None)}, {"documents": (10, 1, 29)}, {"softcap": 2.0}], ids=str
+)
+def test_flash_attention_gets_the_case_and_sdpa_declines_what_it_lacks(monkeypatch, options):
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", stand_in(None, True))
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", stand_in(-1, False))
+    monkeypatch.setattr(meters, "CPU_ROUNDS", (1, 0.001))
+    case = Case("", 40, **SMALL, **options, peers=("fa4", "fa3", "sdpa"))
+    row = run_case(case, ra.SPConfig(backend="torch"), torch.device("cpu"))
+    assert set(row["absent"]) == (set() if "value_dim" in options else {"sdpa"})
+
+
+def test_the_mean_is_over_the_fastest_peer_of_each_case():
+    ratios = {"a": {"fa4": 2.0, "cudnn": 3.0}, "b": {"fa4": 4.0, "cudnn": 0.5}, "c": {"fa4": 8.0}}
+    rows = [
+        {"case": {"name": name}, "peers": {peer: {"ratio": ratio} for peer, ratio in peers.items()}}
+        for name, peers in ratios.items()
+    ]
+    assert report.means(rows) == [
+        "geometric mean: 4.00x fa4",
+        "geometric mean: 2.00x the fastest peer; the least is 0.50x, in b",
+    ]
+
+
+def test_drawn_shapes_repeat_and_fill_no_tile():
+    drawn = suites("cuda")["drawn"]
+    assert drawn == suites("cuda")["drawn"] and len(set(drawn)) == 10
+    assert all(case.queries % 2 and case.heads % case.key_heads == 0 and 1 <= case.batch <= 16 for case in drawn)
