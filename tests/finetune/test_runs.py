@@ -157,6 +157,19 @@ def test_a_longer_context_is_trained_and_saved(ranks, tmp_path, options):
     assert outcome.losses[1] == pytest.approx(scaled, rel=1e-5) != plain
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("lora", [None, 2])
+def test_fsdp_resumes_after_sigterm_and_merges(ranks, tmp_path, options, lora):
+    options = replace(options, steps=4, fsdp=True, lora=lora, merge=bool(lora), rope_theta=500.0)
+    run(ranks, options, output=tmp_path / "whole")
+    assert not run(ranks, options, attempt_with_sigterm_in_step_3).finished
+    for _ in range(2):
+        assert run(ranks, options, resume=True).finished
+        torch.testing.assert_close(weights(options.output), weights(tmp_path / "whole"))
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert not torch.equal(weights(options.output)[name], weights(options.model)[name])
+
+
 def test_the_schedule_and_tensorboard(ranks, options):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     words = (
