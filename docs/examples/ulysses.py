@@ -18,5 +18,5 @@ out = attention(q[:, mine], k[:, mine], v[:, mine])
 
 torch.testing.assert_close(out, ra.attention(q, k, v, causal=True)[:, mine], atol=1e-4, rtol=0)
 if config.rank == 0:
-    print(f"Ulysses on {config.size}, 9 query and 3 key heads: the same result as on one device")
+    print(f"Ulysses on {config.size}, 9 query and 3 KV heads: the same result as on one device")
 dist.destroy_process_group()

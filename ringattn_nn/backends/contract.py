@@ -78,7 +78,7 @@ class ScoreParams(NamedTuple):
     """
 
     scale: float
-    group: int  # query heads per key head
+    group: int  # query heads per KV head
     first_head: int = 0  # the global index of local head 0
     softcap: float | None = None
     dropout: float = 0.0

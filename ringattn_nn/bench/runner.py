@@ -35,7 +35,7 @@ Row = dict[str, Any]
 
 
 def run_case(case: Case, options: SPConfig, device: torch.device, trace_folder: Path | None = None) -> Row:
-    """`options` gives the back end and the like. A case over real ranks must be run by all of them."""
+    """`options` gives the backend and the like. A case over real ranks must be run by all of them."""
     if case.graph and device.type != "cuda":
         raise ValueError(f'the case "{case.name}" runs in CUDA graphs, but the device is {device}')
     if case.deterministic:

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     _row("cpu", f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
     for device_type in ("cuda", "xpu"):
         _row(device_type, _accelerators(device_type))
-    print("\nAttention back ends")
+    print("\nAttention backends")
     for name, backend in BACKENDS.items():
         _verdict(name, reason := backend.why_unavailable(), "" if reason else backend.describe())
     print("\nCommunication")

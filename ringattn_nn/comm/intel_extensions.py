@@ -63,7 +63,7 @@ def torch_needs_ipex() -> bool:
 
 
 def load_ccl(device: torch.device) -> None:
-    """Register the "ccl" back end. On a GPU it runs on IPEX's streams."""
+    """Register the "ccl" backend. On a GPU it runs on IPEX's streams."""
     if device.type == "xpu":
         IPEX.load()
     ONECCL_BINDINGS.load()

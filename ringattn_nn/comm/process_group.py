@@ -1,4 +1,4 @@
-"""Wires over a `torch.distributed` process group, one for each back end's ordering rules."""
+"""Wires over a `torch.distributed` process group, one for each backend's ordering rules."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ringattn_nn.comm.wire import Message, Request, Wire
 
 
 class BatchedWire(Wire):
-    """xccl, and any back end that runs a batch's sends and receives together."""
+    """xccl, and any backend that runs a batch's sends and receives together."""
 
     def __init__(self, group: dist.ProcessGroup, backend: str) -> None:
         self.group, self.backend = group, backend

@@ -14,7 +14,7 @@ _SMALLEST_STAGE = 1 << 23
 
 
 class Stage(NamedTuple):
-    """One exchange's heads, by rank. A range may be empty, and ranks may share a key head."""
+    """One exchange's heads, by rank. A range may be empty, and ranks may share a KV head."""
 
     query_heads: tuple[range, ...]
     key_heads: tuple[range, ...]
@@ -22,9 +22,9 @@ class Stage(NamedTuple):
 
 @functools.cache
 def split_heads(heads: int, key_heads: int, ranks: int, most_stages: int) -> tuple[Stage, ...]:
-    """Share the query heads as evenly as they go, each rank with only the key heads that its own use.
+    """Share the query heads as evenly as they go, each rank with only the KV heads that its own use.
 
-    Stages cut between key heads, so none is sent to a rank twice.
+    Stages cut between KV heads, so none is sent to a rank twice.
     """
     group, largest_share = heads // key_heads, -(-heads // ranks)
 

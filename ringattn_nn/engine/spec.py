@@ -196,7 +196,7 @@ def _describe(group: Group, call: Call, deterministic: bool) -> bytes:
         "length of q": q.shape[1],
         "length of k": k.shape[1],
         "number of heads": q.shape[2],
-        "number of key heads": k.shape[2],
+        "number of KV heads": k.shape[2],
         "first head": first_head,
         "head size": q.shape[3],
         "head size of v": v.shape[3],

@@ -53,7 +53,7 @@ DIFFERENCES = [
     ({"length": 7}, "seq_len is 8 on ranks 0, 1, 3 but 7 on rank 2"),
     ({"batch": 2}, "batch size is 1 on ranks 0, 1, 3 but 2 on rank 2"),
     ({"heads": 2}, "number of heads is 4"),
-    ({"key_heads": 1}, "number of key heads is 2"),
+    ({"key_heads": 1}, "number of KV heads is 2"),
     ({"head_dim": 16}, "head size is 8"),
     ({"dtype": torch.bfloat16}, "dtype is torch.float32 on ranks 0, 1, 3 but torch.bfloat16 on rank 2"),
     ({"causal": True}, "causal is False"),

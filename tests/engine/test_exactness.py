@@ -80,7 +80,7 @@ SHORT_CASES = {
     "an odd length, unmasked": (Case(15, causal=False), (2, 1), "contiguous"),
     "seven heads": (Case(heads=7, key_heads=7), (1, 4), "contiguous"),
     "a cut group": (Case(heads=9, key_heads=3), (1, 2), "contiguous"),
-    "one key head": (Case(heads=8, key_heads=1), (1, 4), "contiguous"),
+    "one KV head": (Case(heads=8, key_heads=1), (1, 4), "contiguous"),
     "ranks with no heads": (Case(heads=1, key_heads=1, sinks=True), (2, 2), "zigzag"),
     "short documents": (Case(16, documents=((1, 5, 3, 7),)), (2, 1), "zigzag"),
     "sinks and slopes, Ulysses": (Case(sinks=True, alibi=True), (1, 2), "contiguous"),

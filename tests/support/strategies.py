@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.cases import STRIDES, Case
 
-# Around the edges of the back ends' tiles.
+# Around the edges of the backends' tiles.
 TILE_EDGES = (15, 16, 17, 63, 64, 65, 127, 128, 129, 191, 256, 257, 385)
 HEAD_DIMS = (1, 3, 8, 16, 24, 33, 64, 72, 96, 128, 136, 200, 255, 256)
 
