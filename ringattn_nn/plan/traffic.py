@@ -71,7 +71,7 @@ def wanted_keys(mask: Visibility, queries: Placement) -> Wanted:
     earlier[:, queries.first_runs[:-1]] = 0
     lo = np.maximum(lo, earlier)
     # Runs with no real key between their stretches count as one, which keeps striped layouts cheap.
-    opens = (mask.real_before(lo) > mask.real_before(earlier)).any(0)
+    opens = np.asarray((mask.real_before(lo) > mask.real_before(earlier)).any(0))
     opens[queries.first_runs[:-1]] = True
     return Wanted(queries.owners[opens], lo[:, opens].astype(np.int64), hi[:, np.roll(opens, -1)].astype(np.int64))
 
