@@ -1,7 +1,7 @@
 """A training step of a few Llama-3-8B layers on one device, beside stock transformers with SDPA.
 
 Run it with `python -m ringattn_nn.bench.llama`. A step is the forward and backward pass, sharding included, with no
-optimizer. Both sides use the same weights, and take turns.
+optimizer. Both sides use the same weights, and take turns. `--suite` measures the memory options instead.
 """
 
 from __future__ import annotations
@@ -10,15 +10,15 @@ import argparse
 import gc
 import json
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ringattn_nn.bench.llama_steps import Setting, Step, make_batch, make_model, ratio, try_step
 from ringattn_nn.config import SPConfig
 
 LLAMA_3_8B = {
@@ -36,22 +36,10 @@ TOY = {
     "num_key_value_heads": 1,
 }
 DOCUMENTS = 16
-GIB = 2**30
-
-
-class Setting(NamedTuple):
-    layers: int
-    checkpointing: bool
 
 
 # At 32k tokens stock's logits take 47 GiB, which leaves an H100 room for two layers' activations.
 SETTINGS = (Setting(layers=4, checkpointing=True), Setting(layers=2, checkpointing=False))
-
-
-class Step(NamedTuple):
-    seconds: float
-    loss: float
-    activation_gib: float | None  # the peak above the weights and their gradients; not measured on a CPU
 
 
 def run(
@@ -82,30 +70,6 @@ def rows(
             yield {"tokens": tokens, **setting._asdict(), "documents": documents, **compare(model, batch, repeats)}
         del model
         gc.collect()  # an enabled model refers to itself, and stock needs all the room
-
-
-def make_model(shape: dict[str, Any], setting: Setting, tokens: int, device: torch.device, dtype: torch.dtype) -> Any:
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    torch.manual_seed(0)
-    config = LlamaConfig(**shape, num_hidden_layers=setting.layers, max_position_embeddings=tokens, use_cache=False)
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa").train()
-    if setting.checkpointing:
-        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
-    return model
-
-
-def make_batch(tokens: int, documents: int, vocab_size: int, device: torch.device) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    input_ids = torch.randint(vocab_size, (1, tokens), generator=generator)
-    batch = {"input_ids": input_ids, "labels": input_ids}
-    if documents > 1:
-        starts = sorted((torch.randperm(tokens - 1, generator=generator)[: documents - 1] + 1).tolist())
-        lengths = torch.tensor([0, *starts, tokens]).diff().tolist()
-        positions = torch.cat([torch.arange(length) for length in lengths])[None]
-        batch |= {"position_ids": positions, "labels": input_ids.masked_fill(positions == 0, -100)}
-    return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
 def compare(model: Any, batch: dict[str, Tensor], repeats: int) -> dict[str, Any]:
@@ -142,45 +106,30 @@ def compare(model: Any, batch: dict[str, Tensor], repeats: int) -> dict[str, Any
     return row
 
 
-def try_step(model: Any, loss_of_batch: Callable[[], Tensor]) -> Step | None:
-    """None if it runs out of memory. Gradients stay allocated between steps, so that they are not counted."""
-    for parameter in model.parameters():
-        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
-    runtime = None if model.device.type == "cpu" else torch.get_device_module(model.device)
-    if runtime is not None:
-        runtime.synchronize()
-        runtime.reset_peak_memory_stats()
-        resident = runtime.memory_allocated()
-    start = time.perf_counter()
-    try:
-        loss = loss_of_batch()
-        loss.backward()
-    except torch.OutOfMemoryError:
-        return None
-    if runtime is None:
-        return Step(time.perf_counter() - start, loss.item(), None)
-    runtime.synchronize()
-    return Step(time.perf_counter() - start, loss.item(), (runtime.max_memory_allocated() - resident) / GIB)
-
-
-def ratio(top: float | None, bottom: float | None) -> float | None:
-    return top / bottom if top and bottom else None
-
-
 def main() -> None:
+    from ringattn_nn.bench import llama_memory  # it needs transformers
+
     parser = argparse.ArgumentParser(prog="python -m ringattn_nn.bench.llama", description=__doc__)
-    parser.add_argument("--tokens", type=int, default=32768)
+    parser.add_argument("--suite", choices=llama_memory.SUITES, help="see docs/memory.md")
+    parser.add_argument("--tokens", type=int, help="default: 32768, or the suite's own")
+    parser.add_argument("--layers", type=int, default=32, help="of a suite's model")
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--repeats", type=int, default=2, help="timed steps per side, after one that warms up")
     parser.add_argument("--toy", action="store_true", help="a tiny model instead of Llama-3-8B's shape")
     parser.add_argument("--json", type=Path, help="write the rows here too")
     args = parser.parse_args()
-    if args.tokens < 2 or args.repeats < 1:
-        parser.error("--tokens must be at least 2, and --repeats at least 1")
+    if (args.tokens is not None and args.tokens < 2) or min(args.repeats, args.layers) < 1:
+        parser.error("--tokens must be at least 2, and --repeats and --layers at least 1")
     if not torch.get_device_module(args.device).is_available():
         parser.error(f"there is no {args.device} device here; try --device cpu --toy --tokens 256")
-    measured = []
-    for row in rows(args.tokens, args.device, TOY if args.toy else LLAMA_3_8B, SETTINGS, torch.bfloat16, args.repeats):
+    measured, shape = [], TOY if args.toy else LLAMA_3_8B
+    if args.suite is None:
+        coming = rows(args.tokens or 32768, args.device, shape, SETTINGS, torch.bfloat16, args.repeats)
+    else:
+        coming = llama_memory.SUITES[args.suite](
+            llama_memory.Bench(shape, args.device, args.repeats, args.tokens, args.layers)
+        )
+    for row in coming:
         rounded = {name: f"{value:.4g}" if isinstance(value, float) else value for name, value in row.items()}
         print(", ".join(f"{name} {value}" for name, value in rounded.items()), flush=True)
         measured.append(row)

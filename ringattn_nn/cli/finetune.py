@@ -65,6 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ranks = add_ranks(parser)
     ranks.add_argument("--fsdp", action="store_true", help="shard weights and optimizer state over all ranks")
     ranks.add_argument("--activation-checkpointing", action="store_true", help="compute each layer twice")
+    ranks.add_argument("--keep-attention", action="store_true", help="checkpoint, but compute attention only once")
+    ranks.add_argument("--offload", action="store_true", help="checkpoint, and hold what is saved in host memory")
+    ranks.add_argument("--liger", action="store_true", help="Liger's fused norms, RoPE and activations")
 
 
 def validate(args: argparse.Namespace) -> None:

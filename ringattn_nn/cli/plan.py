@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ringattn_nn.cli import shapes
-from ringattn_nn.cli.options import positive_int
+from ringattn_nn.cli.options import positive_float, positive_int
 from ringattn_nn.config import read_bandwidth
 from ringattn_nn.engine.heads import split_heads
 from ringattn_nn.plan.cost import LINK_BANDWIDTH, Rates
@@ -25,6 +25,7 @@ MOST_RANKS = 4096
 PIXELS = 499  # a prime, so that the samples of a striped layout do not all fall on one rank
 COLUMNS, MOST_RANKS_SHOWN = 96, 16
 MOST_STRIPED_TOKENS = 1 << 22  # its runs are single tokens, so counting more would take minutes
+MEMORY_SWITCHES = ("--activation-checkpointing", "--keep-attention", "--offload", "--liger", "--fsdp")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +35,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--link-bandwidth", type=float, default=LINK_BANDWIDTH, metavar="BYTES", help="a second (default: 50e9)"
     )
     parser.add_argument("--draw", type=Path, metavar="FILE.png", help="draw which rank holds and computes what")
+    memory = parser.add_argument_group("the memory of a training step; the options are those of finetune")
+    memory.add_argument("--model", help="its name on the Hub, or a folder; only its config is read")
+    for flag in MEMORY_SWITCHES:
+        memory.add_argument(flag, action="store_true")
+    memory.add_argument("--mlp-slice", type=positive_int, metavar="TOKENS")
+    memory.add_argument("--lora", type=positive_int, nargs="?", const=16, metavar="RANK")
+    memory.add_argument("--no-optimizer", action="store_true", help="only weights and gradients, in --dtype")
+    memory.add_argument("--gpu-memory", type=positive_float, metavar="GIB", help="default: this GPU's, or an H100's")
+    memory.add_argument(
+        "--host-memory",
+        type=positive_float,
+        metavar="GIB",
+        help="per rank (default: a share of this machine's)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.model is not None:
+        from ringattn_nn.cli import plan_memory  # it needs transformers
+
+        config = plan_memory.read_config(args)
+    for flag in (*MEMORY_SWITCHES, "--mlp-slice", "--lora", "--no-optimizer", "--gpu-memory", "--host-memory"):
+        if args.model is None and getattr(args, flag[2:].replace("-", "_")):
+            raise ValueError(f"{flag} needs --model")
     job = shapes.fill_defaults(args)
     for name, limit in (("seq_len", MAX_TOKENS), ("heads", MAX_HEADS), ("ring", MOST_RANKS), ("ulysses", MOST_RANKS)):
         if getattr(job, name) > limit:
@@ -75,6 +97,8 @@ def run(args: argparse.Namespace) -> int:
     if job.draw:
         _draw(mask, placements, job.draw)
         print(f"Drew {job.draw}")
+    if job.model is not None:
+        plan_memory.report(job, config, local_len)
     return 0
 
 

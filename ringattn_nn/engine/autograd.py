@@ -11,19 +11,22 @@ from torch import Tensor
 from ringattn_nn.backends.contract import ScoreParams
 from ringattn_nn.engine import calls, execute
 from ringattn_nn.engine.spec import Spec
+from ringattn_nn.engine.tape import Kept, Tape
 
 _Gradients = tuple[Tensor | None, ...]
+_Call = tuple[Spec, ScoreParams, bool, Tape | None, Kept | None]
 
 
 class Attention(torch.autograd.Function):
     """Returns `(out, lse)` if `returns_lse` or the heads are split, and else the output alone, which is quicker."""
 
     @staticmethod
-    def forward(
-        ctx: Any, call: tuple[Spec, ScoreParams, bool], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
-    ) -> Any:
-        spec, scores, returns_lse = call
-        out, lse, stages = execute.forward(spec, scores, q, k, v)
+    def forward(ctx: Any, call: _Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Any:
+        spec, scores, returns_lse, tape, kept = call
+        if tape is None:
+            out, lse, stages = execute.forward(spec, scores, q, k, v)
+        else:
+            out, lse, stages = tape.forward(kept, spec, scores, (q, k, v))
         ctx.call = spec, scores, calls.call_number(spec), returns_lse
         saved = [*stages[0]] if len(stages) == 1 else [tensor for stage in stages for tensor in stage]
         if scores is not spec.scores or spec.stages:

@@ -16,6 +16,7 @@ from ringattn_nn.comm.grid import Grid
 from ringattn_nn.engine import execute
 from ringattn_nn.engine.placed import PlacedBatch
 from ringattn_nn.engine.spec import Spec
+from ringattn_nn.engine.tape import Kept
 from ringattn_nn.plan.masks import Masks, Tokens, read_tokens
 
 _ANY_TIME = nullcontext()
@@ -30,8 +31,10 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(1 << 62, (1,), device=device)
 
 
-def first_ranks_seed(grid: Grid, seed: Tensor) -> Tensor:
-    """Without a visit to the host."""
+def shared_seed(grid: Grid, seed: Tensor, kept: Kept | None) -> Tensor | None:
+    """The first rank's, without a visit to the host. A replay draws one too, so that later draws stay the same."""
+    if kept is not None:
+        return kept[0]
     if grid.size > 1:
         grid.all_reduce(seed := seed * (grid.rank == 0), "sharing the dropout seed")
     return seed

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ringattn_nn.agreement import wants_gradient
 from ringattn_nn.arguments import Inputs, Options, is_dtensor, read_inputs
-from ringattn_nn.engine import calls, operators
+from ringattn_nn.engine import calls, operators, tape
 from ringattn_nn.engine.autograd import Attention
 from ringattn_nn.engine.dtensors import HeadSplit, read_dtensors
 from ringattn_nn.engine.group import Group
@@ -48,11 +48,12 @@ def attend(
         return Call(inputs, options, *plans(inputs), backward, bool(returns_lse))
 
     with calls.turn(group.agreement):
-        call, spec = resolve(group, read)
+        kept = None if (running := tape.running.get()) is None else running.take()
+        call, spec = resolve(group, read, kept is None)
         q, k, v, _, sinks, _ = call.inputs
-        seed = calls.first_ranks_seed(group.grid, calls.draw_seed(q.device)) if options.dropout else None
+        seed = calls.shared_seed(group.grid, calls.draw_seed(q.device), kept) if options.dropout else None
         scores = calls.scores_of(spec, call.inputs, seed)
-        results = Attention.apply((spec, scores, returns_lse), q, k, v, sinks)
+        results = Attention.apply((spec, scores, returns_lse, running, kept), q, k, v, sinks)
     out, lse = results if type(results) is tuple else (results, None)
     return _as_asked(out, lse if returns_lse else None, heads_first, split)
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ringattn_nn.backends.contract import OutAndLse, ScoreParams, accumulator_dtype, nothing_seen
-from ringattn_nn.engine.heads import Stage, shares_key_heads
+from ringattn_nn.engine.heads import shares_key_heads
 from ringattn_nn.engine.remainder import dlse_with_remainder, round_off
 from ringattn_nn.engine.spec import Spec
 from ringattn_nn.engine.tracing import traced
 from ringattn_nn.engine.ulysses import Exchange
+
+# Elements of q in one group of heads: 128k tokens of Llama-3-8B.
+GROUP_ELEMENTS = 1 << 29
 
 
 class Saved(NamedTuple):
@@ -35,7 +39,7 @@ class Gradients(NamedTuple):
     dsinks: Tensor | None  # this rank's share
 
 
-def unflatten(spec: Spec, tensors: Sequence[Tensor]) -> list[Saved]:
+def unflatten(spec: Spec, tensors: Sequence[Tensor | None]) -> list[Saved]:
     """More tensors may follow those of the stages."""
     width = len(Saved._fields)
     return [Saved._make(tensors[stage * width : (stage + 1) * width]) for stage in range(len(spec.stages) or 1)]
@@ -57,7 +61,9 @@ def forward(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) ->
     arriving = fetch(0)
     for index, stage in enumerate(spec.stages):
         inputs, arriving = arriving, fetch(index + 1) if index + 1 < len(spec.stages) else []
-        saved = _attend(spec, _scores_of(spec, scores, stage), *(arrived() for arrived in inputs))
+        saved = _attend(
+            spec, _scores_of(scores, stage.query_heads[spec.ulysses.rank]), *(arrived() for arrived in inputs)
+        )
         stages.append(saved)
         exchange = Exchange(spec.ulysses, "output", index)
         returning.append(exchange.to_tokens(saved.out, stage.query_heads, out))
@@ -69,6 +75,8 @@ def forward(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) ->
 
 def backward(spec: Spec, scores: ScoreParams, stages: Sequence[Saved], dout: Tensor, dlse: Tensor | None) -> Gradients:
     if not spec.stages:
+        if dout.numel() > GROUP_ELEMENTS and len(spec.backward_blocks) == 1:
+            return _backward_by_groups(spec, scores, stages[0], dout, dlse)
         return _attend_backward(spec, scores, stages[0], dout, dlse, dout.dtype)
 
     def fetch(index: int) -> list[Callable[[], Tensor]]:
@@ -89,18 +97,45 @@ def backward(spec: Spec, scores: ScoreParams, stages: Sequence[Saved], dout: Ten
         inputs, arriving = arriving, fetch(index + 1) if index + 1 < len(spec.stages) else []
         dout_heads = inputs[0]()
         dlse_heads = None if dlse is None else inputs[1]()[..., 0].mT
-        part = _attend_backward(spec, _scores_of(spec, scores, stage), saved, dout_heads, dlse_heads, dtype)
+        mine = stage.query_heads[spec.ulysses.rank]
+        part = _attend_backward(spec, _scores_of(scores, mine), saved, dout_heads, dlse_heads, dtype)
         exchange = Exchange(spec.ulysses, "gradients", index)
         returning.append(exchange.to_tokens(part.dq, stage.query_heads, dq))
         returning += [
             exchange.to_tokens(x, stage.key_heads, into, shared) for x, into in ((part.dk, dk), (part.dv, dv))
         ]
         if dsinks is not None and part.dsinks is not None:
-            mine = stage.query_heads[spec.ulysses.rank]
             dsinks[mine.start : mine.stop] = part.dsinks
     for arrived in returning:
         arrived()
     return Gradients(dq, dk.to(dout.dtype), dv.to(dout.dtype), dsinks)
+
+
+def head_groups(elements: int, key_heads: int) -> list[range]:
+    """The KV heads of each group, for a q with that many elements."""
+    count = min(key_heads, -(-elements // GROUP_ELEMENTS))
+    return [range(*ends) for ends in pairwise(key_heads * cut // count for cut in range(count + 1))]
+
+
+def _backward_by_groups(spec: Spec, scores: ScoreParams, saved: Saved, dout: Tensor, dlse: Tensor | None) -> Gradients:
+    """For a long sequence that is all on this device: dq's fp32 sum, twice the size of q, exists for a few heads."""
+    q, k, v, out, lse, _, remainder = saved
+    if len(groups := head_groups(dout.numel(), k.shape[2])) == 1:
+        return _attend_backward(spec, scores, saved, dout, dlse, dout.dtype)
+    dq, dk, dv = (each.new_empty(each.shape) for each in (q, k, v))
+    dsinks, per_key = None if scores.sinks is None else torch.empty_like(scores.sinks), q.shape[2] // k.shape[2]
+    for group in groups:
+        keys, heads = slice(group.start, group.stop), slice(group.start * per_key, group.stop * per_key)
+        rest = remainder[:, :, heads] if remainder is not None and remainder.numel() else None
+        inputs = q[:, :, heads], k[:, :, keys], v[:, :, keys]
+        some = Saved(*inputs, out[:, :, heads], lse[:, heads].contiguous(), None, rest)
+        upstream = dout[:, :, heads], None if dlse is None else dlse[:, heads].contiguous()
+        part = _attend_backward(spec, _scores_of(scores, range(heads.start, heads.stop)), some, *upstream, dout.dtype)
+        dq[:, :, heads], dk[:, :, keys], dv[:, :, keys] = part[:3]
+        if dsinks is not None and part.dsinks is not None:
+            dsinks[heads] = part.dsinks
+        del part
+    return Gradients(dq, dk, dv, dsinks)
 
 
 def _attend(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> Saved:
@@ -154,8 +189,7 @@ def _attend_backward(
     return Gradients(queries.finish(), dk, dv, dsinks)
 
 
-def _scores_of(spec: Spec, scores: ScoreParams, stage: Stage) -> ScoreParams:
-    mine = stage.query_heads[spec.ulysses.rank]
+def _scores_of(scores: ScoreParams, mine: range) -> ScoreParams:
     slopes, sinks = (
         None if each is None else each[..., mine.start : mine.stop].contiguous()
         for each in (scores.slopes, scores.sinks)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ringattn_nn.agreement import wants_gradient
 from ringattn_nn.arguments import Inputs, Options
 from ringattn_nn.backends.contract import accumulator_dtype
-from ringattn_nn.engine import calls, execute
+from ringattn_nn.engine import calls, execute, tape
 from ringattn_nn.engine.group import Group, one_device
 from ringattn_nn.engine.heads import split_heads
 from ringattn_nn.engine.remainder import keeps_remainder
@@ -119,9 +119,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor,
     settings = _Settings(*arguments)
     group = _group(settings)
     with calls.turn(group.agreement):
-        call, spec = _resolve(group, q, k, v, settings, compare=True)
-        seed = None if settings.seed is None else calls.first_ranks_seed(group.grid, settings.seed.clone())
-        out, lse, stages = execute.forward(spec, calls.scores_of(spec, call.inputs, seed), q, k, v)
+        replayed = None if (running := tape.running.get()) is None else running.take()
+        call, spec = _resolve(group, q, k, v, settings, compare=replayed is None)
+        seed = None if settings.seed is None else calls.shared_seed(group.grid, settings.seed.clone(), replayed)
+        scores = calls.scores_of(spec, call.inputs, seed)
+        if running is None:
+            out, lse, stages = execute.forward(spec, scores, q, k, v)
+        else:
+            out, lse, stages = running.forward(replayed, spec, scores, (q, k, v), copy=True)
         kept = [
             torch.tensor(calls.call_number(spec), device="cpu"),
             q.new_empty(0, dtype=torch.int64) if seed is None else seed,

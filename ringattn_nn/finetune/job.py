@@ -20,6 +20,7 @@ from ringattn_nn.finetune.data.chats import Chat
 from ringattn_nn.finetune.data.rows import IGNORE_INDEX
 from ringattn_nn.finetune.folder import ADAPTER, OutputFolder, step_of
 from ringattn_nn.finetune.inputs import check_output, output_folder, read_data
+from ringattn_nn.finetune.memory import advice_when_out_of_memory
 from ringattn_nn.finetune.models import Pretrained
 from ringattn_nn.finetune.options import FinetuneOptions
 from ringattn_nn.finetune.plots import write_losses
@@ -28,6 +29,7 @@ from ringattn_nn.finetune.progress import Progress
 from ringattn_nn.finetune.settings import check_same_run, resumed_settings, settings_of
 from ringattn_nn.finetune.trainer import RunTrainer, Supervisor, curves_of, training_arguments
 from ringattn_nn.finetune.world import World, is_first_rank, say
+from ringattn_nn.hf.memory.liger import check_liger
 
 # The unsharded side of --verify has to fit one rank.
 VERIFIED_TOKENS = 1024
@@ -49,6 +51,8 @@ def finetune(options: FinetuneOptions) -> Outcome:
     dist.barrier()
     check_output(options)
     check_reporters(options)
+    if options.liger:
+        check_liger(world.device.type, "--liger")
     checkpoint, resumed = folder.last_checkpoint() if options.resume else None, resumed_settings(options)
     training, held_out = read_data(options)
     for data in filter(None, (training, held_out)):
@@ -94,6 +98,8 @@ def finetune(options: FinetuneOptions) -> Outcome:
         processing_class=pretrained.tokenizer,
         callbacks=[supervisor, *([progress] if is_first_rank() else [])],
         mlp_slice=options.mlp_slice,
+        keep_attention=options.keep_attention,
+        offload=options.offload,
     )
     trainer.remove_callback(PrinterCallback)
     restore_use_cache(trainer.model.config)
@@ -106,7 +112,7 @@ def finetune(options: FinetuneOptions) -> Outcome:
     if checkpoint is None and is_first_rank() and folder.replaced.exists():
         say(f"the earlier run stays in {folder.replaced} until this one has saved something")
 
-    with supervisor.catching_sigterm():
+    with supervisor.catching_sigterm(), advice_when_out_of_memory(options):
         with closing(progress):  # so that an error starts on a line of its own
             trainer.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint))
         if trainer.state.global_step >= steps:

@@ -123,9 +123,13 @@ class FinetuneOptions(DataOptions):
     verify: bool = False
     fsdp: bool = False
     activation_checkpointing: bool = False
+    keep_attention: bool = False
+    offload: bool = False
+    liger: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.activation_checkpointing |= self.keep_attention or self.offload
         has_eval = self.eval_data or self.eval_split or self.eval_share
         refusals = {
             "--resume and --overwrite exclude each other": self.resume and self.overwrite,

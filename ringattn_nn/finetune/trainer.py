@@ -40,6 +40,7 @@ def training_arguments(options: FinetuneOptions, world: World, steps: int, eval_
         weight_decay=options.weight_decay,
         bf16=world.dtype == torch.bfloat16,
         use_cpu=world.device.type == "cpu",
+        use_liger_kernel=options.liger,
         seed=options.seed,
         save_strategy="no",  # `Supervisor` decides: Trainer would keep the intervals of the run that it resumes
         eval_on_start=eval_first,

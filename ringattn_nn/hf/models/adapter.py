@@ -14,13 +14,15 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ringattn_nn.arguments import check_flag
 from ringattn_nn.config import SPConfig
+from ringattn_nn.hf.memory.saving import Saving
 from ringattn_nn.hf.models import attention
 from ringattn_nn.hf.models.call import Call
 from ringattn_nn.hf.models.forward import ShardedForward, check_arguments, own_inputs, plan_of
 from ringattn_nn.hf.models.head import check_chunkable
 from ringattn_nn.hf.models.layers import CountingForward, ScanningForward, find_scanning_layers, recurrent_mask
-from ringattn_nn.hf.models.mlp import SlicedForward, find_mlps, join_router_logits
+from ringattn_nn.hf.models.mlp import Slices, find_mlps
 from ringattn_nn.hf.models.probe import Findings, Occasion, Probe
 from ringattn_nn.hf.models.rope import GlobalRope
 from ringattn_nn.hf.models.support import (
@@ -40,16 +42,28 @@ REPLACED_FORWARD = "ringattn_replaced_forward"
 RECURRENT_MASK = "create_recurrent_attention_mask"
 
 
-def enable(model: Model, config: SPConfig, *, chunked_loss: bool = False, mlp_slice: int | None = None) -> Model:
+def enable(
+    model: Model,
+    config: SPConfig,
+    *,
+    chunked_loss: bool = False,
+    mlp_slice: int | None = None,
+    keep_attention: bool = False,
+    offload: bool = False,
+) -> Model:
     """Let `model` take the batches of `shard_batch`, in place. Any other call still gives the stock result.
 
     With `chunked_loss`, a sharded call with labels returns no logits, and never holds them all. With `mlp_slice`,
-    each MLP takes that many tokens at a time, and computes them again in the backward pass.
+    each MLP and norm takes that many tokens at a time, and computes them again in the backward pass. With
+    `keep_attention`, activation checkpointing runs neither attention nor its exchange twice. With `offload`, what the
+    layers save waits in host memory.
     """
     if not isinstance(config, SPConfig):
         raise TypeError(f"config must be a ringattn_nn.SPConfig, got {type(config).__name__}")
     if mlp_slice is not None and (isinstance(mlp_slice, bool) or not isinstance(mlp_slice, int) or mlp_slice < 1):
         raise ValueError(f"mlp_slice must be a positive number of tokens or None, got {mlp_slice!r}")
+    check_flag("keep_attention", keep_attention)
+    check_flag("offload", offload)
     inner = with_its_head(transformers_model(model))
     check_model(model, inner)
     if chunked_loss:
@@ -58,10 +72,9 @@ def enable(model: Model, config: SPConfig, *, chunked_loss: bool = False, mlp_sl
 
     disable(decoder_of(inner))
     take_own_config(inner)
-    adapter = Adapter(inner, config, chunked_loss, mlp_slice)
+    adapter = Adapter(inner, config, chunked_loss, mlp_slice, keep_attention, offload)
     if mlp_slice is not None:
-        adapter.changes += [SlicedForward(mlp, mlp_slice) for mlp in mlps]
-        adapter.changes.append(adapter.decoder.register_forward_hook(join_router_logits))
+        adapter.saving.slices = Slices(adapter.decoder, mlps, mlp_slice)
     for entry in adapter.entries:
         setattr(entry.module, ADAPTER, adapter)
         wrap_forward(entry.module)
@@ -96,9 +109,19 @@ def require_adapter(model: nn.Module) -> Adapter:
 class Adapter:
     """What `enable` did to one model. It is copied along with the model, and is no part of its state_dict."""
 
-    def __init__(self, model: PreTrainedModel, config: SPConfig, chunked_loss: bool, mlp_slice: int | None) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        config: SPConfig,
+        chunked_loss: bool,
+        mlp_slice: int | None,
+        keep_attention: bool,
+        offload: bool,
+    ) -> None:
         self.model, self.config, self.chunked_loss, self.mlp_slice = model, config, chunked_loss, mlp_slice
+        self.keep_attention, self.offload = keep_attention, offload
         self.decoder = decoder = decoder_of(model)
+        self.saving = Saving(decoder, config, keep_attention, offload)
         # transformers has a public setter for this, and no getter. A model built from the config of an enabled one
         # starts with our name.
         self.stock_attention = decoder.config._attn_implementation.removeprefix(attention.NAME_PREFIX)
@@ -119,7 +142,7 @@ class Adapter:
         self.rope = GlobalRope()
         scanning = [ScanningForward(layer) for layer in find_scanning_layers(decoder)]
         self.scans = bool(scanning)
-        self.changes: list[Any] = [*self.rope.attach(decoder), *scanning]
+        self.changes: list[Any] = [*self.rope.attach(decoder), *scanning, self.saving]
         if self.entries[-1].has_pooler:
             self.changes.append(decoder.get_submodule("pooler").register_forward_pre_hook(self.before_pooler))
 
@@ -136,7 +159,7 @@ class Adapter:
         arguments = dict(zip(entry.parameters, args, strict=False)) | call
         if self.call is not None:
             with functions_swapped(module, {RECURRENT_MASK: recurrent_mask}) if self.scans else nullcontext():
-                return self.call.run_decoder(stock, {**arguments, "use_cache": False})
+                return self.call.run_decoder(self.saving.around(stock), {**arguments, "use_cache": False})
         plan = plan_of(arguments)
         if plan is None:
             return stock(*args, **call)

@@ -32,7 +32,6 @@ def refuse_unsupported(args: Any, config: SPConfig) -> None:
         "deepspeed (use DDP or fsdp)": args.deepspeed,
         "parallelism_config (sp_config takes its place)": args.parallelism_config,
         "several GPUs in one process (start a rank for each)": args.n_gpu > 1,
-        "use_liger_kernel (its loss replaces the model's forward; chunked_loss saves as much)": args.use_liger_kernel,
         "dispatch_batches=True (ranks of a group need the same batch)": args.accelerator_config.dispatch_batches,
         "dataloader_in_order=False (ranks of a group need the same batch)": not args.dataloader_in_order,
         "train_sampling_strategy='batch_rebalance' (it deals batches by rank)": (

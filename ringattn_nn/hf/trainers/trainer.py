@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from ringattn_nn.config import SPConfig
+from ringattn_nn.hf.memory.liger import leave_out_ligers_loss
 from ringattn_nn.hf.models.adapter import adapter_of, enable
 from ringattn_nn.hf.models.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, count_targets, loss_divisor
 from ringattn_nn.hf.models.head import check_chunkable
@@ -51,7 +52,7 @@ def sequence_parallel(trainer_class: type[Trainer]) -> type[Any]:
 class SPTrainer(Trainer):
     """Gives the result of `Trainer` on as many processes as there are groups, and enables the model itself.
 
-    Batch sizes are per group. `chunked_loss` and `mlp_slice` are those of `enable`, and `layout` that of `shard_batch`.
+    Batch sizes are per group. `layout` is that of `shard_batch`, and the other options are those of `enable`.
     """
 
     model: Any
@@ -67,13 +68,19 @@ class SPTrainer(Trainer):
         chunked_loss: bool = True,
         mlp_slice: int | None = None,
         layout: str = "auto",
+        keep_attention: bool = False,
+        offload: bool = False,
         **kwargs: Any,
     ) -> None:
         if not isinstance(sp_config, SPConfig):
             raise TypeError(f"sp_config must be a ringattn_nn.SPConfig, got {type(sp_config).__name__}")
         sp_config.plan(1, layout=layout)  # refuses an unknown layout now
         self.sp_config, self.chunked_loss, self.mlp_slice, self.layout = sp_config, chunked_loss, mlp_slice, layout
-        self.enable_options: dict[str, Any] = {"mlp_slice": mlp_slice}
+        self.enable_options: dict[str, Any] = {
+            "mlp_slice": mlp_slice,
+            "keep_attention": keep_attention,
+            "offload": offload,
+        }
         self._enabled: WeakSet[nn.Module] = WeakSet()
         self._calls = CallSettings(self.layout)
         # On the instance, since a subclass may override a step and never call ours.
@@ -96,6 +103,7 @@ class SPTrainer(Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         refuse_unsupported(self.args, self.sp_config)
+        leave_out_ligers_loss(self.args)
         super().create_accelerator_and_postprocess()
         complete_accelerator(self)
         self.replicas = Replicas(self.sp_config)

@@ -1,0 +1,72 @@
+"""A Llama with random weights, and one measured training step of it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+GIB = 2**30
+
+
+class Setting(NamedTuple):
+    layers: int
+    checkpointing: bool
+
+
+class Step(NamedTuple):
+    seconds: float
+    loss: float
+    activation_gib: float | None  # the peak above the weights and their gradients; not measured on a CPU
+
+
+def make_model(shape: dict[str, Any], setting: Setting, tokens: int, device: torch.device, dtype: torch.dtype) -> Any:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    torch.manual_seed(0)
+    config = LlamaConfig(**shape, num_hidden_layers=setting.layers, max_position_embeddings=tokens, use_cache=False)
+    with device:
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa").train()
+    if setting.checkpointing:
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+    return model
+
+
+def make_batch(tokens: int, documents: int, vocab_size: int, device: torch.device) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    input_ids = torch.randint(vocab_size, (1, tokens), generator=generator)
+    batch = {"input_ids": input_ids, "labels": input_ids}
+    if documents > 1:
+        starts = sorted((torch.randperm(tokens - 1, generator=generator)[: documents - 1] + 1).tolist())
+        lengths = torch.tensor([0, *starts, tokens]).diff().tolist()
+        positions = torch.cat([torch.arange(length) for length in lengths])[None]
+        batch |= {"position_ids": positions, "labels": input_ids.masked_fill(positions == 0, -100)}
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def try_step(model: Any, loss_of_batch: Callable[[], Tensor]) -> Step | None:
+    """None if it runs out of memory. Gradients stay allocated between steps, so that they are not counted."""
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
+    runtime = None if model.device.type == "cpu" else torch.get_device_module(model.device)
+    if runtime is not None:
+        runtime.synchronize()
+        runtime.reset_peak_memory_stats()
+        resident = runtime.memory_allocated()
+    start = time.perf_counter()
+    try:
+        loss = loss_of_batch()
+        loss.backward()
+    except torch.OutOfMemoryError:
+        return None
+    if runtime is None:
+        return Step(time.perf_counter() - start, loss.item(), None)
+    runtime.synchronize()
+    return Step(time.perf_counter() - start, loss.item(), (runtime.max_memory_allocated() - resident) / GIB)
+
+
+def ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top and bottom else None

@@ -1,0 +1,70 @@
+"""`ringattn-nn plan --model`: the memory of a training step under each set of options, from the model's config."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from ringattn_nn.hf.memory.advice import LADDER, count_parameters, flags_of
+from ringattn_nn.hf.memory.estimate import FP32, Choices, Degrees, activation_bytes, host_bytes, layer_shape
+from ringattn_nn.hf.memory.host import GIB, host_memory
+
+H100_GIB = 79.2
+USABLE = 0.95  # the rest is for CUDA's context, NCCL's buffers and gaps between allocations
+
+
+def read_config(args: argparse.Namespace) -> Any:
+    """Also gives `args` the model's heads."""
+    config = AutoConfig.from_pretrained(args.model)
+    layers = layer_shape(config)
+    for name in ("heads", "key_heads", "head_dim"):
+        if getattr(args, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} cannot go with --model, whose config gives it")
+        setattr(args, name, getattr(layers, name))
+    return config
+
+
+def state_bytes(job: argparse.Namespace, parameters: int, adapter: int) -> tuple[int, str]:
+    """The weights, their gradients and the optimizer's state on one rank, and what they are."""
+    itemsize = job.dtype.itemsize
+    trained = 2 * itemsize if job.no_optimizer else 4 * FP32
+    total = parameters * itemsize + adapter * trained if job.lora else parameters * trained
+    what = "weights and gradients" if job.no_optimizer else "weights, and fp32 gradients and Adam state"
+    return total // (job.ring * job.ulysses if job.fsdp else 1), what
+
+
+def report(job: argparse.Namespace, config: Any, local_len: int) -> None:
+    layers, degrees, itemsize = layer_shape(config), Degrees(job.ring, job.ulysses), job.dtype.itemsize
+    layers = layers._replace(fp32_residual=not (job.lora or job.fsdp or job.no_optimizer))
+    parameters, adapter = count_parameters(config, job.lora)
+    (state, what), tokens = state_bytes(job, parameters, adapter), job.batch * local_len
+    if job.fsdp:  # gathered at one time: the embedding and head, and two layers, with the gradients of one
+        ends = 2 * config.get_text_config().vocab_size * layers.hidden
+        state += itemsize * (min(ends, parameters) + 3 * max(0, parameters - ends) // layers.depth)
+    found = torch.cuda.get_device_properties(0).total_memory / GIB if torch.cuda.is_available() else H100_GIB
+    device_gib = job.gpu_memory or found
+    host_gib = job.host_memory or host_memory()[0] / GIB / min(job.ring * job.ulysses, 8)
+
+    checkpointing = job.activation_checkpointing or job.keep_attention or job.offload
+    given = Choices(checkpointing, job.keep_attention, job.offload, job.mlp_slice, job.liger)
+    ladder = [each._replace(fused=job.liger) for each in LADDER]
+    print(f"\n{job.model}: {parameters / 1e9:.2f}B parameters in {layers.depth} layers; {tokens} tokens on each rank.")
+    print(f"Estimated GiB per rank. Of the GPU's, {state / GIB:.1f} are {what}.\n")
+    print(f"{'GPU':>8}{'host':>8}  fits  options")
+    fitting = []
+    for choices in dict.fromkeys([*ladder, given]):
+        step = activation_bytes(layers, config.get_text_config().vocab_size, tokens, degrees, choices, itemsize)
+        on_device = (state + step) / GIB
+        on_host = host_bytes(layers, tokens, degrees, choices.keep_attention, itemsize) / GIB * choices.offload
+        fits = on_device <= USABLE * device_gib and on_host <= USABLE * host_gib
+        fitting += [choices] * fits
+        mark = "  <- given" * (choices == given != ladder[0])
+        print(f"{on_device:>8.1f}{on_host:>8.1f}  {'yes' if fits else 'no':<6}{flags_of(choices) or 'none'}{mark}")
+    room = f"{device_gib:.0f} GiB on the GPU and {host_gib:.0f} on the host, per rank"
+    if fitting:
+        print(f"\nThe cheapest options that fit {room}: {flags_of(fitting[0]) or 'none are needed'}")
+    else:
+        print(f"\nNothing fits {room}. Use more ranks, or --lora or --fsdp if the weights take the room.")

@@ -1,0 +1,1 @@
+"""Longer sequences on one device: what a step saves, where it waits, and how much that is."""

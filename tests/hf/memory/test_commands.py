@@ -1,0 +1,117 @@
+"""The options in the trainers, in `finetune`, in `plan --model` and in the benchmark."""
+
+import json
+import re
+from unittest import mock
+
+import pytest
+import torch
+from transformers import LlamaConfig, TrainingArguments
+
+import ringattn_nn as ra
+from ringattn_nn import hf
+from ringattn_nn.bench import llama, llama_memory
+from ringattn_nn.cli import main
+from ringattn_nn.finetune import FinetuneOptions, finetune
+from ringattn_nn.hf.memory import offload
+from ringattn_nn.hf.models.mlp import SlicedForward
+from tests.finetune.tiny import sentence, write_model
+from tests.hf.memory.steps import checkpointed, counting, offloading_on_the_cpu
+from tests.hf.models import make_model, tokens
+
+
+def trainer(folder, model, arguments=(), **options):
+    settings = {"max_steps": 1, "use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    rows = [{"input_ids": row, "labels": row} for row in tokens(8, 12)]
+    args = TrainingArguments(str(folder), **settings, **dict(arguments))
+    return hf.SPTrainer(model=model, args=args, train_dataset=rows, sp_config=ra.SPConfig(), **options)
+
+
+def test_a_trainer_passes_the_options_on_and_keeps_those_of_enable(tmp_path):
+    model = hf.enable(checkpointed(), ra.SPConfig(), offload=True)
+    stored = mock.patch.object(offload, "Stored", wraps=offload.Stored)
+    with offloading_on_the_cpu(), stored as made, counting() as counts:
+        trainer(tmp_path, model, keep_attention=True).train()
+    assert made.called and counts["compute", "forward"] == counts["compute", "backward"] == 2
+
+
+def test_a_trainer_gets_ligers_kernels_without_its_loss_and_still_slices(tmp_path, monkeypatch):
+    pytest.importorskip("liger_kernel")
+    with pytest.raises(ValueError, match="use_liger_kernel needs a GPU"):
+        trainer(tmp_path, make_model(), {"use_liger_kernel": True})
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(ValueError, match="fused_linear_cross_entropy"):
+        config = {"fused_linear_cross_entropy": True}
+        trainer(tmp_path, make_model(), {"use_liger_kernel": True, "liger_kernel_config": config})
+    sizes = []
+
+    def apply_a_stand_in(model, config):
+        assert config == {"rope": False, "fused_linear_cross_entropy": False, "cross_entropy": False}
+        mlp = model.model.layers[0].mlp
+        mlp.forward = lambda hidden: sizes.append(hidden.shape[:2].numel()) or type(mlp).forward(mlp, hidden)
+
+    monkeypatch.setattr("transformers.trainer.apply_liger_kernel", apply_a_stand_in)
+    model, arguments = make_model(), {"use_liger_kernel": True, "liger_kernel_config": {"rope": False}}
+    trainer(tmp_path, model, arguments, mlp_slice=7).train()
+    assert max(sizes) == 7
+    assert not isinstance(hf.disable(model).model.layers[0].mlp.forward, SlicedForward)
+
+
+def finetune_with_and_without(folder):
+    def run(**changes):
+        places = {"model": folder / "model", "data": folder / "data.jsonl", "output": folder / "out"}
+        settings = {"seq_len": 16, "steps": 2, "lr": 0.01, "device": "cpu", "overwrite": True, "no_checkpoints": True}
+        with counting() as counts:
+            losses = finetune(FinetuneOptions(**places, **settings, ulysses=2, fsdp=True, **changes)).losses
+        return losses, counts
+
+    with offloading_on_the_cpu():
+        assert run(keep_attention=True, offload=True) == run()
+    too_large = mock.patch.object(hf.SPTrainer, "train", side_effect=torch.OutOfMemoryError)
+    with too_large, pytest.raises(ValueError, match=r"in order: add --offload; add --mlp-slice 4096; drop --keep"):
+        run(keep_attention=True)
+
+
+def test_finetune_takes_the_options_and_says_which_to_switch_on(ranks, tmp_path):
+    write_model(tmp_path / "model", max_position_embeddings=16)
+    (tmp_path / "data.jsonl").write_text("".join(json.dumps({"text": sentence(each)}) + "\n" for each in range(12)))
+    ranks.run(finetune_with_and_without, tmp_path)
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    LlamaConfig(**llama.LLAMA_3_8B, num_hidden_layers=32).save_pretrained(tmp_path)
+
+    def run(flags):
+        assert main(["plan", "--model", str(tmp_path), "--gpu-memory", "79", *flags.split()]) == 0
+        text = capsys.readouterr().out
+        rows = re.findall(r"^ +([\d.]+) +([\d.]+)  (?:yes|no) +(.*?)(?:  <- given)?$", text, re.MULTILINE)
+        return {options: (float(gpu), float(host)) for gpu, host, options in rows}, text.splitlines()[-1]
+
+    return run
+
+
+def test_plan_names_the_cheapest_options_that_fit(plan):
+    assert plan("--seq-len 2048 --no-optimizer")[1].endswith("none are needed")
+    assert plan("--seq-len 32768 --no-optimizer")[1].endswith(": --keep-attention")
+    assert plan("--seq-len 32768")[1].startswith("Nothing fits")  # Adam's state alone is too large
+    assert plan("--seq-len 262144 --ring 8 --fsdp")[1].endswith(": --keep-attention")
+    rows, verdict = plan("--seq-len 500000 --no-optimizer --host-memory 160")
+    assert verdict.endswith(": --offload --mlp-slice 4096")
+    assert rows["--offload --mlp-slice 4096"][1] == pytest.approx(33 * 500_000 * 4096 * 2 / 2**30, abs=0.1)
+    assert plan("--seq-len 500000 --no-optimizer --host-memory 100")[1].startswith("Nothing fits")
+
+
+@pytest.mark.parametrize("flags", ["--offload", "--lora 8", "--model . --heads 4"])
+def test_plan_refuses_what_it_would_ignore(flags, tmp_path, capsys, monkeypatch):
+    LlamaConfig().save_pretrained(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert main(["plan", "--seq-len", "64", *flags.split()]) == 1
+    assert "--model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suite", llama_memory.SUITES)
+def test_the_benchmarks_run_on_a_toy(suite):
+    rows = list(llama_memory.SUITES[suite](llama_memory.Bench(llama.TOY, torch.device("cpu"), 1, 32, 2)))
+    losses = [row["loss"] for row in rows if row["layers"] == rows[0]["layers"] and row["tokens"] == rows[0]["tokens"]]
+    assert len(rows) > 1 and losses == pytest.approx([losses[0]] * len(losses), rel=1e-2)
