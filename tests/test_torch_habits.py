@@ -351,3 +351,14 @@ def test_no_host_sync_and_capture_in_a_cuda_graph():
     inputs["q"].neg_()
     graph.replay()
     assert_exact(case, results, inputs)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+def test_the_compiler_puts_attention_in_a_cuda_graph():
+    case = Case(300, key_heads=2, dtype=torch.bfloat16)
+    attend = torch.compile(partial(ra.attention, causal=True, return_lse=True), mode="reduce-overhead", fullgraph=True)
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    for seed in range(3):  # warm-up, capture, replay
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_exact(replace(case, seed=seed), differentiate(attend, replace(case, seed=seed).inputs("cuda")))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips

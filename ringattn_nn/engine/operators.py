@@ -127,10 +127,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor,
             out, lse, stages = execute.forward(spec, scores, q, k, v)
         else:
             out, lse, stages = running.forward(replayed, spec, scores, (q, k, v), copy=True)
-        kept = [
-            torch.tensor(calls.call_number(spec), device="cpu"),
-            q.new_empty(0, dtype=torch.int64) if seed is None else seed,
-        ]
+        number = _room_for_number(q, settings).fill_(calls.call_number(spec))
+        kept = [number, q.new_empty(0, dtype=torch.int64) if seed is None else seed]
     for saved in stages:
         if spec.stages:
             kept += [tensor.contiguous() for tensor in saved[:5]]
@@ -138,6 +136,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor,
         kept.append(_filled_up(q.new_empty(0) if saved.last_block is None else saved.last_block.view(-1), buffer_size))
         kept.append(q.new_zeros(remainder_shape) if saved.remainder is None else saved.remainder)
     return out, lse, kept
+
+
+def _room_for_number(q: Tensor, settings: _Settings) -> Tensor:
+    """On the host. One device needs none, and a host tensor would keep the compiler from using a CUDA graph."""
+    if settings.group is None or q.device.type == "meta":
+        return q.new_empty(0, dtype=torch.int64)
+    return q.new_empty(1, dtype=torch.int64, device="cpu")
 
 
 def _filled_up(buffer: Tensor, size: int) -> Tensor:
@@ -162,8 +167,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor,
         return [q.new_empty(shape) for shape in _optional_shapes(q, k, v, settings)]
 
     out, lse = results(q)
-    kept = [q.new_empty((), dtype=torch.int64, device="meta" if q.device.type == "meta" else "cpu")]
-    kept.append(q.new_empty(int(settings.seed is not None), dtype=torch.int64))
+    kept = [_room_for_number(q, settings), q.new_empty(int(settings.seed is not None), dtype=torch.int64)]
     if counts.ulysses_size == 1:
         return out, lse, kept + optional(q, k, v)
     for query_heads, key_heads in split_heads(
@@ -201,7 +205,8 @@ def attention_backward(
     q, k, v = (nothing.expand(shape) for shape in _input_shapes(dout, key_shape))
     call, spec = _resolve(_group(settings), q, k, v, settings, compare=False)
     scores = calls.scores_of(spec, call.inputs, settings.seed)
-    dq, dk, dv, dsinks = calls.backward(spec, scores, int(number), execute.unflatten(spec, saved), dout, dlse)
+    forward_call = int(number) if number.numel() else 0
+    dq, dk, dv, dsinks = calls.backward(spec, scores, forward_call, execute.unflatten(spec, saved), dout, dlse)
     return dq, dk, dv, dlse.new_empty(0) if dsinks is None else dsinks
 
 
