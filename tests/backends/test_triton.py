@@ -118,7 +118,9 @@ def check_that_it_fits(chip, variant):
 
     target, shared_memory = CHIPS[chip]
     family = tiles.family_of(*target[:2])
-    for source in compiler.forward_sources(family, variant) + compiler.backward_sources(family, variant):
+    sources = compiler.forward_sources(family, variant)
+    sources += [each for mode in (False, True) for each in compiler.backward_sources(family, variant, mode)]
+    for source in sources:
         needs, name = source.compile(compiler.GPUTarget(*target)).metadata, (source.function.__name__, source.tile)
         assert needs.shared <= shared_memory, name
         assert (getattr(needs, "tmem_size", 0) or 0) <= TENSOR_MEMORY_COLUMNS, name

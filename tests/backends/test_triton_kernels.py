@@ -43,9 +43,9 @@ def one_block(backend, q, k, v, dout, block, scores):
     return {"out": out, "lse": lse, "dq": gradients.finish(), "dk": dk, "dv": dv}
 
 
-def both_passes(q, k, v, dout, **options):
+def both_passes(q, k, v, dout, deterministic=True, **options):
     leaves = [each.detach().requires_grad_() for each in (q, k, v)]
-    out = ra.attention(*leaves, causal=True, backend="triton", **options)
+    out = ra.attention(*leaves, causal=True, backend="triton", deterministic=deterministic, **options)
     return out.detach(), *torch.autograd.grad(out, leaves, dout)
 
 
@@ -68,7 +68,7 @@ def test_every_row_of_the_table(target, head_dim, variant):
     case = Case(150, heads=3, key_heads=1, head_dim=head_dim, dtype=target.dtypes[0], lse_gradient=True, **variant)
     assert_exact(case, block_by_block(case, *target, "zigzag", 2, 0))
     few = replace(case, queries=2, keys=600)
-    assert_exact(few, on_one_device(few, *target))
+    assert_exact(few, on_one_device(few, *target, deterministic=True))
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(70, None), (2, 600)], ids=["training", "decoding"])
@@ -123,7 +123,8 @@ def test_no_block_gives_no_gradient(target):
 @pytest.mark.parametrize("mask", MASKS)
 def test_long_sweeps(gpu, mask, head_dim):
     case = Case(2500, batch=2, heads=4, key_heads=2, head_dim=head_dim, dtype=torch.bfloat16, **MASKS[mask])
-    first, second = (on_one_device(case, *gpu) for _ in range(2))
+    assert_exact(case, on_one_device(case, *gpu))
+    first, second = (on_one_device(case, *gpu, deterministic=True) for _ in range(2))
     assert_exact(case, first)
     assert all(torch.equal(first[name], second[name]) for name in first)
     assert_exact(case, block_by_block(case, *gpu, "zigzag", 3, 1))
@@ -180,9 +181,10 @@ def test_new_threads_on_their_own_streams(gpu):
     assert all(all(map(torch.equal, run, expected)) for run in runs)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(("batch", "tokens"), [(66, 4096), (1, 66 * 4096)])
-def test_offsets_past_two_to_the_31(gpu, batch, tokens):
-    tail, options = 1024, {"window": (100, 0), "scale": 0.01}
+def test_offsets_past_two_to_the_31(gpu, batch, tokens, deterministic):
+    tail, options = 1024, {"window": (100, 0), "scale": 0.01, "deterministic": deterministic}
     large = torch.randn(batch, tokens, 64, 128, dtype=torch.bfloat16, device=gpu.device)
     assert large.numel() > 2**31
     found = [each[-1:, -tail + 100 :].clone() for each in both_passes(*[large] * 4, **options)]

@@ -67,6 +67,12 @@ class Statistics(NamedTuple):
     stride: AlignedInt
 
 
+class Sums(NamedTuple):
+    """dq for atomic sums: `[batch, heads, stride, width]`, padded as the statistics and the tiles are."""
+
+    data: Floats  # not declared aligned, so that neighbouring threads add to neighbouring floats
+
+
 class Bounds(NamedTuple):
     """`contract.Intervals`."""
 

@@ -72,7 +72,7 @@ class TritonBackend(Backend):
     def backward(
         self, q: Tensor, result: OutAndLse, dout: Tensor, dlse: Tensor | None, scores: ScoreParams, deterministic: bool
     ) -> BackwardPass:
-        return self._passes.TritonBackward(q, result, dout, dlse, scores)
+        return self._passes.TritonBackward(q, result, dout, dlse, scores, deterministic)
 
 
 def _interprets() -> bool:

@@ -1,4 +1,4 @@
-"""The backward kernels. dq has one of its own, so that no sum is atomic and every run gives the same bits."""
+"""The backward kernels. dq comes from one of its own, or from atomic sums in the kernel of dk and dv."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from ringattn_nn.backends.triton import scores, tiling
-from ringattn_nn.backends.triton.arguments import Bounds, Lse, Operand, Result, Rules, Sizes, Statistics
+from ringattn_nn.backends.triton.arguments import Bounds, Lse, Operand, Result, Rules, Sizes, Statistics, Sums
 from ringattn_nn.backends.triton.scores import LOG2_E, Pairs
-from ringattn_nn.backends.triton.tiling import VECTOR_ELEMENTS, Span
+from ringattn_nn.backends.triton.tiling import VECTOR_ELEMENTS, Seen, Span
 
 # The parts of a sweep: the tiles that need the mask, those that do not, or both in one loop.
 EDGES, INNER, WHOLE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -146,6 +146,7 @@ def key_gradients(
     sizes: Sizes,
     dk: Result,
     dv: Result,
+    dq: Sums,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     QK_WIDTH: tl.constexpr,
@@ -154,6 +155,7 @@ def key_gradients(
     GENERAL: tl.constexpr,
     PRECISION: tl.constexpr,
     TWO_LOOPS: tl.constexpr,
+    WITH_DQ: tl.constexpr,
 ) -> None:
     """A tile of keys against all heads of its group. `bounds` gives the queries of each key."""
     tile, batch, kv_head = tiling.place(sizes, False)
@@ -168,6 +170,10 @@ def key_gradients(
     k_at, v_at = tiling.tile_at(k, batch, key, kv_head), tiling.tile_at(v, batch, key, kv_head)
     k_tile, v_tile = tiling.load(k_at, qk_element), tiling.load(v_at, v_element)
     seen = tiling.seen_by(bounds, batch, key)
+    if WITH_DQ:  # rows past the last key repeat it, and must add nothing
+        seen = Seen(seen.lo, tl.where(exists[:, None], seen.count, 0))
+        inner_end = tl.where(last == tile * ROWS + ROWS - 1, span.inner_end, span.inner_begin)
+        span = Span(span.begin, span.inner_begin, inner_end, span.end)
     first_head, heads = tiling.heads_of(sizes, kv_head)
     dk_total, dv_total = tl.zeros([ROWS, QK_WIDTH], tl.float32), tl.zeros([ROWS, V_WIDTH], tl.float32)
     for PART in tl.static_range(EDGES if TWO_LOOPS else WHOLE, WHOLE if TWO_LOOPS else WHOLE + 1):
@@ -194,7 +200,13 @@ def key_gradients(
                 weights, dproducts = weights_and_gradients(rules, sizes, pairs, products, dweights, lse, delta, GENERAL)
                 weights, dproducts = weights.to(q_tile.dtype), dproducts.to(q_tile.dtype)
             dv_total = tl.dot(weights, dout_tile, dv_total, input_precision=PRECISION)
-            dk_total = tl.dot(dproducts, q_tile, dk_total, input_precision=PRECISION)
+            # In a branch, though it is always taken, a product is laid out for its own shape, not like its neighbours.
+            if sizes.keys > 0 if WITH_DQ else True:
+                dk_total = tl.dot(dproducts, q_tile, dk_total, input_precision=PRECISION)
+            if sizes.queries > 0 if WITH_DQ else False:
+                part = tl.dot(tl.trans(dproducts), k_tile, input_precision=PRECISION) * rules.scale
+                offsets = tl.arange(0, COLUMNS)[:, None] * QK_WIDTH + qk_element[None, :]
+                tl.atomic_add(dq.data + row * QK_WIDTH + offsets, part, sem="relaxed")
             wraps = head + 1 == first_head + heads
             index, head = index + wraps.to(tl.int32), tl.where(wraps, first_head, head + 1)
     row = ((tl.program_id(1) * sizes.batch + batch) * sizes.keys + key) * sizes.kv_heads + kv_head

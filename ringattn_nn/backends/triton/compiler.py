@@ -24,6 +24,7 @@ from ringattn_nn.backends.triton.tiles import Family, Tile, Variant, family_of
 MOST_SPLITS, MERGE_WIDTH = 64, 64
 STATISTICS_ROWS, STATISTICS_WIDTH = 32, 64
 _POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
+_OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
 _COMPILING = threading.Lock()
 
 
@@ -36,8 +37,8 @@ class Chip(NamedTuple):
 
 @cache
 def chip_of(device: torch.device) -> Chip:
-    if device.type == "cpu":
-        return Chip(None, family_of("interpreter", None), 8, False)
+    if device.type == "cpu":  # the interpreter gets Ampere's tiles, which use every form of the kernels
+        return Chip(None, family_of("cuda", 80), 8, False)
     module = torch.get_device_module(device)
     with module.device(device):
         target = driver.active.get_current_target()
@@ -67,11 +68,11 @@ class Source(NamedTuple):
                 fields = [each.__metadata__ for each in get_type_hints(record, include_extras=True).values()]
                 signature[name] = record(*(kind.replace(INPUT_POINTER, _POINTERS[self.dtype]) for kind, _ in fields))
                 divisors |= {(index, at): [["tt.divisibility", by]] for at, (_, by) in enumerate(fields) if by > 1}
-        options = {"num_warps": self.tile.warps, "num_stages": self.tile.stages, "sanitize_overflow": False}
+        options = {"num_warps": self.tile.warps, "num_stages": self.tile.stages, **_OPTIONS}
         return triton.compile(ASTSource(self.function, signature, self.constants, divisors), target, options)
 
 
-def sweep_source(function: triton.JITFunction, variant: Variant, tile: Tile) -> Source:
+def sweep_source(function: triton.JITFunction, variant: Variant, tile: Tile, with_dq: bool = False) -> Source:
     constants: dict[str, object] = {
         "ROWS": tile.rows,
         "COLUMNS": tile.columns,
@@ -82,7 +83,7 @@ def sweep_source(function: triton.JITFunction, variant: Variant, tile: Tile) -> 
         "PRECISION": "tf32" if variant.tf32 else "ieee",
     }
     if function is backward.key_gradients:
-        constants["TWO_LOOPS"] = tile.two_loops
+        constants |= {"TWO_LOOPS": tile.two_loops, "WITH_DQ": with_dq}
     return Source(function, variant.dtype, constants, tile)
 
 
@@ -92,10 +93,14 @@ def forward_sources(family: Family, variant: Variant) -> list[Source]:
     return [*(sweep_source(forward.attend, variant, tile) for tile in (row.forward, row.few_queries)), merge]
 
 
-def backward_sources(family: Family, variant: Variant) -> list[Source]:
+def backward_sources(family: Family, variant: Variant, deterministic: bool) -> list[Source]:
+    """The statistics, dq if it has a kernel of its own, and dk and dv."""
     row, constants = variant.row(family), {"ROWS": STATISTICS_ROWS, "WIDTH": STATISTICS_WIDTH}
+    statistics = Source(backward.row_statistics, variant.dtype, {**constants}, Tile(STATISTICS_ROWS, 1, 4, 1))
+    if row.all_gradients and not deterministic:
+        return [statistics, sweep_source(backward.key_gradients, variant, row.all_gradients, with_dq=True)]
     return [
-        Source(backward.row_statistics, variant.dtype, {**constants}, Tile(STATISTICS_ROWS, 1, 4, 1)),
+        statistics,
         sweep_source(backward.query_gradient, variant, row.query_gradient),
         sweep_source(backward.key_gradients, variant, row.key_gradients),
     ]
@@ -127,5 +132,5 @@ def forward_kernels(device: torch.device, variant: Variant) -> tuple[Kernel, ...
 
 
 @cache
-def backward_kernels(device: torch.device, variant: Variant) -> tuple[Kernel, ...]:
-    return tuple(Kernel(source, device) for source in backward_sources(chip_of(device).family, variant))
+def backward_kernels(device: torch.device, variant: Variant, deterministic: bool) -> tuple[Kernel, ...]:
+    return tuple(Kernel(source, device) for source in backward_sources(chip_of(device).family, variant, deterministic))

@@ -19,7 +19,9 @@ from ringattn_nn.backends.triton.arguments import (
     Sizes,
     Start,
     Statistics,
+    Sums,
 )
+from ringattn_nn.backends.triton.compiler import Kernel
 from ringattn_nn.backends.triton.tiles import Tile, Variant, widths_of
 
 MAX_TOKEN_STRIDE = 1 << 28  # so that it has 31 bits in bytes
@@ -60,45 +62,55 @@ def forward(
 
 
 class TritonBackward(BackwardPass):
-    def __init__(self, q: Tensor, result: OutAndLse, dout: Tensor, dlse: Tensor | None, scores: ScoreParams) -> None:
-        batch, queries, heads, head_dim = q.shape
-        row_statistics, *self._kernels = compiler.backward_kernels(q.device, _variant(q, dout.shape[3], scores))
-        self._q, self._scores, self._dq_shape = q, scores, (batch, queries, heads, _aligned(head_dim))
-        self._q_operand, self._dout = _operand(q), _operand(dout)
-        self._dq: Tensor | None = None  # the sum so far, in fp32 unless the only block has been added
+    def __init__(
+        self, q: Tensor, result: OutAndLse, dout: Tensor, dlse: Tensor | None, scores: ScoreParams, deterministic: bool
+    ) -> None:
+        (batch, queries, heads, _), variant = q.shape, _variant(q, dout.shape[3], scores)
+        row_statistics, *for_dq, self._key_gradients = compiler.backward_kernels(q.device, variant, deterministic)
+        self._q, self._scores, self._q_operand, self._dout = q, scores, _operand(q), _operand(dout)
 
-        stride = _aligned(queries) + self._kernels[1].tile.columns  # a last tile of queries reads past the end
+        stride = _aligned(queries) + self._key_gradients.tile.columns  # a last tile of queries goes past the end
         lse, delta = q.new_empty((2, batch, heads, stride), dtype=torch.float32).unbind()
         self._statistics, self.delta = Statistics(lse, delta, stride), delta.narrow(2, 0, queries)
         grid = batch * heads * -(-queries // row_statistics.tile.rows), 1, 1
         given = Lse(result.lse.contiguous(), 1), Lse(None, 0) if dlse is None else Lse(_plain(dlse.contiguous()), 1)
         row_statistics(grid, _operand(result.out), self._dout, *given, _sizes(q, q, scores, False), self._statistics)
 
-    def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor, accumulate: bool = False) -> None:
-        q, scores, (query_gradient, key_gradients) = self._q, self._scores, self._kernels
-        inputs = self._q_operand, _operand(k), _operand(v), self._dout, self._statistics
-        rules = _rules(scores, block)
+        self._query_gradient = for_dq[0] if for_dq else None
+        self._dq: Tensor | None = None  # that kernel's sum so far, in fp32 unless the only block has been added
+        self._atomic_dq = None if for_dq else lse.new_zeros((batch, heads, stride, variant.qk_width))
 
-        def add(kernel: compiler.Kernel, rows: int, intervals: Intervals, sums: list[Tensor], begun: bool) -> None:
-            dim = max(each.shape[3] for each in sums)
-            grid = _grid(kernel.tile, k, rows, intervals, dim, BACKWARD_SPLIT_COLUMNS)
-            if grid[1] == 1 and all(map(_is_aligned, sums)):
-                kernel(grid, *inputs, _bounds(intervals), rules, _sizes(q, k, scores, begun), *map(_result, sums))
+    def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor, accumulate: bool = False) -> None:
+        q, scores = self._q, self._scores
+        inputs, rules = (self._q_operand, _operand(k), _operand(v), self._dout, self._statistics), _rules(scores, block)
+
+        def add(
+            kernel: Kernel, rows: int, intervals: Intervals, totals: list[Tensor], begun: bool, *rest: Sums
+        ) -> None:
+            dim = max(each.shape[3] for each in totals)
+            grid, bounds = _grid(kernel.tile, k, rows, intervals, dim, BACKWARD_SPLIT_COLUMNS), _bounds(intervals)
+            if grid[1] == 1 and all(map(_is_aligned, totals)):
+                kernel(grid, *inputs, bounds, rules, _sizes(q, k, scores, begun), *map(_result, totals), *rest)
                 return
-            shapes = ((grid[1], *each.shape[:3], _aligned(each.shape[3])) for each in sums)
+            shapes = ((grid[1], *each.shape[:3], _aligned(each.shape[3])) for each in totals)
             parts = [q.new_empty(shape, dtype=torch.float32) for shape in shapes]
-            kernel(grid, *inputs, _bounds(intervals), rules, _sizes(q, k, scores, False), *map(_result, parts))
-            for total, part in zip(sums, parts, strict=True):
+            kernel(grid, *inputs, bounds, rules, _sizes(q, k, scores, False), *map(_result, parts), *rest)
+            for total, part in zip(totals, parts, strict=True):
                 (total.add_ if begun else total.copy_)(part.sum(0)[..., : total.shape[3]])
 
-        begun = self._dq is not None
-        if self._dq is None:
-            self._dq = q.new_empty(self._dq_shape, dtype=q.dtype if block.only else torch.float32)
-        add(query_gradient, q.shape[1] * min(scores.group, q.shape[2]), block.keys_of_query, [self._dq], begun)
-        add(key_gradients, k.shape[1], block.keys_of_query.transposed, [dk, dv], accumulate)
+        if self._query_gradient:
+            (batch, queries, heads, head_dim), begun = q.shape, self._dq is not None
+            if self._dq is None:
+                dtype = q.dtype if block.only else torch.float32
+                self._dq = q.new_empty((batch, queries, heads, _aligned(head_dim)), dtype=dtype)
+            add(self._query_gradient, queries * min(scores.group, heads), block.keys_of_query, [self._dq], begun)
+        queries_of_key = block.keys_of_query.transposed
+        add(self._key_gradients, k.shape[1], queries_of_key, [dk, dv], accumulate, Sums(self._atomic_dq))
 
     def finish(self) -> Tensor:
         q = self._q
+        if self._atomic_dq is not None:
+            return q.new_empty(q.shape).copy_(self._atomic_dq[:, :, : q.shape[1], : q.shape[3]].transpose(1, 2))
         return q.new_zeros(q.shape) if self._dq is None else _trimmed(self._dq.to(q.dtype), q.shape[3])
 
 

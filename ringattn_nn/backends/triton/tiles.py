@@ -32,6 +32,8 @@ class Row(NamedTuple):
     few_queries: Tile
     query_gradient: Tile
     key_gradients: Tile
+    # Instead of the two before, unless the call is deterministic: five products for seven, but atomic sums for dq.
+    all_gradients: Tile | None = None
 
 
 class Family(NamedTuple):
@@ -41,14 +43,17 @@ class Family(NamedTuple):
     single: dict[int, Row]
 
 
-def _row(*tiles: tuple[Any, ...], two_loops: bool = True) -> Row:
-    return Row(*(Tile(*tile)._replace(two_loops=two_loops) for tile in tiles))
+def _row(*sizes: tuple[Any, ...], two_loops: bool = True, all_gradients: tuple[Any, ...] | None = None) -> Row:
+    forward, few, dq, dkv = (Tile(*each) for each in sizes)
+    fused = Tile(*all_gradients)._replace(two_loops=False) if all_gradients else None
+    return Row(forward, few, dq, dkv._replace(two_loops=two_loops), fused)
 
 
-_SINGLE = {
+_SINGLE_IN_64_KIB = {
     64: _row((64, 32, 4, 2), (16, 32, 4, 2), (32, 32, 4, 2), (32, 32, 4, 2)),
     512: _row((64, 32, 8, 2, 128, 32), (16, 32, 4, 2, 128, 32), *[(64, 32, 8, 2, 128, 32)] * 2, two_loops=False),
 }
+_SINGLE = _SINGLE_IN_64_KIB | {128: _row((32, 32, 4, 2), (16, 32, 4, 2), (32, 32, 4, 2), (32, 32, 4, 2))}
 _HOPPER = Family(  # 227 KiB of shared memory
     {
         64: _row((128, 64, 4, 3), (16, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
@@ -77,9 +82,23 @@ _BLACKWELL = Family(  # 227 KiB, and 512 columns of tensor memory
 )
 _AMPERE = Family(  # 163 KiB
     {
-        64: _row((128, 64, 4, 3), (16, 64, 4, 3), (128, 64, 4, 3), (128, 32, 4, 3)),
-        128: _row((128, 64, 4, 2), (16, 64, 4, 3), (256, 32, 8, 3), (64, 64, 4, 2), two_loops=False),
-        256: _row((64, 64, 4, 2), (16, 32, 4, 3), (64, 64, 8, 2), (64, 64, 8, 2), two_loops=False),
+        64: _row((128, 64, 4, 3), (16, 64, 4, 3), (128, 64, 4, 3), (128, 32, 4, 3), all_gradients=(128, 64, 8, 3)),
+        128: _row(
+            (128, 64, 4, 2),
+            (16, 64, 4, 3),
+            (256, 32, 8, 3),
+            (64, 64, 4, 2),
+            two_loops=False,
+            all_gradients=(128, 64, 8, 3),
+        ),
+        256: _row(
+            (64, 64, 4, 2),
+            (16, 32, 4, 3),
+            (64, 64, 8, 2),
+            (64, 64, 8, 2),
+            two_loops=False,
+            all_gradients=(64, 64, 8, 2),
+        ),
         512: _row((64, 32, 8, 2), (16, 32, 4, 2), (64, 64, 8, 3, 512, 64), (64, 64, 8, 3, 256, 64), two_loops=False),
     },
     _SINGLE,
@@ -100,7 +119,7 @@ _OTHER = Family(  # 64 KiB
         256: _row((64, 32, 4, 2), (16, 32, 4, 2), (64, 32, 4, 1), (32, 32, 4, 1)),
         512: _row((64, 32, 4, 2, 256, 64), (16, 32, 4, 2, 256, 64), *[(32, 32, 4, 2, 256, 64)] * 2, two_loops=False),
     },
-    _SINGLE,
+    _SINGLE_IN_64_KIB,
 )
 _BY_CAPABILITY: dict[object, Family] = {80: _AMPERE, 87: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
 
@@ -122,7 +141,9 @@ class Variant(NamedTuple):
     def row(self, family: Family) -> Row:
         rows = family.single if self.dtype == torch.float32 else family.half
         row = rows[min(width for width in rows if width >= self.qk_width)]
-        return Row(*map(_for_general_scores, row)) if self.general else row
+        if not self.general:
+            return row
+        return Row(*map(_for_general_scores, (row.forward, row.few_queries, row.query_gradient, row.key_gradients)))
 
 
 def _for_general_scores(tile: Tile) -> Tile:
