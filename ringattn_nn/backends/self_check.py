@@ -9,13 +9,14 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ringattn_nn.backends.contract import Backend, Block, Intervals, ScoreParams
+from ringattn_nn.backends.contract import Backend, Block, Intervals, RowGroups, ScoreParams
 from ringattn_nn.backends.tiled import TorchBackend
 
 # Whole tiles with and without a mask, and a ragged one, in every backend's tile sizes.
 TOKENS, FIRST_BLOCK, HEADS, KV_HEADS = 333, 200, 4, 2
 # Of each result's norm. Rounding gives a quarter of this or less; fp32 may run as TF32.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 8e-3}
+_ROWS_AND_GROUPS = [300, 7, 300], [7, 300], [0, 1, 3], [1, 0, 2]
 _HOST = torch.device("cpu")
 
 
@@ -71,4 +72,8 @@ def _both_passes(backend: Backend, device: torch.device, dtype: torch.dtype, hea
         gradients.add_block(k[:, keys], v[:, keys], block, dk, dv)
     dk, dv = torch.cat(parts, 2)
     results = {"output": result.out, "lse": result.lse, "dq": gradients.finish(), "dk": dk, "dv": dv}
+    rows, targets, starts, order = (torch.tensor(each, dtype=torch.int32, device=device) for each in _ROWS_AND_GROUPS)
+    results["message"], sums = backend.gather_rows((k, v), rows), dk.new_zeros((2, *k.shape))
+    backend.add_rows(sums[0], sums[1], results["message"], RowGroups(targets, starts, order))
+    results["sum of messages"] = sums
     return {name: each.to(_HOST, torch.float32) for name, each in results.items()}

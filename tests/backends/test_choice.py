@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 
 from ringattn_nn import backends
-from ringattn_nn.backends import BACKENDS, agree_on_backend, choose_backend
+from ringattn_nn.backends import BACKENDS, Backend, agree_on_backend, choose_backend
 from ringattn_nn.backends.self_check import why_wrong
 from ringattn_nn.backends.tiled import TorchBackend
 from ringattn_nn.backends.triton.backend import TritonBackend
@@ -21,6 +21,8 @@ RESULTS = ("output", "lse", "dq", "dk", "dv")
 
 class Untested(TorchBackend, TritonBackend):
     """The "torch" backend with a fault, on hardware where it has never run."""
+
+    gather_rows, add_rows = Backend.gather_rows, Backend.add_rows
 
     def __init__(self, name="first", fault=None, absence=None):
         self.name, self.fault, self.absence, self.launches = name, fault, absence, 0

@@ -33,6 +33,7 @@ INTERPRETED = {
         "test_K5_empty_documents_and_nine_heads[triton]",
         "test_nan_in_a_real_token_shows_in_the_output[triton-half]",
     ],
+    "test_rows.py": ["test_gather_rows[triton-1-3-dims1-slice]", "test_add_rows_rounds_once[triton-1-3-dims1]"],
     "test_triton_kernels.py": [
         "test_every_row_of_the_table[triton-half-128-plain]",
         "test_every_row_of_the_table[triton-5-general]",
@@ -118,7 +119,7 @@ def check_that_it_fits(chip, variant):
 
     target, shared_memory = CHIPS[chip]
     family = tiles.family_of(*target[:2])
-    sources = compiler.forward_sources(family, variant)
+    sources = compiler.forward_sources(family, variant) + compiler.message_sources(variant.dtype)
     sources += [each for mode in (False, True) for each in compiler.backward_sources(family, variant, mode)]
     for source in sources:
         needs, name = source.compile(compiler.GPUTarget(*target)).metadata, (source.function.__name__, source.tile)

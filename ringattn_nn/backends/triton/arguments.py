@@ -111,3 +111,22 @@ class Sizes(NamedTuple):
     group: Int
     first_head: Int
     accumulate: Int  # the fp32 result holds a value already, so a tile that sees nothing has nothing to write
+
+
+class Message(NamedTuple):
+    """A contiguous `[rows, heads, dim]` tensor, and where its rows come from in tensors of `tokens` tokens."""
+
+    data: Inputs
+    rows: Ints
+    tokens: Int
+    heads: Int
+    dim: AlignedInt
+
+
+class Groups(NamedTuple):
+    """`contract.RowGroups`."""
+
+    targets: Ints
+    starts: Ints
+    order: Ints
+    heads: Int

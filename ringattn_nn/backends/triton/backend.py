@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib
 import os
 import re
+from collections.abc import Sequence
 from functools import cache, cached_property
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from ringattn_nn.backends.contract import Backend, BackwardPass, Block, OutAndLse, ScoreParams
+from ringattn_nn.backends.contract import Backend, BackwardPass, Block, OutAndLse, RowGroups, ScoreParams
 from ringattn_nn.backends.triton.tiles import MAX_HEAD_DIM
 
 OLDEST_TRITON, OLDEST_CAPABILITY = (3, 4), (8, 0)
@@ -54,7 +55,9 @@ class TritonBackend(Backend):
 
     def has_run_on(self, device: torch.device) -> bool:
         """Whether the test suite has passed on such a device with this Triton."""
-        return (_interprets() or _nvidia_capability(device) == TESTED_CAPABILITY) and _triton_version() == TESTED_TRITON
+        return (
+            device.type == "cpu" or _nvidia_capability(device) == TESTED_CAPABILITY
+        ) and _triton_version() == TESTED_TRITON
 
     def describe(self) -> str:
         gpu = torch.cuda if torch.cuda.is_available() else torch.xpu
@@ -73,6 +76,14 @@ class TritonBackend(Backend):
         self, q: Tensor, result: OutAndLse, dout: Tensor, dlse: Tensor | None, scores: ScoreParams, deterministic: bool
     ) -> BackwardPass:
         return self._passes.TritonBackward(q, result, dout, dlse, scores, deterministic)
+
+    def gather_rows(self, parts: Sequence[Tensor], rows: Tensor) -> Tensor:
+        message = self._passes.gather_rows(parts, rows)
+        return super().gather_rows(parts, rows) if message is None else message
+
+    def add_rows(self, dk: Tensor, dv: Tensor, terms: Tensor, groups: RowGroups) -> None:
+        if not self._passes.add_rows(dk, dv, terms, groups):
+            super().add_rows(dk, dv, terms, groups)
 
 
 def _interprets() -> bool:

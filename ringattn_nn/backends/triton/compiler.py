@@ -17,12 +17,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime import driver
 
-from ringattn_nn.backends.triton import backward, forward
+from ringattn_nn.backends.triton import backward, forward, messages
 from ringattn_nn.backends.triton.arguments import INPUT_POINTER
 from ringattn_nn.backends.triton.tiles import Family, Tile, Variant, family_of
 
 MOST_SPLITS, MERGE_WIDTH = 64, 64
 STATISTICS_ROWS, STATISTICS_WIDTH = 32, 64
+MESSAGE_HEADS, MESSAGE_WIDTH = 8, 128
 _POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
 _OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
 _COMPILING = threading.Lock()
@@ -106,6 +107,11 @@ def backward_sources(family: Family, variant: Variant, deterministic: bool) -> l
     ]
 
 
+def message_sources(dtype: torch.dtype) -> list[Source]:
+    constants, tile = {"HEADS": MESSAGE_HEADS, "WIDTH": MESSAGE_WIDTH}, Tile(MESSAGE_HEADS, 1, 4, 1)
+    return [Source(function, dtype, {**constants}, tile) for function in (messages.gather_rows, messages.add_rows)]
+
+
 class Kernel:
     """A source, ready to run on one device."""
 
@@ -125,12 +131,19 @@ class Kernel:
                 self._launcher[grid](*arguments, *self._constants)
 
 
-# A pass gets all its kernels at once, so that no later length has to wait for one.
+@cache
+def message_kernels(device: torch.device, dtype: torch.dtype) -> tuple[Kernel, ...]:
+    return tuple(Kernel(source, device) for source in message_sources(dtype))
+
+
+# A pass gets all its kernels at once, so that no later length or plan has to wait for one.
 @cache
 def forward_kernels(device: torch.device, variant: Variant) -> tuple[Kernel, ...]:
+    message_kernels(device, variant.dtype)
     return tuple(Kernel(source, device) for source in forward_sources(chip_of(device).family, variant))
 
 
 @cache
 def backward_kernels(device: torch.device, variant: Variant, deterministic: bool) -> tuple[Kernel, ...]:
+    message_kernels(device, torch.float32)
     return tuple(Kernel(source, device) for source in backward_sources(chip_of(device).family, variant, deterministic))

@@ -1,18 +1,22 @@
-"""The host's side of both passes: from the contract's tensors to the kernels' arguments and grids."""
+"""The host's side of the kernels: from the contract's tensors to the kernels' arguments and grids."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringattn_nn.backends.contract import BackwardPass, Block, Intervals, OutAndLse, ScoreParams
+from ringattn_nn.backends.contract import BackwardPass, Block, Intervals, OutAndLse, RowGroups, ScoreParams
 from ringattn_nn.backends.triton import compiler
 from ringattn_nn.backends.triton.arguments import (
     ALIGNMENT_BYTES,
     ALIGNMENT_ELEMENTS,
     Bounds,
+    Groups,
     Lse,
+    Message,
     Operand,
     Result,
     Rules,
@@ -112,6 +116,28 @@ class TritonBackward(BackwardPass):
         if self._atomic_dq is not None:
             return q.new_empty(q.shape).copy_(self._atomic_dq[:, :, : q.shape[1], : q.shape[3]].transpose(1, 2))
         return q.new_zeros(q.shape) if self._dq is None else _trimmed(self._dq.to(q.dtype), q.shape[3])
+
+
+def gather_rows(parts: Sequence[Tensor], rows: Tensor) -> Tensor | None:
+    """None if the kernel cannot read the parts in place."""
+    if not (rows.numel() and all(map(_is_aligned, parts))):
+        return None
+    (_, tokens, heads, _), dim = parts[0].shape, sum(each.shape[3] for each in parts)
+    message, first = parts[0].new_empty(1, rows.shape[0], heads, dim), _operand(parts[0])
+    second = _operand(parts[1]) if len(parts) == 2 else first._replace(dim=0)
+    gather, _ = compiler.message_kernels(message.device, message.dtype)
+    gather((rows.shape[0], 1, 1), first, second, Message(message, rows.contiguous(), tokens, heads, dim))
+    return message
+
+
+def add_rows(dk: Tensor, dv: Tensor, terms: Tensor, groups: RowGroups) -> bool:
+    """Whether the kernel could take these tensors."""
+    if not (terms.is_contiguous() and all(map(_is_aligned, (dk, dv, terms)))):
+        return False
+    _, add = compiler.message_kernels(dk.device, terms.dtype if dk.dtype == torch.float32 else dk.dtype)
+    where = Groups(groups.targets.contiguous(), groups.starts.contiguous(), groups.order.contiguous(), dk.shape[2])
+    add((groups.targets.shape[0], 1, 1), _result(dk), _result(dv), _result(terms), where)
+    return True
 
 
 def _variant(q: Tensor, value_dim: int, scores: ScoreParams) -> Variant:
