@@ -43,25 +43,25 @@ class Family(NamedTuple):
     single: dict[int, Row]
 
 
-def _row(*sizes: tuple[Any, ...], two_loops: bool = True, all_gradients: tuple[Any, ...] | None = None) -> Row:
-    forward, few, dq, dkv = (Tile(*each) for each in sizes)
-    fused = Tile(*all_gradients)._replace(two_loops=False) if all_gradients else None
-    return Row(forward, few, dq, dkv._replace(two_loops=two_loops), fused)
+def _row(*tiles: tuple[Any, ...], two_loops: bool = True) -> Row:
+    forward, few_queries, query_gradient, key_gradients, *fused = (Tile(*each) for each in tiles)
+    all_gradients = fused[0]._replace(two_loops=False) if fused else None
+    return Row(forward, few_queries, query_gradient, key_gradients._replace(two_loops=two_loops), all_gradients)
 
 
+# Each row lists `Row`'s tiles in order, and each tile `Tile`'s fields.
 _SINGLE_IN_64_KIB = {
     64: _row((64, 32, 4, 2), (16, 32, 4, 2), (32, 32, 4, 2), (32, 32, 4, 2)),
     512: _row((64, 32, 8, 2, 128, 32), (16, 32, 4, 2, 128, 32), *[(64, 32, 8, 2, 128, 32)] * 2, two_loops=False),
 }
 _SINGLE = _SINGLE_IN_64_KIB | {128: _row((32, 32, 4, 2), (16, 32, 4, 2), (32, 32, 4, 2), (32, 32, 4, 2))}
+_WHOLE_512, _HALF_OF_512 = (64, 64, 8, 3, 512, 64), (64, 64, 8, 3, 256, 64)
 _HOPPER = Family(  # 227 KiB of shared memory
     {
         64: _row((128, 64, 4, 3), (16, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
         128: _row((128, 128, 8, 3), (16, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
-        256: _row((128, 64, 8, 2), (16, 32, 4, 3), (128, 32, 8, 3), (128, 64, 8, 3, 128, 64)),
-        512: _row(
-            (128, 64, 8, 3, 256, 64), (16, 32, 4, 2), (64, 64, 8, 3, 512, 64), (64, 64, 8, 3, 256, 64), two_loops=False
-        ),
+        256: _row((128, 64, 8, 2), (16, 32, 4, 3), (128, 32, 8, 3), (32, 32, 4, 2)),
+        512: _row((128, 64, 8, 3, 256, 64), (16, 32, 4, 2), _WHOLE_512, _HALF_OF_512, two_loops=False),
     },
     _SINGLE,
 )
@@ -82,24 +82,10 @@ _BLACKWELL = Family(  # 227 KiB, and 512 columns of tensor memory
 )
 _AMPERE = Family(  # 163 KiB
     {
-        64: _row((128, 64, 4, 3), (16, 64, 4, 3), (128, 64, 4, 3), (128, 32, 4, 3), all_gradients=(128, 64, 8, 3)),
-        128: _row(
-            (128, 64, 4, 2),
-            (16, 64, 4, 3),
-            (256, 32, 8, 3),
-            (64, 64, 4, 2),
-            two_loops=False,
-            all_gradients=(128, 64, 8, 3),
-        ),
-        256: _row(
-            (64, 64, 4, 2),
-            (16, 32, 4, 3),
-            (64, 64, 8, 2),
-            (64, 64, 8, 2),
-            two_loops=False,
-            all_gradients=(64, 64, 8, 2),
-        ),
-        512: _row((64, 32, 8, 2), (16, 32, 4, 2), (64, 64, 8, 3, 512, 64), (64, 64, 8, 3, 256, 64), two_loops=False),
+        64: _row((128, 64, 4, 3), (16, 64, 4, 3), (128, 64, 4, 3), (128, 32, 4, 3)),
+        128: _row((128, 64, 4, 2), (16, 64, 4, 3), (256, 32, 8, 3), (64, 64, 4, 2), (128, 64, 8, 3), two_loops=False),
+        256: _row((64, 64, 4, 2), (16, 32, 4, 3), (64, 64, 8, 2), (64, 64, 8, 2), (64, 64, 8, 2), two_loops=False),
+        512: _row(_WHOLE_512, (16, 32, 4, 2), _WHOLE_512, _HALF_OF_512, two_loops=False),
     },
     _SINGLE,
 )
@@ -108,7 +94,7 @@ _ADA = Family(  # 99 KiB
         64: _row((128, 64, 4, 3), (16, 64, 4, 3), (128, 64, 4, 2), (128, 32, 4, 3)),
         128: _row((128, 64, 8, 3), (16, 64, 4, 3), (128, 32, 8, 3), (128, 32, 8, 3)),
         256: _row((64, 32, 4, 2), (16, 32, 4, 3), (32, 32, 4, 2), (32, 32, 4, 2), two_loops=False),
-        512: _row((32, 32, 4, 2), (16, 32, 4, 2), (64, 64, 8, 3, 512, 64), (64, 64, 8, 3, 256, 64), two_loops=False),
+        512: _row(_WHOLE_512, (16, 32, 4, 2), _WHOLE_512, _HALF_OF_512, two_loops=False),
     },
     _SINGLE,
 )
