@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from transformers import set_seed
 
+from ringattn_nn.config import SPConfig
+from ringattn_nn.hf.models.noise import default_generator
 from ringattn_nn.hf.trainers.replicas import Replicas
 
 logger = logging.getLogger(__name__)
@@ -58,6 +60,15 @@ def seed_by_replica(args: Any, replicas: Replicas) -> None:
         set_seed(args.seed + replicas.index)
 
 
-def from_leader(rollout_func: Callable[..., Any], replicas: Replicas) -> Callable[..., Any]:
+def take_first_ranks_generator(config: SPConfig, device: torch.device) -> None:
+    """Only its generator has moved on with the sampling, and the ranks go on to shuffle the samples alike."""
+    generator = default_generator(device)
+    states = config.all_gather_bytes(bytes(generator.get_state().tolist()), "sharing the generator's state")
+    generator.set_state(torch.frombuffer(bytearray(states[0]), dtype=torch.uint8))
+
+
+def shared_rollout(rollout_func: Callable[..., Any], config: SPConfig, replicas: Replicas, /, *args: Any) -> Any:
     """Every rank runs it, as it may call the model; but a server or an environment may answer each differently."""
-    return lambda *args, **kwargs: replicas.from_leaders(rollout_func(*args, **kwargs))[replicas.index]
+    rollout = rollout_func(*args)
+    take_first_ranks_generator(config, torch.device("cpu"))
+    return replicas.from_leaders(rollout)[replicas.index]

@@ -156,7 +156,8 @@ class SPTrainer(Trainer):
                 stack.enter_context(self._processes.shown_to(self))
                 stack.enter_context(replaced(self, _in_step=True))
                 if (rollout_func := getattr(self, "rollout_func", None)) is not None:
-                    stack.enter_context(replaced(self, rollout_func=rollouts.from_leader(rollout_func, self.replicas)))
+                    shared = functools.partial(rollouts.shared_rollout, rollout_func, self.sp_config, self.replicas)
+                    stack.enter_context(replaced(self, rollout_func=shared))
             yield
 
     def precompute(self, stock: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:

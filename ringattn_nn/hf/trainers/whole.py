@@ -13,17 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.generation.loop import generate
 from ringattn_nn.hf.models.adapter import require_adapter
 from ringattn_nn.hf.models.batch import shard_batch
 from ringattn_nn.hf.models.forward import plan_of
-from ringattn_nn.hf.models.noise import default_generator
 from ringattn_nn.hf.models.support import CACHE_KEYWORDS, head_kind, parameter_names, transformers_model
 from ringattn_nn.hf.models.swaps import replaced
 from ringattn_nn.hf.trainers.fused_head import fused_scores, with_shifted_ids
 from ringattn_nn.hf.trainers.logprobs import STEP_SETTINGS
 from ringattn_nn.hf.trainers.outputs import Shard, WholeOutput, group_sum, with_summed_gradient
+from ringattn_nn.hf.trainers.rollouts import take_first_ranks_generator
 from ringattn_nn.sequence_plan import SequencePlan
 
 TOWERS = ("image", "video", "audio")  # their features are whole on every rank
@@ -101,13 +100,6 @@ class WholeBatchModel:
 
 
 shard_whole = torch.compiler.disable(shard_batch)
-
-
-def take_first_ranks_generator(config: SPConfig, device: torch.device) -> None:
-    """Only its generator has moved on with the sampling, and the ranks go on to shuffle the samples alike."""
-    generator = default_generator(device)
-    states = config.all_gather_bytes(bytes(generator.get_state().tolist()), "sharing the generator's state")
-    generator.set_state(torch.frombuffer(bytearray(states[0]), dtype=torch.uint8))
 
 
 def by_name(module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """TRL's trainers on groups, against stock TRL."""
 
 import os
+from functools import partial
 
 import pytest
+import torch
 
 from ringattn_nn import hf
+from tests.hf import test_images
 from tests.hf.models import relative_error
 from tests.hf.trainers.runs import CHECKPOINTING, FSDP, MOE, Run, assert_same, save_model, trl
 
@@ -29,6 +32,14 @@ def fixed_completions(prompts, trainer):
     error = trainer.sp_config.rank if hasattr(trainer, "sp_config") else 0
     completions = [[*ids[error : 2 + row % 2], 4 + (ids[0] + row % 2) % 50, 1] for row, ids in enumerate(prompt_ids)]
     return {"prompt_ids": prompt_ids, "completion_ids": completions, "logprobs": None}
+
+
+def own_sampling(prompts, trainer):
+    batch = trainer.processing_class(prompts, padding=True, padding_side="left", return_tensors="pt")
+    generate = partial(hf.generate, trainer.model) if isinstance(trainer, hf.SPTrainer) else trainer.model.generate
+    options = {"do_sample": True, "min_new_tokens": 4, "max_new_tokens": 4, "use_cache": True}
+    completions = generate(batch.input_ids, attention_mask=batch.attention_mask, **options)[:, -4:].tolist()
+    return {"prompt_ids": trainer.processing_class(prompts).input_ids, "completion_ids": completions, "logprobs": None}
 
 
 class FocalSFT(trl.SFTTrainer):
@@ -85,6 +96,7 @@ RUNS = {
     "GRPO, per sequence": Run(
         "GRPO", {"loss_type": "grpo", "importance_sampling_level": "sequence", "scale_rewards": "batch"}
     ),
+    "GRPO, own sampling": Run("GRPO", keywords={"rollout_func": own_sampling}),
     "GRPO, streamed": Run("GRPO", streams=True),
     "RLOO": Run("RLOO"),
     "Distillation": Run("Distillation", keywords={"teacher_model": True}),
@@ -189,6 +201,21 @@ def test_resume_with_dropout_is_exact(ranks, paths, name, wrapper):
     for result, expected in zip(resumed, straight, strict=True):
         assert relative_error(result.update, expected.update) < 1e-6
         assert [entry["loss"] for entry in result.logs[:3]] == [entry["loss"] for entry in expected.logs[:3]]
+
+
+def with_images(kind, rows):
+    batch = test_images.batch_of(kind)
+    batch.pop("labels", None)
+    return batch | {"completion_mask": (torch.arange(21) > 16).long().expand(2, -1)}
+
+
+@sweep
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "gemma3"])
+def test_dpo_with_images(pair, paths, kind):
+    run = Run("DPO", keywords={"data_collator": partial(with_images, kind)})
+    source, folder = paths(run)
+    test_images.model_of(kind).save_pretrained(source)
+    assert_same(pair.run(run, source, folder, (2, 1)), run(source, folder), 2)
 
 
 def random_reward(completions, **_):
