@@ -54,6 +54,9 @@ class WholeBatchModel:
             for module in {self.model, self.model.base_model}:
                 forward = update_wrapper(partial(self.forward, module, module.forward), module.forward, updated=())
                 stack.enter_context(replaced(module, forward=forward))
+            for entry in require_adapter(self.model).entries:
+                if entry.module is self.model.base_model is not self.model:  # Gemma 3's takes labels, as a head would
+                    stack.enter_context(replaced(entry, head="none"))
             stack.enter_context(replaced(self.model, **{STEP_SETTINGS: self.settings}))
             if hasattr(self.model, "generate"):
                 stand_in = partial(self.generate, self.model.generate, self.model.forward)
@@ -93,7 +96,7 @@ class WholeBatchModel:
             if is_fused:
                 return fused_scores(module, forward, call, local)
             output = forward(**local, chunked_loss=self.settings.chunked_loss, return_dict=True)
-        whole = whole_output(output, plan, keep, pools=head_kind(module) == "whole")
+        whole = whole_output(output, plan, keep, pools=module is self.model and head_kind(module) == "whole")
         if not as_dict:
             return whole.to_tuple()
         return whole.as_stock() if self.settings.gathers_at_once else whole

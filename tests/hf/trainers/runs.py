@@ -3,6 +3,7 @@
 import os
 import random
 from dataclasses import dataclass, field
+from functools import partial
 
 import huggingface_hub.constants
 import pytest
@@ -13,6 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import ringattn_nn as ra
 from ringattn_nn import hf
+from ringattn_nn.hf.models.adapter import adapter_of
+from ringattn_nn.hf.models.probe_call import ProbeCall
 from tests.hf.models import VOCABULARY, make_model, relative_error
 from tests.support.ranks import config_of
 
@@ -174,10 +177,15 @@ def weights_of(model):
 
 def watch_widths(trainer):
     widths = []
+
+    def record(model, layer, args):
+        if not isinstance(getattr(adapter_of(model), "call", None), ProbeCall):  # that has a few tokens of its own
+            widths.append(args[0].shape[1])
+
     for model in (trainer.model, getattr(trainer, "ref_model", None), *getattr(trainer, "teacher_models", {}).values()):
         if model is not None:
             layer = next(module for module in model.modules() if type(module).__name__.endswith("DecoderLayer"))
-            layer.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+            layer.register_forward_pre_hook(partial(record, model))
     return widths
 
 
