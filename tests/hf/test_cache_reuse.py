@@ -80,7 +80,7 @@ def hybrid_turns(kind):
     assert fed == 5, "a state cannot go back, so all is computed"
 
 
-@pytest.mark.parametrize("kind", ["qwen3_next", "falcon_h1"])
+@pytest.mark.parametrize("kind", ["qwen3_next", pytest.param("falcon_h1", marks=pytest.mark.sweep)])
 def test_later_turns_of_a_hybrid(ranks, kind):
     ranks.run(hybrid_turns, kind)
 

@@ -67,7 +67,9 @@ def hybrid_with_everything(kind, reentrant):
     assert_same([gradient], stock_loss_and_gradient(stock, calls)[1:], TOLERANCE)
 
 
-@pytest.mark.parametrize(("kind", "reentrant"), [("qwen3_5_text", False), ("jamba", True)])
+@pytest.mark.parametrize(
+    ("kind", "reentrant"), [("qwen3_5_text", False), pytest.param("jamba", True, marks=pytest.mark.sweep)]
+)
 def test_a_hybrid_with_lora_checkpointing_and_fsdp(ranks, kind, reentrant):
     ranks.run(hybrid_with_everything, kind, reentrant)
 
@@ -178,7 +180,7 @@ def test_verify_with_positions_from_the_mask(ranks):
     ranks.run(verify_gives_stock_the_users_batch)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["mistral", pytest.param("llama", marks=pytest.mark.sweep)])
 def test_a_model_compiles_to_one_graph(family):
     config, stock, (batch, calls) = ra.SPConfig(), tiny_model(family).train(), references.left_padded()
     model = torch.compile(hf.enable(copy.deepcopy(stock), config), fullgraph=True, backend="eager")
