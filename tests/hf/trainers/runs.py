@@ -29,8 +29,8 @@ datasets.disable_progress_bars()
 SPECIAL = ["<pad>", "<eos>", "user", "assistant"]
 WORDS = [f"w{index}" for index in range(VOCABULARY - len(SPECIAL))]
 TEMPLATE = (
-    "{% for m in messages %}{{ m.role }} {% if m.role == 'assistant' %}{% generation %}{{ m.content }} <eos> "
-    "{% endgeneration %}{% else %}{{ m.content }} <eos> {% endif %}{% endfor %}"
+    "{% for m in messages %}{{ m.role }} {% if m.role == 'assistant' %}{% generation %}{{ m.content | trim }} <eos>"
+    "{% endgeneration %} {% else %}{{ m.content }} <eos> {% endif %}{% endfor %}"
     "{% if add_generation_prompt %}assistant {% endif %}"
 )
 MOE = {"family": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
