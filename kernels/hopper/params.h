@@ -82,7 +82,6 @@ struct BackwardParams {
   ra_tensor dk, dv;
   int accumulate;  // if not, each part overwrites batch rows of its own, which SumParts adds up
   float scale;
-  int period_shift, few_steps;  // see Step
   uint32_t* dq_semaphores;  // at each tile's first chunk of dq: the first key not yet added. Null unless deterministic
 };
 

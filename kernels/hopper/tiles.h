@@ -36,14 +36,13 @@ struct BackwardTile {
   static constexpr int kGroups = 2;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   int keys, queries, stages, dout_stages;
-  int staged_queries;  // of a group's pieces of dq, how many go to memory through shared memory and TMA
-  // The groups take turns at the arithmetic of a step. Where that is short, a turn includes the products before it.
-  bool turn_starts_early;
+  int staged_queries;  // of each tile of dq, how many are added to memory through shared memory and TMA
+  bool long_turns;     // a group's turn at a step's arithmetic also covers the start of the mma that follow it
 };
 
 enum class Kind {
   kPlain,
-  kShort,    // plain, where rows see few columns: large tiles would be partly empty
+  kShort,    // plain, for few rows or few columns: large tiles would be partly empty
   kGeneral,  // softcap, ALiBi, dropout or a scale that is not positive
 };
 
@@ -60,22 +59,22 @@ struct Tiles {
 // what is left of shared memory. CMakeLists.txt reads the first three columns, and builds each row.
 // clang-format off
 inline constexpr Tiles kTiles[] = {
-    // head value kind           groups keys stages narrow   keys queries stages dout staged early
+    // head value kind           groups keys stages narrow   keys queries stages dout staged long
     {   64,  64, Kind::kPlain,   {3,    128, 4,     1},      {128, 128,   3,     3,   0,     false}},
     {   64,  64, Kind::kGeneral, {2,    128, 4,     0},      {128,  64,   4,     4,   0,     false}},
-    {   96,  96, Kind::kPlain,   {3,    112, 3,     0},      {128,  80,   3,     3,   0,     true}},
-    {  128, 128, Kind::kPlain,   {2,    176, 2,     2},      {128,  80,   3,     3,   0,     true}},
-    {  128, 128, Kind::kShort,   {3,     80, 4,     0},      {128,  64,   4,     4,   0,     true}},
+    {   96,  96, Kind::kPlain,   {3,    112, 3,     0},      {128,  96,   2,     2,   0,     false}},
+    {  128, 128, Kind::kPlain,   {3,     80, 4,     0},      {128,  80,   3,     3,   0,     true}},
+    {  128, 128, Kind::kShort,   {2,    128, 2,     1},      {128,  64,   4,     4,   0,     false}},
     {  128, 128, Kind::kGeneral, {2,    128, 3,     0},      {128,  64,   4,     4,   0,     false}},
-    {  192, 128, Kind::kPlain,   {2,    128, 2,     1},      {112,  64,   2,     1,   96,    false}},
-    {  192, 192, Kind::kPlain,   {2,    112, 2,     0},      { 96,  64,   2,     1,   96,    false}},
-    {  256, 256, Kind::kPlain,   {2,     80, 2,     0},      { 80,  64,   2,     1,   0,     false}},
-    {  256, 256, Kind::kGeneral, {2,     64, 2,     0},      { 64,  64,   2,     2,   0,     false}},
+    {  192, 128, Kind::kPlain,   {2,    128, 2,     1},      {112,  64,   2,     1,   64,    false}},
+    {  192, 192, Kind::kPlain,   {2,    112, 2,     0},      { 96,  64,   2,     1,   64,    false}},
+    {  256, 256, Kind::kPlain,   {2,     80, 2,     0},      { 80,  64,   2,     1,   24,    false}},
+    {  256, 256, Kind::kGeneral, {2,     64, 2,     0},      { 64,  64,   2,     1,   48,    false}},
 };
 // clang-format on
 
-// The short row is the faster where a query sees at most so many keys.
-constexpr int kFewKeysForward = 768, kFewKeysBackward = 3072;
+// The short row is the faster where a query sees at most so many keys, or a KV head has at most so many rows.
+constexpr int kFewKeysForward = 768, kFewKeysBackward = 1280, kFewRowsForward = 512;
 
 // The first row that fits head sizes of at most kMaxHeadDim. A plain row stands in for a short one.
 constexpr int tiles_index(int64_t head_dim, int64_t value_dim, Kind kind) {

@@ -43,14 +43,16 @@ def backend(driver):
     return OnStandIn()
 
 
-def launches_of(backend, driver, intervals, deterministic=False, key_dtype=torch.bfloat16, **block):
+def launches_of(backend, driver, intervals, deterministic=False, key_dtype=torch.bfloat16, dims=(128, 128), **block):
     """Of both passes: each kernel's work-groups, and then the tokens in a tile of each of its inputs."""
     noted = ctypes.c_char.in_dll(driver, "launches")
     noted.value = b"\0"
-    q = torch.empty(1, intervals.rows, 32, 128, dtype=torch.bfloat16)
-    k, block, scores = q.new_empty(1, intervals.columns, 8, 128), Block(intervals, **block), ScoreParams(0.1, 4)
-    gradients = backend.backward(q, backend.forward(q, k, k, block, scores, None, True), q, None, scores, deterministic)
-    gradients.add_block(k, k, block, *k.new_empty(2, *k.shape, dtype=key_dtype))
+    q, dout = (torch.empty(1, intervals.rows, 32, dim, dtype=torch.bfloat16) for dim in dims)
+    k, v = (q.new_empty(1, intervals.columns, 8, dim) for dim in dims)
+    block, scores = Block(intervals, **block), ScoreParams(0.1, 4)
+    result = backend.forward(q, k, v, block, scores, None, True)
+    gradients = backend.backward(q, result, dout, None, scores, deterministic)
+    gradients.add_block(k, v, block, *(torch.empty_like(each, dtype=key_dtype) for each in (k, v)))
     lines = map(str.split, ctypes.string_at(ctypes.addressof(noted)).decode().splitlines())
     return {name: [*map(int, numbers)] for name, *numbers in lines}
 
@@ -65,12 +67,25 @@ def test_a_launch_leaves_room_for_transfers(backend, driver, beside_transfers, w
     assert launches["Forward"][0] == launches["Backward"][0] == work_groups
 
 
-@pytest.mark.parametrize(("seen", "keys_forward", "queries_backward"), [(500, 80, 64), (2048, 88, 64), (4096, 88, 80)])
-def test_tiles_suit_the_keys_that_a_query_sees(backend, driver, seen, keys_forward, queries_backward):
+@pytest.mark.parametrize(("seen", "keys_loaded", "queries_backward"), [(500, 80, 64), (2048, 80, 80), (4096, 40, 80)])
+def test_tiles_suit_the_keys_that_a_query_sees(backend, driver, seen, keys_loaded, queries_backward):
+    """In a cluster each work-group loads half of a tile of keys."""
     band = Intervals(8192, 8192, band=(1 - seen, 1))
     for intervals in (band, Intervals(8192, 8192, band.bounds(torch.device("cpu")), typical_size=seen)):
         launches = launches_of(backend, driver, intervals)
-        assert (launches["Forward"][2], launches["Backward"][1]) == (keys_forward, queries_backward)
+        assert (launches["Forward"][2], launches["Backward"][1]) == (keys_loaded, queries_backward)
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "value_dim", "keys"), [(72, 72, 128), (136, 64, 112), (192, 128, 112), (128, 136, 96), (200, 8, 80)]
+)
+def test_head_sizes_run_on_the_smallest_tiles_that_fit_both(backend, driver, head_dim, value_dim, keys):
+    launches = launches_of(backend, driver, everything(256, 256), dims=(head_dim, value_dim))
+    assert backend.takes_value_dim(head_dim, value_dim) and launches["Backward"][2] == keys
+
+
+def test_a_short_pass_is_not_split_into_more_launches(backend, driver):
+    assert list(launches_of(backend, driver, everything(128, 128))) == ["Forward", "StartBackward", "Backward"]
 
 
 def test_a_thread_without_a_context_can_launch_and_is_left_without(backend, driver):
@@ -100,6 +115,7 @@ def test_split_key_gradients_are_added_atomically_only_where_they_may_be(
     ("entry", "fields", "value", "message"),
     [
         ("ra_forward", "block.head_dim block.value_dim", 4, "multiple of 8"),
+        ("ra_forward", "block.value_dim", 4, "value_dim is 4; it must be a multiple of 8"),
         ("ra_forward", "block.head_dim", 264, "head_dim is 264"),
         ("ra_forward", "block.q.dtype block.k.dtype block.v.dtype out.dtype", 0, "bfloat16 or float16"),
         ("ra_forward", "block.k.data", 4098, "k must be aligned to 16 bytes"),

@@ -71,7 +71,7 @@ def test_rows_long_enough_for_the_large_tiles(target, mask):
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("queries", [1, 40, 700])
 def test_every_width_of_the_first_tile(target, queries, head_dim):
-    for keys in (1408 + extra for extra in (0, 1, 64, 65, 128, 129, 7168 + 64)):  # 1408 = 8 x 176 = 11 x 128
+    for keys in (1408 + extra for extra in (0, 1, 64, 65, 128, 129, 7168 + 64)):  # 1408 = 11 x 128
         case = replace(BF16, queries=queries, keys=keys, heads=16, key_heads=8, head_dim=head_dim, causal=False)
         assert_exact(case, on_one_device(case, *target))
 
@@ -144,13 +144,48 @@ def test_scores_that_keep_rising_or_falling(target, step):
 @variants
 @pytest.mark.parametrize("head_dim", [40, 88, 128, 152, 200])
 def test_small_ragged_cases(target, head_dim, variant):
-    """The ones to run under compute-sanitizer."""
+    """The tests with "ragged" in their name are the ones to run under compute-sanitizer."""
     case = replace(BF16, queries=211, batch=2, heads=3, key_heads=1, head_dim=head_dim, **variant)
     for seed in (0, 3):  # block_by_block is deterministic for odd seeds, and 3 swaps its tile sizes
         padded = replace(case, padding=((0, 0), (131, 7)), seed=seed)
         assert_exact(padded, block_by_block(padded, *target, "contiguous", 2, 0))
     for other in (replace(case, queries=3, keys=1111), replace(case, queries=13, batch=400)):
         assert_exact(other, on_one_device(other, *target))
+
+
+@head_dims
+def test_ragged_clusters(target, head_dim):
+    """Few queries fill a tile here, so that short rows are enough for multicast. The last cluster is half empty."""
+    case = replace(BF16, queries=193, keys=411, batch=9, heads=64, key_heads=1, head_dim=head_dim)
+    assert_exact(case, on_one_device(case, *target))
+
+
+@pytest.mark.parametrize("head_dim", [128, 192])
+@pytest.mark.parametrize("kv_heads", [1, 70])
+def test_ragged_tile_of_keys_whose_queries_lie_far_apart(target, kv_heads, head_dim):
+    """The backward pass leaves out the tiles in between, but not in the deterministic mode, which is the reference."""
+    queries, keys = 2500, 200
+    case = replace(BF16, queries=queries, keys=keys, heads=2 * kv_heads, key_heads=kv_heads, head_dim=head_dim)
+    q, k, v, dout = tensors_of(case, target.device)
+    table = torch.zeros(2, 1, queries, dtype=torch.int32, device=target.device)
+    table[1, :, 30:] = table[0, :, 321:] = 50
+    table[1, :, 2239:] = table[0, :, 2490:] = keys
+    block, scores = Block(Intervals(queries, keys, table)), ScoreParams(0.1, 2)
+    result, found = target.backend.forward(q, k, v, block, scores, None, True), []
+    for deterministic in (False, True):
+        gradients = target.backend.backward(q, result, dout, None, scores, deterministic)
+        dkv = k.new_full((2, *k.shape), torch.nan, dtype=torch.float32)
+        gradients.add_block(k, v, block, *dkv)
+        found.append((gradients.finish(), dkv))
+    assert found[0][1].all()
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1.6e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_enough_rows_for_three_consumer_warp_groups(target, dtype):
+    case = replace(BF16, queries=1100, batch=3, heads=35, key_heads=7, dtype=dtype, padding=((0, 0), (600, 33), (0, 1)))
+    assert_exact(case, on_one_device(case, *target))
+    assert_exact(case, block_by_block(case, *target, "zigzag", 3, 0))
 
 
 def test_ten_thousand_launches_give_the_same_results(target):

@@ -15,7 +15,7 @@ RA_INLINE void consume(const BackwardParams& params, Shared& shared, int group) 
   for (uint32_t received = 0;; ++received) {
     const Item& item = shared.items.receive(received);
     const int steps = uniform(item.steps);
-    if (steps == kNoMoreItems) return ptx::bulk_wait_read<0>();
+    if (steps == kNoMoreItems) return;
     consumer.clear();
     shared.keys.wait_until_full(received);
     if (steps > 0)
@@ -35,7 +35,7 @@ RA_INLINE void run(const BackwardParams& params, const BackwardParams* maps) {
   if (thread_index() == 0) {
     for (const TensorMap* map : {&maps->q, &maps->dout, &maps->k, &maps->v}) ptx::prefetch_map(map);
     ptx::check_shared_start();
-    shared.init(params.dq_semaphores);
+    shared.init(has_dq_writer(params));
   }
   sync_work_group();
   ptx::wait_for_prior_grid();
@@ -46,8 +46,8 @@ RA_INLINE void run(const BackwardParams& params, const BackwardParams* maps) {
       if (ptx::elect()) Producer(params, maps, shared).run();
     } else if (warp == 1) {
       if (ptx::elect()) shared.items.serve(params, 1);
-    } else if (warp == 2 && params.dq_semaphores) {
-      if (ptx::elect()) DqSequencer(params, shared).run();
+    } else if (warp == 2 && has_dq_writer(params)) {
+      if (ptx::elect()) DqWriter(params, shared).run();
     }
   } else {
     Registers::take_for_consumer();

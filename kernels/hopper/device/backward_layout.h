@@ -12,55 +12,39 @@ constexpr int kGroups = BackwardTile::kGroups, kKeys = kBackward.keys, kQueries 
 constexpr int kGroupKeys = kKeys / kGroups;
 constexpr bool kWide = kGroupKeys < kGroupRows;
 
-// There the groups share dk or dv by columns if its pieces of 64 come out even, since an mma with more keys reads less
-// for each; else by keys.
-constexpr bool by_columns(int columns) { return columns % (kGroups * kGroupRows) == 0; }
-
 // dq is computed transposed, in pieces of 64 columns. QueryState::dq holds a chunk of queries as it lies in the
 // registers: [64 columns, thread, 4].
 constexpr int kChunkVectors = kChunk * kHeadDim / 4;
 
-using StagedChunk = Floats4[kWarpSize];
+// Additions straight from registers hold up every later access to shared memory until they have left the
+// multiprocessor, at 32 bytes a cycle. So where there is room, a tile's first chunks are staged for TMA instead.
+constexpr int kStagedChunks = kBackward.staged_queries / kChunk;
 
 template <int kPieceQueries>
 struct DqPiece : Accumulator<kPieceQueries> {
   // Adds it to the tile at `state_index`. In the order of the registers, a warp's additions are contiguous.
-  RA_INLINE void add_to(const QueryState& state, uint32_t state_index, int first_query, int first_column) {
+  RA_INLINE void add_to(const QueryState& state, uint32_t state_index, int first_query, int first_column,
+                        Floats4* staging) {
+    static_assert(kPieceQueries == kQueries || kStagedChunks % (kQueries / kChunk) == 0,
+                  "part of a tile is staged wholly or not at all");
     const uint32_t vector = first_column / kGroupRows * kGroupThreads + thread_index() % kGroupThreads;
-    Floats4* target = reinterpret_cast<Floats4*>(state.dq) + uint64_t(state_index) * kChunkVectors +
-                      (first_query / kChunk * kChunkVectors + vector);
+    const uint32_t first = first_query / kChunk * kChunkVectors + vector;
+    Floats4* target = reinterpret_cast<Floats4*>(state.dq) + uint64_t(state_index) * kChunkVectors + first;
     this->pin();
     if (kHeadDim % kGroupRows && vector >= kChunkVectors) return;
     RA_UNROLL for (int chunk = 0; chunk < kPieceQueries / kChunk; ++chunk) {
-      const float* four = this->values + 4 * chunk;
-      ptx::add_four(target + chunk * kChunkVectors, {four[0], four[1], four[2], four[3]});
+      const float* values = this->values + 4 * chunk;
+      const Floats4 four = {values[0], values[1], values[2], values[3]};
+      if (chunk < kStagedChunks)
+        staging[first + chunk * kChunkVectors] = four;
+      else
+        ptx::add_four(target + chunk * kChunkVectors, four);
     }
-  }
-
-  // The same through this warp's `staging`. Direct additions hold up every later access to shared memory until they
-  // have left the multiprocessor, at 32 bytes a cycle. `kInFlight` earlier calls, with other staging, may still run.
-  template <int kInFlight>
-  RA_INLINE void stage_to(StagedChunk* staging, const QueryState& state, uint32_t state_index, int first_query,
-                          int first_column) {
-    const uint32_t vector = first_column / kGroupRows * kGroupThreads + uniform(warp_in_group()) * kWarpSize;
-    Floats4* target = reinterpret_cast<Floats4*>(state.dq) + uint64_t(state_index) * kChunkVectors +
-                      (first_query / kChunk * kChunkVectors + vector);
-    this->pin();
-    ptx::bulk_wait_read<kInFlight>();
-    sync_warp();
-    RA_UNROLL for (int chunk = 0; chunk < kPieceQueries / kChunk; ++chunk) {
-      const float* four = this->values + 4 * chunk;
-      staging[chunk][lane_index()] = Floats4{four[0], four[1], four[2], four[3]};
-    }
-    ptx::fence_async_proxy();
-    sync_warp();
-    if (!ptx::elect()) return;
-    RA_UNROLL for (int chunk = 0; chunk < kPieceQueries / kChunk; ++chunk) {
-      ptx::bulk_add(target + chunk * kChunkVectors, staging[chunk], sizeof(StagedChunk));
-    }
-    ptx::bulk_commit();
   }
 };
+
+// Whether a DqWriter runs. Consumers then wait for it before they add a step's dq, and report to it afterwards.
+RA_INLINE bool has_dq_writer(const BackwardParams& params) { return kStagedChunks > 0 || params.dq_semaphores; }
 
 struct ChunkStatistics {
   float lse_log2[kChunk], delta[kChunk];
@@ -70,10 +54,12 @@ using Statistics = ChunkStatistics[kQueries / kChunk];
 // One tile of keys against the query tiles that see it, for every head of its KV head. Each of these is a step.
 struct Item {
   int steps;
+  uint32_t number;  // among the work-group's items, for the producer, which has no register to keep it in
   int batch, part, first_key, kv_head;
   int last_tile;           // of queries: the steps take every `parts`th one, from the last down
   uint32_t inverse_heads;  // (2^32 - 1) / heads
   uint32_t phase;          // see Step
+  uint32_t gap_at, gap;    // after so many steps, so many are left out
   Range heads, unmasked;
   Range tiles_of_predecessor;  // in the deterministic mode: the query tiles that the key tile before this one adds to
 };
@@ -85,6 +71,8 @@ struct Item {
 // steps that it passed over are then taken in the same way, with a shorter period.
 class Step {
  public:
+  static constexpr int kFewSteps = 16;  // work-groups that start together stay together for so long
+
   RA_INLINE Step(const BackwardParams& params, const Item& item)
       : end_(item.steps), index_(first_before_end(params, item)) {}
 
@@ -95,9 +83,10 @@ class Step {
   // The producer has no registers for a division.
   RA_INLINE Place place(const Item& item, const WorkOrder& order) const {
     const uint32_t heads = item.heads.end - item.heads.begin;
-    uint32_t tiles = uint64_t(index_) * item.inverse_heads >> 32;
-    if (index_ - tiles * heads >= heads) ++tiles;
-    return {int(item.last_tile - tiles * order.parts), int(item.heads.begin + index_ - tiles * heads)};
+    const uint32_t index = index_ < item.gap_at ? index_ : index_ + item.gap;
+    uint32_t tiles = uint64_t(index) * item.inverse_heads >> 32;
+    if (index - tiles * heads >= heads) ++tiles;
+    return {int(item.last_tile - tiles * order.parts), int(item.heads.begin + index - tiles * heads)};
   }
 
   // Returns whether there is another step.
@@ -111,9 +100,9 @@ class Step {
  private:
   // The steps from `end_` on are done.
   RA_INLINE uint32_t first_before_end(const BackwardParams& params, const Item& item) const {
-    const uint32_t period = (1u << 31 >> __builtin_clz(end_ | 1)) << params.period_shift >> 2;
+    const uint32_t period = 1u << 31 >> __builtin_clz(end_ | 1);
     const uint32_t first = (item.phase + item.steps - end_) & (period - 1);
-    return end_ > uint32_t(params.few_steps) && first < end_ ? first : 0;
+    return end_ > kFewSteps && !params.dq_semaphores ? first : 0;
   }
 
   uint32_t end_, index_;
@@ -133,36 +122,32 @@ struct Shared {
   using QueryPipeline = Pipeline<kBackward.stages>;
   using DoutPipeline = Pipeline<kBackward.dout_stages>;
   using GradientPipeline = Pipeline<2>;
-  static constexpr int kWeightBuffers = by_columns(kValueDim) ? 2 : 1;  // the other group may still read the last
-  static_assert(kWide || kBackward.dout_stages == kBackward.stages);
+  // The wait for a single stage of dout also says that the other group has read the last weights.
+  static_assert(kBackward.dout_stages == (kWide ? 1 : kBackward.stages));
 
   KeyTile k;
   ValueTile v;
   QueryTile q[kBackward.stages];
   DoutTile dout[kBackward.dout_stages];
   // The scores' gradients of two steps. For wide heads, those of one step and then the weights.
-  std::conditional_t<kWide, SharedTile<kKeys, kQueries>[kWeightBuffers + 1], SharedTile<kQueries, kKeys>[2]> scores;
-  StagedChunk staged_dq[kBackward.staged_queries ? kGroups * kGroupWarps * kBackward.staged_queries / kChunk : 1];
+  std::conditional_t<kWide, SharedTile<kKeys, kQueries>[2], SharedTile<kQueries, kKeys>[2]> scores;
+  Floats4 staged_dq[kStagedChunks ? kStagedChunks * kChunkVectors : 1];
   Statistics statistics[kBackward.stages];
   StepNote notes[kBackward.stages];
-  Pipeline<1> keys, dq_semaphores;
+  Pipeline<1> keys, dq;
   QueryPipeline queries;
   DoutPipeline douts;  // for wide heads. Otherwise dout comes and goes with q
   GradientPipeline gradients;
   TileScheduler<Item> items;
 
-  RA_INLINE StagedChunk* staging_of_warp() {
-    return staged_dq + uniform(thread_index() / kWarpSize - kGroupWarps) * (kBackward.staged_queries / kChunk);
-  }
-
-  RA_INLINE void init(bool deterministic) {
+  RA_INLINE void init(bool has_writer) {
     constexpr int kConsumerWarps = kGroups * kGroupWarps, kConsumerThreads = kGroups * kGroupThreads;
     keys.init(1, kConsumerWarps);
     queries.init(1, kConsumerThreads);
     douts.init(1, kConsumerWarps);
     gradients.init(kConsumerWarps, 1);
-    dq_semaphores.init(1, kConsumerWarps);
-    items.init(kConsumerThreads + 1 + deterministic);
+    dq.init(1, kConsumerWarps);
+    items.init(kConsumerThreads + 1 + has_writer);
     ptx::fence_async_proxy();
   }
 };

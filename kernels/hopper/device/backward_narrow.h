@@ -35,7 +35,7 @@ class Consumer {
   }
 
  private:
-  static_assert(!kWide && kHeadDim == kValueDim);
+  static_assert(!kWide && kHeadDim == kValueDim && kStagedChunks == 0);
   // The groups share dq by columns if there are enough for both, else by queries.
   static constexpr bool kDqByColumns = kHeadDim > kGroupRows;
   using Scores = Accumulator<kQueries>;
@@ -54,9 +54,8 @@ class Consumer {
     const int stage = Shared::QueryPipeline::stage(use_);
     Scores weights, gradients;
     shared_.queries.wait_until_full(use_);
-    if (kBackward.turn_starts_early) ping_pong_.wait();
     start_scores(stage, weights, gradients);
-    if (!kBackward.turn_starts_early) ping_pong_.wait();
+    ping_pong_.wait();
     if (kGeneral)
       differentiate_general(item, stage, weights, gradients);
     else
@@ -66,7 +65,7 @@ class Consumer {
     rounded_weights.round_from(weights);
     const uint32_t state_index = uniform(shared_.notes[stage].state_index);
     if (shared_.notes[stage].needs_mask) mask(item, stage, rounded_weights, rounded_gradients);
-    ping_pong_.pass();
+    if (!kBackward.long_turns) ping_pong_.pass();
 
     // A warp reports a step's gradients only after the dq of the step before, so this wait also frees the buffer.
     shared_.gradients.wait_until_full(use_ - 1);
@@ -78,6 +77,7 @@ class Consumer {
     dk_.pin();
     start_dq(dq);
     mma<kQueries>(dv_, rounded_weights, shared_.dout[stage].columns_from(0), Sum::kAdd);
+    if (kBackward.long_turns) ping_pong_.pass();
     ptx::fence_async_proxy();  // waits for the stores above, while the mma run
     mma<kQueries>(dk_, rounded_gradients, shared_.q[stage].columns_from(0), Sum::kAdd);
     ptx::wgmma_commit();
@@ -188,12 +188,9 @@ class Consumer {
   }
 
   RA_INLINE void add_dq(Dq& dq) const {
-    if (params_.dq_semaphores) shared_.dq_semaphores.wait_until_full(use_ - 1);
-    if (kBackward.staged_queries && !params_.dq_semaphores)
-      dq.stage_to<0>(shared_.staging_of_warp(), params_.state, dq_index_, dq_query(), dq_column());
-    else
-      dq.add_to(params_.state, dq_index_, dq_query(), dq_column());
-    if (params_.dq_semaphores) shared_.dq_semaphores.release_as_warp(use_ - 1);
+    if (has_dq_writer(params_)) shared_.dq.wait_until_full(use_ - 1);
+    dq.add_to(params_.state, dq_index_, dq_query(), dq_column(), nullptr);
+    if (has_dq_writer(params_)) shared_.dq.release_as_warp(use_ - 1);
   }
 
   RA_INLINE int first_key(const Item& item) const { return item.first_key + group_ * kGroupKeys; }

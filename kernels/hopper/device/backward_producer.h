@@ -1,4 +1,4 @@
-// The backward kernel's single threads: one finds work, one loads it, and one orders the additions to dq.
+// The backward kernel's single threads: one finds work, one loads it, and one sees to the additions to dq.
 #pragma once
 
 #include "backward_layout.h"
@@ -9,6 +9,18 @@ namespace ra::hopper::backward {
 RA_INLINE Range query_tiles(const BackwardParams& params, Range visible) {
   if (visible.empty() && !params.dq_semaphores) return {0, 0};
   return {int(uint32_t(visible.begin) / kQueries), int(ceil_div<uint32_t>(visible.end, kQueries))};
+}
+
+// Keys from several ranks may share a tile, and then the queries that see them can lie far apart. Returns the tiles in
+// between, if they include the middle one.
+RA_INLINE Range unseen_tiles(const BackwardParams& params, const Item& item, Range visible) {
+  constexpr int kFewQueries = 8 * kQueries;
+  if (!params.queries_of_key.has_table() || params.dq_semaphores || visible.size() <= kFewQueries) return {0, 0};
+  const int key = params.keys_of_query.of_row(item.batch, uint32_t(visible.begin + visible.end) / 2).begin;
+  if (key <= item.first_key || key >= item.first_key + kKeys) return {0, 0};
+  const uint32_t begin = clamp(params.queries_of_key.of_row(item.batch, key - 1).end, visible.begin, visible.end);
+  const uint32_t end = clamp(params.queries_of_key.of_row(item.batch, key).begin, visible.begin, visible.end);
+  return {int(ceil_div<uint32_t>(begin, kQueries)), int(end / kQueries)};
 }
 
 RA_INLINE bool describe(const BackwardParams& params, uint32_t index, Item& item) {
@@ -31,14 +43,18 @@ RA_INLINE bool describe(const BackwardParams& params, uint32_t index, Item& item
   item.unmasked = item.first_key + kKeys <= params.sizes.keys ? span.unmasked : Range{0, 0};
 
   // A part takes the tiles whose index leaves its remainder.
-  const Range tiles = query_tiles(params, span.visible);
   const uint32_t parts = params.order.parts, lead = parts - 1 - item.part;
-  const Range own = {int((tiles.begin + lead) / parts), int((tiles.end + lead) / parts)};
+  const auto own_of = [&](Range tiles) RA_LAMBDA {
+    return Range{int((tiles.begin + lead) / parts), int((tiles.end + lead) / parts)};
+  };
+  const Range gap = own_of(unseen_tiles(params, item, span.visible)), own = own_of(query_tiles(params, span.visible));
   item.last_tile = (own.end - 1) * parts + item.part;
-  item.steps = own.size() * item.heads.size();
+  item.gap_at = (own.end - gap.end) * item.heads.size();
+  item.gap = gap.size() * item.heads.size();
+  item.steps = own.size() * item.heads.size() - item.gap;
   item.inverse_heads = ~0u / item.heads.size();
   item.phase = own.end * item.heads.size();
-  if (item.steps > params.few_steps) item.phase += ptx::load_latest(params.state.progress) / work_group_count();
+  if (item.steps > Step::kFewSteps) item.phase += ptx::load_latest(params.state.progress) / work_group_count();
   return item.steps > 0 || !params.accumulate;  // zeros need to be written, but not added
 }
 
@@ -52,24 +68,25 @@ class Producer {
       const Item& item = shared_.items.receive(received);
       if (item.steps == kNoMoreItems) return;
       if (item.steps > 0)
-        load(item, received);
+        load(item);
       else
-        shared_.keys.begin_load(received, 0);  // every item uses the buffer, which saves a counter
+        shared_.keys.begin_load(item.number, 0);  // every item uses the buffer, which saves a counter
+      received = item.number;
       shared_.items.release(received);
       shared_.items.ask_for_next();
     }
   }
 
  private:
-  RA_INLINE void load(const Item& item, uint32_t use) {
+  RA_INLINE void load(const Item& item) {
     Step step(params_, item);
     load_queries(item, step);
-    load_keys(item, use);  // after the first queries, since the keys' buffer becomes free later than theirs
+    load_keys(item);  // after the first queries, since the keys' buffer becomes free later than theirs
     RA_NO_UNROLL while (step.advance(params_, item)) load_queries(item, step);
   }
 
-  RA_INLINE void load_keys(const Item& item, uint32_t use) {
-    ptx::Barrier& done = shared_.keys.begin_load(use, Shared::KeyTile::kBytes + Shared::ValueTile::kBytes);
+  RA_INLINE void load_keys(const Item& item) {
+    ptx::Barrier& done = shared_.keys.begin_load(item.number, Shared::KeyTile::kBytes + Shared::ValueTile::kBytes);
     shared_.k.load(&maps_->k, item.batch, item.first_key, item.kv_head, done);
     shared_.v.load(&maps_->v, item.batch, item.first_key, item.kv_head, done);
   }
@@ -99,32 +116,44 @@ class Producer {
   uint32_t query_use_ = 0;
 };
 
+// Adds the staged part of each step's dq to memory.
 // In the deterministic mode, key tiles add to a tile of dq in their order. The one that is waited for was claimed
 // earlier, by a work-group that is running, so the wait ends.
-class DqSequencer {
+class DqWriter {
  public:
-  RA_INLINE DqSequencer(const BackwardParams& params, Shared& shared) : params_(params), shared_(shared) {}
+  RA_INLINE DqWriter(const BackwardParams& params, Shared& shared) : params_(params), shared_(shared) {}
 
   RA_INLINE void run() {
     for (uint32_t received = 0;; ++received) {
       const Item& item = shared_.items.receive(received);
       if (item.steps == kNoMoreItems) return;
       Step step(params_, item);
-      RA_NO_UNROLL for (bool more = item.steps > 0; more; more = step.advance(params_, item)) { take_turn(item, step); }
+      RA_NO_UNROLL for (bool more = item.steps > 0; more; more = step.advance(params_, item)) { write(item, step); }
       shared_.items.release(received);
     }
   }
 
  private:
-  RA_INLINE void take_turn(const Item& item, Step step) {
+  RA_INLINE void write(const Item& item, Step step) {
     const auto [tile, head] = step.place(item, params_.order);
-    uint32_t* turn = params_.dq_semaphores + params_.state.index(params_.sizes, item.batch, head, tile * kQueries);
+    const uint32_t index = params_.state.index(params_.sizes, item.batch, head, tile * kQueries);
     if (item.tiles_of_predecessor.contains(tile)) {
-      while (ptx::load_acquire(turn) < uint32_t(item.first_key)) continue;
+      while (ptx::load_acquire(params_.dq_semaphores + index) < uint32_t(item.first_key)) continue;
+      if (kStagedChunks > 0) ptx::fence_async_proxy_global();
     }
-    shared_.dq_semaphores.full(use_).arrive();
-    shared_.dq_semaphores.wait_until_empty(++use_);
-    ptx::raise_release(turn, item.first_key + kKeys);
+    shared_.dq.full(use_).arrive();
+    shared_.dq.wait_until_empty(++use_);
+    if (kStagedChunks > 0) {
+      ptx::bulk_add(reinterpret_cast<Floats4*>(params_.state.dq) + uint64_t(index) * kChunkVectors, shared_.staged_dq,
+                    sizeof(shared_.staged_dq));
+      ptx::bulk_wait_read();
+    }
+    if (!params_.dq_semaphores) return;
+    if (kStagedChunks > 0) {
+      ptx::bulk_wait();
+      ptx::fence_async_proxy_global();
+    }
+    ptx::raise_release(params_.dq_semaphores + index, item.first_key + kKeys);
   }
 
   const BackwardParams& params_;

@@ -8,7 +8,8 @@
 
 namespace ra::hopper::backward {
 
-// A warp group's share of dk or dv, in pieces of 64 columns.
+// A warp group's share of dk or dv, in pieces of 64 columns. The groups share by columns where the pieces come out
+// even, since an mma with more keys reads less for each; else by keys.
 template <int kDim>
 class KeyGradient {
  public:
@@ -50,7 +51,7 @@ class KeyGradient {
   }
 
  private:
-  static constexpr bool kByColumns = by_columns(kDim);
+  static constexpr bool kByColumns = kDim % (kGroups * kGroupRows) == 0;
   static constexpr int kPieces = kDim / kGroupRows / (kByColumns ? kGroups : 1);
   static constexpr int kPieceKeys = kByColumns ? kKeys : kGroupKeys;
   using Piece = Accumulator<kPieceKeys>;
@@ -96,6 +97,8 @@ class Consumer {
     ptx::wgmma_wait<0>();
     shared_.keys.release_as_warp(0);
     add_late_dq(late);
+    ptx::fence_async_proxy();
+    report_dq();
   }
 
   RA_INLINE void store(const Item& item, float dk_scale, float dv_scale) {
@@ -104,12 +107,12 @@ class Consumer {
   }
 
  private:
-  static_assert(kWide && kQueries == kGroupRows);
+  static_assert(kWide && kQueries == kGroupRows && kStagedChunks > 0);
   using Scores = Accumulator<kGroupKeys>;
   // Adding dq to memory holds a warp up for about as long as an mma runs. So each group adds one piece beside the mma
   // for dk, and the rest beside the next step's scores: another piece, or half the queries of the third and last.
   static constexpr bool kLateByColumns = kHeadDim == 2 * kGroups * kGroupRows;
-  static constexpr bool kRegistersToSpare = kHeadDim<kMaxHeadDim, kStagesLate = kBackward.staged_queries> kQueries;
+  static constexpr bool kRegistersToSpare = kHeadDim < kMaxHeadDim;
   using EarlyDq = DqPiece<kQueries>;
   using LateDq = DqPiece<kLateByColumns ? kQueries : kQueries / kGroups>;
 
@@ -129,7 +132,7 @@ class Consumer {
   RA_INLINE void take_step(const Item& item, bool first) {
     const int stage = Shared::QueryPipeline::stage(use_);
     const Shared::DoutTile& dout = shared_.dout[Shared::DoutPipeline::stage(use_)];
-    auto& shared_weights = shared_.scores[1 + use_ % Shared::kWeightBuffers];
+    auto& shared_weights = shared_.scores[1];
 
     // The first step has no dq to compute. A branch would make the compiler wait for each mma, so it is discarded.
     LateDq late;
@@ -160,6 +163,7 @@ class Consumer {
     }
     share(group_, mask, weights, shared_weights);
     dv_.start(group_, dout, shared_weights);
+    if (!first) report_dq();  // after the fence of share(), which saves one of its own
 
     if constexpr (!kGeneral) {
       ptx::wgmma_wait<1>();
@@ -175,13 +179,9 @@ class Consumer {
     dq_index_ = state_index;
     ptx::wgmma_wait<2>();
     shared_.douts.release_as_warp(use_);
+    shared_.dq.wait_until_full(use_);
     ptx::wgmma_wait<1>();
-    if (params_.dq_semaphores) shared_.dq_semaphores.wait_until_full(use_);
-    if (kBackward.staged_queries && !params_.dq_semaphores)
-      early.stage_to<kStagesLate>(shared_.staging_of_warp(), params_.state, dq_index_, 0, group_ * kGroupRows);
-    else
-      early.add_to(params_.state, dq_index_, 0, group_ * kGroupRows);
-    if (!kBackward.staged_queries) shared_.queries.split_block(use_);
+    early.add_to(params_.state, dq_index_, 0, group_ * kGroupRows, shared_.staged_dq);
     ptx::wgmma_wait<0>();
     dv_.pin();
     dk_.pin();
@@ -275,13 +275,10 @@ class Consumer {
 
   // Of the step before the current one.
   RA_INLINE void add_late_dq(LateDq& dq) const {
-    if (kStagesLate && !params_.dq_semaphores)
-      dq.stage_to<1>(shared_.staging_of_warp() + kQueries / kChunk, params_.state, dq_index_, late_query(),
-                     late_column());
-    else
-      dq.add_to(params_.state, dq_index_, late_query(), late_column());
-    if (params_.dq_semaphores) shared_.dq_semaphores.release_as_warp(use_ - 1);
+    dq.add_to(params_.state, dq_index_, late_query(), late_column(), shared_.staged_dq);
   }
+
+  RA_INLINE void report_dq() const { shared_.dq.release_as_warp(use_ - 1); }
 
   RA_INLINE int first_key(const Item& item) const { return item.first_key + group_ * kGroupKeys; }
 

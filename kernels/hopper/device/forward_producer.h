@@ -9,6 +9,7 @@ namespace ra::hopper::forward {
 // One tile of queries against a run of key tiles, each of which is a step.
 struct Item {
   int steps;
+  uint32_t number;  // among the work-group's items
   int first_key, kv_head;
   int first_width;  // the keys that the first step uses
   int batch, part, first_query;

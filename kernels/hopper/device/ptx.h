@@ -223,13 +223,14 @@ RA_INLINE void bulk_add(void* target, const void* source, int bytes) {
                : "memory");
 }
 
-RA_INLINE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-// Until at most so many of this thread's commits have yet to read their source.
-template <int kStillRunning>
+// These wait until this thread's additions have read their source, and until they are visible in memory.
 RA_INLINE void bulk_wait_read() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kStillRunning) : "memory");
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
+RA_INLINE void bulk_wait() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Orders this thread's accesses to global memory with those of TMA.
+RA_INLINE void fence_async_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Four 8 x 8 matrices to shared memory. Lane l gives the address of row l % 8 of matrix l / 8.
 RA_INLINE void store_matrices_transposed(uint32_t row, const Pair* pairs) {

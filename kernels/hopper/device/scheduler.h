@@ -36,6 +36,7 @@ class TileScheduler {
       } while (index < order.items && !describe(params, index, item));
       if (cluster > 1 && !follows) relay(use, index);
       if (index >= order.items) item.steps = kNoMoreItems;
+      item.number = use;
       handover_.full(use).arrive();
       if (index >= order.items) return ptx::launch_dependents();
     }

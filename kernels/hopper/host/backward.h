@@ -105,8 +105,18 @@ class BackwardLaunch {
                            operations * kOperationTime, extent.even, dk_elements() + dv_elements()};
     const bool waits_for_host = estimate_time(work, 1, multiprocessors_) < kHostTime;
     const int parts = waits_for_host ? 1 : fastest_split(work, multiprocessors_).parts;
-    const auto streams_in = [&](double waves) { return int64_t(waves * multiprocessors_ / (key_tiles * parts) + 0.8); };
-    order_ = order_of(streams, key_tiles, parts, streams_in(2), streams_in(4));
+
+    // The fewer streams run at once, the more work-groups share each tile of queries in L2; with more than kFewStreams
+    // the memory cannot keep up. The last section must also even out the load, and so must every one with documents.
+    constexpr int kSectionWaves = 2, kFewStreams = 8;
+    const bool local = args_.queries_of_key.lo || extent.columns < block_.queries / 2;
+    const auto streams_in = [&](int64_t waves) {
+      return std::max<int64_t>(local ? kFewStreams : 1,
+                               (waves * multiprocessors_ + key_tiles * parts / 2) / (key_tiles * parts));
+    };
+    const int64_t section = streams_in(kSectionWaves);
+    order_ =
+        order_of(streams, key_tiles, parts, section, clamp<int64_t>(kFewStreams, section, streams_in(kEnoughWaves)));
     order_.claimed = query_side_.state().claimed;
   }
 
@@ -130,8 +140,6 @@ class BackwardLaunch {
         /*dv=*/dv,
         /*accumulate=*/accumulate,
         /*scale=*/float(block_.scores.scale),
-        /*period_shift=*/2,
-        /*few_steps=*/args_.deterministic ? std::numeric_limits<int>::max() : 16,
         /*dq_semaphores=*/dq_semaphores_};
     launcher.launch(Kernel::kBackward, work_groups_for(order_, multiprocessors_), tile.kThreads, kSharedBytes, &params);
   }

@@ -30,7 +30,7 @@ class ForwardLaunch {
   explicit ForwardLaunch(const ra_forward_args& args)
       : args_(args),
         block_(args.block),
-        tiles_(tiles_for(block_, is_short(block_))),
+        tiles_(tiles_for(block_, is_short(args))),
         multiprocessors_(usable_multiprocessors(block_)) {
     choose_schedule();
     Arena scratch(block_.scratch);
@@ -58,9 +58,14 @@ class ForwardLaunch {
   }
 
  private:
-  // In decoding too: the last tile's arithmetic, which no load hides, is shorter.
-  static bool is_short(const ra_block& block) {
-    return typical_keys(block) <= kFewKeysForward || block.queries * block.group <= kGroupRows;
+  // Few rows leave a third warp group nothing to do, or the last wave of large tiles half empty. Few keys make an item
+  // mostly the merge with its earlier state, for which two groups have the registers to load both rows at once.
+  static bool is_short(const ra_forward_args& args) {
+    const ra_block& block = args.block;
+    const int64_t rows_of_a_wave = multiprocessors(block) * tiles_for(block, false).forward.rows();
+    return block.queries * block.group <= kFewRowsForward ||
+           block.batch * block.queries * block.heads < kEnoughWaves * rows_of_a_wave ||
+           (args.previous.data && typical_keys(block) <= kFewKeysForward);
   }
 
   int64_t rows() const { return block_.batch * block_.queries * block_.heads; }
@@ -92,7 +97,7 @@ class ForwardLaunch {
 
   // A cluster's tiles all run for the keys that any of them sees, and it ends when its last item does.
   bool multicast_pays() const {
-    constexpr int kKeysPerQuery = 16, kTilesPerStream = 8;
+    constexpr int kKeysPerQuery = 80, kTilesPerStream = 8;
     return tiles_.kind != Kind::kGeneral && packing_.tiles >= kTilesPerStream && multiprocessors_ >= kClusterSize &&
            typical_keys(block_) >= kKeysPerQuery * packing_.queries;
   }
