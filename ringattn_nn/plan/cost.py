@@ -23,7 +23,7 @@ _Seconds = NDArray[np.float64]
 
 
 class Rates(NamedTuple):
-    """Seconds for both passes, measured on an H100 with 32 query and 8 KV heads of 128 in bf16.
+    """Seconds for both passes, roughly as an H100 takes them with 32 query and 8 KV heads of 128 in bf16.
 
     A plan serves every layer, so it cannot know the real shape. Only the ratios to the link steer it.
     """
