@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import os
 from typing import Any
 
 LOSSES = ("fused_linear_cross_entropy", "cross_entropy")
@@ -12,7 +11,7 @@ LOSSES = ("fused_linear_cross_entropy", "cross_entropy")
 def check_liger(device_type: str, option: str) -> None:
     if importlib.util.find_spec("liger_kernel") is None:
         raise ImportError(f"{option} needs liger-kernel, which is not installed: install the `liger` extra")
-    if device_type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+    if device_type == "cpu":
         raise ValueError(f"{option} needs a GPU: Liger's kernels do not run on CPUs")
 
 

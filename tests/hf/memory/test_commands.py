@@ -39,7 +39,7 @@ def test_a_trainer_gets_ligers_kernels_without_its_loss_and_still_slices(tmp_pat
     pytest.importorskip("liger_kernel")
     with pytest.raises(ValueError, match="use_liger_kernel needs a GPU"):
         trainer(tmp_path, make_model(), {"use_liger_kernel": True})
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr("ringattn_nn.hf.memory.liger.check_liger", lambda *_: None)
     with pytest.raises(ValueError, match="fused_linear_cross_entropy"):
         config = {"fused_linear_cross_entropy": True}
         trainer(tmp_path, make_model(), {"use_liger_kernel": True, "liger_kernel_config": config})

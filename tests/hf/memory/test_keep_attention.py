@@ -90,10 +90,13 @@ def test_compiled_layers():
     compiled_layers(None)
 
 
-@pytest.mark.parametrize("where", ["round the checkpoint, with a graph break", "inside the checkpoint"])
+@pytest.mark.parametrize("where", ["round the checkpoint, with a graph break", "inside the checkpoint", "whole"])
 def test_other_ways_to_compile(where):
     def prepare(model):
         torch.compiler.reset()
+        if where == "whole":
+            model.compile(backend="aot_eager")
+            return
         for layer in model.model.layers:
             if where == "inside the checkpoint":
                 layer.self_attn.compile(backend="aot_eager")
@@ -101,7 +104,8 @@ def test_other_ways_to_compile(where):
                 layer.mlp.forward = torch.compiler.disable(layer.mlp.forward)
                 layer.compile(backend="aot_eager")
 
-    found, counts = step(checkpointed(), ALONE, prepare=prepare, keep_attention=True)
+    with offloading_on_the_cpu():
+        found, counts = step(checkpointed(), ALONE, prepare=prepare, keep_attention=True, offload=True)
     assert_same(found, step(checkpointed(), ALONE)[0])
     assert forward_work(counts) == 0
 
