@@ -16,7 +16,7 @@ from types import ModuleType
 from ringattn_nn.cli import failures, ranks
 
 COMMANDS = {
-    "info": "show which back ends and communication libraries can run here",
+    "info": "show which backends and communication libraries can run here",
     "check": "test the collectives and the attention modules on the ranks that it is launched on",
     "plan": "compare the layouts' balance, traffic and memory for a job",
     "bench": "time attention beside its peers",

@@ -1,4 +1,4 @@
-"""The kernel contract, on every back end that is present."""
+"""The kernel contract, on every backend that is present."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -81,7 +81,7 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
         gradients = backend.backward(q[:, :, heads], result, dout[:, :, heads], part_dlse, scores, case.seed % 2 == 1)
         for held, block in steps:
             keys = k[:, held, key_heads], v[:, held, key_heads]
-            # The first part of the heads overwrites, and the second adds to a key head that they may share.
+            # The first part of the heads overwrites, and the second adds to a KV head that they may share.
             sums = dkv[:, :, held, key_heads] if parts else dkv.new_full((2, *keys[0].shape), torch.nan)
             sums = sums.contiguous()
             gradients.add_block(*keys, block, *sums, bool(parts))

@@ -1,4 +1,4 @@
-"""A randomly initialised Llama on the "hopper" back end. Needs no network."""
+"""A randomly initialised Llama on the "hopper" backend. Needs no network."""
 
 import copy
 

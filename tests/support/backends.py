@@ -1,4 +1,4 @@
-"""Every back end with the device to test it on. An absent one is skipped by name."""
+"""Every backend with the device to test it on. An absent one is skipped by name."""
 
 from typing import NamedTuple
 
