@@ -6,7 +6,6 @@ import mmap
 import pytest
 import torch
 
-from ringattn_nn.backends import native
 from ringattn_nn.backends.contract import Block, Intervals, ScoreParams
 from tests.backends.test_cpu_kernels import (
     call_with_spoiled_fields,
@@ -73,8 +72,13 @@ def test_offsets_past_32_bits(cpu_target, batch, tokens, heads, strides):
 @pytest.mark.parametrize("strides", ["dense", "heads first"])
 @pytest.mark.parametrize("head_dim", [32, 80, 128, 256])
 def test_ordinary_tensors_are_read_where_they_lie(target, monkeypatch, head_dim, strides):
-    sizes, allocate = [], native._memory
-    monkeypatch.setattr(native, "_memory", lambda size, beside: sizes.append(size) or allocate(size, beside))
+    sizes, library = [], target.backend.library
+
+    def noted(ask):
+        return lambda args: sizes.append(ask(args)) or sizes[-1]
+
+    for name in ("ra_forward_scratch_bytes", "ra_query_state_bytes", "ra_backward_scratch_bytes"):
+        monkeypatch.setattr(library, name, noted(getattr(library, name)))
     check(target, queries=67, heads=2, key_heads=1, head_dim=head_dim, strides=strides)
     fp32_dq = 67 * 2 * head_dim * 4
     assert sizes == [0, fp32_dq, 0]

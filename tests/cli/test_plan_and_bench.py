@@ -65,9 +65,9 @@ def test_bench_writes_figures_plots_and_a_timeline(capsys, tmp_path):
 def test_a_replay_over_a_link_is_checked_and_waits_for_its_messages(monkeypatch):
     monkeypatch.setattr(runner, "DRAWN_BATCHES", 1)
     monkeypatch.setattr(meters, "CPU_ROUNDS", (1, 0.01))
-    case = Case("", 1024, **SMALL, ring=4, replay=True, link=1e6, mean_document=2000)
+    case = Case("", 256, **SMALL, ring=2, replay=True, link=2e6, window=(49, 0), mean_document=10**5)
     row = run_case(case, ra.SPConfig(), CPU)
-    assert row["seconds"] > 100 * 2 * 4 * 16 * 4 / 1e6 and row["shares_of_ideal"] == [
+    assert row["seconds"] > 2 * 49 * 2 * 4 * 16 * 4 / 2e6 and row["shares_of_ideal"] == [
         row["peers"]["unsharded"]["ratio"]
     ]
 
