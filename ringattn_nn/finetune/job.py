@@ -73,7 +73,7 @@ def finetune(options: FinetuneOptions) -> Outcome:
         rows, eval_rows = prepare(options, training, held_out, pretrained.tokenizer, folder.data_cache)
     say(describe("data", rows, options.seq_len))
     say(describe("held out", eval_rows, options.seq_len) if eval_rows else ())
-    say([str(world), f"back end: {backend}"])
+    say([str(world), f"backend: {backend}"])
     rows_per_step = options.batch_size * options.accumulate * world.replicas
     steps = options.steps or math.ceil(options.epochs * math.ceil(len(rows) / rows_per_step))
     if checkpoint is not None and (reached := folder.step_of_model()) > max(steps, step_of(checkpoint)):
