@@ -51,10 +51,9 @@ struct MergeParams {
 // What a backward pass keeps from block to block, in chunks of 8 queries, so that it suits any tile size:
 // [batch, heads, chunks].
 struct QueryState {
-  float* dq;           // each chunk in the order of the registers that hold it, without the softmax scale
-  float* statistics;   // each chunk's lse in base 2, then its delta
-  uint32_t* claimed;   // for WorkOrder
-  uint32_t* progress;  // steps that all work-groups together have loaded
+  float* dq;          // each chunk in the order of the registers that hold it, without the softmax scale
+  float* statistics;  // each chunk's lse in base 2, then its delta
+  WorkBoard* board;
   int chunks;
 
   RA_INLINE uint32_t index(const Sizes& sizes, int batch, int head, uint32_t query) const {
@@ -81,8 +80,11 @@ struct BackwardParams {
   const int32_t* key_order;  // [batch, tiles]: the key tile that stands for each of the order's, or null
   ra_tensor dk, dv;
   int accumulate;  // if not, each part overwrites batch rows of its own, which SumParts adds up
+  int cuts_items;
+  float* piece_sums;  // dk and dv of a tile for each work-group. Null unless it cuts items and does not accumulate
   float scale;
-  uint32_t* dq_semaphores;  // at each tile's first chunk of dq: the first key not yet added. Null unless deterministic
+  uint32_t* dq_semaphores;  // at each tile's first chunks of dq, by DqWriter: the first key not yet added. Null unless
+                            // deterministic
 };
 
 struct SumParams {

@@ -31,9 +31,9 @@ struct ForwardTile {
   constexpr int threads() const { return (groups + 1) * kGroupThreads; }
 };
 
-// Two consumer warp groups take half of the keys each.
+// Two consumer warp groups take half of the keys each or, for head sizes above 128, dk and dv.
 struct BackwardTile {
-  static constexpr int kGroups = 2;
+  static constexpr int kGroups = 2, kWarps = kGroups * kGroupWarps;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   int keys, queries, stages, dout_stages;
   int staged_queries;  // of each tile of dq, how many are added to memory through shared memory and TMA
@@ -55,8 +55,9 @@ struct Tiles {
 
 // A consumer thread has up to 240 registers in a work-group of two consumer warp groups, and 160 in one of three.
 // Forward it holds value_dim / 2 of output and 3 / 4 keys of scores and weights. Backward it holds up to 160 of dk and
-// dv, and keys x queries / 128 of scores and their gradients. The general variant needs room beside these. Stages fill
-// what is left of shared memory. CMakeLists.txt reads the first three columns, and builds each row.
+// dv, and keys x queries / 128 of scores and their gradients: 208 at most, which is all that accumulators can have. The
+// general variant needs room beside these. Stages fill what is left of shared memory. CMakeLists.txt reads the first
+// three columns, and builds each row.
 // clang-format off
 inline constexpr Tiles kTiles[] = {
     // head value kind           groups keys stages narrow   keys queries stages dout staged long
@@ -66,10 +67,10 @@ inline constexpr Tiles kTiles[] = {
     {  128, 128, Kind::kPlain,   {3,     80, 4,     0},      {128,  80,   3,     3,   0,     true}},
     {  128, 128, Kind::kShort,   {2,    128, 2,     1},      {128,  64,   4,     4,   0,     false}},
     {  128, 128, Kind::kGeneral, {2,    128, 3,     0},      {128,  64,   4,     4,   0,     false}},
-    {  192, 128, Kind::kPlain,   {2,    128, 2,     1},      {112,  64,   2,     1,   64,    false}},
+    {  192, 128, Kind::kPlain,   {2,    128, 2,     1},      { 96,  64,   2,     2,   64,    false}},
     {  192, 192, Kind::kPlain,   {2,    112, 2,     0},      { 96,  64,   2,     1,   64,    false}},
     {  256, 256, Kind::kPlain,   {2,     80, 2,     0},      { 80,  64,   2,     1,   24,    false}},
-    {  256, 256, Kind::kGeneral, {2,     64, 2,     0},      { 64,  64,   2,     1,   48,    false}},
+    {  256, 256, Kind::kGeneral, {2,     64, 2,     0},      { 64,  64,   2,     1,   40,    false}},
 };
 // clang-format on
 

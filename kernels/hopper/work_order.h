@@ -1,7 +1,7 @@
 // The order in which work-groups take their work.
 #pragma once
 
-#include "../common/basics.h"
+#include "tiles.h"
 
 namespace ra::hopper {
 
@@ -41,6 +41,35 @@ struct WorkOrder {
     if (item >= early_streams * tiles * parts) return {early_streams, last_section};
     return {first, early_streams - first < section ? early_streams - first : section};
   }
+};
+
+// Some steps of an item of the backward kernel.
+struct alignas(kVectorBytes) Piece {
+  uint32_t item;
+  int slot;
+  uint32_t first_step, steps;
+};
+
+constexpr int kFewestSteps = 4;  // of a piece, which costs about as much again to start and finish
+
+// Where the backward kernel's work-groups share out their work; see device/backward_pieces.h. It is all zeros before
+// and after a launch.
+struct WorkBoard {
+  static constexpr int kSlots = 144;   // one for each work-group, and no Hopper has more multiprocessors
+  static constexpr int kPlaces = 512;  // in the queue
+  static constexpr int kStreams = 16;  // the latest to have begun
+
+  struct Meeting {
+    uint32_t arrived, added;  // the steps of the pieces that have ended, and of those that are in the slot's sum
+  };
+
+  uint32_t progress;  // steps that all work-groups together have loaded
+  alignas(64) uint32_t tickets;
+  uint32_t left;                     // work-groups that have found no more work
+  uint64_t tally;                    // the tickets that are settled, and in the high word the pieces that were queued
+  uint64_t stream_starts[kStreams];  // 1 + the stream in the high word, and the clock when it began
+  Piece queue[kPlaces];
+  Meeting meetings[kSlots][BackwardTile::kWarps];
 };
 
 }  // namespace ra::hopper

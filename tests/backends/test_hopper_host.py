@@ -77,7 +77,7 @@ def test_tiles_suit_the_keys_that_a_query_sees(backend, driver, seen, keys_loade
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "value_dim", "keys"), [(72, 72, 128), (136, 64, 112), (192, 128, 112), (128, 136, 96), (200, 8, 80)]
+    ("head_dim", "value_dim", "keys"), [(72, 72, 128), (136, 64, 96), (192, 128, 96), (128, 136, 96), (200, 8, 80)]
 )
 def test_head_sizes_run_on_the_smallest_tiles_that_fit_both(backend, driver, head_dim, value_dim, keys):
     launches = launches_of(backend, driver, everything(256, 256), dims=(head_dim, value_dim))
@@ -100,15 +100,13 @@ def test_decoding_splits_the_keys_over_the_device(backend, driver):
     assert launches["Forward"][0] == 128 and "MergeParts" in launches
 
 
-@pytest.mark.parametrize(
-    ("deterministic", "key_dtype", "summed_in_order"),
-    [(True, torch.float32, True), (False, torch.bfloat16, True), (False, torch.float32, False)],
-)
-def test_split_key_gradients_are_added_atomically_only_where_they_may_be(
-    backend, driver, deterministic, key_dtype, summed_in_order
+@pytest.mark.parametrize("key_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_few_keys_fill_the_device_and_only_the_deterministic_mode_needs_a_launch_more(
+    backend, driver, deterministic, key_dtype
 ):
     launches = launches_of(backend, driver, everything(8192, 128), deterministic, key_dtype)
-    assert launches["Backward"][0] > 8 and ("SumParts" in launches) == summed_in_order
+    assert launches["Backward"][0] >= 128 and ("SumParts" in launches) == deterministic
 
 
 @pytest.mark.parametrize(
@@ -153,7 +151,7 @@ def test_messages_take_one_launch_each_way_and_odd_head_sizes_none(backend, driv
     groups = RowGroups(rows, torch.arange(4, dtype=torch.int32), torch.arange(3, dtype=torch.int32))
     for dim, expected in ((16, b"GatherRows 3\nAddRows 3\n"), (12, b"")):
         noted.value, k = b"\0", torch.ones(2, 5, 3, dim, dtype=torch.bfloat16)
-        assert backend.gather_rows((k, k), rows[:0]).shape == (1, 0, 3, 2 * dim)
+        assert backend.gather_rows((k, k), rows[:0]).shape == (0,)
         backend.add_rows(k.float(), k.float(), backend.gather_rows((k, k), rows), groups)
         assert ctypes.string_at(ctypes.addressof(noted)) == expected
 
@@ -165,7 +163,7 @@ def test_messages_refuse_what_their_kernels_would_misread(backend):
     with pytest.raises(ValueError, match="second has dtype float16"):
         backend.gather_rows((k, k.half()), rows)
     with pytest.raises(ValueError, match="message has dtype float16"):
-        backend.add_rows(k, k, torch.ones(1, 1, 3, 16).half(), RowGroups(rows, rows.repeat(2), rows))
+        backend.add_rows(k, k, torch.ones(3 * 16).half(), RowGroups(rows, rows.repeat(2), rows))
 
 
 def test_sizes_of_null_or_empty_arguments(backend):

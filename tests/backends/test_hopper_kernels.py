@@ -181,6 +181,27 @@ def test_ragged_tile_of_keys_whose_queries_lie_far_apart(target, kv_heads, head_
     torch.testing.assert_close(*found, atol=1e-3, rtol=1.6e-2)
 
 
+@pytest.mark.parametrize("head_dim", [64, 128, 192, 256])
+@pytest.mark.parametrize(("queries", "keys", "kv_heads"), [(3001, 100, 1), (900, 610, 7), (330, 2200, 8)], ids=str)
+def test_ragged_items_cut_into_pieces(target, queries, keys, kv_heads, head_dim):
+    """One tile of keys, fewer tiles than multiprocessors, and a few more. The deterministic mode cuts nothing.
+
+    Three launches share one query state, so each must leave the work board as it found it.
+    """
+    case = replace(BF16, queries=queries, keys=keys, heads=5 * kv_heads, key_heads=kv_heads, head_dim=head_dim)
+    q, k, v, dout = tensors_of(case, target.device)
+    block, scores = Block(Intervals(queries, keys, band=(-queries, keys - 70))), ScoreParams(0.1, 5)
+    result, found = target.backend.forward(q, k, v, block, scores, None, True), []
+    for deterministic in (False, True):
+        gradients = target.backend.backward(q, result, dout, None, scores, deterministic)
+        sums, rounded = (k.new_full((2, *k.shape), torch.nan, dtype=dtype) for dtype in (torch.float32, k.dtype))
+        for target_of_launch, accumulate in ((sums, False), (sums, True), (rounded, False)):
+            gradients.add_block(k, v, block, *target_of_launch, accumulate)
+        found.append((sums, rounded, gradients.finish()))
+    torch.testing.assert_close(found[0][0], found[1][0], atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(found[0][1:], found[1][1:], atol=1e-3, rtol=1.6e-2)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_enough_rows_for_three_consumer_warp_groups(target, dtype):
     case = replace(BF16, queries=1100, batch=3, heads=35, key_heads=7, dtype=dtype, padding=((0, 0), (600, 33), (0, 1)))

@@ -7,8 +7,9 @@
 namespace ra::hopper::backward {
 
 constexpr int kGroups = BackwardTile::kGroups, kKeys = kBackward.keys, kQueries = kBackward.queries;
+constexpr int kConsumerWarps = BackwardTile::kWarps, kConsumerThreads = kGroups * kGroupThreads;
 
-// Wide heads leave registers for fewer than 64 keys in each group, and have consumers of their own.
+// Wide heads leave a group no registers for both dk and dv of 64 keys, and have consumers of their own.
 constexpr int kGroupKeys = kKeys / kGroups;
 constexpr bool kWide = kGroupKeys < kGroupRows;
 
@@ -25,8 +26,7 @@ struct DqPiece : Accumulator<kPieceQueries> {
   // Adds it to the tile at `state_index`. In the order of the registers, a warp's additions are contiguous.
   RA_INLINE void add_to(const QueryState& state, uint32_t state_index, int first_query, int first_column,
                         Floats4* staging) {
-    static_assert(kPieceQueries == kQueries || kStagedChunks % (kQueries / kChunk) == 0,
-                  "part of a tile is staged wholly or not at all");
+    static_assert(kPieceQueries == kQueries || kStagedChunks == 0);
     const uint32_t vector = first_column / kGroupRows * kGroupThreads + thread_index() % kGroupThreads;
     const uint32_t first = first_query / kChunk * kChunkVectors + vector;
     Floats4* target = reinterpret_cast<Floats4*>(state.dq) + uint64_t(state_index) * kChunkVectors + first;
@@ -43,7 +43,14 @@ struct DqPiece : Accumulator<kPieceQueries> {
   }
 };
 
-// Whether a DqWriter runs. Consumers then wait for it before they add a step's dq, and report to it afterwards.
+// For wide heads each group has whole panels of dq, and a DqWriter of its own.
+constexpr int kDqWriters = kWide ? kGroups : 1;
+RA_INLINE constexpr Range dq_panels(int group) {
+  constexpr int kPanels = kHeadDim / kGroupRows;
+  return {group * kPanels / kGroups, (group + 1) * kPanels / kGroups};
+}
+
+// Whether DqWriters run. Consumers then wait for theirs before they add a step's dq, and report to it afterwards.
 RA_INLINE bool has_dq_writer(const BackwardParams& params) { return kStagedChunks > 0 || params.dq_semaphores; }
 
 struct ChunkStatistics {
@@ -51,15 +58,21 @@ struct ChunkStatistics {
 };
 using Statistics = ChunkStatistics[kQueries / kChunk];
 
+constexpr int kNoSlot = -1;
+
 // One tile of keys against the query tiles that see it, for every head of its KV head. Each of these is a step.
 struct Item {
   int steps;
   uint32_t number;  // among the work-group's items, for the producer, which has no register to keep it in
+  uint32_t index;   // in the order
   int batch, part, first_key, kv_head;
   int last_tile;           // of queries: the steps take every `parts`th one, from the last down
   uint32_t inverse_heads;  // (2^32 - 1) / heads
   uint32_t phase;          // see Step
   uint32_t gap_at, gap;    // after so many steps, so many are left out
+  // A piece of an item has only some of its steps. The pieces' dk and dv meet in a slot; see backward_pieces.h.
+  uint32_t first_step, all_steps;
+  int slot;
   Range heads, unmasked;
   Range tiles_of_predecessor;  // in the deterministic mode: the query tiles that the key tile before this one adds to
 };
@@ -67,8 +80,8 @@ struct Item {
 // Walks through an item's steps, which count from the last tile of queries down, with the heads varying fastest.
 //
 // Work-groups that start at different times would trail each other, too far apart for L2 to hold q, dout and dq between
-// them. So each starts at the step that, modulo a period, follows a clock that all share, and they travel in packs. The
-// steps that it passed over are then taken in the same way, with a shorter period.
+// them. So each starts at the step that, modulo a period, its stream's first item has reached by a clock that all
+// share, and they travel in packs. The steps that it passed over are then taken in the same way, with a shorter period.
 class Step {
  public:
   static constexpr int kFewSteps = 16;  // work-groups that start together stay together for so long
@@ -83,7 +96,8 @@ class Step {
   // The producer has no registers for a division.
   RA_INLINE Place place(const Item& item, const WorkOrder& order) const {
     const uint32_t heads = item.heads.end - item.heads.begin;
-    const uint32_t index = index_ < item.gap_at ? index_ : index_ + item.gap;
+    uint32_t index = item.first_step + index_;
+    if (index >= item.gap_at) index += item.gap;
     uint32_t tiles = uint64_t(index) * item.inverse_heads >> 32;
     if (index - tiles * heads >= heads) ++tiles;
     return {int(item.last_tile - tiles * order.parts), int(item.heads.begin + index - tiles * heads)};
@@ -122,32 +136,40 @@ struct Shared {
   using QueryPipeline = Pipeline<kBackward.stages>;
   using DoutPipeline = Pipeline<kBackward.dout_stages>;
   using GradientPipeline = Pipeline<2>;
-  // The wait for a single stage of dout also says that the other group has read the last weights.
-  static_assert(kBackward.dout_stages == (kWide ? 1 : kBackward.stages));
+  static_assert(kWide || kBackward.dout_stages == kBackward.stages);
 
   KeyTile k;
   ValueTile v;
   QueryTile q[kBackward.stages];
   DoutTile dout[kBackward.dout_stages];
-  // The scores' gradients of two steps. For wide heads, those of one step and then the weights.
-  std::conditional_t<kWide, SharedTile<kKeys, kQueries>[2], SharedTile<kQueries, kKeys>[2]> scores;
+  // The scores' gradients of two steps. For wide heads see WideConsumer.
+  std::conditional_t<kWide, SharedTile<kKeys, kQueries>[2 + kGeneral], SharedTile<kQueries, kKeys>[2]> scores;
   Floats4 staged_dq[kStagedChunks ? kStagedChunks * kChunkVectors : 1];
   Statistics statistics[kBackward.stages];
   StepNote notes[kBackward.stages];
-  Pipeline<1> keys, dq;
+  Pipeline<1> keys, dq[kDqWriters];
   QueryPipeline queries;
   DoutPipeline douts;  // for wide heads. Otherwise dout comes and goes with q
   GradientPipeline gradients;
   TileScheduler<Item> items;
+  alignas(kVectorBytes) uint32_t steps_counted[kConsumerWarps];  // their sum is the launch's steps
+  ptx::Barrier counted, ended;
+  bool slot_used;  // the work-group's own
+
+  // Returns at once, but ptxas moves nothing past it.
+  RA_INLINE void split_block() { ended.wait(0); }
 
   RA_INLINE void init(bool has_writer) {
-    constexpr int kConsumerWarps = kGroups * kGroupWarps, kConsumerThreads = kGroups * kGroupThreads;
+    counted.init(kConsumerWarps);
+    ended.init(1);
+    ended.arrive();
+    slot_used = false;
     keys.init(1, kConsumerWarps);
     queries.init(1, kConsumerThreads);
     douts.init(1, kConsumerWarps);
     gradients.init(kConsumerWarps, 1);
-    dq.init(1, kConsumerWarps);
-    items.init(kConsumerThreads + 1 + has_writer);
+    RA_UNROLL for (Pipeline<1>& of_writer : dq) of_writer.init(1, kConsumerWarps / kDqWriters);
+    items.init(kConsumerThreads + 1 + has_writer * kDqWriters);
     ptx::fence_async_proxy();
   }
 };

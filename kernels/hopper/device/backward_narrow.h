@@ -13,9 +13,10 @@ class Consumer {
   RA_INLINE Consumer(const BackwardParams& params, Shared& shared, int group)
       : params_(params), shared_(shared), group_(group), ping_pong_(group, kGroups) {}
 
-  RA_INLINE void clear() {
-    dk_.clear();
-    dv_.clear();
+  template <class Visit>
+  RA_INLINE void for_each_sum(Visit visit) {
+    visit(dk_);
+    visit(dv_);
   }
 
   RA_INLINE void accumulate(const Item& item, int steps) {
@@ -55,7 +56,6 @@ class Consumer {
     Scores weights, gradients;
     shared_.queries.wait_until_full(use_);
     start_scores(stage, weights, gradients);
-    ping_pong_.wait();
     if (kGeneral)
       differentiate_general(item, stage, weights, gradients);
     else
@@ -103,21 +103,29 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  // These two wait for start_scores(), and leave the weights and the scores' gradients.
+  // These two wait for the group's turn and for start_scores(), and leave the weights and the scores' gradients.
   RA_INLINE void differentiate_plain(int stage, Scores& scores, Scores& gradients) const {
-    const QueryValues lse = lse_of(stage);
+    // While the mma keep shared memory busy, a load from it takes hundreds of cycles. So the loads come before waits.
+    constexpr bool kRoomForDelta = kQueries < kKeys;
+    if (kBackward.long_turns) ping_pong_.wait();
+    const QueryValues lse = statistic(stage, &ChunkStatistics::lse_log2);
+    if (!kBackward.long_turns) ping_pong_.wait();
     ptx::wgmma_wait<1>();
     scores.pin();
     exponentiate(lse, scores, params_.rules.scale_log2);
     scores.pin();
+    QueryValues delta;
+    if (kRoomForDelta) delta = statistic(stage, &ChunkStatistics::delta);
     shared_.queries.split_block(use_);
     ptx::wgmma_wait<0>();
     gradients.pin();
-    subtract_delta(stage, gradients);
+    if (!kRoomForDelta) delta = statistic(stage, &ChunkStatistics::delta);
+    subtract(delta, gradients);
     gradients.multiply_by(scores);
   }
 
   RA_INLINE void differentiate_general(const Item& item, int stage, Scores& scores, Scores& gradients) const {
+    ping_pong_.wait();
     ptx::wgmma_wait<0>();
     scores.pin();
     gradients.pin();
@@ -128,23 +136,19 @@ class Consumer {
                             item.batch,
                             note.head};
     const uint32_t kept = rules.drop_gradients(gradients);
-    subtract_delta(stage, gradients);
+    subtract(statistic(stage, &ChunkStatistics::delta), gradients);
     rules.score(scores, gradients);
-    exponentiate(lse_of(stage), scores, 1);
+    exponentiate(statistic(stage, &ChunkStatistics::lse_log2), scores, 1);
     gradients.multiply_by(scores);
     rules.drop_weights(kept, scores);
   }
 
-  static RA_INLINE float of_slot(const float* of_its_chunk, int slot) {
-    return load_as<Floats2>(of_its_chunk + first_column())[slot % 2];
-  }
-
-  // While the mma keep shared memory busy, a load from it takes hundreds of cycles. So this one comes before a wait.
-  RA_INLINE QueryValues lse_of(int stage) const {
-    QueryValues lse;
-    RA_UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) lse.of_slot[slot] =
-        of_slot(shared_.statistics[stage][slot / 2].lse_log2, slot);
-    return lse;
+  RA_INLINE QueryValues statistic(int stage, float (ChunkStatistics::*of_chunk)[kChunk]) const {
+    QueryValues values;
+    RA_UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
+      values.of_slot[slot] = load_as<Floats2>(shared_.statistics[stage][slot / 2].*of_chunk + first_column())[slot % 2];
+    }
+    return values;
   }
 
   static RA_INLINE void exponentiate(const QueryValues& lse, Scores& scores, float scale) {
@@ -155,10 +159,9 @@ class Consumer {
     }
   }
 
-  RA_INLINE void subtract_delta(int stage, Scores& gradients) const {
+  static RA_INLINE void subtract(const QueryValues& delta, Scores& gradients) {
     RA_UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
-      const float delta = of_slot(shared_.statistics[stage][slot / 2].delta, slot);
-      RA_UNROLL for (int row = 0; row < kThreadRows; ++row) gradients.at(row, slot) -= delta;
+      RA_UNROLL for (int row = 0; row < kThreadRows; ++row) gradients.at(row, slot) -= delta.of_slot[slot];
     }
   }
 
@@ -188,9 +191,9 @@ class Consumer {
   }
 
   RA_INLINE void add_dq(Dq& dq) const {
-    if (has_dq_writer(params_)) shared_.dq.wait_until_full(use_ - 1);
+    if (has_dq_writer(params_)) shared_.dq[0].wait_until_full(use_ - 1);
     dq.add_to(params_.state, dq_index_, dq_query(), dq_column(), nullptr);
-    if (has_dq_writer(params_)) shared_.dq.release_as_warp(use_ - 1);
+    if (has_dq_writer(params_)) shared_.dq[0].release_as_warp(use_ - 1);
   }
 
   RA_INLINE int first_key(const Item& item) const { return item.first_key + group_ * kGroupKeys; }

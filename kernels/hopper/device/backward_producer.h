@@ -1,4 +1,4 @@
-// The backward kernel's single threads: one finds work, one loads it, and one sees to the additions to dq.
+// What an item of the backward kernel covers, the thread that loads it, and the one that sees to the additions to dq.
 #pragma once
 
 #include "backward_layout.h"
@@ -13,18 +13,18 @@ RA_INLINE Range query_tiles(const BackwardParams& params, Range visible) {
 
 // Keys from several ranks may share a tile, and then the queries that see them can lie far apart. Returns the tiles in
 // between, if they include the middle one.
-RA_INLINE Range unseen_tiles(const BackwardParams& params, const Item& item, Range visible) {
+RA_INLINE Range unseen_tiles(const BackwardParams& params, int batch, int first_key, Range visible) {
   constexpr int kFewQueries = 8 * kQueries;
   if (!params.queries_of_key.has_table() || params.dq_semaphores || visible.size() <= kFewQueries) return {0, 0};
-  const int key = params.keys_of_query.of_row(item.batch, uint32_t(visible.begin + visible.end) / 2).begin;
-  if (key <= item.first_key || key >= item.first_key + kKeys) return {0, 0};
-  const uint32_t begin = clamp(params.queries_of_key.of_row(item.batch, key - 1).end, visible.begin, visible.end);
-  const uint32_t end = clamp(params.queries_of_key.of_row(item.batch, key).begin, visible.begin, visible.end);
+  const int key = params.keys_of_query.of_row(batch, uint32_t(visible.begin + visible.end) / 2).begin;
+  if (key <= first_key || key >= first_key + kKeys) return {0, 0};
+  const uint32_t begin = clamp(params.queries_of_key.of_row(batch, key - 1).end, visible.begin, visible.end);
+  const uint32_t end = clamp(params.queries_of_key.of_row(batch, key).begin, visible.begin, visible.end);
   return {int(ceil_div<uint32_t>(begin, kQueries)), int(end / kQueries)};
 }
 
-RA_INLINE bool describe(const BackwardParams& params, uint32_t index, Item& item) {
-  const WorkOrder::Position position = params.order.at(index);
+RA_INLINE void describe(const BackwardParams& params, Item& item) {
+  const WorkOrder::Position position = params.order.at(item.index);
   item.batch = uint32_t(position.stream) / params.sizes.kv_heads;
   item.kv_head = uint32_t(position.stream) % params.sizes.kv_heads;
   item.part = position.part;
@@ -47,15 +47,14 @@ RA_INLINE bool describe(const BackwardParams& params, uint32_t index, Item& item
   const auto own_of = [&](Range tiles) RA_LAMBDA {
     return Range{int((tiles.begin + lead) / parts), int((tiles.end + lead) / parts)};
   };
-  const Range gap = own_of(unseen_tiles(params, item, span.visible)), own = own_of(query_tiles(params, span.visible));
+  const Range gap = own_of(unseen_tiles(params, item.batch, item.first_key, span.visible)),
+              own = own_of(query_tiles(params, span.visible));
   item.last_tile = (own.end - 1) * parts + item.part;
   item.gap_at = (own.end - gap.end) * item.heads.size();
   item.gap = gap.size() * item.heads.size();
-  item.steps = own.size() * item.heads.size() - item.gap;
+  item.all_steps = own.size() * item.heads.size() - item.gap;
   item.inverse_heads = ~0u / item.heads.size();
-  item.phase = own.end * item.heads.size();
-  if (item.steps > Step::kFewSteps) item.phase += ptx::load_latest(params.state.progress) / work_group_count();
-  return item.steps > 0 || !params.accumulate;  // zeros need to be written, but not added
+  item.phase = (own.end - ceil_div<uint32_t>(params.sizes.queries, kQueries)) * item.heads.size();
 }
 
 class Producer {
@@ -107,7 +106,7 @@ class Producer {
         &maps_->dout, item.batch, query, head,
         kWide ? shared_.douts.begin_load(query_use_, Shared::DoutTile::kBytes) : done);
     ++query_use_;
-    ptx::add_one(params_.state.progress);
+    ptx::add(&params_.state.board->progress, 1);
   }
 
   const BackwardParams& params_;
@@ -119,6 +118,7 @@ class Producer {
 // Adds the staged part of each step's dq to memory.
 // In the deterministic mode, key tiles add to a tile of dq in their order. The one that is waited for was claimed
 // earlier, by a work-group that is running, so the wait ends.
+template <int kGroup>
 class DqWriter {
  public:
   RA_INLINE DqWriter(const BackwardParams& params, Shared& shared) : params_(params), shared_(shared) {}
@@ -138,14 +138,19 @@ class DqWriter {
     const auto [tile, head] = step.place(item, params_.order);
     const uint32_t index = params_.state.index(params_.sizes, item.batch, head, tile * kQueries);
     if (item.tiles_of_predecessor.contains(tile)) {
-      while (ptx::load_acquire(params_.dq_semaphores + index) < uint32_t(item.first_key)) continue;
+      while (ptx::load_acquire(params_.dq_semaphores + index + kGroup) < uint32_t(item.first_key)) continue;
       if (kStagedChunks > 0) ptx::fence_async_proxy_global();
     }
-    shared_.dq.full(use_).arrive();
-    shared_.dq.wait_until_empty(++use_);
+    shared_.dq[kGroup].full(use_).arrive();
+    shared_.dq[kGroup].wait_until_empty(++use_);
     if (kStagedChunks > 0) {
-      ptx::bulk_add(reinterpret_cast<Floats4*>(params_.state.dq) + uint64_t(index) * kChunkVectors, shared_.staged_dq,
-                    sizeof(shared_.staged_dq));
+      constexpr Range kPanels = dq_panels(kGroup);
+      Floats4* tile_of_dq = reinterpret_cast<Floats4*>(params_.state.dq) + uint64_t(index) * kChunkVectors;
+      RA_NO_UNROLL for (int first = kPanels.begin * kGroupThreads; first < kStagedChunks * kChunkVectors;
+                        first += kChunkVectors) {
+        ptx::bulk_add(tile_of_dq + first, shared_.staged_dq + first,
+                      (kPanels.end - kPanels.begin) * kGroupThreads * sizeof(Floats4));
+      }
       ptx::bulk_wait_read();
     }
     if (!params_.dq_semaphores) return;
@@ -153,7 +158,7 @@ class DqWriter {
       ptx::bulk_wait();
       ptx::fence_async_proxy_global();
     }
-    ptx::raise_release(params_.dq_semaphores + index, item.first_key + kKeys);
+    ptx::raise_release(params_.dq_semaphores + index + kGroup, item.first_key + kKeys);
   }
 
   const BackwardParams& params_;

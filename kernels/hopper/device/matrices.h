@@ -74,6 +74,7 @@ struct Accumulator {
 // 64 x kColumns in the input's dtype, the left side of a product.
 template <int kColumns>
 struct RegisterOperand {
+  static_assert(kColumns % kMmaDepth == 0);
   static constexpr int kSteps = kColumns / kMmaDepth, kStepPairs = 4;
   Pair pairs[kColumns / kRowLanes];
 
@@ -143,19 +144,34 @@ class alignas(kChunk* kPanelRowBytes) SharedTile {
   // The source's 64 rows become the panel that starts at `column`, and its columns the rows from `first_row`.
   template <int kSourceColumns>
   RA_INLINE void write_transposed(int first_row, int column, const RegisterOperand<kSourceColumns>& source) {
-    const uint32_t lane = lane_index(), row = first_row + lane / kWarpRows * kChunk + lane % kChunk;
-    const uint32_t start =
-        ptx::shared_address(this) + offset(row, column) + swizzled(warp_in_group() * 2 + lane / kChunk % 2);
-    constexpr int kStepBytes = kMmaDepth * kPanelRowBytes;
+    const uint32_t start = transposed_address(first_row, column);
     RA_UNROLL for (int step = 0; step < source.kSteps; ++step) {
       ptx::store_matrices_transposed(start + step * kStepBytes, source.pairs + step * source.kStepPairs);
     }
-    if constexpr (kSourceColumns % kMmaDepth != 0)
-      ptx::store_two_matrices_transposed(start + source.kSteps * kStepBytes,
-                                         source.pairs + source.kSteps * source.kStepPairs);
+  }
+
+  // What write_transposed(0, 0) wrote.
+  RA_INLINE Accumulator<kRows> read_transposed() const {
+    const uint32_t start = transposed_address(0, 0);
+    RegisterOperand<kRows> rounded;
+    RA_UNROLL for (int step = 0; step < rounded.kSteps; ++step) {
+      ptx::load_matrices_transposed(start + step * kStepBytes, rounded.pairs + step * rounded.kStepPairs);
+    }
+    Accumulator<kRows> result;
+    RA_UNROLL for (int pair = 0; pair < kRows / kRowLanes; ++pair) {
+      result.values[2 * pair] = ptx::widen(Element(rounded.pairs[pair]));
+      result.values[2 * pair + 1] = ptx::widen_high(rounded.pairs[pair]);
+    }
+    return result;
   }
 
  private:
+  static constexpr int kStepBytes = kMmaDepth * kPanelRowBytes;
+
+  RA_INLINE uint32_t transposed_address(int first_row, int column) const {
+    const uint32_t lane = lane_index(), row = first_row + lane / kWarpRows * kChunk + lane % kChunk;
+    return ptx::shared_address(this) + offset(row, column) + swizzled(warp_in_group() * 2 + lane / kChunk % 2);
+  }
   // The start of a row in the panel that holds `column`.
   static RA_INLINE uint32_t offset(uint32_t row, uint32_t column) {
     return column / kPanelColumns * kPanelBytes + row * kPanelRowBytes;

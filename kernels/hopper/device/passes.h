@@ -121,7 +121,10 @@ RA_INLINE void start_backward(const StartParams& params) {
     if (params.dlse) dlse[round] = params.dlse[offset];
   }
 
-  if (work_group_index() == 0 && thread_index() == 0) *params.state.claimed = *params.state.progress = 0;
+  if (work_group_index() == 0) {
+    for (uint32_t vector = thread_index(); vector < sizeof(WorkBoard) / kVectorBytes; vector += kPassThreads)
+      reinterpret_cast<Floats4*>(params.state.board)[vector] = 0;
+  }
   RA_UNROLL for (int first = 0; first < kTileVectors; first += kPassThreads) {
     if (in_tile(first + thread_index())) dq_vectors(params.state, tile)[first + thread_index()] = 0;
   }

@@ -62,6 +62,11 @@ RA_INLINE float widen(Element element) {
   return result;
 }
 
+// In one instruction, where a shift and widen() take two.
+RA_INLINE float widen_high(Pair pair) {
+  return kFloat16 ? widen(pair >> 16) : __builtin_bit_cast(float, pair & 0xffff0000);
+}
+
 // Programmatic dependent launch: our kernels may start while the one before them still runs, once that one allows it,
 // which hides their launch. Each must wait before it touches global memory.
 
@@ -98,6 +103,8 @@ RA_INLINE void grow_registers() {
 // Numbered barriers between two warp groups. Number 0 belongs to the whole work-group.
 RA_INLINE void wait_for_group(int barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(2 * kGroupThreads)); }
 RA_INLINE void signal_group(int barrier) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * kGroupThreads)); }
+// The same within one warp group.
+RA_INLINE void sync_group(int barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kGroupThreads)); }
 
 // Clusters. A launch without any has clusters of one work-group.
 
@@ -240,9 +247,10 @@ RA_INLINE void store_matrices_transposed(uint32_t row, const Pair* pairs) {
                : "memory");
 }
 
-// The same for two matrices, whose addresses the first 16 lanes give.
-RA_INLINE void store_two_matrices_transposed(uint32_t row, const Pair* pairs) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(pairs[0]), "r"(pairs[1])
+RA_INLINE void load_matrices_transposed(uint32_t row, Pair* pairs) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(row)
                : "memory");
 }
 
@@ -257,7 +265,32 @@ RA_INLINE void add_four(void* target, Floats4 values) {
                : "memory");
 }
 
-RA_INLINE void add_one(uint32_t* counter) { asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(counter)); }
+RA_INLINE void add(uint32_t* counter, uint32_t amount) {
+  asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount));
+}
+
+RA_INLINE void add(uint64_t* counter, uint64_t amount) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(amount));
+}
+
+// These return the old count.
+RA_INLINE uint32_t fetch_add(uint32_t* counter, uint32_t amount, bool wanted = true) {
+  uint32_t old = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p atom.relaxed.gpu.global.add.u32 %0, [%1], %2; }"
+               : "+r"(old)
+               : "l"(counter), "r"(amount), "r"(uint32_t(wanted))
+               : "memory");
+  return old;
+}
+
+RA_INLINE uint64_t fetch_add(uint64_t* counter, uint64_t amount) {
+  uint64_t old;
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;" : "=l"(old) : "l"(counter), "l"(amount) : "memory");
+  return old;
+}
+
+// Orders this thread's accesses, and those that it has waited for, as other work-groups see them.
+RA_INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // Returns the old count, which goes from `last` back to 0.
 RA_INLINE uint32_t count_up(uint32_t* counter, uint32_t last) {
@@ -274,6 +307,33 @@ RA_INLINE uint32_t load_latest(const uint32_t* counter) {
   uint32_t value;
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter));
   return value;
+}
+
+RA_INLINE uint64_t load_latest(const uint64_t* counter) {
+  uint64_t value;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(counter));
+  return value;
+}
+
+RA_INLINE void publish(uint64_t* target, uint64_t value) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(target), "l"(value));
+}
+
+// These two move 16 bytes as one.
+RA_INLINE Piece load_latest(const Piece* source) {
+  uint64_t low, high;
+  asm volatile("{ .reg .b128 all; ld.relaxed.gpu.global.b128 all, [%2]; mov.b128 {%0, %1}, all; }"
+               : "=l"(low), "=l"(high)
+               : "l"(source));
+  const Vector<uint64_t, 2> halves = {low, high};
+  return __builtin_bit_cast(Piece, halves);
+}
+
+RA_INLINE void publish(Piece* target, Piece piece) {
+  const auto halves = __builtin_bit_cast(Vector<uint64_t, 2>, piece);
+  asm volatile("{ .reg .b128 all; mov.b128 all, {%1, %2}; st.relaxed.gpu.global.b128 [%0], all; }"
+               :
+               : "l"(target), "l"(halves.x), "l"(halves.y));
 }
 
 RA_INLINE uint32_t load_acquire(const uint32_t* flag) {

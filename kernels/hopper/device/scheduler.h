@@ -18,28 +18,38 @@ class TileScheduler {
     relay_.init(1, 1);
   }
 
-  // Sends items until none is left. The kernel's describe() fills one in, and says whether it needs any work.
+  // Sends items until `find`, which fills one in, says that none is left.
+  template <class Find>
+  RA_INLINE void serve(Find find) {
+    for (uint32_t use = 0;; ++use) {
+      wanted_.sleep((use + 1) % 2);
+      handover_.wait_until_empty(use);
+      Item& item = slots_[handover_.stage(use)];
+      item.number = use;
+      const bool found = find(use, item);
+      if (!found) item.steps = kNoMoreItems;
+      use = item.number;  // which frees a register meanwhile
+      handover_.full(use).arrive();
+      if (!found) return ptx::launch_dependents();
+    }
+  }
+
+  // The order's items, whole. The kernel's describe() fills one in, and says whether it needs any work.
   // In a cluster the first work-group claims for both.
   template <class Params>
   RA_INLINE void serve(const Params& params, uint32_t cluster) {
     const WorkOrder& order = params.order;
     const bool follows = cluster > 1 && ptx::cluster_rank() > 0;
     bool first = true;
-    for (uint32_t use = 0;; ++use) {
-      wanted_.sleep((use + 1) % 2);
-      handover_.wait_until_empty(use);
-      Item& item = slots_[handover_.stage(use)];
+    serve([&](uint32_t use, Item& item) RA_LAMBDA {
       uint32_t index;
       do {
         index = follows ? take_relayed(use, order) : claim(order, first, cluster);
         first = false;
       } while (index < order.items && !describe(params, index, item));
       if (cluster > 1 && !follows) relay(use, index);
-      if (index >= order.items) item.steps = kNoMoreItems;
-      item.number = use;
-      handover_.full(use).arrive();
-      if (index >= order.items) return ptx::launch_dependents();
-    }
+      return index < order.items;
+    });
   }
 
   RA_INLINE const Item& receive(uint32_t use) {

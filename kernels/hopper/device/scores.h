@@ -109,7 +109,7 @@ struct KeyRules {
   // From products to scores in base 2. The gradients take the cap's derivative.
   template <int kQueries>
   RA_INLINE void score(Accumulator<kQueries>& scores, Accumulator<kQueries>& gradients) const {
-    if (rules.caps()) {
+    if (opaque(rules.softcap_log2) != 0) {
       RA_UNROLL for (int index = 0; index < kThreadRows * scores.kSlots; ++index) {
         const float capped = precise_tanh(scores.values[index] * rules.scale_over_softcap);
         scores.values[index] = rules.softcap_log2 * capped;

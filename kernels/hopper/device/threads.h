@@ -5,6 +5,7 @@
 #include <sycl/ext/oneapi/work_group_scratch_memory.hpp>
 #include <sycl/group_algorithm.hpp>
 #include <sycl/group_barrier.hpp>
+#include <type_traits>
 
 #include "variant.h"
 
@@ -12,12 +13,22 @@ namespace ra::hopper {
 
 RA_INLINE sycl::nd_item<1> work_item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
 
-// Opaque, so that the compiler recomputes what depends on it instead of policy that in registers through the loops.
-RA_INLINE uint32_t thread_index() {
-  uint32_t index = work_item().get_local_id(0);
-  asm volatile("" : "+r"(index));
-  return index;
+// The compiler then recomputes what depends on the value, instead of keeping that in registers through the loops.
+template <class Value>
+RA_INLINE Value opaque(Value value) {
+  if constexpr (std::is_pointer_v<Value>)
+    asm volatile("" : "+l"(value));
+  else if constexpr (std::is_same_v<Value, float>)
+    asm volatile("" : "+f"(value));
+  else
+    asm volatile("" : "+r"(value));
+  return value;
 }
+
+RA_INLINE uint32_t thread_index() { return opaque<uint32_t>(work_item().get_local_id(0)); }
+
+// Has the compiler read again what it wrote to shared memory, instead of keeping it in registers.
+RA_INLINE void spare_registers() { asm volatile("" ::: "memory"); }
 
 RA_INLINE uint32_t work_group_index() { return work_item().get_group(0); }
 RA_INLINE uint32_t work_group_count() { return work_item().get_group_range(0); }
@@ -36,8 +47,8 @@ RA_INLINE Value from_lane_xor(Value value, int mask) {
 }
 
 // Over each run of `kLanes` lanes.
-template <int kLanes>
-RA_INLINE float sum_over_lanes(float value) {
+template <int kLanes, class Value>
+RA_INLINE Value sum_over_lanes(Value value) {
   RA_UNROLL for (int mask = 1; mask < kLanes; mask *= 2) value += from_lane_xor(value, mask);
   return value;
 }

@@ -58,8 +58,6 @@ RA_INLINE void wgmma_wait() {
 // clang-format off
 #define RA_FOUR(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
 #define RA_EIGHT(at) RA_FOUR(at), RA_FOUR(at + 4)
-#define RA_SUMS_40 RA_SUMS_32, RA_FOUR(16)
-#define RA_SUMS_56 RA_SUMS_48, RA_FOUR(24)
 #define RA_SUMS_16 RA_EIGHT(0)
 #define RA_SUMS_32 RA_SUMS_16, RA_EIGHT(8)
 #define RA_SUMS_48 RA_SUMS_32, RA_EIGHT(16)
@@ -76,8 +74,6 @@ RA_INLINE void wgmma_wait() {
 #define RA_SUMS_224 RA_SUMS_208, RA_EIGHT(104)
 #define RA_SUMS_240 RA_SUMS_224, RA_EIGHT(112)
 #define RA_SUMS_256 RA_SUMS_240, RA_EIGHT(120)
-#define RA_NAMES_40 RA_NAMES_32 ", %16, %17, %18, %19"
-#define RA_NAMES_56 RA_NAMES_48 ", %24, %25, %26, %27"
 #define RA_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define RA_NAMES_32 RA_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define RA_NAMES_48 RA_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
@@ -96,9 +92,7 @@ RA_INLINE void wgmma_wait() {
 #define RA_NAMES_256 RA_NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
 RA_DEFINE_WGMMA(32)
-RA_DEFINE_WGMMA(40)
 RA_DEFINE_WGMMA(48)
-RA_DEFINE_WGMMA(56)
 RA_DEFINE_WGMMA(64)
 RA_DEFINE_WGMMA(80)
 RA_DEFINE_WGMMA(96)

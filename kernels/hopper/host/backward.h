@@ -16,8 +16,7 @@ class QuerySide {
     Arena memory(args.query_state);
     state_.dq = memory.take<float>(chunk_count() * kChunk * tiles_.head_dim);
     state_.statistics = memory.take<float>(chunk_count() * kChunk * 2);
-    state_.claimed = memory.take<uint32_t>(1);
-    state_.progress = memory.take<uint32_t>(1);
+    state_.board = memory.take<WorkBoard>(1);
     bytes_ = memory.bytes();
   }
 
@@ -57,7 +56,9 @@ class BackwardLaunch {
     choose_schedule();
     Arena scratch(block_.scratch);
     if (args.deterministic) dq_semaphores_ = scratch.take<uint32_t>(query_side_.chunk_count());
-    if (sums_parts()) parts_ = scratch.take<float>(order_.parts * (dk_elements() + dv_elements()));
+    if (order_.parts > 1) parts_ = scratch.take<float>(order_.parts * (dk_elements() + dv_elements()));
+    if (cuts_items_ && !args.accumulate)
+      piece_sums_ = scratch.take<float>(multiprocessors_ * tiles_.backward.keys * (tiles_.head_dim + tiles_.value_dim));
     scratch_bytes_ = scratch.bytes();
   }
 
@@ -66,14 +67,7 @@ class BackwardLaunch {
   void run() const {
     const Launcher launcher(block_, tiles_);
     if (dq_semaphores_) launcher.clear(dq_semaphores_, query_side_.chunk_count());
-    if (!sums_parts()) {
-      const bool starts_from_zero = order_.parts > 1 && !args_.accumulate;
-      if (starts_from_zero) {
-        launcher.clear(args_.dk.data, dk_elements());
-        launcher.clear(args_.dv.data, dv_elements());
-      }
-      return differentiate(launcher, args_.dk, args_.dv, args_.accumulate || starts_from_zero);
-    }
+    if (order_.parts == 1) return differentiate(launcher, args_.dk, args_.dv, args_.accumulate);
 
     float *dk_parts = parts_, *dv_parts = parts_ + order_.parts * dk_elements();
     differentiate(launcher, contiguous_floats(dk_parts, block_.keys, block_.kv_heads, block_.head_dim),
@@ -91,10 +85,8 @@ class BackwardLaunch {
   int64_t dk_elements() const { return block_.batch * block_.keys * block_.kv_heads * block_.head_dim; }
   int64_t dv_elements() const { return block_.batch * block_.keys * block_.kv_heads * block_.value_dim; }
 
-  // Otherwise the parts, if there are several, add to dk and dv in whatever order they end.
-  bool sums_parts() const { return order_.parts > 1 && (args_.deterministic || args_.dk.dtype != RA_FLOAT32); }
-
-  // Few keys do better with each key tile's queries split among work-groups.
+  // Work-groups cut items as they go, in an order that differs from run to run. In the deterministic mode, few keys
+  // have each tile's queries split into fixed parts instead.
   void choose_schedule() {
     const BackwardTile& tile = tiles_.backward;
     const int64_t streams = block_.batch * block_.kv_heads, key_tiles = ceil_div<int64_t>(block_.keys, tile.keys);
@@ -104,20 +96,31 @@ class BackwardLaunch {
     const Workload work = {streams * key_tiles, ceil_div<int64_t>(extent.columns, tile.queries),
                            operations * kOperationTime, extent.even, dk_elements() + dv_elements()};
     const bool waits_for_host = estimate_time(work, 1, multiprocessors_) < kHostTime;
-    const int parts = waits_for_host ? 1 : fastest_split(work, multiprocessors_).parts;
+    const int parts = args_.deterministic && !waits_for_host ? fastest_split(work, multiprocessors_).parts : 1;
+    cuts_items_ = !args_.deterministic && !waits_for_host && multiprocessors_ <= WorkBoard::kSlots &&
+                  work.steps * std::min(block_.group, block_.heads) >= 2 * kFewestSteps;
 
-    // The fewer streams run at once, the more work-groups share each tile of queries in L2; with more than kFewStreams
-    // the memory cannot keep up. The last section must also even out the load, and so must every one with documents.
+    order_ = cuts_items_ ? order_with_cuts(streams, key_tiles)
+                         : order_without_cuts(streams, key_tiles, parts, extent.columns < block_.queries / 2);
+  }
+
+  // The fewer streams run at once, the more work-groups share each tile of queries in L2. A table's longest items
+  // should not start last, though, and so its streams take turns in small sections.
+  WorkOrder order_with_cuts(int64_t streams, int64_t key_tiles) const {
+    const int section = !args_.queries_of_key.lo ? 1 : typical_keys(block_) <= kFewKeysBackward ? 2 : 4;
+    return order_of(streams, key_tiles, 1, section, section);
+  }
+
+  // With more than kFewStreams at once the memory cannot keep up. The last section must also even out the load, and so
+  // must every one with documents or a window.
+  WorkOrder order_without_cuts(int64_t streams, int64_t key_tiles, int parts, bool windowed) const {
     constexpr int kSectionWaves = 2, kFewStreams = 8;
-    const bool local = args_.queries_of_key.lo || extent.columns < block_.queries / 2;
     const auto streams_in = [&](int64_t waves) {
-      return std::max<int64_t>(local ? kFewStreams : 1,
+      return std::max<int64_t>(windowed || args_.queries_of_key.lo ? kFewStreams : 1,
                                (waves * multiprocessors_ + key_tiles * parts / 2) / (key_tiles * parts));
     };
     const int64_t section = streams_in(kSectionWaves);
-    order_ =
-        order_of(streams, key_tiles, parts, section, clamp<int64_t>(kFewStreams, section, streams_in(kEnoughWaves)));
-    order_.claimed = query_side_.state().claimed;
+    return order_of(streams, key_tiles, parts, section, clamp<int64_t>(kFewStreams, section, streams_in(kEnoughWaves)));
   }
 
   void differentiate(const Launcher& launcher, const ra_tensor& dk, const ra_tensor& dv, bool accumulate) const {
@@ -139,9 +142,12 @@ class BackwardLaunch {
         /*dk=*/dk,
         /*dv=*/dv,
         /*accumulate=*/accumulate,
+        /*cuts_items=*/cuts_items_,
+        /*piece_sums=*/piece_sums_,
         /*scale=*/float(block_.scores.scale),
         /*dq_semaphores=*/dq_semaphores_};
-    launcher.launch(Kernel::kBackward, work_groups_for(order_, multiprocessors_), tile.kThreads, kSharedBytes, &params);
+    const int work_groups = cuts_items_ ? multiprocessors_ : work_groups_for(order_, multiprocessors_);
+    launcher.launch(Kernel::kBackward, work_groups, tile.kThreads, kSharedBytes, &params);
   }
 
   const ra_backward_args& args_;
@@ -151,7 +157,8 @@ class BackwardLaunch {
   const QuerySide query_side_;
   WorkOrder order_;
   uint32_t* dq_semaphores_ = nullptr;
-  float* parts_ = nullptr;
+  bool cuts_items_;
+  float *parts_ = nullptr, *piece_sums_ = nullptr;
   int64_t scratch_bytes_;
 };
 
