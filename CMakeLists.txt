@@ -26,6 +26,7 @@ if(NOT RA_ICPX)
   return()
 endif()
 
+ra_copy_sycl_runtime()
 ra_add_kernels(xmx)
 if(RA_CUDA_PREFIX)
   ra_add_kernels(hopper)

@@ -1,38 +1,54 @@
 # Each target sets up what it needs in .venv and build/. docs/install.md explains the settings.
 PYTHON ?= python3
 CONSTRAINTS ?= constraints.txt
+# Some GPU tests need all of its memory.
+WORKERS ?= $(if $(shell command -v nvidia-smi || command -v xpu-smi),0,2)
 
 BIN := $(CURDIR)/.venv/bin
 RUN := PATH="$(BIN):$$PATH"
-CONFIGURE := $(RUN) cmake -S . -G Ninja -DPython_EXECUTABLE="$(BIN)/python" -DRINGATTN_TEST_LIBRARIES=ON
+CONFIGURE := $(RUN) cmake -S . -G Ninja -DRINGATTN_TEST_LIBRARIES=ON
 KERNEL_SOURCES = $(shell find kernels -name '*.h' -o -name '*.cpp')
-DEMO_BACKEND = $$(test -e ringattn_nn/lib/sycl-cpu.missing && echo openmp || echo sycl-cpu)
+BEST_INSTRUCTION_SET = "$(BIN)/python" -c 'from ringattn_nn.backends import cpu; print(cpu.usable_instruction_sets()[-1])'
+EXTRAS := sycl,hf,trl,bench,dev
+EDITABLE := --config-settings wheel.cmake=false --config-settings editable.mode=inplace --editable
+# install NAME,REQUIREMENTS. .venv/NAME is a copy of what it was last installed from, so that a change takes effect.
+install = cat pyproject.toml "$(CONSTRAINTS)" | cmp -s - .venv/$(1) || { set -ex; \
+  .venv/bin/pip install --no-compile --constraint "$(CONSTRAINTS)" $(2); \
+  cat pyproject.toml "$(CONSTRAINTS)" >.venv/$(1); }
 # -S keeps the editable install from leading imports back to the tree. Leaks are not looked for: the interpreter has
 # its own, and the kernels allocate nothing.
 SANITIZED_PYTHON = PYTHONPATH="$$(echo "$(BIN)"/../lib/python*/site-packages)" ASAN_OPTIONS=detect_leaks=0 \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" "$(BIN)/python" -S
 
-.PHONY: build environment demo test sweeps sweep-models triton-chips lint sanitize install-routes clean
+.PHONY: build compile tools environment demo test sweeps sweep-models triton-chips lint sanitize install-routes clean
 
-# Compiles what changed, and puts the libraries in the tree, from which the package runs.
-build: environment
-	$(CONFIGURE) -B build/kernels
-	$(RUN) cmake --build build/kernels
+# pip keeps one core busy for minutes, so the compilers run beside it.
+build: tools
+	@$(MAKE) --no-print-directory --jobs 2 environment compile
+
+# Compiles what changed, and puts the libraries in the tree, from which the package runs. With make's flags,
+# ninja would keep to its two jobs.
+compile: tools
+	$(CONFIGURE) -B build/kernels -DPython_EXECUTABLE="$(BIN)/python"
+	$(RUN) MAKEFLAGS= cmake --build build/kernels
 	rm -rf ringattn_nn/lib
 	$(RUN) cmake --install build/kernels --prefix . >/dev/null
 
-# .venv/requirements is a copy of what was last installed from, so that another CONSTRAINTS takes effect.
-environment:
-	@cat pyproject.toml "$(CONSTRAINTS)" | cmp -s - .venv/requirements || { \
-	  set -ex; \
-	  test -x .venv/bin/pip || $(PYTHON) -m venv .venv; \
-	  .venv/bin/pip install --constraint "$(CONSTRAINTS)" --editable '.[sycl,hf,trl,bench,dev]' \
-	    --config-settings wheel.cmake=false --config-settings editable.mode=inplace; \
-	  cat pyproject.toml "$(CONSTRAINTS)" >.venv/requirements; }
+tools:
+	@test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	@$(call install,tools,cmake ninja "py-rattler>=0.30; sys_platform == 'linux' and platform_machine == 'x86_64'")
 
-demo: build
+environment: tools
+	@$(call install,everything,$(EDITABLE) '.[$(EXTRAS)]')
+
+# On "openmp" for this processor alone: the same kernels as "sycl-cpu", without Intel's compiler and runtime.
+demo: tools
+	@$(call install,demo,$(EDITABLE) '.[hf]')
+	RINGATTN_SYCL=off $(CONFIGURE) -B build/demo >/dev/null
+	target=ringattn_openmp_$$($(BEST_INSTRUCTION_SET)) && $(RUN) cmake --build build/demo --target $$target && \
+	  $(RUN) cmake --install build/demo --component $$target --prefix . >/dev/null
 	$(RUN) ringattn-nn finetune --model HuggingFaceTB/SmolLM2-135M --data README.md --output runs/demo --overwrite \
-	  --no-checkpoints --nproc 2 --device cpu --backend $(DEMO_BACKEND) --seq-len 512 --steps 12 --lr 1e-4 --verify
+	  --no-checkpoints --nproc 2 --device cpu --backend openmp --seq-len 512 --steps 6 --lr 1e-4 --verify
 
 lint: environment
 	$(RUN) ruff check
@@ -40,11 +56,14 @@ lint: environment
 	$(RUN) mypy
 	@$(RUN) clang-format --dry-run --Werror $(KERNEL_SOURCES)
 
-test: lint build
-	$(RUN) pytest
+# Threads that spin while they wait would take the cores from the other worker's ranks.
+test: tools
+	@$(MAKE) --no-print-directory --jobs 2 lint compile
+	$(RUN) OMP_WAIT_POLICY=passive pytest --numprocesses $(WORKERS) --dist loadfile
 
 sweeps: build
 	$(RUN) pytest -m sweep --timeout 0
+	$(RUN) RINGATTN_EXAMPLES=$${RINGATTN_EXAMPLES:-300} pytest -m hypothesis --timeout 0
 
 sweep-models: build
 	$(RUN) pytest -m sweep --timeout 0 -s tests/hf/test_sweep.py

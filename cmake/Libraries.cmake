@@ -30,7 +30,7 @@ function(ra_add_host_library name)
     target_compile_options(${target} PRIVATE -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
     target_link_options(${target} PRIVATE -fsanitize=address,undefined)
   endif()
-  install(TARGETS ${target} DESTINATION ${RA_LIBRARY_DIR})
+  install(TARGETS ${target} DESTINATION ${RA_LIBRARY_DIR} COMPONENT ${target})
 endfunction()
 
 # ra_add_sycl_library(<name> SOURCES <source>... [FLAGS <flag>...] [ENVIRONMENT <name=value>...] [NO_INSTALL]):
@@ -53,4 +53,19 @@ function(ra_add_sycl_library name)
   if(NOT given_NO_INSTALL)
     install(PROGRAMS ${library} DESTINATION ${RA_LIBRARY_DIR})
   endif()
+endfunction()
+
+# A SYCL library runs only on its compiler's release of the runtime. Pinning that release from PyPI would make pip
+# replace an XPU torch, which pins another. So the package carries the few files that must match.
+function(ra_copy_sycl_runtime)
+  foreach(name libsycl.so libur_loader.so.0 libur_adapter_opencl.so.0 libumf.so.1 libsycl-fallback-bfloat16.spv
+               libsycl-native-bfloat16.spv "Intel Developer Tools EULA")
+    unset(found)
+    find_file(found ${name} PATHS ${RA_ICPX_PREFIX}/lib ${RA_ICPX_PREFIX}/licensing/compiler ENV LD_LIBRARY_PATH
+              NO_DEFAULT_PATH NO_CACHE)
+    if(found)  # another release has other parts, and its own environment supplies them
+      file(REAL_PATH ${found} found)
+      install(FILES ${found} DESTINATION ${RA_LIBRARY_DIR}/sycl RENAME ${name})
+    endif()
+  endforeach()
 endfunction()

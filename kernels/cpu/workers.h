@@ -7,7 +7,7 @@
 #include <pthread.h>
 
 #ifdef SYCL_LANGUAGE_VERSION
-#include <sycl/sycl.hpp>
+#include "../common/cpu_device.h"
 #else
 #include <omp.h>
 #include <sched.h>
@@ -47,7 +47,7 @@ RA_INLINE void work(const Job& job, int64_t tasks, int64_t& next_task, int worke
 
 // Never destroyed: at exit the runtime may be gone first.
 inline sycl::queue& queue() {
-  static auto* const queue = new sycl::queue{sycl::cpu_selector_v};
+  static auto* const queue = new sycl::queue{cpu_on_intels_driver};
   return *queue;
 }
 

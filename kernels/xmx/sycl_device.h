@@ -6,6 +6,7 @@
 #include <string>
 
 #include "../common/boundary.h"
+#include "../common/cpu_device.h"
 #include "unit.h"
 
 namespace ra::xmx {
@@ -95,7 +96,7 @@ RA_EXPORT ra_status ra_xmx_check_device(const sycl::queue* queue, int64_t dtype)
 // For a caller that has no queue of its own. It lasts as long as the process.
 RA_EXPORT ra_status ra_xmx_make_cpu_queue(sycl::queue** made) {
   return ra::guarded(
-      made, [&](const auto&) { *made = new sycl::queue(sycl::cpu_selector_v, sycl::property::queue::in_order()); });
+      made, [&](const auto&) { *made = new sycl::queue(ra::cpu_on_intels_driver, sycl::property::queue::in_order()); });
 }
 
 RA_EXPORT ra_status ra_xmx_wait(sycl::queue* queue) {

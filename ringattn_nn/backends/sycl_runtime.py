@@ -13,10 +13,16 @@ from pathlib import Path
 
 import torch
 
-from ringattn_nn.backends.library import Unavailable
+from ringattn_nn.backends.library import Unavailable, built_file
 
 INSTALL_HINT = "pip install 'ringattn_nn[sycl]' adds it"
-_SYCL, _CPU_DRIVER, _DRIVER_LIST = "libsycl.so.8", "libintelocl.so", "OCL_ICD_FILENAMES"
+_CPU_DRIVER, _DRIVER_LIST = "libintelocl.so", "OCL_ICD_FILENAMES"
+# What the SYCL runtime links, by wheel and in the order of loading. Their interfaces last across Intel's releases.
+_LINKED = {
+    "intel-cmplr-lib-rt": ("libintlc.so.5", "libimf.so", "libsvml.so", "libirng.so"),
+    "intel-opencl-rt": ("libOpenCL.so.1",),
+    "tcmlib": ("libhwloc.so.15",),
+}
 _USERS_PINNING = ("DPCPP_CPU_CU_AFFINITY", "SYCL_CPU_CU_AFFINITY")
 _PARALLEL_GRAIN = 32768  # the elements for which torch uses one more thread
 _starting = threading.RLock()
@@ -36,21 +42,31 @@ def wheel_file(distribution: str, name: str) -> Path | None:
 def cpu_runtime() -> Iterator[None]:
     """Load the runtime, or raise `Unavailable`. Open the kernel library and make its first queue inside the block.
 
-    The runtime comes from Intel's wheels, or else from the loader's path (oneAPI's `setvars.sh`). OpenCL reads its
-    list of drivers once, when the process first asks for a device.
+    OpenCL reads its list of drivers once, when the process first asks for a device.
     """
-    with _starting, _driver_listed(wheel_file("intel-opencl-rt", _CPU_DRIVER)), _workers_on_torchs_cores():
-        try:
-            ctypes.CDLL(str(wheel_file("intel-sycl-rt", _SYCL) or _SYCL))
-            loaded = True
-        except OSError:
-            loaded = False  # a library from the user's own compiler may yet find that compiler's runtime
+    with _starting, _driver_settings(wheel_file("intel-opencl-rt", _CPU_DRIVER)), _workers_on_torchs_cores():
+        why_not_loaded = _load_runtime()
         try:
             yield
         except Unavailable as reason:
-            if loaded:
+            if why_not_loaded is None:
                 raise
-            raise Unavailable(f"Intel's SYCL runtime 2025 is missing: {INSTALL_HINT} ({reason})") from reason
+            raise Unavailable(f"{why_not_loaded} ({reason})") from reason
+
+
+def _load_runtime() -> str | None:
+    """Load the build's copy of the SYCL runtime, or say why not. The kernel library may yet find one that fits."""
+    if getattr(torch.version, "xpu", None):  # a second runtime beside torch's would crash
+        return "it needs the SYCL runtime of the compiler that built it, and this XPU torch has loaded its own"
+    linked = [wheel_file(wheel, name) for wheel, names in _LINKED.items() for name in names]
+    try:
+        # What no wheel has comes from the loader's path, as after oneAPI's `setvars.sh`.
+        for path in filter(None, [*linked, built_file("sycl/libumf.so.1")]):
+            ctypes.CDLL(str(path))
+        ctypes.CDLL(str(built_file("sycl/libsycl.so") or "libsycl.so"))
+    except OSError:
+        return f"Intel's runtime is missing: {INSTALL_HINT}"
+    return None
 
 
 def _threads() -> set[int]:
@@ -84,16 +100,17 @@ def _workers_on_torchs_cores() -> Iterator[None]:
 
 
 @contextmanager
-def _driver_listed(driver: Path | None) -> Iterator[None]:
-    before = os.environ.get(_DRIVER_LIST)
-    if driver is None or _CPU_DRIVER in (before or ""):
-        yield
-        return
-    os.environ[_DRIVER_LIST] = os.pathsep.join(filter(None, [before, str(driver)]))
+def _driver_settings(driver: Path | None) -> Iterator[None]:
+    # Intel's 2026 driver would otherwise take over the process's signal handlers, SIGTERM's among them.
+    settings = {"CL_DISABLE_STACK_TRACE": "1"}
+    listed = os.environ.get(_DRIVER_LIST, "")
+    if driver is not None and _CPU_DRIVER not in listed:
+        settings[_DRIVER_LIST] = os.pathsep.join(filter(None, [listed, str(driver)]))
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
     try:
         yield
     finally:
-        if before is None:
-            del os.environ[_DRIVER_LIST]
-        else:
-            os.environ[_DRIVER_LIST] = before
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)

@@ -1,6 +1,7 @@
 """Loading the CPU backends, and their threads. Most tests need a process in which no runtime has started."""
 
 import os
+from ctypes.util import find_library
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,15 @@ def test_the_build_says_why_it_left_a_back_end_out(monkeypatch, tmp_path):
     assert SyclCpuBackend().why_unavailable() == "it was not built: RINGATTN_SYCL was off"
 
 
+def why_sycl_is_unavailable():
+    return BACKENDS["sycl-cpu"].why_unavailable()
+
+
+def test_another_opencl_driver_for_the_cpu_is_passed_over(sycl):
+    pocl = find_library("pocl") or pytest.skip("it needs PoCL")
+    assert in_a_new_process(why_sycl_is_unavailable, OCL_ICD_FILENAMES=pocl) is None
+
+
 def attend_on_the_default():
     ones = torch.ones(1, 4, 1, 8)
     return BACKENDS["sycl-cpu"].why_unavailable(), ra.attention(ones, ones, ones).mean().item()
@@ -81,6 +91,19 @@ def test_a_missing_runtime_names_the_extra(sycl):
     assert mean == 1
 
 
+def attend_on_an_xpu_build_of_torch():
+    torch.version.xpu = "20260000"
+    return *attend_on_the_default(), "libsycl" in Path("/proc/self/maps").read_text()
+
+
+def test_no_second_runtime_is_loaded_beside_an_xpu_torchs(sycl):
+    reason, mean, has_a_runtime = in_a_new_process(attend_on_an_xpu_build_of_torch)
+    if reason is None:
+        pytest.skip("this machine has Intel's runtime outside the wheels")
+    assert "this XPU torch has loaded its own" in reason
+    assert (mean, has_a_runtime) == (1, False)
+
+
 def test_a_selector_that_hides_the_cpu_is_named(sycl):
     reason, mean = in_a_new_process(attend_on_the_default, ONEAPI_DEVICE_SELECTOR="level_zero:gpu")
     assert "ONEAPI_DEVICE_SELECTOR=level_zero:gpu" in reason
@@ -91,15 +114,20 @@ def threads():
     return [int(task.name) for task in Path("/proc/self/task").iterdir()]
 
 
+def state_of_the_process():
+    caught = int(Path("/proc/self/status").read_text().split("SigCgt:")[1].split()[0], 16)
+    return dict(os.environ), os.sched_getaffinity(0), caught % 2**31  # the C library keeps the next signals
+
+
 def start_sycl():
-    before = dict(os.environ), os.sched_getaffinity(0)
+    before = state_of_the_process()
     torch.set_num_threads(2)
     ra.attention(*torch.ones(3, 1, 512, 4, 64), backend="sycl-cpu")
-    return before == (dict(os.environ), os.sched_getaffinity(0)), {len(os.sched_getaffinity(t)) for t in threads()}
+    return before == state_of_the_process(), {len(os.sched_getaffinity(t)) for t in threads()}
 
 
 @pytest.mark.parametrize("variables", [{}, {"OCL_ICD_FILENAMES": "libanother_driver.so"}])
-def test_starting_sycl_changes_no_variable_and_pins_no_thread(sycl, variables):
+def test_starting_sycl_changes_no_variable_or_signal_handler_and_pins_no_thread(sycl, variables):
     assert in_a_new_process(start_sycl, **variables) == (True, {len(os.sched_getaffinity(0))})
 
 

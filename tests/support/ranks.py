@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import multiprocessing
 import os
 import socket
@@ -22,8 +23,10 @@ SECONDS_PER_CALL = 240
 SECONDS_AFTER_A_FAILURE = 2
 CONTEXT = multiprocessing.get_context("forkserver")
 # Imported once instead of once per rank. transformers may start CUDA, which a forked process cannot use.
-_HUGGINGFACE = [] if torch.version.cuda else ["transformers.models.llama.modeling_llama", "transformers.trainer"]
-CONTEXT.set_forkserver_preload(["torch._dynamo", "pytest", "ringattn_nn", *_HUGGINGFACE])
+_HUGGINGFACE = ["transformers.models.llama.modeling_llama", "transformers.trainer", "trl.trainer.sft_trainer"]
+CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "pytest", "ringattn_nn", *([] if torch.version.cuda else _HUGGINGFACE)]
+)
 
 
 @functools.cache
@@ -66,6 +69,7 @@ def free_port():
 
 
 def _serve(pipe, variables, device):
+    gc.freeze()  # or else each collection, which Trainer asks for, walks and copies all that was preloaded
     os.environ.update(variables)
     torch.set_num_threads(1)
     ra.init_distributed(device=device, timeout=SECONDS_PER_CALL)

@@ -1,0 +1,28 @@
+"""What pyproject.toml asks of an environment. `make install-routes` puts the first question to pip itself."""
+
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+ROOT = Path(__file__).parents[1]
+PINNED_BY_SOME_TORCH = ("triton", "nvidia", "intel-cmplr", "intel-sycl", "intel-opencl", "impi-rt", "tbb", "tcmlib")
+
+
+@pytest.fixture
+def extras():
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
+    return {name: list(map(Requirement, lines)) for name, lines in project["optional-dependencies"].items()}
+
+
+def test_no_extra_bounds_torch_or_what_a_torch_pins(extras):
+    bounded = {each.name for extra in extras.values() for each in extra if each.specifier}
+    assert "transformers" in bounded
+    assert not [name for name in bounded if name == "torch" or name.startswith(PINNED_BY_SOME_TORCH)]
+
+
+def test_the_floors_are_the_versions_that_are_tested(extras):
+    pins = (line.split("==") for line in (ROOT / ".ci/oldest.txt").read_text().splitlines() if "==" in line)
+    floors = {each.name: each.specifier for name in ("hf", "trl", "liger") for each in extras[name] if each.specifier}
+    assert floors == {name: SpecifierSet(f">={version}") for name, version in pins}
