@@ -75,6 +75,13 @@ def is_dtensor(tensor: object) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
+def check_plain(x: object, name: str = "x") -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is a {type(x).__name__}; it must be a tensor")
+    if is_dtensor(x):
+        raise TypeError(f"{name} is a DTensor, which only attention takes; pass its to_local() or its full_tensor()")
+
+
 def dimensions(heads_first: bool) -> str:
     return "[batch, heads, tokens, head_dim]" if heads_first else "[batch, tokens, heads, head_dim]"
 

@@ -15,13 +15,13 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ringattn_nn.agreement import Agreement, agree
+from ringattn_nn.agreement import Agreement
 from ringattn_nn.arguments import check_flag
 from ringattn_nn.backends import Backend, check_backend
 from ringattn_nn.comm import Transport, make_groups, transport_for
 from ringattn_nn.comm.grid import Grid
 from ringattn_nn.comm.remote import RemoteTransport
-from ringattn_nn.engine.calls import turn
+from ringattn_nn.engine.collectives import collective
 from ringattn_nn.engine.group import Group
 from ringattn_nn.engine.placed import PlacedBatch
 from ringattn_nn.handles import handle_to
@@ -181,20 +181,29 @@ class SPConfig:
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum over the group, in place and outside autograd. Returns the tensor."""
-        with turn(self.agreement):
-            agree(self, "config.all_reduce", lambda: {"elements": tensor.numel(), "dtype": tensor.dtype}, tensor)
+
+        def describe() -> dict[str, object]:
+            return {"elements": tensor.numel(), "dtype": tensor.dtype}
+
+        def run() -> Tensor:
             values = tensor.detach()
             dense = values.contiguous()
             self.group.grid.all_reduce(dense, "config.all_reduce")
-        if dense is not values:
-            values.copy_(dense)
-        return tensor
+            if dense is not values:
+                values.copy_(dense)
+            return tensor
+
+        return collective(self.group, "config.all_reduce", tensor, describe, run)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, as `[size, *tensor.shape]`, outside autograd."""
-        with turn(self.agreement):
-            agree(self, "config.all_gather", lambda: {"shape": list(tensor.shape), "dtype": tensor.dtype}, tensor)
-            return self.group.grid.all_gather(tensor.detach().contiguous(), "config.all_gather")
+        return collective(
+            self.group,
+            "config.all_gather",
+            tensor,
+            lambda: {"shape": list(tensor.shape), "dtype": tensor.dtype},
+            lambda: self.group.grid.all_gather(tensor.detach().contiguous(), "config.all_gather"),
+        )
 
     def all_gather_bytes(self, message: bytes, label: str) -> list[bytes]:
         """Every rank's message. All must have one length."""

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ringattn_nn.agreement import agree, fingerprint, wants_gradient
-from ringattn_nn.engine.calls import turn
+from ringattn_nn.agreement import fingerprint, wants_gradient
+from ringattn_nn.arguments import check_plain
+from ringattn_nn.engine import collectives
+from ringattn_nn.engine.calls import call_number
 from ringattn_nn.engine.placed import PlacedBatch
 from ringattn_nn.engine.reshard import Permutation, Resharding, head_shares
 from ringattn_nn.handles import handle_to
@@ -90,56 +92,53 @@ class SequencePlan:
                 "requires_grad": grad == "sum" and wants_gradient(x),
             }
 
-        with turn(self.config.agreement):
-            agree(self.config, "plan.gather", check)
+        def run() -> Tensor:
             return _Gather.apply(x, self, self._slot_of_position(x.device), dim % x.dim(), grad == "sum")
+
+        return collectives.collective(self.config.group, "plan.gather", x, check, run, may_be_late=False)
 
     def own_heads(self, heads: int) -> range:
         """The heads that `to_heads` gives this rank: consecutive in rank order, and as equally many as they go."""
+        if isinstance(heads, bool) or not isinstance(heads, Integral) or heads < 0:
+            raise ValueError(f"heads is {heads!r}; it must count the heads of all ranks")
         return head_shares(heads, self.config.size)[self.config.rank]
 
     def to_heads(self, x: Tensor) -> Tensor:
         """From `[batch, local_len, heads, ...]` to the whole sequence, in order, for this rank's heads."""
-        return self._reshard("plan.to_heads", x, None)
+        return self._reshard(x, None, to_heads=True)
 
     def to_tokens(self, x: Tensor, heads: int) -> Tensor:
         """The inverse of `to_heads`, with 0 in the spare slots. `heads` counts those of all ranks."""
-        return self._reshard("plan.to_tokens", x, heads)
+        return self._reshard(x, heads, to_heads=False)
 
     def compare_also(self, **tensors: Tensor) -> None:
-        """Add whole-batch tensors, such as the token ids, to what the ranks compare whenever they use this plan."""
+        """Add whole-batch tensors, such as the token ids, to what the ranks compare when they attend with this plan."""
+        for name, tensor in tensors.items():
+            check_plain(tensor, name)
         if self.config.agreement is not None:
             self.placed.compare_also({name: fingerprint(tensor) for name, tensor in tensors.items()})
 
-    def _reshard(self, operation: str, x: Tensor, heads: int | None) -> Tensor:
-        """`heads` is None for a shard of the tokens, which has them all."""
-        fields: dict[str, object] = {}
+    def _reshard(self, x: Tensor, heads: Any, to_heads: bool) -> Tensor:
+        """A shard of the tokens has all heads, so only `to_tokens` is told their number."""
+        group, operation = self.config.group, "plan.to_heads" if to_heads else "plan.to_tokens"
 
         def check() -> dict[str, object]:
-            _sequence_dim(
-                x,
-                1,
-                *((self.local_len, "the plan's local_len") if heads is None else (self.seq_len, "the plan's seq_len")),
-            )
+            length = (self.local_len, "the plan's local_len") if to_heads else (self.seq_len, "the plan's seq_len")
+            _sequence_dim(x, 1, *length)
             if x.dim() < 3:
                 raise ValueError(f"x has shape {list(x.shape)}; it must be [batch, tokens, heads, ...]")
-            if heads is not None and x.shape[2] != (own := len(self.own_heads(heads))):
+            if not to_heads and x.shape[2] != (own := len(self.own_heads(heads))):
                 raise ValueError(f"x has {x.shape[2]} heads, but of {heads} heads this rank has {own}")
-            shape = [len(x), self.local_len, x.shape[2] if heads is None else heads, *x.shape[3:]]
-            fields.update(self._describe(x), shape=shape)
-            return fields | {"requires_grad": wants_gradient(x)}
+            shape = [len(x), self.local_len, x.shape[2] if to_heads else int(heads), *x.shape[3:]]
+            return self._describe(x) | {"shape": shape, "requires_grad": wants_gradient(x)}
 
-        def backward(grad: Tensor) -> Tensor:
-            with turn(self.config.agreement):
-                agree(self.config, f"{operation}'s backward pass", lambda: fields, grad)
-                return back(grad)
-
-        with turn(self.config.agreement):
-            agree(self.config, operation, check, x)
-            grid, count = self.config.group.grid, x.shape[2] if heads is None else heads
+        def run() -> Tensor:
+            grid, count, number = group.grid, x.shape[2] if to_heads else heads, call_number(group)
             moves = Resharding(grid.ring, grid.ulysses, count, self.local_len, self._slot_of_position(x.device))
-            there, back = (moves.to_heads, moves.to_tokens) if heads is None else (moves.to_tokens, moves.to_heads)
-            return Permutation.apply(x, there, backward)
+            there, back = (moves.to_heads, moves.to_tokens) if to_heads else (moves.to_tokens, moves.to_heads)
+            return Permutation.apply(x, there, lambda grad: collectives.backward(group, operation, number, grad, back))
+
+        return collectives.collective(group, operation, x, check, run)
 
     def _describe(self, x: Tensor) -> dict[str, object]:
         return {"seq_len": self.seq_len, "layout": self._placement_text, "shape": list(x.shape), "dtype": x.dtype}
@@ -155,10 +154,12 @@ class SequencePlan:
         return self._index("gather", device, make)
 
     def _index(self, name: str, device: torch.device, make: Callable[[], Tensor]) -> Tensor:
-        if (name, device) not in self._on_device:
+        if (index := self._on_device.get((name, device))) is None:
             with torch.inference_mode(False):
-                self._on_device[name, device] = make().to(device, non_blocking=True)
-        return self._on_device[name, device]
+                index = make().to(device, non_blocking=True)
+            if type(index) is Tensor:  # and not a tracer's fake one, which later calls would get
+                self._on_device[name, device] = index
+        return index
 
 
 def _unpickle(find_config: Callable[..., Any], reference: tuple[Any, ...], placed: PlacedBatch) -> SequencePlan:
@@ -166,8 +167,7 @@ def _unpickle(find_config: Callable[..., Any], reference: tuple[Any, ...], place
 
 
 def _sequence_dim(x: Tensor, dim: int, length: int, source: str) -> int:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x is a {type(x).__name__}; it must be a tensor")
+    check_plain(x)
     if not -x.dim() <= dim < x.dim():
         raise ValueError(f"dim is {dim}, but x has shape {list(x.shape)}; it must name the dimension of the tokens")
     if x.shape[dim] != length:
@@ -178,13 +178,20 @@ def _sequence_dim(x: Tensor, dim: int, length: int, source: str) -> int:
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, plan: SequencePlan, order: Tensor, dim: int, summed: bool) -> Tensor:
-        ctx.plan, ctx.dim, ctx.summed = plan, dim, summed
+        ctx.plan, ctx.dim, ctx.summed, ctx.number = plan, dim, summed, call_number(plan.config.group)
         shards = plan.config.group.grid.all_gather(x.detach().contiguous(), "plan.gather")
         return shards.movedim(0, dim).flatten(dim, dim + 1).index_select(dim, order)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+        plan, group = ctx.plan, ctx.plan.config.group
+
+        def run(whole: Tensor) -> Tensor:
+            if ctx.summed:
+                whole = whole.clone(memory_format=torch.contiguous_format)
+                group.grid.all_reduce(whole, "plan.gather's backward pass")
+            return plan.shard(whole, ctx.dim)
+
         if ctx.summed:
-            grad = ctx.plan.config.all_reduce(grad.clone(memory_format=torch.contiguous_format))
-        return ctx.plan.shard(grad, ctx.dim), None, None, None, None
+            return collectives.backward(group, "plan.gather", ctx.number, grad, run), None, None, None, None
+        return collectives.first_order_only("plan.gather", grad, run), None, None, None, None

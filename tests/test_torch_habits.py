@@ -6,10 +6,12 @@ import pickle
 import weakref
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
@@ -18,6 +20,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import ringattn_nn as ra
 from ringattn_nn.backends.tiled import TorchBackend
 from ringattn_nn.bench.stand_ins import Replay
+from ringattn_nn.engine import execute
+from ringattn_nn.engine.remainder import FEW_KEYS
 from ringattn_nn.handles import target_of
 from tests.support.cases import Case, across_ranks, assert_exact, differentiate, on_one_device
 from tests.support.ranks import config_of
@@ -247,6 +251,15 @@ def test_opcheck():
     assert set(checks.values()) == set(backward_checks.values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize("tokens", [FEW_KEYS // 2 - 1, FEW_KEYS // 2, FEW_KEYS])
+def test_a_tracer_is_told_the_shapes_that_ulysses_saves(tokens):
+    config, qkv = ra.SPConfig(None, Replay(0, 2)), Case(tokens, dtype=torch.bfloat16).inputs()
+    settings = [*[None] * 7, config.handle, None, None, [tokens, 0, 0, 1, 0, 1, 2, 0, 1], [0.1, 0.0, 0.0], ""]
+    arguments = qkv["q"], qkv["k"], qkv["v"], *settings
+    checks = torch.library.opcheck(torch.ops.ringattn_nn.attention.default, arguments, test_utils="test_faketensor")
+    assert checks == {"test_faketensor": "SUCCESS"}
+
+
 @pytest.mark.parametrize("case", [SMALL, replace(EVERYTHING, dtype=torch.bfloat16)], ids=["plain", "everything"])
 def test_compiled_attention_is_one_graph_with_the_eager_result(case):
     compiled = torch.compile(ra.attention, fullgraph=True)
@@ -269,6 +282,17 @@ def compiled_modules_are_exact():
             for masks in ({"documents": None, "padding": None}, {"holes": (((3, 5),), ()), "blocks": (((0, 3),), ())}):
                 case = replace(EVERYTHING, **masks)
                 assert_exact(case, across_ranks(case, config, "auto", wrap=compile_module))
+
+
+def compiled_groups_of_heads_are_exact():
+    torch.compiler.reset()
+    with mock.patch.object(execute, "GROUP_ELEMENTS", 1):
+        compile_module = partial(torch.compile, fullgraph=True, backend="aot_eager")
+        assert_exact(EVERYTHING, across_ranks(EVERYTHING, config_of(2, 1), "zigzag", wrap=compile_module))
+
+
+def test_a_compiled_long_shard_runs_in_groups_of_heads(pair):
+    pair.run(compiled_groups_of_heads_are_exact)
 
 
 @pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="needs torch 2.6")
@@ -311,6 +335,13 @@ def test_shard_and_gather_compile_on_one_device():
         lambda plan: plan.gather(module(*map(plan.shard, qkv), plan)), fullgraph=True, backend="aot_eager"
     )
     torch.testing.assert_close(compiled(module.config.plan(9)), module(*qkv))
+
+
+def test_a_plan_that_met_fake_tensors_still_moves_real_ones():
+    plan, x = ra.SPConfig().plan(9), torch.arange(9.0)[None]
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        plan.gather(plan.shard(torch.empty(1, 9)))
+    assert plan.gather(plan.shard(x)).tolist() == x.tolist()
 
 
 def test_a_copied_handle_never_finds_another_plan():

@@ -22,6 +22,7 @@ from ringattn_nn.comm.grid import Grid
 
 _Answer = TypeVar("_Answer")
 _MOST_CALLS_REMEMBERED = 1024
+COMPARING = "comparing the arguments"  # how the label of a comparison's exchange begins
 
 
 class _History:
@@ -75,13 +76,14 @@ class Agreement:
         history = self._history
         if device is not None and is_capturing(device):
             return
-        self.settle(wait=False)
+        if history.open or history.lost:
+            self.settle(wait=False)
         history.calls += 1
         late = may_be_late and device is not None and device == history.accelerator
         mark = b"" if history.threads is None else history.threads.of_this_thread()
         heading, label = _heading(operation)
         report = heading + mark + report
-        checksums = [reports.checksum(each) for each in tensors]
+        checksums = [*map(reports.checksum, tensors)]
         if history.accelerator is None:
             self._compare_on_host(reports.record_of(report, waits=True), checksums, label)
             if device is not None and device.type != "cpu" and self.grid.carries(device):
@@ -150,7 +152,7 @@ class Agreement:
 @functools.cache
 def _heading(operation: str) -> tuple[bytes, str]:
     """The report's first field, and the label, in whose brackets ranks in different operations may differ."""
-    return report_of({"operation": operation}), f"comparing the arguments (of {operation})"
+    return report_of({"operation": operation}), f"{COMPARING} (of {operation})"
 
 
 class _Config(Protocol):

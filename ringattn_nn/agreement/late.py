@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 import time
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringattn_nn.agreement.reports import CHECKSUM_BYTES, RECORD_BYTES, TEXT_BYTES, differences, record_of
+from ringattn_nn.agreement.reports import CHECKSUM_BYTES, RECORD_BYTES, TEXT_BYTES, differences, record_of, telltales
 from ringattn_nn.comm.grid import Grid
 from ringattn_nn.comm.watchdog import WATCHDOG, Watch, end_process
 
@@ -24,7 +25,7 @@ class _Mailbox(NamedTuple):
     """For one comparison at a time. They are reused, since each layer pays twice for all that a comparison does."""
 
     records: Tensor  # on the host
-    content: memoryview
+    telltales: list[memoryview]
     posted: torch.Event
     arrival: torch.Event
 
@@ -33,22 +34,24 @@ class Carrier:
     """Gathers records on a stream of its own, so that the compute stream waits for no other rank."""
 
     def __init__(self, grid: Grid, device: torch.device) -> None:
-        self.grid, self.device, self._runtime = grid, device, torch.get_device_module(device)
-        self._stream = self._runtime.Stream(priority=-1) if device.type == "cpu" else self._runtime.Stream(device, -1)
+        self.grid, self.device, runtime = grid, device, torch.get_device_module(device)
+        self._stream = runtime.Stream(priority=-1) if device.type == "cpu" else runtime.Stream(device, -1)
+        # These do the same with a third of the Python, from torch 2.6.
+        generic = device.type != "cpu" and hasattr(torch, "accelerator")
+        self._streams = torch.accelerator if generic else runtime
+        self._new_event = functools.partial(torch.Event, device) if generic else runtime.Event
         self._uploaded: dict[tuple[bytes, bool], Tensor] = {}
         self.mailboxes: list[_Mailbox] = []
         self._aborting, self._aborted = threading.Lock(), False
 
     def post(self, report: bytes, waits: bool, checksums: Sequence[Tensor], label: str) -> Verdict:
-        runtime, stream = self._runtime, self._stream
-        mailbox, caller = (
-            self.mailboxes.pop() if self.mailboxes else self._mailbox(),
-            runtime.current_stream(self.device),
-        )
+        streams, stream = self._streams, self._stream
+        mailbox = self.mailboxes.pop() if self.mailboxes else self._mailbox()
+        caller = streams.current_stream(self.device.index)
         # Without this the gather's kernel would start early, and hold a multiprocessor while it waits.
         mailbox.posted.record(caller)
         mailbox.posted.wait(stream)
-        runtime.set_stream(stream)
+        streams.set_stream(stream)
         try:
             mine = self._upload(report, waits)
             if checksums:
@@ -57,7 +60,7 @@ class Carrier:
             mailbox.records.copy_(self.grid.all_gather(mine, label), non_blocking=True)
             mailbox.arrival.record(stream)
         finally:
-            runtime.set_stream(caller)
+            streams.set_stream(caller)
         verdict = Verdict(self, mailbox, checksums)
         WATCHDOG.add(Watch(None, str, bool, verdict.see_to, device=self.device))
         return verdict
@@ -66,7 +69,7 @@ class Carrier:
         with torch.inference_mode(False):
             shape, pinned = (self.grid.size, RECORD_BYTES), self.device.type != "cpu"
             records = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        return _Mailbox(records, records.numpy().data, self._runtime.Event(), self._runtime.Event())
+        return _Mailbox(records, telltales(records.numpy().data), self._new_event(), self._new_event())
 
     def _upload(self, report: bytes, waits: bool) -> Tensor:
         if (record := self._uploaded.get((report, waits))) is None:
@@ -86,8 +89,9 @@ class Carrier:
 
 
 class Verdict:
-    def __init__(self, carrier: Carrier, mailbox: _Mailbox, in_use: object) -> None:
-        self.carrier, self.arrival, self._mailbox, self._in_use = carrier, mailbox.arrival, mailbox, in_use
+    def __init__(self, carrier: Carrier, mailbox: _Mailbox, checksums: Sequence[Tensor]) -> None:
+        self.carrier, self.arrival, self._mailbox = carrier, mailbox.arrival, mailbox
+        self._checksums = checksums  # kept alive, since another stream reads them
         self.taken = False  # by the program, which raises the error if there is one
 
     def take(self) -> tuple[str | None, bool]:
@@ -97,10 +101,12 @@ class Verdict:
         return outcome
 
     def _read(self) -> tuple[str | None, bool]:
-        content = self._mailbox.content.tobytes()
-        if content.endswith(content[:-RECORD_BYTES]):  # so all are equal
+        for words in self._mailbox.telltales[: 1 + len(self._checksums)]:
+            if words[1:] != words[:-1]:
+                break
+        else:
             return None, False
-        records = [content[start : start + RECORD_BYTES] for start in range(0, len(content), RECORD_BYTES)]
+        records = [each.tobytes() for each in self._mailbox.records.numpy()]
         message = differences(records)
         return message, message is not None and not all(each[-1] for each in records)
 

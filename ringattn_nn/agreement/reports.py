@@ -10,11 +10,12 @@ import ctypes
 import hashlib
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-# A record: the text, the checksums of up to two tensors, and whether the rank waits for the verdict.
-TEXT_BYTES, CHECKSUM_BYTES, RECORD_BYTES = 2024, 8, 2048
+# A record: the text, the checksums of up to two tensors, the text's digest, and whether the rank waits for the verdict.
+TEXT_BYTES, CHECKSUM_BYTES, RECORD_BYTES = 2016, 8, 2048
 COMPARED_BYTES = TEXT_BYTES + 2 * CHECKSUM_BYTES
 CHECKSUM = "\x01"  # in a field, stands for the next checksum
 ERROR = "error"
@@ -22,10 +23,17 @@ THREAD = "the calling thread"  # compared only among the ranks that give it
 _FIELD_END, _NAME_END = "\x1e", "\x1f"
 
 
-def fingerprint(tensor: Tensor) -> str:
+def fingerprint(tensor: Tensor, in_runs: bool = False) -> str:
+    """`in_runs` is quicker for integers that seldom change from one to the next."""
     host = tensor.detach().to("cpu").contiguous()
+    if type(host) is not Tensor:  # a subclass may only wrap its memory, as a collective's pending result does
+        host = torch.empty(host.shape, dtype=host.dtype, device="cpu").copy_(host)
+    if in_runs and host.numel():
+        values = host.numpy().ravel()
+        ends = np.append(np.flatnonzero(values[1:] != values[:-1]), len(values) - 1)
+        host = torch.from_numpy(np.stack([ends, values[ends]]))
     content = (ctypes.c_char * host.nbytes).from_address(host.data_ptr()) if host.nbytes else b""
-    return f"{list(host.shape)} with checksum {hashlib.blake2b(content, digest_size=6).hexdigest()}"
+    return f"{list(tensor.shape)} with checksum {hashlib.blake2b(content, digest_size=6).hexdigest()}"
 
 
 def checksum(tensor: Tensor) -> Tensor:
@@ -43,8 +51,15 @@ def record_of(report: bytes, waits: bool) -> bytearray:
         rest = _FIELD_END.encode() + report_of({"a checksum of it all": hashlib.sha256(report).hexdigest()[:32]})
         report = report[: TEXT_BYTES - len(rest)] + rest
     record = bytearray(report.ljust(RECORD_BYTES, b"\0"))
+    record[COMPARED_BYTES : COMPARED_BYTES + CHECKSUM_BYTES] = hashlib.sha256(report).digest()[:CHECKSUM_BYTES]
     record[-1] = waits
     return record
+
+
+def telltales(records: memoryview) -> list[memoryview]:
+    """Views of all ranks' digests, and of each of their checksums. If each is level, so are the records."""
+    words = records.cast("B").cast("Q")
+    return [words[start // 8 :: RECORD_BYTES // 8] for start in (COMPARED_BYTES, TEXT_BYTES, TEXT_BYTES + 8)]
 
 
 def differences(records: Sequence[bytes]) -> str | None:

@@ -36,6 +36,15 @@ class Intervals:
         return torch.stack([row + shift for shift in self.band]).clamp_(0, self.columns)[:, None]
 
     @cached_property
+    def abi_fields(self) -> tuple[int, ...]:
+        """As the C ABI's `ra_intervals`."""
+        if self.table is None:
+            return 0, 0, 0, *self.band, 0
+        lo, batch = self.table.data_ptr(), self.table.shape[1]
+        hi = lo + batch * self.rows * self.table.element_size()
+        return lo, hi, self.rows if batch > 1 else 0, 0, 0, self.typical_size
+
+    @cached_property
     def transposed(self) -> Intervals:
         """The rows that see each column."""
         if self.table is None:
@@ -175,21 +184,20 @@ class Backend(ABC):
     ) -> BackwardPass: ...
 
     def gather_rows(self, parts: Sequence[Tensor], rows: Tensor) -> Tensor:
-        """A message: those rows of one or two tensors, side by side, as a contiguous `[1, rows, heads, their dims]`.
+        """A message: those rows of one or two tensors, side by side, as `[rows, heads, their dims]` flattened.
 
         Row `b * tokens + t` is token t of batch row b, and `rows` is int32. Here tensors may be empty.
         """
         joined = parts[0] if len(parts) == 1 else torch.cat(tuple(parts), 3)
-        return joined.flatten(0, 1).index_select(0, rows)[None].contiguous()
+        return joined.flatten(0, 1).index_select(0, rows).flatten()
 
     def add_rows(self, dk: Tensor, dv: Tensor, terms: Tensor, groups: RowGroups) -> None:
-        """Add a message's rows to contiguous dk and dv, in the accumulator's dtype and always in the same order."""
-        wide = terms[0].flatten(1).to(accumulator_dtype(terms.dtype))
+        """Add a message's rows to dk and dv, in the accumulator's dtype and always in one order. All are contiguous."""
+        heads, dims = dk.shape[2], (dk.shape[3], dv.shape[3])
+        wide = terms.view(-1, heads * sum(dims)).to(accumulator_dtype(terms.dtype))
         sums = torch.nn.functional.embedding_bag(
             groups.order, wide, groups.starts, mode="sum", include_last_offset=True
         )
-        for own, added in zip(
-            (dk, dv), sums.view(-1, *terms.shape[2:]).split((dk.shape[3], dv.shape[3]), 2), strict=True
-        ):
+        for own, added in zip((dk, dv), sums.view(-1, heads, sum(dims)).split(dims, 2), strict=True):
             rows = own.flatten(0, 1)
             rows[groups.targets] = (rows[groups.targets] + added).to(own.dtype)

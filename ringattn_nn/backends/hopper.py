@@ -63,33 +63,42 @@ class HopperBackend(NativeBackend):
         return tensor if _suits_tma(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
     def gather_rows(self, parts: Sequence[Tensor], rows: Tensor) -> Tensor:
-        first, second, count = parts[0], parts[1] if len(parts) > 1 else None, rows.shape[0]
-        (_, _, heads, first_dim), second_dim = first.shape, 0 if second is None else second.shape[3]
+        first, count = parts[0], rows.shape[0]
+        (batch, tokens, heads, first_dim), second_dim = first.shape, parts[1].shape[3] if len(parts) > 1 else 0
         if (first_dim | second_dim) % ALIGNMENT_ELEMENTS or first.dtype not in abi.DTYPES:
             return super().gather_rows(parts, rows)
-        message = first.new_empty(1, count, heads, first_dim + second_dim)
+        message = first.new_empty(count * heads * (first_dim + second_dim))
         if count and heads:
             first, first_fields = self.operand(first)
-            second, second_fields = (None, first_fields) if second is None else self.operand(second)
-            tensors = *first_fields, *second_fields, *self.operand(message)[1]
-            self._launch_on_rows("ra_gather_rows", first, (second_dim, count, count, *tensors, _indices(rows), 0, 0))
+            _second, second_fields = self.operand(parts[1]) if second_dim else (None, first_fields)
+            args, (stream, device, _) = abi.RowsArgs(), self.place(first)
+            # fmt: off
+            _write_rows(
+                args, 0, batch, tokens, heads, first_dim, second_dim, count, count, *first_fields, *second_fields,
+                *_message(message, heads, first_dim + second_dim), _indices(rows), 0, 0, stream, device,
+            )
+            # fmt: on
+            self.launch("ra_gather_rows", args)
         return message
 
     def add_rows(self, dk: Tensor, dv: Tensor, terms: Tensor, groups: RowGroups) -> None:
         (keys, key_fields), (values, value_fields) = self.operand(dk), self.operand(dv)
-        value_dim = dv.shape[3]
-        if keys is not dk or values is not dv or (dk.shape[3] | value_dim) % ALIGNMENT_ELEMENTS:
+        (batch, tokens, heads, head_dim), value_dim = dk.shape, dv.shape[3]
+        if keys is not dk or values is not dv or (head_dim | value_dim) % ALIGNMENT_ELEMENTS:
             super().add_rows(dk, dv, terms, groups)
-        elif terms.numel():
-            terms, term_fields = self.operand(terms)
-            sizes, indices = (value_dim, groups.targets.shape[0], terms.shape[1]), map(_indices, groups)
-            self._launch_on_rows("ra_add_rows", dk, (*sizes, *key_fields, *value_fields, *term_fields, *indices))
+        elif size := terms.numel():
+            args, (stream, device, _), width = abi.RowsArgs(), self.place(dk), head_dim + value_dim
+            # fmt: off
+            _write_rows(
+                args, 0, batch, tokens, heads, head_dim, value_dim, groups.targets.shape[0], size // (heads * width),
+                *key_fields, *value_fields, *_message(terms, heads, width), *map(_indices, groups), stream, device,
+            )
+            # fmt: on
+            self.launch("ra_add_rows", args)
 
-    def _launch_on_rows(self, entry: str, first: Tensor, fields: tuple[int, ...]) -> None:
-        """`fields` are those of the ABI from `second_dim` to `order`."""
-        args, (stream, device, _) = abi.RowsArgs(), self.place(first)
-        _write_rows(args, 0, *first.shape, *fields, stream, device)
-        self.launch(entry, args)
+
+def _message(flat: Tensor, heads: int, width: int) -> tuple[int, ...]:
+    return flat.data_ptr(), 0, heads * width, width, abi.DTYPES[flat.dtype]
 
 
 def _indices(tensor: Tensor) -> int:

@@ -107,7 +107,7 @@ class NativeBackend(Backend):
         # fmt: off
         _write_forward(
             args, 0, batch, queries, keys, heads, kv_heads, head_dim, value_dim, scores.group, scores.first_head,
-            *q_fields, *k_fields, *v_fields, *_intervals(block.keys_of_query), *_scores(scores, block),
+            *q_fields, *k_fields, *v_fields, *block.keys_of_query.abi_fields, *_scores(scores, block),
             0, *self.place(q), block.beside_transfers,
             *(_tensor(so_far.out) if so_far else _NO_TENSOR), *_tensor(out), lse.data_ptr(),
         )
@@ -164,13 +164,13 @@ class _NativeBackward(BackwardPass):
         (k, k_fields), (v, v_fields) = backend.operand(k), backend.operand(v)
         fields = args.block
         batch, fields.keys, fields.kv_heads, _ = k.shape
-        _write_keys(args, _KEYS_AT, *k_fields, *v_fields, *_intervals(block.keys_of_query))
+        _write_keys(args, _KEYS_AT, *k_fields, *v_fields, *block.keys_of_query.abi_fields)
         if fields.scores.key_positions or block.key_positions is not None:
             rules = fields.scores
             rules.query_positions, rules.key_positions, rules.key_positions_batch_stride = _positions(block)
         queries_of_key = block.keys_of_query.transposed
         order = backend.key_order(queries_of_key, batch)
-        _write_transposed(args, _TRANSPOSED_AT, *_intervals(queries_of_key), _address(order))
+        _write_transposed(args, _TRANSPOSED_AT, *queries_of_key.abi_fields, _address(order))
         _write_key_gradients(args, _KEY_GRADIENTS_AT, *_tensor(dk), *_tensor(dv), accumulate)
         fields.beside_transfers = block.beside_transfers
         if size := backend.library.ra_backward_scratch_bytes(args):
@@ -201,15 +201,6 @@ def _empty_like(tensor: Tensor) -> Tensor:
 def _tensor(tensor: Tensor) -> tuple[int, ...]:
     batch_stride, token_stride, head_stride, _ = tensor.stride()
     return tensor.data_ptr(), batch_stride, token_stride, head_stride, abi.DTYPES[tensor.dtype]
-
-
-def _intervals(intervals: Intervals) -> tuple[int, ...]:
-    table = intervals.table
-    if table is None:
-        return 0, 0, 0, *intervals.band, 0
-    lo, batch = table.data_ptr(), table.shape[1]
-    hi = lo + batch * intervals.rows * table.element_size()
-    return lo, hi, intervals.rows if batch > 1 else 0, 0, 0, intervals.typical_size
 
 
 def _scores(scores: ScoreParams, block: Block) -> tuple[float, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -128,7 +129,12 @@ class _Status:
 
 def is_capturing(device: torch.device) -> bool:
     """Work that is being recorded into a CUDA graph does not run, so it can be neither timed nor waited for."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return _is_cuda(device) and torch.cuda.is_current_stream_capturing()
+
+
+@functools.cache  # `device.type` builds a string through a C++ stream
+def _is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _one_of(ranks: list[int]) -> str:

@@ -157,4 +157,4 @@ def _flat(tensor: Tensor, label: str) -> Tensor:
     # gloo would silently fill a strided tensor in the wrong order.
     if not tensor.is_contiguous():
         raise ValueError(f"{label}: want a contiguous tensor, got shape {tuple(tensor.shape)} with {tensor.stride()}")
-    return tensor.detach().view(-1)
+    return tensor if tensor.ndim == 1 and not tensor.requires_grad else tensor.detach().view(-1)

@@ -22,6 +22,7 @@ from ringattn_nn.comm.wire import Wire
 
 RING_EXCHANGES = ("auto", "send_recv", "all_to_all")
 LONGEST_TIMEOUT_SECONDS = 20 * 24 * 3600  # the libraries count milliseconds in 32 bits
+RING_CTAS = 4  # the multiprocessors that kernels/hopper/host/schedule.h leaves for transfers
 
 
 def check_timeout(timeout: float | None) -> None:
@@ -70,7 +71,7 @@ def transport_for(group: Any, *, timeout: float | None, ring_exchange: str = "au
     return transport if transport.size > 1 else SoloTransport()
 
 
-def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
+def backends_of(group: Any) -> dict[str, str]:
     """The backend for each device type, but for gloo on an accelerator, which would stage through the host."""
     pairs = (entry.split(":") for entry in dist.get_backend_config(group).split(","))
     backends = {device_type: name for device_type, name in pairs if name != "gloo" or device_type == "cpu"}
@@ -118,14 +119,31 @@ def make_groups(
     ranks = ranks.view(-1, ring, ulysses) if ulysses_neighbours else ranks.view(-1, ulysses, ring).mT
     # torch gives a new group its default, however short the world's timeout is.
     limit = _timeout_of(dist.group.WORLD) if timeout is None else timedelta(seconds=timeout)
-    return _own_group(ranks.mT.reshape(-1, ring), limit), _own_group(ranks.reshape(-1, ulysses), limit)
+    # Nothing hides Ulysses' first and last all-to-all, so NCCL may take as many multiprocessors for them as it likes.
+    return (
+        _own_group(ranks.mT.reshape(-1, ring), limit, max_ctas=RING_CTAS),
+        _own_group(ranks.reshape(-1, ulysses), limit, max_ctas=None),
+    )
 
 
-def _own_group(members: torch.Tensor, timeout: timedelta | None) -> dist.ProcessGroup | None:
+def _own_group(members: torch.Tensor, timeout: timedelta | None, max_ctas: int | None) -> dist.ProcessGroup | None:
     if members.shape[1] == 1:
         return None
-    own, _ = dist.new_subgroups_by_enumeration(members.tolist(), timeout=timeout)
+    on_nccl = "nccl" in backends_of(dist.group.WORLD).values() and not torch.version.hip  # RCCL goes by that name too
+    options = _nccl_options(timeout, max_ctas) if on_nccl else None
+    own, _ = dist.new_subgroups_by_enumeration(members.tolist(), timeout=timeout, pg_options=options)
     return own
+
+
+def _nccl_options(timeout: timedelta | None, max_ctas: int | None) -> Any:
+    """For transfers that run beside an attention kernel. NCCL's own variables, such as NCCL_MAX_CTAS, override them."""
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options.config.cga_cluster_size = 1  # a cluster needs its multiprocessors in one GPC, and the free ones are not
+    if max_ctas is not None:
+        options.config.max_ctas = max_ctas
+    if timeout is not None:
+        options._timeout = timeout  # torch warns if the two differ
+    return options
 
 
 def _timeout_of(group: Any) -> timedelta | None:

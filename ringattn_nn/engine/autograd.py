@@ -42,17 +42,24 @@ class Attention(torch.autograd.Function):
         # Whether a loss uses lse may differ from rank to rank, but all must send the same messages.
         arguments = spec, scores, number, execute.unflatten(spec, tensors), dout, dlse if returns_lse else None
         if torch.is_grad_enabled():
-            return None, *_FirstOrderOnly.apply(lambda: calls.backward(*arguments), dout, dlse, *tensors)
+            return None, *FirstOrderOnly.apply("attention", lambda: calls.backward(*arguments), dout, dlse, *tensors)
         return None, *calls.backward(*arguments)
 
 
-class _FirstOrderOnly(torch.autograd.Function):
-    """Gradients that raise when differentiated. `once_differentiable` would take them for constants of q, k and v."""
+# `Function.apply` spends as long on functorch's wrappers as a launch takes. Under a transform it must run, to refuse.
+apply_directly = super(torch.autograd.Function, Attention).apply
+
+
+class FirstOrderOnly(torch.autograd.Function):
+    """Gradients that raise when differentiated. `once_differentiable` would take them for constants of the inputs."""
 
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], _Gradients], *sources: Tensor | None) -> _Gradients:
+    def forward(ctx: Any, name: str, compute: Callable[[], _Gradients], *sources: Tensor | None) -> _Gradients:
+        ctx.operation = name
         return tuple(None if each is None else each.clone() for each in compute())
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise RuntimeError("ringattn_nn's attention has no second derivative: its gradients cannot be differentiated")
+        raise RuntimeError(
+            f"ringattn_nn's {ctx.operation} has no second derivative: its gradients cannot be differentiated"
+        )

@@ -14,6 +14,7 @@ from ringattn_nn.arguments import Inputs
 from ringattn_nn.backends.contract import ScoreParams
 from ringattn_nn.comm.grid import Grid
 from ringattn_nn.engine import execute
+from ringattn_nn.engine.group import Group
 from ringattn_nn.engine.placed import PlacedBatch
 from ringattn_nn.engine.spec import Spec
 from ringattn_nn.engine.tape import Kept
@@ -47,20 +48,24 @@ def scores_of(spec: Spec, inputs: Inputs, seed: Tensor | None) -> ScoreParams:
     return spec.scores._replace(seed=seed, slopes=slopes, sinks=None if sinks is None else sinks.detach())
 
 
-def call_number(spec: Spec) -> int:
-    return 0 if spec.agreement is None else spec.agreement.calls
+def call_number(of: Spec | Group) -> int:
+    return 0 if of.agreement is None else of.agreement.calls
 
 
 def backward(
     spec: Spec, scores: ScoreParams, number: int, saved: Sequence[execute.Saved], dout: Tensor, dlse: Tensor | None
 ) -> execute.Gradients:
-    """`number` is the forward call's. The ranks agreed on that call, so its number stands for all its fields."""
     if spec.agreement is None:
         return execute.backward(spec, scores, saved, dout, dlse)
     with spec.agreement.turn:
-        report = _backward_report(spec.agreement.calls - number, dout.device)
-        spec.agreement.compare("attention's backward pass", report, dout.device, may_be_late=True)
+        compare_backward(spec.agreement, "attention", number, dout.device)
         return execute.backward(spec, scores, saved, dout, dlse)
+
+
+def compare_backward(agreement: Agreement, operation: str, number: int, device: torch.device) -> None:
+    """`number` is the forward call's. The ranks agreed on that call, so its number stands for all its fields."""
+    report = _backward_report(agreement.calls - number, device)
+    agreement.compare(f"{operation}'s backward pass", report, device, may_be_late=True)
 
 
 @functools.lru_cache(1024)

@@ -61,6 +61,8 @@ def read_dtensors(q: Any, k: Any, v: Any, alibi_slopes: Any, sinks: Any, heads_f
             values = DTensor.from_local(values, split.mesh, whole, run_check=False)
         return values.redistribute(split.mesh, split.placements(Shard(values.dim() - 1))).to_local()
 
+    if v.shape[:3] != k.shape[:3]:  # which their local parts may not show
+        raise ValueError(f"v has shape {list(v.shape)}, but k has {list(k.shape)}; only their head sizes may differ")
     if heads % k.shape[along]:
         raise ValueError(f"q has {heads} heads, which is not a multiple of the {k.shape[along]} heads of k")
     local = own_heads("q", q), own_heads("k", k), own_heads("v", v)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ringattn_nn.agreement import wants_gradient
 from ringattn_nn.arguments import Inputs, Options, is_dtensor, read_inputs
 from ringattn_nn.engine import calls, operators, tape
-from ringattn_nn.engine.autograd import Attention
+from ringattn_nn.engine.autograd import Attention, apply_directly
 from ringattn_nn.engine.dtensors import HeadSplit, read_dtensors
 from ringattn_nn.engine.group import Group
 from ringattn_nn.engine.placed import PlacedBatch
@@ -53,7 +53,10 @@ def attend(
         q, k, v, _, sinks, _ = call.inputs
         seed = calls.shared_seed(group.grid, calls.draw_seed(q.device), kept) if options.dropout else None
         scores = calls.scores_of(spec, call.inputs, seed)
-        results = Attention.apply((spec, scores, returns_lse, running, kept), q, k, v, sinks)
+        apply = Attention.apply if torch._C._are_functorch_transforms_active() else apply_directly
+        results = apply((spec, scores, returns_lse, running, kept), q, k, v, sinks)
+    if type(results) is not tuple and split is None:
+        return results.transpose(1, 2) if heads_first else results
     out, lse = results if type(results) is tuple else (results, None)
     return _as_asked(out, lse if returns_lse else None, heads_first, split)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -42,13 +42,16 @@ class Gradients(NamedTuple):
 def unflatten(spec: Spec, tensors: Sequence[Tensor | None]) -> list[Saved]:
     """More tensors may follow those of the stages."""
     width = len(Saved._fields)
-    return [Saved._make(tensors[stage * width : (stage + 1) * width]) for stage in range(len(spec.stages) or 1)]
+    if not spec.stages:
+        return [Saved._make(tensors[:width])]
+    return [Saved._make(tensors[stage * width : (stage + 1) * width]) for stage in range(len(spec.stages))]
 
 
 def forward(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, list[Saved]]:
     """The output, `lse`, and what to save of each stage."""
     if not spec.stages:
-        saved = _attend(spec, scores, q, k, v)
+        by_groups = len(spec.forward_blocks) > 1 and takes_groups(q, k)
+        saved = (_forward_by_groups if by_groups else _attend)(spec, scores, q, k, v)
         return saved.out, saved.lse, [saved]
 
     def fetch(index: int) -> list[Callable[[], Tensor]]:
@@ -75,7 +78,7 @@ def forward(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) ->
 
 def backward(spec: Spec, scores: ScoreParams, stages: Sequence[Saved], dout: Tensor, dlse: Tensor | None) -> Gradients:
     if not spec.stages:
-        if dout.numel() > GROUP_ELEMENTS and len(spec.backward_blocks) == 1:
+        if takes_groups(stages[0].q, stages[0].k):
             return _backward_by_groups(spec, scores, stages[0], dout, dlse)
         return _attend_backward(spec, scores, stages[0], dout, dlse, dout.dtype)
 
@@ -111,21 +114,45 @@ def backward(spec: Spec, scores: ScoreParams, stages: Sequence[Saved], dout: Ten
     return Gradients(dq, dk.to(dout.dtype), dv.to(dout.dtype), dsinks)
 
 
+def takes_groups(q: Tensor, k: Tensor) -> bool:
+    """Whether a call with no Ulysses stages goes through its heads in groups."""
+    return q.numel() > GROUP_ELEMENTS and k.shape[2] > 1
+
+
 def head_groups(elements: int, key_heads: int) -> list[range]:
     """The KV heads of each group, for a q with that many elements."""
     count = min(key_heads, -(-elements // GROUP_ELEMENTS))
     return [range(*ends) for ends in pairwise(key_heads * cut // count for cut in range(count + 1))]
 
 
+def _groups_of(q: Tensor, k: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Each group's query heads and KV heads."""
+    per_key = q.shape[2] // k.shape[2]
+    for group in head_groups(q.numel(), k.shape[2]):
+        yield slice(group.start * per_key, group.stop * per_key), slice(group.start, group.stop)
+
+
+def _forward_by_groups(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> Saved:
+    """For a long shard of a ring: the fp32 output and the messages exist for a few heads, and no block is kept."""
+    out = q.new_empty((*q.shape[:3], v.shape[3]))
+    lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=accumulator_dtype(q.dtype))
+    remainder = torch.empty_like(out) if spec.keeps_remainder else None
+    for heads, keys in _groups_of(q, k):
+        mine = _scores_of(scores, range(heads.start, heads.stop))
+        part = _attend(spec, mine, q[:, :, heads], k[:, :, keys], v[:, :, keys])
+        out[:, :, heads], lse[:, heads] = part.out, part.lse
+        if remainder is not None and part.remainder is not None:
+            remainder[:, :, heads] = part.remainder
+        del part
+    return Saved(q, k, v, out, lse, None, remainder)
+
+
 def _backward_by_groups(spec: Spec, scores: ScoreParams, saved: Saved, dout: Tensor, dlse: Tensor | None) -> Gradients:
-    """For a long sequence that is all on this device: dq's fp32 sum, twice the size of q, exists for a few heads."""
+    """For a long shard: dq's fp32 sum, twice the size of q, and the messages exist for a few heads."""
     q, k, v, out, lse, _, remainder = saved
-    if len(groups := head_groups(dout.numel(), k.shape[2])) == 1:
-        return _attend_backward(spec, scores, saved, dout, dlse, dout.dtype)
     dq, dk, dv = (each.new_empty(each.shape) for each in (q, k, v))
-    dsinks, per_key = None if scores.sinks is None else torch.empty_like(scores.sinks), q.shape[2] // k.shape[2]
-    for group in groups:
-        keys, heads = slice(group.start, group.stop), slice(group.start * per_key, group.stop * per_key)
+    dsinks = None if scores.sinks is None else torch.empty_like(scores.sinks)
+    for heads, keys in _groups_of(q, k):
         rest = remainder[:, :, heads] if remainder is not None and remainder.numel() else None
         inputs = q[:, :, heads], k[:, :, keys], v[:, :, keys]
         some = Saved(*inputs, out[:, :, heads], lse[:, heads].contiguous(), None, rest)
@@ -140,22 +167,21 @@ def _backward_by_groups(spec: Spec, scores: ScoreParams, saved: Saved, dout: Ten
 
 def _attend(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> Saved:
     """Attend to every rank's keys."""
-    holes, result, held = spec.holes, None, None
+    holes, result, buffer = spec.holes, None, None
     if q.numel():  # or else it is empty all around this ring
         own = (q, k, v) if holes is None else (holes.without(q), holes.in_key_order(k), holes.in_key_order(v))
         for step, held in enumerate(spec.exchange.forward(own[1], own[2])):
+            keys, values, buffer = held
             if (block := spec.forward_blocks[step]) is not None:
-                with traced("compute", "forward", step):
-                    result = spec.backend.forward(
-                        own[0], held.k, held.v, block, scores, result, step == spec.final_step
-                    )
+                attend = traced(spec.backend.forward, "compute", "forward", step)
+                result = attend(own[0], keys, values, block, scores, result, step == spec.final_step)
     if result is None:
         dtype = accumulator_dtype(q.dtype) if spec.keeps_remainder else q.dtype
         result = nothing_seen(q, scores.sinks, dtype, v.shape[3])
     if holes is not None:
         holes.blank(result, scores.sinks)
     out, remainder = round_off(result.out, q.dtype)
-    return Saved(q, k, v, out, result.lse, None if held is None else held.buffer, remainder)
+    return Saved(q, k, v, out, result.lse, buffer, remainder)
 
 
 def _attend_backward(
@@ -170,15 +196,14 @@ def _attend_backward(
     if (holes := spec.holes) is not None:
         q, k, v, dout = holes.without(q), holes.in_key_order(k), holes.in_key_order(v), holes.without(dout)
         result = OutAndLse(out, holes.weightless(lse))
-    queries = spec.backend.backward(
-        q, result, dout, dlse_with_remainder(dlse, remainder, dout), scores, spec.deterministic
-    )
+    if remainder is not None:
+        dlse = dlse_with_remainder(dlse, remainder, dout)
+    queries = spec.backend.backward(q, result, dout, dlse, scores, spec.deterministic)
     keys, step = spec.exchange.gradients(k, v, key_dtype), len(spec.backward_blocks)
     for held in spec.exchange.backward(k, v, last_block):
         step -= 1
         if (block := spec.backward_blocks[step]) is not None:
-            with traced("compute", "backward", step):
-                queries.add_block(held.k, held.v, block, *keys.target(step))
+            traced(queries.add_block, "compute", "backward", step)(held[0], held[1], block, *keys.target(step))
         keys.send(step)
     dk, dv = keys.result() if holes is None else map(holes.in_token_order, keys.result())
     del keys  # its fp32 sums, before dq takes memory

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -13,13 +12,8 @@ from ringattn_nn.backends import Backend
 from ringattn_nn.comm import Transport
 from ringattn_nn.engine.steps import Step
 
-
-class KvBlock(NamedTuple):
-    """A step's keys and values, or their gradients."""
-
-    k: Tensor
-    v: Tensor
-    buffer: Tensor | None = None  # contiguous, with both in it. None for the rank's own tensors
+# A step's keys and values, and the flat buffer that holds both, which is None for the rank's own tensors.
+KvBlock = tuple[Tensor, Tensor, Tensor | None]
 
 
 class KeyGradients(ABC):
@@ -45,11 +39,14 @@ class KeyExchange(ABC):
         self.transport, self.steps, self.backend = transport, steps, backend
 
     @abstractmethod
-    def forward(self, k: Tensor, v: Tensor) -> Iterator[KvBlock]: ...
+    def forward(self, k: Tensor, v: Tensor) -> Iterable[KvBlock]: ...
 
     @abstractmethod
-    def backward(self, k: Tensor, v: Tensor, last_buffer: Tensor | None) -> Iterator[KvBlock]:
-        """The same blocks in reverse, from the last one's buffer, so that no message is exposed at either end."""
+    def backward(self, k: Tensor, v: Tensor, last_buffer: Tensor | None) -> Iterable[KvBlock]:
+        """The same blocks in reverse, from the last one's buffer, so that no message is exposed at either end.
+
+        Without that buffer, the last block is fetched again.
+        """
 
     @abstractmethod
     def gradients(self, k: Tensor, v: Tensor, dtype: torch.dtype) -> KeyGradients: ...

@@ -91,11 +91,15 @@ def _group(settings: _Settings) -> Group:
     return target_of(settings.group) or one_device(settings.backend, bool(_Counts(*settings.counts).deterministic))
 
 
+def _options(settings: _Settings) -> Options:
+    scale, softcap, dropout = settings.numbers
+    return Options(WindowSize(*settings.counts[:2]), None if scale == math.inf else scale, softcap or None, dropout)
+
+
 def _resolve(group: Group, q: Tensor, k: Tensor, v: Tensor, settings: _Settings, compare: bool) -> tuple[Call, Spec]:
     """q, k and v give only shapes, dtype and device."""
-    counts, (scale, softcap, dropout) = _Counts(*settings.counts), settings.numbers
+    counts, options = _Counts(*settings.counts), _options(settings)
     inputs = Inputs(q, k, v, settings.alibi_slopes, settings.sinks, counts.first_head)
-    options = Options(WindowSize(*counts[:2]), None if scale == math.inf else scale, softcap or None, dropout)
 
     def read() -> Call:
         plans = target_of(settings.plan), target_of(settings.kv_plan)
@@ -133,7 +137,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor,
         if spec.stages:
             kept += [tensor.contiguous() for tensor in saved[:5]]
         buffer_size, remainder_shape = _optional_shapes(saved.q, saved.k, saved.v, settings)
-        kept.append(_filled_up(q.new_empty(0) if saved.last_block is None else saved.last_block.view(-1), buffer_size))
+        kept.append(_filled_up(q.new_empty(0) if saved.last_block is None else saved.last_block, buffer_size))
         kept.append(q.new_zeros(remainder_shape) if saved.remainder is None else saved.remainder)
     return out, lse, kept
 
@@ -183,10 +187,13 @@ def _optional_shapes(q: Tensor, k: Tensor, v: Tensor, settings: _Settings) -> tu
 
     No shape may depend on the plan, so the buffer has room for the largest block; see `rows_per_step`.
     """
-    (batch, shard, heads, head_dim), ranks = k.shape, _Counts(*settings.counts).ring_size
+    (batch, shard, heads, head_dim), counts = k.shape, _Counts(*settings.counts)
+    ranks, ulysses_size = counts.ring_size, counts.ulysses_size
     rows = torch.sym_max(batch * shard, torch.sym_min(STEP_SHARDS * batch * shard, STEP_ROWS)) + batch * ranks
-    remainder = (*q.shape[:3], v.shape[3]) if keeps_remainder(q, v, settings.numbers[2]) else (0,)
-    return rows * heads * (head_dim + v.shape[3]) if ranks > 1 else 0, remainder
+    options = _options(settings)
+    remainder = (*q.shape[:3], v.shape[3]) if keeps_remainder(q, v, options.scale, options.dropout) else (0,)
+    keeps_block = ranks > 1 and (ulysses_size > 1 or not execute.takes_groups(q, k))
+    return rows * heads * (head_dim + v.shape[3]) if keeps_block else 0, remainder
 
 
 @torch.library.custom_op(

@@ -19,9 +19,19 @@ from ringattn_nn.plan.traffic import Visibility
 _HOST = torch.device("cpu")
 
 
+class Use(NamedTuple):
+    """What a schedule depends on besides the plans."""
+
+    window: WindowSize
+    batch: int
+    rates: Rates
+    device: torch.device
+    with_positions: bool
+
+
 class Cache(NamedTuple):
     specs: dict[tuple[Any, ...], Any]
-    steps: dict[tuple[Any, ...], Steps]  # never dropped, since a CUDA graph may go on reading their tensors
+    steps: dict[Use, Steps]  # never dropped, since a CUDA graph may go on reading their tensors
 
 
 class PlacedBatch:
@@ -57,7 +67,7 @@ class PlacedBatch:
         """What must be the same on all ranks."""
         length, spans, _, holes, block_ends = self.tokens
         masks = {"documents and padding": spans, "padding's holes": holes, "block_ids": block_ends}
-        fields = {name: "none" if each is None else fingerprint(each) for name, each in masks.items()}
+        fields = {name: "none" if each is None else fingerprint(each, in_runs=True) for name, each in masks.items()}
         return {"seq_len": length, "layout": str(self.placement), **fields}
 
     @cached_property
@@ -84,30 +94,15 @@ class PlacedBatch:
             self._with_keys = WeakKeyDictionary()
         return self._with_keys.setdefault(keys, Cache({}, {}))
 
-    def steps(
-        self,
-        keys: PlacedBatch | None,
-        window: WindowSize,
-        batch: int,
-        rates: Rates,
-        device: torch.device,
-        with_positions: bool,
-    ) -> Steps:
-        known, key = self.cache(keys).steps, (window, batch, rates, device, with_positions)
-        if key not in known:
+    def steps(self, keys: PlacedBatch | None, use: Use) -> Steps:
+        known = self.cache(keys).steps
+        if use not in known:
             with torch.inference_mode(False):  # a plan made for evaluation must serve for training too
-                known[key] = self._new_steps(keys, *key)
-        return known[key]
+                known[use] = self._new_steps(keys, use)
+        return known[use]
 
-    def _new_steps(
-        self,
-        keys: PlacedBatch | None,
-        window: WindowSize,
-        batch: int,
-        rates: Rates,
-        device: torch.device,
-        with_positions: bool,
-    ) -> Steps:
+    def _new_steps(self, keys: PlacedBatch | None, use: Use) -> Steps:
+        window, batch, rates, device, with_positions = use
         sides = [self] if keys is None else [self, keys]
         of_keys = None if keys is None else keys.tokens
         if not batch or not all(each.tokens.length for each in sides):

@@ -5,47 +5,50 @@ A row of a message is `[kv_heads, head_dim + value_dim]`, so that one message ca
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from ringattn_nn.backends.contract import accumulator_dtype
-from ringattn_nn.comm import Pending
+from ringattn_nn.backends.contract import Backend, accumulator_dtype
+from ringattn_nn.comm import Pending, Transport
 from ringattn_nn.engine.key_exchange import KeyExchange, KeyGradients, KvBlock
-from ringattn_nn.engine.steps import Transfer
-from ringattn_nn.engine.tracing import traced, wait_for
+from ringattn_nn.engine.steps import Step
+from ringattn_nn.engine.tracing import traced
 
 
 class PlannedExchange(KeyExchange):
     """With a single step nothing travels, which is all that one device needs."""
 
-    def forward(self, k: Tensor, v: Tensor) -> Iterator[KvBlock]:
-        return self._fetch_ahead(KvBlock(k, v), k, v, range(1, len(self.steps)), "forward")
+    def __init__(self, transport: Transport, steps: tuple[Step, ...], backend: Backend) -> None:
+        super().__init__(transport, steps, backend)
+        self.transfers = {number: step.transfer for number, step in enumerate(steps) if step.transfer is not None}
+        self._messages: dict[tuple[int, str, int], tuple[list[int], list[int], str]] = {}
+
+    def forward(self, k: Tensor, v: Tensor) -> Iterable[KvBlock]:
+        own = k, v, None
+        return self._fetch_ahead(own, k, v, range(1, len(self.steps)), "forward") if self.transfers else [own]
 
     def backward(self, k: Tensor, v: Tensor, last_buffer: Tensor | None) -> Iterator[KvBlock]:
         if (last := len(self.steps) - 1) > 0:
-            assert last_buffer is not None
+            if last_buffer is None:
+                last_buffer = self._fetch(k, v, last, "backward")()
             kept = _block_in(last_buffer, k, v, self.steps[last].keys)
             yield from self._fetch_ahead(kept, k, v, range(last - 1, 0, -1), "backward")
-        yield KvBlock(k, v)
+        yield k, v, None
 
     def gradients(self, k: Tensor, v: Tensor, dtype: torch.dtype) -> KeyGradients:
         return _ReturnedGradients(self, k, v, dtype)
 
-    def transfer(self, step: int) -> Transfer:
-        transfer = self.steps[step].transfer
-        assert transfer is not None
-        return transfer
-
-    def swap(
-        self, send: Tensor, send_rows: list[int], receive: Tensor, receive_rows: list[int], phase: str, step: int
-    ) -> Pending:
-        width = send.shape[2] * send.shape[3]
-        send_counts, receive_counts = [rows * width for rows in send_rows], [rows * width for rows in receive_rows]
-        with traced("exchange", phase, step):
-            label = f"ring {phase}, step {step}"
-            return self.transport.all_to_all(send.view(-1), send_counts, receive.view(-1), receive_counts, label)
+    def swap(self, send: Tensor, receive: Tensor, width: int, phase: str, step: int) -> Pending:
+        """`width` counts a row's elements. Gradients go the way that their keys came."""
+        if (message := self._messages.get((width, phase, step))) is None:
+            transfer = self.transfers[step]
+            out, back = ([rows * width for rows in each] for each in (transfer.send_counts, transfer.receive_counts))
+            counts = (back, out) if phase == "gradients" else (out, back)
+            message = self._messages[width, phase, step] = *counts, f"ring {phase}, step {step}"
+        post = traced(self.transport.all_to_all, "exchange", phase, step)
+        return post(send, message[0], receive, message[1], message[2])
 
     def _fetch_ahead(self, held: KvBlock, k: Tensor, v: Tensor, steps: range, phase: str) -> Iterator[KvBlock]:
         for step in steps:
@@ -57,20 +60,22 @@ class PlannedExchange(KeyExchange):
         yield held
 
     def _fetch(self, k: Tensor, v: Tensor, step: int, phase: str) -> Callable[[], Tensor]:
-        transfer = self.transfer(step)
-        count, arrivals = sum(transfer.receive_counts), transfer.arrivals
+        transfer, (batch, _, heads, head_dim) = self.transfers[step], k.shape
+        count, arrivals, dim = sum(transfer.receive_counts), transfer.arrivals, head_dim + v.shape[3]
         sent = self.backend.gather_rows((k, v), transfer.send_rows)
         # A row of zeros fills up the batch rows that get fewer keys, since kernels may load keys before they mask them.
-        fills_up = count < k.shape[0] * self.steps[step].keys
-        rows = received = sent.new_empty(1, count + fills_up, *sent.shape[2:])
+        fills_up = count < batch * self.steps[step].keys
+        rows = received = sent.new_empty((count + fills_up) * heads * dim)
         if fills_up:
-            received = rows[:, :count]
-            rows[:, count].zero_()
-        pending = self.swap(sent, transfer.send_counts, received, transfer.receive_counts, phase, step)
+            received, filler = rows.split_with_sizes((count * heads * dim, heads * dim))
+            filler.zero_()
+        pending = self.swap(sent, received, heads * dim, phase, step)
 
         def arrive() -> Tensor:
-            wait_for(pending, phase, step)
-            return rows if arrivals is None else self.backend.gather_rows((rows,), arrivals)
+            traced(pending.wait, "wait", phase, step)()
+            if arrivals is None:
+                return rows
+            return self.backend.gather_rows((rows.view(1, count + fills_up, heads, dim),), arrivals)
 
         return arrive
 
@@ -105,9 +110,9 @@ class _ReturnedGradients(KeyGradients):
         earlier, self._under_way = self._under_way, self._post(step) if step else None
         if earlier is not None:
             step, terms, pending = earlier
-            wait_for(pending, "gradients", step)
-            if terms.shape[1]:
-                self._exchange.backend.add_rows(*self._running_sums(), terms, self._exchange.transfer(step).returning)
+            traced(pending.wait, "wait", "gradients", step)()
+            if terms.numel():
+                self._exchange.backend.add_rows(*self._running_sums(), terms, self._exchange.transfers[step].returning)
 
     def result(self) -> tuple[Tensor, Tensor]:
         dk, dv = sums = self._running_sums()
@@ -128,14 +133,13 @@ class _ReturnedGradients(KeyGradients):
 
     def _post(self, step: int) -> tuple[int, Tensor, Pending]:
         """A step without work received no keys, and so returns an empty message."""
-        exchange, transfer = self._exchange, self._exchange.transfer(step)
-        sent = exchange.backend.gather_rows(self._of_block or self._new_block(step), transfer.block_rows)
-        received, self._of_block = sent.new_empty(1, sum(transfer.send_counts), *sent.shape[2:]), None
-        return (
-            step,
-            received,
-            exchange.swap(sent, transfer.receive_counts, received, transfer.send_counts, "gradients", step),
-        )
+        exchange, (dk, dv) = self._exchange, self._of_block or self._new_block(step)
+        transfer, width = exchange.transfers[step], dk.shape[2] * (dk.shape[3] + dv.shape[3])
+        sent = exchange.backend.gather_rows((dk, dv), transfer.block_rows)
+        self._of_block = None
+        del dk, dv
+        received = sent.new_empty(sum(transfer.send_counts) * width)
+        return step, received, exchange.swap(sent, received, width, "gradients", step)
 
 
 def _block_in(buffer: Tensor, k: Tensor, v: Tensor, keys: int) -> KvBlock:
@@ -143,7 +147,7 @@ def _block_in(buffer: Tensor, k: Tensor, v: Tensor, keys: int) -> KvBlock:
     (batch, _, heads, head_dim), value_dim = k.shape, v.shape[3]
     width, offset = head_dim + value_dim, buffer.storage_offset()
     strides = keys * heads * width, heads * width, width, 1
-    return KvBlock(
+    return (
         buffer.as_strided((batch, keys, heads, head_dim), strides, offset),
         buffer.as_strided((batch, keys, heads, value_dim), strides, offset + head_dim),
         buffer,

@@ -10,22 +10,21 @@ from torch import Tensor
 from ringattn_nn.backends.contract import accumulator_dtype
 from ringattn_nn.comm import Pending
 from ringattn_nn.engine.key_exchange import KeyExchange, KeyGradients, KvBlock
-from ringattn_nn.engine.tracing import traced, wait_for
+from ringattn_nn.engine.tracing import traced
 
 
 class RelayedRing(KeyExchange):
     def forward(self, k: Tensor, v: Tensor) -> Iterator[KvBlock]:
-        own = _block_in(k.new_empty(k.numel() + v.numel()), k, v)
-        own.k.copy_(k)
-        own.v.copy_(v)
-        assert own.buffer is not None
-        return self._relay(own.buffer, k, v, range(len(self.steps)), "forward", reuse_first=True)
+        return self._relay(_packed(k, v), k, v, range(len(self.steps)), "forward", reuse_first=True)
 
     def backward(self, k: Tensor, v: Tensor, last_buffer: Tensor | None) -> Iterator[KvBlock]:
-        assert last_buffer is not None
+        if last_buffer is None:
+            last_buffer = k.new_empty(k.numel() + v.numel())
+            step = len(self.steps)
+            traced(self.shift(_packed(k, v), last_buffer, -1, "backward", step).wait, "wait", "backward", step)()
         last = last_buffer[: k.numel() + v.numel()]
         yield from self._relay(last, k, v, range(len(self.steps) - 1, 0, -1), "backward", reuse_first=False)
-        yield KvBlock(k, v)
+        yield k, v, None
 
     def gradients(self, k: Tensor, v: Tensor, dtype: torch.dtype) -> KeyGradients:
         return _RelayedGradients(self, k, v, dtype)
@@ -39,13 +38,14 @@ class RelayedRing(KeyExchange):
             arriving = torch.empty_like(held) if spare is None else spare
             pending = self.shift(held, arriving, steps.step, phase, step)
             yield _block_in(held, k, v)
-            wait_for(pending, phase, step)
+            traced(pending.wait, "wait", phase, step)()
             held, spare = arriving, held if reuse_first or step != steps[0] else None
         yield _block_in(held, k, v)
 
     def shift(self, send: Tensor, receive: Tensor, distance: int, phase: str, step: int) -> Pending:
-        with traced("exchange", phase, step):
-            return self.transport.shift(send, receive, distance, f"ring {phase}, step {step}")
+        return traced(self.transport.shift, "exchange", phase, step)(
+            send, receive, distance, f"ring {phase}, step {step}"
+        )
 
 
 class _RelayedGradients(KeyGradients):
@@ -68,7 +68,7 @@ class _RelayedGradients(KeyGradients):
         if self._ring.steps[step].block is None and not self._begun(step):
             self._sums.zero_()
         if self._pending is not None:
-            wait_for(self._pending, "gradients", step)
+            traced(self._pending.wait, "wait", "gradients", step)()
         if step > 0:
             self._sums, self._sent, self._arriving = self._arriving, self._sums, self._sent
             self._pending = self._ring.shift(self._sent, self._arriving, -min(step, 2), "gradients", step)
@@ -86,6 +86,13 @@ class _RelayedGradients(KeyGradients):
         return _block_in(buffer, self._k, self._v)[:2]
 
 
-def _block_in(buffer: Tensor, k: Tensor, v: Tensor) -> KvBlock:
+def _packed(k: Tensor, v: Tensor) -> Tensor:
+    keys, values, buffer = _block_in(k.new_empty(k.numel() + v.numel()), k, v)
+    keys.copy_(k)
+    values.copy_(v)
+    return buffer
+
+
+def _block_in(buffer: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     keys, values = buffer.split_with_sizes((k.numel(), v.numel()))
-    return KvBlock(keys.view(k.shape), values.view(v.shape), buffer)
+    return keys.view(k.shape), values.view(v.shape), buffer

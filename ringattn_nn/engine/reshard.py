@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ringattn_nn.comm import Transport
 from ringattn_nn.engine.ulysses import Exchange
@@ -69,6 +68,5 @@ class Permutation(torch.autograd.Function):
         return there(x)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return ctx.back(grad), None, None

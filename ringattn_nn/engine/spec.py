@@ -20,7 +20,7 @@ from ringattn_nn.engine.group import Group
 from ringattn_nn.engine.heads import Stage, most_stages, split_heads
 from ringattn_nn.engine.holes import Holes
 from ringattn_nn.engine.key_exchange import KeyExchange
-from ringattn_nn.engine.placed import PlacedBatch
+from ringattn_nn.engine.placed import PlacedBatch, Use
 from ringattn_nn.engine.planned import PlannedExchange
 from ringattn_nn.engine.relayed import RelayedRing
 from ringattn_nn.engine.remainder import keeps_remainder
@@ -113,9 +113,8 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
     (q, k, v, slopes, _, _), options, plan, kv_plan, _, _ = call
     assert plan is not None
     ring, ulysses, scores = group.grid.ring, group.grid.ulysses, score_params(call.inputs, options)
-    steps, relayed, key_order, hole_queries = plan.steps(
-        kv_plan, options.window, len(q), group.rates, q.device, scores.needs_positions
-    )
+    use = Use(options.window, len(q), group.rates, q.device, scores.needs_positions)
+    steps, relayed, key_order, hole_queries = plan.steps(kv_plan, use)
     stages: tuple[Stage, ...] = ()
     if ulysses.size > 1:
         stages = split_heads(q.shape[2], k.shape[2], ulysses.size, most_stages(group.ulysses_stages, q))
@@ -131,7 +130,7 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
     last = len(steps) - 1
     per_head = [slopes, *(step.block.key_positions for step in steps if step.block)]
     per_row = any(each is not None and each.dim() == 2 for each in per_head)
-    remainder = keeps_remainder(q, v, options.dropout)
+    remainder = keeps_remainder(q, v, options.scale, options.dropout, ulysses.size)
     return Spec(
         backend=adapted(backend, q.shape[3], v.shape[3], per_row),
         exchange=(RelayedRing if relayed else PlannedExchange)(ring, steps, backend),

@@ -12,7 +12,7 @@ from einops import rearrange
 from torch import Tensor
 
 from ringattn_nn.comm import Pending, Transport
-from ringattn_nn.engine.tracing import traced, wait_for
+from ringattn_nn.engine.tracing import traced
 
 
 class Exchange(NamedTuple):
@@ -54,11 +54,11 @@ class Exchange(NamedTuple):
 
     def _post(self, send: Tensor, send_counts: list[int], receive: Tensor, receive_counts: list[int]) -> Pending:
         label = f"Ulysses {self.phase}, stage {self.stage}"
-        with traced("exchange", f"ulysses {self.phase}", self.stage):
-            return self.transport.all_to_all(send.flatten(), send_counts, receive.flatten(), receive_counts, label)
+        post = traced(self.transport.all_to_all, "exchange", f"ulysses {self.phase}", self.stage)
+        return post(send.flatten(), send_counts, receive.flatten(), receive_counts, label)
 
     def _wait(self, pending: Pending) -> None:
-        wait_for(pending, f"ulysses {self.phase}", self.stage)
+        traced(pending.wait, "wait", f"ulysses {self.phase}", self.stage)()
 
 
 def _message(shard: Tensor, heads: Sequence[range]) -> tuple[Tensor, list[Tensor]]:

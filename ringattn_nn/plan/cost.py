@@ -12,7 +12,7 @@ from ringattn_nn.plan.traffic import Load
 
 LINK_BANDWIDTH = 50e9  # one InfiniBand adapter
 # A step's keys may be several shards' worth, as long as they stay within this many rows.
-STEP_ROWS, STEP_SHARDS = 8192, 8
+STEP_ROWS, STEP_SHARDS = 16384, 8
 # From a causal mask up, nearly every block goes to nearly every rank.
 DENSE_SHARE = 0.74
 # Dense masks on such rings merge their steps, if the shards are short. A longer ring should talk to neighbours only.
@@ -31,7 +31,7 @@ class Rates(NamedTuple):
     bandwidth: float = LINK_BANDWIDTH  # bytes a second
     row_bytes: float = 4096  # one token's keys and values, or their gradients
     pair: float = 95e-12  # a visible query and key
-    scattered: float = 1.2  # how much more it takes in a planned step, whose backward kernel has few, long items
+    scattered: float = 1.1  # how much more it takes in a planned step, where few queries see each key
     token: float = 50e-9  # a query, whatever it sees
     step_token: float = 20e-9  # a query's running state and its part-filled tiles, at each further step
     step: float = 120e-6  # the launches and tails of a further step

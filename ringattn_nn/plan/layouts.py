@@ -9,9 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 LAYOUTS = ("zigzag", "contiguous", "balanced", "striped")
 BY_WORK = "by-work"  # depends on the mask; see `placement.py`
@@ -109,8 +107,3 @@ def lay_out_each(layout: str, ranks: int, lengths: Sequence[int]) -> Placement:
         np.hstack([x.reshape(ranks, -1) for x in each]).ravel() for each in (shifted, [part.lengths for part in parts])
     )
     return Placement(f"{layout} in each document", ranks, sum(lengths), starts, sizes)
-
-
-def deal(layout: str, ranks: int, slots: int) -> Tensor:
-    """A layout's positions as int32 `[ranks, slots]`."""
-    return torch.from_numpy(lay_out(layout, ranks, slots).positions().astype(np.int32)).view(ranks, slots)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -99,11 +100,13 @@ def key_bounds(window: WindowSize, queries: Tokens, keys: Tokens | None, slots: 
     """
     key_count = (keys or queries).length
     position = torch.arange(key_count - queries.length, key_count, dtype=torch.int32, device=device)
-    bounds = torch.stack([position - window.left, position + (window.right + 1)])[:, None].clamp_(0, key_count)
+    bounds = position.new_empty(2, 1, queries.length)
+    torch.sub(position, window.left, out=bounds[0, 0]).clamp_(0, key_count)
+    torch.add(position, window.right + 1, out=bounds[1, 0]).clamp_(0, key_count)
     if keys is None and queries.block_ends is not None:
         bounds = torch.stack([bounds[0].expand_as(queries.block_ends), bounds[1].maximum(queries.block_ends)])
     if keys is None and queries.spans is not None:
-        bounds = bounds.clamp(*queries.spans)
+        bounds = torch.clamp(bounds, *queries.spans, out=bounds if bounds.shape == queries.spans.shape else None)
     if keys is not None and keys.spans is not None:
         bounds = bounds.clamp(*_real_range(keys.spans))
     if keys is not None and queries.spans is not None:
@@ -192,9 +195,25 @@ def _spans(real: Tensor | None, opens: Tensor | None) -> Tensor:
         edges = _changes(real)
         opens = edges if opens is None else opens | edges
     assert opens is not None
+    spans = _spans_by_runs(opens) if opens.is_cpu and opens.numel() else _spans_by_scans(opens)
+    if real is None:
+        return spans
+    return torch.where(real, spans, torch.arange(opens.shape[1], dtype=torch.int32, device=opens.device))
+
+
+def _spans_by_runs(opens: Tensor) -> Tensor:
+    """Ten times as fast as the scans, but a GPU would make the host wait for the number of runs."""
+    flags, length = opens.numpy().copy(), opens.shape[1]
+    flags[:, 0] = True
+    starts = np.flatnonzero(flags)
+    lengths = np.diff(starts, append=flags.size)
+    bounds = np.array([starts % length, starts % length + lengths], np.int32)
+    return torch.from_numpy(bounds.repeat(lengths, 1)).view(2, *opens.shape)
+
+
+def _spans_by_scans(opens: Tensor) -> Tensor:
     length = opens.shape[1]
     index = torch.arange(length, dtype=torch.int32, device=opens.device)
     begin = torch.where(opens, index, 0).cummax(1).values
     end = torch.where(opens.roll(-1, 1), index + 1, length).flip(1).cummin(1).values.flip(1)
-    spans = torch.stack([begin, end])
-    return spans if real is None else torch.where(real, spans, index)
+    return torch.stack([begin, end])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from ringattn_nn.plan.masks import Tokens, WindowSize
 from ringattn_nn.plan.traffic import Visibility, count_load, count_work
 
 # The largest piece of a document, as a share of one rank's fair work. Smaller pieces level better and travel more.
-PIECE_SHARES = (1.3, 1.0, 0.85, 0.7, 0.5, 0.3)
+PIECE_SHARES = (1.6, 1.15, 0.92, 0.85, 0.75, 0.3)
 # Where rows have different documents, none can stay whole. Then these many chunks a rank are placed instead.
 CHUNKS_PER_RANK = (2, 4, 8)
 # Whichever is more. Shorter documents move together, to bound the planning time.
@@ -36,14 +37,7 @@ class _Segments(NamedTuple):
     rising: NDArray[np.bool_]  # later queries see more, as under a causal mask
 
 
-class _Segment(NamedTuple):
-    start: int
-    length: int
-    work: int
-    rising: bool
-    pieces: int
-
-
+_Segment = tuple[int, int, int, bool, int]  # those, and the number of its pieces
 _Run = tuple[int, int, int]  # a rank, a start and a length
 
 
@@ -117,20 +111,21 @@ def _segments(mask: Visibility, starts: Integers) -> _Segments:
 
 def _fill(segments: _Segments, pieces: Integers, ranks: int, slots: int, fair: float, exactly: bool) -> Placement:
     """`exactly` is worth its time where no document is split otherwise: then nothing at all may need to travel."""
-    queue = list(map(_Segment._make, zip(*(each.tolist() for each in (*segments, pieces)), strict=True)))
+    queue = list(zip(*(each.tolist() for each in (*segments, pieces)), strict=True))
     room, load, runs = [slots] * ranks, [0.0] * ranks, list[_Run]()
     if exactly:
         first_spared = max(len(queue) - _SPARED_PER_RANK * ranks, ranks)
         early, queue = queue[:first_spared], queue[first_spared:]
-        runs = _level(early, room, load, fair, spare=sum(each.length for each in queue) // (2 * ranks))
+        runs = _level(early, room, load, fair, spare=sum(length for _, length, *_ in queue) // (2 * ranks))
         for rank in sorted(range(ranks), key=room.__getitem__):
-            for index in _summing_to(room[rank], [each.length for each in queue[:_MOST_SUMMANDS]]):
+            for index in _summing_to(room[rank], [length for _, length, *_ in queue[:_MOST_SUMMANDS]]):
                 start, length, *_ = queue.pop(index)
                 runs.append((rank, start, length))
                 room[rank] -= length
     runs += _level(queue, room, load, fair)
-    _, starts, lengths = np.array(sorted(runs), np.int64).T
-    return Placement(BY_WORK, ranks, slots, starts, lengths)
+    owners, starts, lengths = np.fromiter(chain.from_iterable(runs), np.int64).reshape(-1, 3).T
+    order = np.argsort(owners * (ranks * slots) + starts)
+    return Placement(BY_WORK, ranks, slots, starts[order], lengths[order])
 
 
 def _level(queue: list[_Segment], room: list[int], load: list[float], fair: float, spare: int = 0) -> list[_Run]:

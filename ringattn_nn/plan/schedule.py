@@ -6,6 +6,7 @@ A row is one token's keys and values in one row of the batch. Row `b * slots + s
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -146,17 +147,16 @@ def _split(rows: _Rows, mask_rows: int, weights: tuple[int, ...]) -> Iterator[_R
     Then every step loads every link and every rank alike, and sender and receiver cut alike without a word.
     """
     counts = np.bincount(rows.peer * mask_rows + rows.batch_row)
-    ordinal = ranges(np.zeros_like(counts), counts)
-    step = np.searchsorted(np.cumsum(weights), (2 * ordinal + 1) * sum(weights) // (2 * counts.repeat(counts)), "right")
-    order = step.argsort(kind="stable")
-    return (_take(rows, part) for part in np.split(order, np.bincount(step, minlength=len(weights)).cumsum()[:-1]))
+    cuts = (2 * np.cumsum((0, *weights))[:, None] * counts + sum(weights) - 1) // (2 * sum(weights))
+    firsts = counts.cumsum() - counts
+    return (_take(rows, ranges(firsts + begin, end - begin)) for begin, end in pairwise(cuts))
 
 
 def _block_of(received: _Rows, mask_rows: int) -> tuple[Integers, Integers]:
     """The sorted positions of each batch row, padded to one length, and the slot of each received row."""
     counts = np.bincount(received.batch_row, minlength=mask_rows)
     slots = np.empty_like(received.token)
-    slots[np.lexsort((received.token, received.batch_row))] = ranges(np.zeros_like(counts), counts)
+    slots[(received.batch_row * NO_KEY + received.token).argsort(kind="stable")] = ranges(np.zeros_like(counts), counts)
     positions = np.full((mask_rows, counts.max()), NO_KEY)
     positions[received.batch_row, slots] = received.token
     return positions, slots

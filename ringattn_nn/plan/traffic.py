@@ -25,6 +25,7 @@ class Visibility:
         self.lo, self.hi = key_bounds(window, queries, keys, slots, _HOST).numpy()
         self.rows = len(self.lo)  # 1 if all rows of the batch are alike
         self.each_row = np.arange(self.rows)[:, None]
+        self._lengths = np.full((self.rows, 1), self.keys.length)
         self.real: NDArray[np.bool_] | None = None  # `[rows, keys]`, if some key is padding
         if (spans := self.keys.spans) is not None:
             real = spans[0].numpy() < spans[1].numpy()
@@ -35,11 +36,15 @@ class Visibility:
     @cached_property
     def work_before(self) -> Integers:
         """The visible pairs, in all rows, of the queries before each position."""
-        return _running_sum((self.hi - self.lo).sum(0, dtype=np.int64))
+        work = np.zeros(self.lo.shape[1] + 1, np.int64)
+        np.subtract(self.hi[0], self.lo[0], out=work[1:])
+        if self.rows > 1:
+            work[1:] += (self.hi[1:] - self.lo[1:]).sum(0, dtype=np.int64)
+        return work.cumsum(out=work)
 
     def real_before(self, positions: Integers) -> Integers:
         """How many real keys come before each of `[rows, n]` or `[n]` positions, as `[rows, n]`."""
-        positions = np.minimum(positions, self.keys.length) + self.each_row * 0
+        positions = np.minimum(positions, self._lengths)
         return positions if self.real is None else self._real_counts[self.each_row, positions]
 
     @cached_property
@@ -67,13 +72,15 @@ class Wanted(NamedTuple):
 
 def wanted_keys(mask: Visibility, queries: Placement) -> Wanted:
     lo, hi = mask.lo[:, queries.starts], mask.hi[:, _ends(queries) - 1]
-    earlier = np.roll(hi, 1, 1)
+    earlier = np.concatenate([hi[:, :1], hi[:, :-1]], 1)
     earlier[:, queries.first_runs[:-1]] = 0
     lo = np.maximum(lo, earlier)
     # Runs with no real key between their stretches count as one, which keeps striped layouts cheap.
     opens = np.asarray((mask.real_before(lo) > mask.real_before(earlier)).any(0))
     opens[queries.first_runs[:-1]] = True
-    return Wanted(queries.owners[opens], lo[:, opens].astype(np.int64), hi[:, np.roll(opens, -1)].astype(np.int64))
+    return Wanted(
+        queries.owners[opens], lo[:, opens].astype(np.int64), hi[:, np.append(opens[1:], True)].astype(np.int64)
+    )
 
 
 def count_work(mask: Visibility, queries: Placement) -> Integers:
@@ -84,24 +91,25 @@ def count_load(mask: Visibility, queries: Placement, keys: Placement) -> Load:
     ranks, lo, hi = wanted_keys(mask, queries)
     first_stretches = np.searchsorted(ranks, np.arange(queries.ranks))
     begin, end = mask.real_before(lo), mask.real_before(hi)
-    own = np.add.reduceat(_held(mask, keys, ranks, lo, hi), first_stretches, 1)
-    edges = mask.real_before(np.concatenate([keys.starts, _ends(keys)]))
-    before_start, before_end = np.split(_sum_beyond(begin, edges) - _sum_beyond(end, edges), 2, 1)
+    edges, runs = mask.real_before(np.concatenate([keys.starts, _ends(keys)])), len(keys.starts)
+    wanted_before = _sum_beyond(begin, edges) - _sum_beyond(end, edges)
 
     samples = min(_SAMPLED_QUERIES, queries.slots)
     slot = (2 * np.arange(samples * queries.ranks) + 1) * queries.slots // (2 * samples)
     run = np.searchsorted(queries.first_slots, slot, "right") - 1
     sample = queries.starts[run] + slot - queries.first_slots[run]
-    lo, hi = mask.lo[:, sample], mask.hi[:, sample]
+    first, last = mask.lo[:, sample], mask.hi[:, sample]
+    intervals = (np.concatenate(each, -1) for each in ((ranks, queries.owners[run]), (lo, first), (hi, last)))
+    held = _held(mask, keys, *intervals)
+    own = np.add.reduceat(held[:, : len(ranks)], first_stretches, 1)
     own_pairs, pairs = (
-        each.sum(0).reshape(queries.ranks, -1).sum(1)
-        for each in (_held(mask, keys, queries.owners[run], lo, hi), hi - lo)
+        each.reshape(mask.rows, queries.ranks, -1).sum((0, 2)) for each in (held[:, len(ranks) :], last - first)
     )
     return Load(
         work=count_work(mask, queries),
         own_share=own_pairs / np.maximum(pairs, 1),
         received=np.add.reduceat(end - begin, first_stretches, 1) - own,
-        sent=_by_rank(before_end - before_start, keys) - own,
+        sent=_by_rank(wanted_before[:, runs:] - wanted_before[:, :runs], keys) - own,
     )
 
 
@@ -116,7 +124,7 @@ def _ends(placement: Placement) -> Integers:
 def _running_sum(values: NDArray[np.integer] | NDArray[np.bool_]) -> Integers:
     """Along the last dimension, from 0, and so one longer."""
     sums = np.zeros((*values.shape[:-1], values.shape[-1] + 1), np.int64)
-    np.cumsum(values, -1, out=sums[..., 1:])
+    values.cumsum(-1, out=sums[..., 1:])
     return sums
 
 
@@ -129,7 +137,7 @@ def _held(mask: Visibility, keys: Placement, ranks: Integers, lo: Integers, hi: 
 
     def before(positions: Integers) -> Integers:
         wanted = ranks * stride + positions
-        run = np.maximum(np.searchsorted(run_keys, wanted, "right") - 1, 0)
+        run = np.maximum(run_keys.searchsorted(wanted, "right") - 1, 0)
         within = np.minimum(np.maximum(wanted - run_keys[run], 0), keys.lengths[run])
         return before_run[mask.each_row, run] + mask.real_before(keys.starts[run] + within)
 

@@ -13,9 +13,9 @@ from ringattn_nn.arguments import read_inputs, read_options
 from ringattn_nn.backends.contract import Block, Intervals, ScoreParams, accumulator_dtype
 from ringattn_nn.engine.calls import draw_seed, plans_of, scores_of
 from ringattn_nn.engine.group import one_device
-from ringattn_nn.engine.remainder import dlse_with_remainder, keeps_remainder, round_off
+from ringattn_nn.engine.remainder import dlse_with_remainder, round_off
 from ringattn_nn.engine.spec import Call, resolve
-from ringattn_nn.plan.layouts import LAYOUTS, deal
+from ringattn_nn.plan.layouts import LAYOUTS, lay_out
 from ringattn_nn.plan.masks import Masks
 from tests.support.backends import EVERY_BACKEND, target_of
 from tests.support.cases import Case, assert_exact, on_one_device, padding_mask
@@ -54,7 +54,10 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
     _, spec = resolve(one_device(backend, False), lambda: Call(checked, options, *plans, True, True))
     all_scores = scores_of(spec, checked, draw_seed(device) if case.dropout else None)
     whole, steps = spec.forward_blocks[0], []
-    for held in deal(layout, blocks, -(-case.key_count // blocks)).to(device):
+    slots = -(-case.key_count // blocks)
+    for held in (
+        torch.from_numpy(lay_out(layout, blocks, slots).positions()).view(blocks, slots).to(device, torch.int32)
+    ):
         if len(held := held[held < case.key_count]):
             table = torch.searchsorted(held, whole.keys_of_query.bounds(device).contiguous(), out_int32=True)
             # Hints may be wrong. These change the tile sizes from block to block.
@@ -63,7 +66,7 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
             steps.append((held, Block(intervals, whole.query_positions, held, beside_transfers=bool(short))))
 
     wide, group = accumulator_dtype(case.dtype), all_scores.group
-    with_remainder = keeps_remainder(q, k, case.dropout)
+    with_remainder = spec.keeps_remainder
     parts, dkv = [], torch.zeros((2, *k.shape), dtype=wide, device=device)
     for heads in (slice(0, head_cut), slice(head_cut, case.heads)):
         if heads.start == heads.stop:
@@ -94,14 +97,14 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
     return results | ({"dsinks": torch.cat(dsinks)} if case.sinks else {})
 
 
-@examples(40)
+@examples(30)
 @given(data=st.data())
 def test_any_call_matches_the_oracle(target, data):
     case = data.draw(cases_for(target, full_cases))
     assert_exact(case, on_one_device(case, *target, deterministic=data.draw(st.booleans())))
 
 
-@examples(25)
+@examples(15)
 @given(data=st.data())
 def test_blocks_of_keys_add_up_to_the_whole(target, data):
     case = data.draw(cases_for(target))

@@ -25,7 +25,7 @@ def test_gather_rows(target, strides, heads, dims, count):
     for dtype in {*target.dtypes, torch.float32}:
         parts = [restride(draw(target, dtype, 3, 50, heads, dim), strides) for dim in dims]
         found = target.backend.gather_rows(parts, rows)
-        assert found.is_contiguous() and torch.equal(found, torch.cat(parts, 3).flatten(0, 1)[rows][None])
+        assert found.is_contiguous() and torch.equal(found, torch.cat(parts, 3).flatten(0, 1)[rows].flatten())
 
 
 @pytest.mark.parametrize(("heads", "dims"), [(1, (8, 8)), (3, (192, 128)), (8, (128, 128))])
@@ -42,6 +42,6 @@ def test_add_rows_rounds_once(target, heads, dims, count):
             terms = draw(target, of_terms, 1, count, heads, sum(dims))
             before = torch.cat([dk, dv], 3).flatten(0, 1).double()
             expected = before.index_add(0, rows.to(target.device), terms[0].double())
-            target.backend.add_rows(dk, dv, terms, groups)
+            target.backend.add_rows(dk, dv, terms.flatten(), groups)
             found = torch.cat([dk, dv], 3).flatten(0, 1).double()
             torch.testing.assert_close(found, expected, rtol=torch.finfo(of_sums).eps / 2, atol=1e-5)

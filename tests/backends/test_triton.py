@@ -107,7 +107,7 @@ def test_the_cpu_never_imports_triton():
 
 
 def test_a_part_of_the_suite_in_the_interpreter():
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.4")
     tests = [f"tests/backends/{file}::{name}" for file, names in INTERPRETED.items() for name in names]
     report = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, TRITON_INTERPRET="1")
     assert re.search(rf"^{len(tests)} passed", report, re.MULTILINE), report

@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from datetime import timedelta
 from types import SimpleNamespace
 from unittest import mock
@@ -23,6 +24,7 @@ from ringattn_nn.comm.process_group import CclWire
 
 LATENESS_SECONDS = 0.001
 UNTIL_DEADLOCK = timedelta(seconds=20)
+NCCL_UNSET = -(2**31)
 
 
 class Work:
@@ -162,6 +164,43 @@ class TorchComm:
     def all_reduce(self, tensor, op, async_op):
         assert op == "sum"
         return self.stream.all_reduce(tensor)
+
+
+@dataclass(slots=True)
+class NcclConfig:
+    cga_cluster_size: int = NCCL_UNSET
+    max_ctas: int = NCCL_UNSET
+
+
+@dataclass(slots=True)
+class NcclOptions:
+    is_high_priority_stream: bool = False
+    config: NcclConfig = field(default_factory=NcclConfig)
+    _timeout: timedelta = timedelta(minutes=10)
+
+
+@contextlib.contextmanager
+def nccl_beside_gloo():
+    """The world claims NCCL for CUDA tensors. Yields the options of each new group: torch's own class, if it has it."""
+    made, new_group = [], dist.distributed_c10d.new_group
+
+    def noting_options(ranks, *, pg_options, timeout, **others):
+        if dist.get_rank() in ranks:
+            assert pg_options is None or pg_options._timeout == timeout, "torch would warn"
+            made.append(pg_options)
+        return new_group(ranks, timeout=timeout, **others)
+
+    nccl = getattr(dist, "ProcessGroupNCCL", SimpleNamespace(Options=NcclOptions))
+    with (
+        mock.patch.dict(dist.distributed_c10d._world.pg_backend_config, {dist.group.WORLD: "cpu:gloo,cuda:nccl"}),
+        mock.patch.object(dist, "ProcessGroupNCCL", nccl, create=True),
+        mock.patch.object(dist.distributed_c10d, "new_group", noting_options),
+    ):
+        yield made
+
+
+def nccl_settings(options):
+    return options.is_high_priority_stream, options.config.cga_cluster_size, options.config.max_ctas
 
 
 @contextlib.contextmanager

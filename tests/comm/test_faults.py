@@ -179,5 +179,6 @@ def collective_that_nobody_joins():
                 request.work.wait()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this gloo has only the group's timeout")
 def test_a_gloo_collective_ends_by_itself_and_so_lets_the_process_exit():
     results_of(torchrun_variables(2), collective_that_nobody_joins)

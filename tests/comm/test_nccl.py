@@ -3,6 +3,8 @@
 import os
 import re
 import signal
+import time
+import warnings
 
 import pytest
 import torch
@@ -12,7 +14,10 @@ import ringattn_nn as ra
 from ringattn_nn.cli import check_cases
 from ringattn_nn.cli.ranks import shared_gpu_variables
 from ringattn_nn.comm import transport_for
+from ringattn_nn.comm.groups import RING_CTAS
+from ringattn_nn.comm.watchdog import POLL_SECONDS, WATCHDOG, Watch
 from tests.comm.jobs import results_of, run_job, torchrun_variables
+from tests.comm.stand_ins import NCCL_UNSET, nccl_settings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -43,6 +48,47 @@ def exchanges(backend):
 @pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
 def test_exchanges_are_exact_and_never_block_the_host(backend):
     assert results_of(gpu_ranks(3), exchanges, backend) == [[0.0] * 8] * 3
+
+
+def attend_on_our_groups(backend):
+    device = ra.init_distributed(backend, device="cuda", timeout=50)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*timeout")
+        config = ra.SPConfig.from_degrees(2, 2)
+    error = check_cases.attention(ra.HybridSPAttention(config, causal=True), torch.bfloat16, device)
+    groups = config.ring_group, config.ulysses_group, dist.group.WORLD
+    return error, [nccl_settings(group._get_backend(device).options) for group in groups]
+
+
+@pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
+def test_nccl_takes_the_settings_of_our_groups_and_the_world_keeps_its_own(backend, tmp_path):
+    logging = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "ENV"}
+    ranks = [each | logging | {"NCCL_DEBUG_FILE": str(tmp_path / each["RANK"])} for each in gpu_ranks(4)]
+    for rank, (error, settings) in enumerate(results_of(ranks, attend_on_our_groups, backend)):
+        log = (tmp_path / str(rank)).read_text()
+        assert error <= 1
+        assert settings == [(True, 1, RING_CTAS), (True, 1, NCCL_UNSET), (False, NCCL_UNSET, NCCL_UNSET)]
+        assert set(re.findall(r"Max CTAs set to (\d+)", log)) == {str(RING_CTAS)}, log
+        assert set(re.findall(r"CGA cluster size set to (\d+)", log)) == {"1"}, log
+
+
+def capture_while_an_event_is_watched():
+    device, event, graph = torch.device("cuda:0"), torch.cuda.Event(), torch.cuda.CUDAGraph()
+    count, queries = torch.zeros(1, device=device), []
+    event.record()
+    watch = WATCHDOG.add(Watch(30, str, lambda: False, lambda: queries.append(event.query()), device=device))
+    with torch.cuda.graph(graph):
+        count += 1
+        before = len(queries)
+        while len(queries) < before + 2:
+            time.sleep(POLL_SECONDS)
+    watch.cancel()
+    graph.replay()
+    return count.item()
+
+
+def test_the_watchdog_does_not_break_a_capture():
+    assert results_of([{}], capture_while_an_event_is_watched) == [1]
 
 
 def lose_rank_one(how):

@@ -5,6 +5,7 @@ import threading
 import time
 
 import pytest
+import torch
 
 from ringattn_nn.comm import watchdog
 from ringattn_nn.comm.watchdog import Watch, Watchdog
@@ -54,3 +55,35 @@ def test_the_oldest_open_exchange_is_blamed(last_words):
 def test_a_failed_library_is_reported_before_the_timeout(last_words):
     Watchdog().add(watch("step", 3600, has_failed=lambda: True))
     assert last_words.get(timeout=30) == "step: the library reported an error"
+
+
+class CapturingDriver(threading.local):
+    """CUDA while another thread captures a graph in the default, global mode. Each thread has its own state."""
+
+    GLOBAL, RELAXED = 0, 2
+    mode, device = GLOBAL, torch.device("cuda:0")
+
+    def cuThreadExchangeStreamCaptureMode(self, pointer):
+        self.mode, pointer._obj.value = pointer._obj.value, self.mode
+
+    def set_device(self, device):
+        self.device = device
+
+    def query_event(self):
+        if self.mode != self.RELAXED:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return self.device
+
+
+def test_events_can_be_queried_during_a_graph_capture_and_on_their_own_device(last_words, monkeypatch):
+    driver, device, asked_on = CapturingDriver(), torch.device("cuda:3"), []
+    monkeypatch.setattr(watchdog.ctypes, "CDLL", {"libcuda.so.1": driver}.get)
+    monkeypatch.setattr(torch, "get_device_module", lambda _: driver)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    keeper = Watchdog()
+    for _ in range(2):  # the thread leaves in between, and the next one starts in the global mode again
+        keeper.add(Watch(10, str, lambda: False, lambda: not asked_on.append(driver.query_event()), device=device))
+        join_watchdogs()
+    assert last_words.empty()
+    assert asked_on == [device] * 2
+    assert driver.mode == driver.GLOBAL

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import ringattn_nn as ra
 from tests.support.cases import Case, assert_exact
@@ -26,6 +26,10 @@ def meshes():
     return init_device_mesh("cpu", (2, 2), mesh_dim_names=("sp", "tp"))
 
 
+def distributed(whole, mesh, placement):
+    return DTensor.from_local(whole, mesh, [Replicate()], run_check=False).redistribute(mesh, [placement]).detach()
+
+
 def is_exact(case, strategy, compiled):
     mesh, config = meshes()["tp"], ra.SPConfig.from_mesh(meshes(), **{strategy: "sp"})
     plan, inputs, along = config.plan(case.queries), case.inputs(), 1 if case.heads_first else 2
@@ -33,7 +37,7 @@ def is_exact(case, strategy, compiled):
     def spread(name):
         placement = Shard(along) if inputs[name].shape[2] % 2 == 0 else Replicate()
         shard = plan.shard(inputs[name]).transpose(2, along)
-        return distribute_tensor(shard, mesh, [placement], src_data_rank=None).requires_grad_(name != "dout")
+        return distributed(shard, mesh, placement).requires_grad_(name != "dout")
 
     q, k, v, dout = map(spread, ("q", "k", "v", "dout"))
     sinks = inputs["sinks"].requires_grad_()
@@ -42,7 +46,7 @@ def is_exact(case, strategy, compiled):
     torch.manual_seed(case.seed)
     out, lse = attend(q, k, v, plan, alibi_slopes=inputs["alibi_slopes"], sinks=sinks, return_lse=True)
     assert out.placements == (Shard(along),) and out.to_local().shape[along] == case.heads // 2
-    dlse = distribute_tensor(plan.shard(inputs["dlse"], 2), mesh, [Shard(1)], src_data_rank=None)
+    dlse = distributed(plan.shard(inputs["dlse"], 2), mesh, Shard(1))
     torch.autograd.backward([out, lse], [dout, dlse])
     tensors = {"out": out.detach(), "dq": q.grad, "dk": k.grad, "dv": v.grad}
     results = {name: plan.gather(each.full_tensor().transpose(2, along)) for name, each in tensors.items()}
@@ -60,6 +64,8 @@ def is_exact(case, strategy, compiled):
     ],
 )
 def test_heads_sharded_over_a_mesh(ranks, case, strategy, compiled):
+    if compiled and torch.__version__ < "2.6":
+        pytest.skip("this torch cannot trace a mesh's get_local_rank")
     ranks.run(is_exact, case, strategy, compiled)
 
 
@@ -76,3 +82,20 @@ def refusals():
 
 def test_other_placements_are_refused(ranks):
     ranks.run(refusals)
+
+
+def only_attention_takes_them():
+    config, mesh = ra.SPConfig.from_mesh(meshes(), ring="sp"), meshes()["tp"]
+    plan, x = config.plan(2), torch.ones(1, 1, 1, 8)
+    by_heads, whole = (DTensor.from_local(x, mesh, [each]) for each in (Shard(2), Replicate()))
+    for call in (plan.shard, plan.gather, plan.to_heads, config.all_reduce, config.all_gather):
+        with pytest.raises(TypeError, match="is a DTensor, which only attention takes"):
+            call(by_heads)
+    with pytest.raises(TypeError, match="ids is a DTensor"):
+        plan.compare_also(ids=whole)
+    with pytest.raises(ValueError, match="only their head sizes may differ"):
+        ra.attention(by_heads, whole, by_heads)
+
+
+def test_plans_and_collectives_refuse_them_by_name(ranks):
+    ranks.run(only_attention_takes_them)

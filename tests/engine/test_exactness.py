@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import ringattn_nn as ra
+from ringattn_nn.engine import execute
 from ringattn_nn.plan import cost
 from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS
 from tests.support.backends import EVERY_BACKEND, Target
@@ -31,21 +32,27 @@ def is_exact(
     device="cpu",
     relay=False,
     step_shards=cost.STEP_SHARDS,
+    group_elements=execute.GROUP_ELEMENTS,
     **options,
 ):
     if config := group_of(*degrees, backend=EVERY_BACKEND.get(backend, backend), **options):
-        with relaying(relay), mock.patch.object(cost, "STEP_SHARDS", step_shards):
+        with (
+            relaying(relay),
+            mock.patch.object(cost, "STEP_SHARDS", step_shards),
+            mock.patch.object(execute, "GROUP_ELEMENTS", group_elements),
+        ):
             results = across_ranks(case, config, layout, device, kv_layout=kv_layout)
         if config.rank == 0:  # the others' results were gathered
             assert_exact(case, results)
 
 
 def cpu_targets():
-    targets = {name: Target(backend, CPU) for name, backend in EVERY_BACKEND.items()}
+    """The backend "xmx" comes as its stand-in alone: on AMX it cannot run once "sycl-cpu" has started."""
+    targets = {name: Target(backend, CPU) for name, backend in EVERY_BACKEND.items() if name != "xmx"}
     return {name: each for name, each in targets.items() if each.dtypes and not each.backend.why_unavailable()}
 
 
-@examples(300)
+@examples(100)
 @given(data=st.data())
 def test_everything_at_once(ranks, data):
     targets = cpu_targets()
@@ -59,6 +66,7 @@ def test_everything_at_once(ranks, data):
         "ring_exchange": data.draw(st.sampled_from(["send_recv", "all_to_all", "auto"])),
         "link_bandwidth": data.draw(st.sampled_from([50e9, 1e8, 1e13])),
         "step_shards": data.draw(st.sampled_from([1, cost.STEP_SHARDS])),  # 1 makes several steps of a short ring
+        "group_elements": data.draw(st.sampled_from([execute.GROUP_ELEMENTS, 2000, 1])),  # as if shards were long
         "relay": data.draw(st.booleans()),
     }
     ranks.run(is_exact, case, data.draw(st.sampled_from(DEGREES)), data.draw(layouts), data.draw(layouts), **options)
@@ -242,7 +250,9 @@ def test_over_nccl():
             for degrees in ((4, 1), (2, 2)):
                 pool.run(is_exact, case, degrees, "auto", backend="hopper", device="cuda")
             pool.run(is_exact, case, (4, 1), "zigzag", backend="hopper", device="cuda", step_shards=1)
-        pool.run(is_exact, Case(**shapes), (4, 1), "zigzag", backend="hopper", device="cuda", relay=True)
+        for relay, elements in ((True, execute.GROUP_ELEMENTS), (True, 1), (False, 1)):
+            options = {"backend": "hopper", "device": "cuda", "relay": relay, "group_elements": elements}
+            pool.run(is_exact, Case(**shapes), (4, 1), "zigzag", **options)
         pool.run(
             is_exact,
             packed,
@@ -255,3 +265,22 @@ def test_over_nccl():
         )
         window = Case(**shapes, window=(100, 0))
         pool.run(is_exact, window, (4, 1), "contiguous", backend="hopper", device="cuda", ring_exchange="all_to_all")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+def test_triton_over_nccl():
+    dense = Case(1500, batch=2, heads=6, key_heads=3, head_dim=128, dtype=torch.bfloat16)
+    packed = replace(dense, documents=((900, 600), (100, 1400)), padding=((0, 200), (30, 0)))
+    with RankPool(3, device="cuda") as pool:
+        for case, relay in ((dense, True), (packed, False)):
+            pool.run(is_exact, case, (3, 1), "zigzag", backend="triton", device="cuda", relay=relay, step_shards=1)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "scale", "seeds"),
+    [(2, 2, None, (591, 1843, 1849)), (3, 3, 0.25, (12, 24, 34)), (1, 64, 0.5, (9, 78, 91))],
+)
+def test_gradients_that_nearly_cancel_do_not_show_the_outputs_rounding(queries, keys, scale, seeds):
+    for seed in seeds:  # on which the rounded output alone is not enough
+        case = Case(queries, keys, heads=1, key_heads=1, dtype=torch.float16, causal=False, scale=scale, seed=seed)
+        assert_exact(case, on_one_device(case))

@@ -15,6 +15,7 @@ from ringattn_nn.bench.cases import drawn_documents
 from ringattn_nn.bench.meters import peak_bytes
 from ringattn_nn.bench.stand_ins import IdleBackend, Replay
 from ringattn_nn.comm.group_transport import GroupTransport
+from ringattn_nn.engine import execute
 from ringattn_nn.plan.cost import Rates
 from ringattn_nn.plan.estimate import Shape, estimate
 from ringattn_nn.plan.masks import read_window
@@ -183,6 +184,19 @@ def test_the_planned_exchange_holds_no_more_in_a_longer_ring():
     assert peak(256) <= 1.1 * peak(64) <= 1.1**2 * peak(32)
 
 
+@pytest.mark.parametrize("relay", [True, False])
+def test_a_long_shard_goes_round_the_ring_in_groups_of_heads(relay, monkeypatch):
+    def working_set():
+        with relaying(relay):
+            run = one_pass(replayed(4, backend=IdleBackend()), 4 * 256)
+            results = run()
+        return peak_bytes(run, CPU) - sum(each.nbytes for each in (results[0], *results))  # the output and gradients
+
+    whole = working_set()
+    monkeypatch.setattr(execute, "GROUP_ELEMENTS", 1)
+    assert working_set() < 0.4 * whole, "with four groups"
+
+
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_twice_the_length_with_padding_doubles_the_memory(backend):
     def peak(tokens):
@@ -202,23 +216,24 @@ def holdings():
     return resident, len(gc.get_objects()), threads, threading.active_count(), handles
 
 
-def growth_over_1000_steps():
+def growth_over(steps, heads):
     if not (config := group_of(2, 1)):
         return None
     weight = torch.randn(16, 16, requires_grad=True)
     optimizer, module = torch.optim.SGD([weight], lr=1e-3), ra.RingAttention(config, causal=True, dropout=0.1)
-    for step in range(1100):
+    for step in range(100 + steps):
         if step == 100:
             before = holdings()
         plan = config.plan(64, layout="zigzag", cu_seqlens=[0, step % 60, 64])
-        x = plan.shard(torch.randn(1, 64, 8, 16)) @ weight
+        x = plan.shard(torch.randn(1, 64, heads, 16)) @ weight
         module(x, x, x, plan).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
     return [after - earlier for after, earlier in zip(holdings(), before, strict=True)]
 
 
-def test_1000_training_steps_leak_nothing(ranks):
-    for resident, objects, *threads_and_handles in ranks.run(growth_over_1000_steps)[:2]:
+@pytest.mark.parametrize(("steps", "heads"), [(250, 32), pytest.param(1000, 8, marks=pytest.mark.sweep)])
+def test_training_steps_leak_nothing(ranks, steps, heads):
+    for resident, objects, *threads_and_handles in ranks.run(growth_over, steps, heads)[:2]:
         assert resident < 4 << 20 and objects < 200  # one tensor of a step, kept each time, would be 16 MB
         assert all(count <= 0 for count in threads_and_handles)

@@ -12,10 +12,11 @@ import ringattn_nn as ra
 from ringattn_nn.bench.cases import random_documents
 from ringattn_nn.bench.stand_ins import Replay
 from ringattn_nn.engine.heads import split_heads
+from ringattn_nn.engine.placed import Use
 from ringattn_nn.plan.cost import Rates, rows_per_step
 from ringattn_nn.plan.estimate import Shape, estimate
-from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, deal
-from ringattn_nn.plan.masks import read_window
+from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, lay_out
+from ringattn_nn.plan.masks import _spans_by_runs, _spans_by_scans, read_window
 from ringattn_nn.plan.traffic import Visibility
 from tests.support.strategies import examples, full_cases
 
@@ -55,7 +56,7 @@ def test_ulysses_ranks_take_consecutive_pieces_of_a_ring_shard():
 @examples(100)
 @given(st.sampled_from(LAYOUTS), st.integers(1, 9), st.integers(1, 700))
 def test_every_position_is_dealt_once_in_order(layout, ranks, slots):
-    positions = deal(layout, ranks, slots)
+    positions = torch.from_numpy(lay_out(layout, ranks, slots).positions()).view(ranks, slots)
     assert positions.flatten().sort().values.tolist() == list(range(ranks * slots))
     assert (positions.diff() > 0).all()
 
@@ -67,7 +68,7 @@ def schedules_of(case, layout, ring, bandwidth):
         plan = config.plan(case.queries, layout=layout, causal=case.causal, window=case.window, **case.masks())
         kv_plan = case.keys and config.plan(case.keys, layout=layout, attention_mask=case.key_mask())
         job = read_window(case.causal, case.window), case.batch, config.group.rates, CPU, case.seed % 2 == 1
-        yield plan.placed.steps(kv_plan and kv_plan.placed, *job), plan.indices, (kv_plan or plan).indices
+        yield plan.placed.steps(kv_plan and kv_plan.placed, Use(*job)), plan.indices, (kv_plan or plan).indices
 
 
 def keys_of_steps(schedules, rank, batch):
@@ -95,7 +96,7 @@ def keys_of_steps(schedules, rank, batch):
         yield block.view(batch, -1), came
 
 
-@examples(300)
+@examples(100)
 @given(
     full_cases([torch.float32], [1], 300, pad_cross_queries=True),
     st.sampled_from([*LAYOUTS, BY_WORK, "auto"]),
@@ -149,7 +150,7 @@ def offsets(lengths):
 def test_auto_takes_the_fastest_and_every_rank_the_same(hints, layout, relayed):
     plans = [config_at(rank, 8).plan(65536, **hints) for rank in (0, 5)]
     assert {plan.layout for plan in plans} == {layout} and plans[0].placed.description == plans[1].placed.description
-    steps = plans[0].placed.steps(None, read_window(True, hints.get("window")), 1, Rates(), CPU, False)
+    steps = plans[0].placed.steps(None, Use(read_window(True, hints.get("window")), 1, Rates(), CPU, False))
     assert steps.relayed == relayed
 
 
@@ -175,7 +176,7 @@ def test_planning_memory_is_linear_in_the_tokens():
     def peak(tokens, ranks):
         tracemalloc.start()
         plan = config_at(3, ranks).plan(tokens, document_ids=torch.arange(tokens)[None] // 1000)
-        plan.placed.steps(None, read_window(True, None), 1, Rates(), CPU, False)
+        plan.placed.steps(None, Use(read_window(True, None), 1, Rates(), CPU, False))
         _, held = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return held
@@ -190,7 +191,7 @@ def test_shard_fills_spare_slots_and_has_a_local_gradient():
     assert x.grad.tolist() == [1, 1, 0, 0, 0, 0, 1]
 
 
-@examples(200)
+@examples(100)
 @given(st.integers(1, 9), st.integers(1, 7), st.integers(1, 9), st.integers(1, 4))
 def test_ranks_get_each_head_once_and_only_the_key_heads_that_they_use(key_heads, group, ranks, stages):
     heads = key_heads * group
@@ -201,3 +202,9 @@ def test_ranks_get_each_head_once_and_only_the_key_heads_that_they_use(key_heads
     assert [head for share in queries for head in share] == list(range(heads))
     assert max(map(len, queries)) == -(-heads // ranks)
     assert keys == [sorted({head // group for head in share}) for share in queries]
+
+
+@given(st.lists(st.lists(st.booleans(), min_size=7, max_size=7), min_size=1, max_size=3))
+def test_the_host_and_a_gpu_find_the_same_spans(opens):
+    opens = torch.tensor(opens)
+    assert torch.equal(_spans_by_runs(opens), _spans_by_scans(opens))

@@ -31,6 +31,7 @@ def takes_every_released_call(released, current):
 
 
 def test_every_released_name_and_argument_is_there():
+    pytest.importorskip("transformers")
     current = interface.names()
     assert [name for name in RELEASED["names"] if name not in current] == []
     changed = {

@@ -123,7 +123,7 @@ def gather_rows(parts: Sequence[Tensor], rows: Tensor) -> Tensor | None:
     if not (rows.numel() and all(map(_is_aligned, parts))):
         return None
     (_, tokens, heads, _), dim = parts[0].shape, sum(each.shape[3] for each in parts)
-    message, first = parts[0].new_empty(1, rows.shape[0], heads, dim), _operand(parts[0])
+    message, first = parts[0].new_empty(rows.shape[0] * heads * dim), _operand(parts[0])
     second = _operand(parts[1]) if len(parts) == 2 else first._replace(dim=0)
     gather, _ = compiler.message_kernels(message.device, message.dtype)
     gather((rows.shape[0], 1, 1), first, second, Message(message, rows.contiguous(), tokens, heads, dim))
@@ -132,6 +132,7 @@ def gather_rows(parts: Sequence[Tensor], rows: Tensor) -> Tensor | None:
 
 def add_rows(dk: Tensor, dv: Tensor, terms: Tensor, groups: RowGroups) -> bool:
     """Whether the kernel could take these tensors."""
+    terms = terms.view(1, -1, dk.shape[2], dk.shape[3] + dv.shape[3])
     if not (terms.is_contiguous() and all(map(_is_aligned, (dk, dv, terms)))):
         return False
     _, add = compiler.message_kernels(dk.device, terms.dtype if dk.dtype == torch.float32 else dk.dtype)
