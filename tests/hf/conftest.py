@@ -1,4 +1,4 @@
 import importlib.util
 
 if importlib.util.find_spec("transformers") is None:
-    collect_ignore_glob = ["test_*.py"]
+    collect_ignore_glob = ["*test_*.py"]

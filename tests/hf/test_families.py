@@ -74,6 +74,23 @@ def test_a_hybrid_with_lora_checkpointing_and_fsdp(ranks, kind, reentrant):
     ranks.run(hybrid_with_everything, kind, reentrant)
 
 
+@pytest.mark.parametrize("kind", ["nemotron_h", "granitemoehybrid"])
+def test_mlps_under_other_names_are_sliced(kind):
+    config, stock, (batch, calls), tokens = ra.SPConfig(), tiny_model(kind).train(), references.plain(), []
+    model = enabled_copy(stock, config, mlp_slice=5)
+    for name, module in model.named_modules():
+        if name.endswith(("up_proj", "input_linear", "experts")):
+            module.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[:-1].numel()))
+    assert_same(sharded_loss_and_gradient(model, batch, config), stock_loss_and_gradient(stock, calls), TOLERANCE)
+    assert max(tokens) == 5
+
+
+def test_an_mlp_with_more_inputs_refuses_slices_by_name():
+    config = ra.SPConfig()
+    with pytest.raises(ValueError, match=r"experts\.mlp .*mlp_slice"):
+        hf.enable(tiny_model("dbrx"), config, mlp_slice=5)(**hf.shard_batch(references.plain()[0], config))
+
+
 def scans_see_a_share_of_the_heads():
     config, stock = config_of(2), tiny_model("qwen3_5_text").eval()
     model, calls = enabled_copy(stock, config), []

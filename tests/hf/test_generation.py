@@ -15,6 +15,7 @@ from ringattn_nn import hf
 from ringattn_nn.hf.generation import chunks
 from tests.hf.models import FAMILIES, make_model, tokens
 from tests.support.ranks import config_of, group_of
+from tests.support.sweeps import crossed
 
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
 GREEDY = WITH_LOGITS | {"do_sample": False, "max_new_tokens": 6}
@@ -37,15 +38,16 @@ def assert_same_output(found, expected, tolerance=1e-4):
 
 def greedy_is_exact(family, degrees, prompts, **changes):
     if config := group_of(*degrees):
+        stock, model = both_models(config, family, **changes)
         for lengths, chunk_size in prompts:
-            stock, model = both_models(config, family, **changes)
             ids, mask = left_padded(*lengths)
             found = hf.generate(model, ids, attention_mask=mask, prefill_chunk_size=chunk_size, **GREEDY)
             assert_same_output(found, stock.generate(ids, attention_mask=mask, **GREEDY))
 
 
-@pytest.mark.parametrize("degrees", [(2, 1), (3, 1), (1, 3), (2, 2)], ids=str)
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3"])
+@pytest.mark.parametrize(
+    ("family", "degrees"), crossed(["llama", "mistral", "qwen3"], [(2, 1), (3, 1), (1, 3), (2, 2)]), ids=str
+)
 def test_greedy_tokens_and_logits(ranks, family, degrees):
     ranks.run(greedy_is_exact, family, degrees, [((14, 5, 1), None), ((14, 5, 1), 4), ((2,), None), ((1,), None)])
 
@@ -170,7 +172,9 @@ def cache_bytes(degrees, prompt, decoded, chunk_size):
 
 
 @pytest.mark.parametrize(
-    ("degrees", "prompt", "decoded", "chunk_size"), [((2, 2), 8192, 256, None), ((4, 1), 2048, 64, 251)], ids=str
+    ("degrees", "prompt", "decoded", "chunk_size"),
+    [((2, 2), 2048, 16, None), ((4, 1), 2048, 64, 251), pytest.param((2, 2), 8192, 256, None, marks=pytest.mark.sweep)],
+    ids=str,
 )
 def test_each_rank_keeps_its_share(ranks, degrees, prompt, decoded, chunk_size):
     held = ranks.run(cache_bytes, degrees, prompt, decoded, chunk_size)

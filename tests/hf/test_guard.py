@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ringattn_nn as ra
 from ringattn_nn import hf
@@ -42,6 +43,7 @@ def first_call(model, batch=None):
 
 FAULTS = {
     "its own SDPA": (lambda _, x: scaled_dot_product_attention(x, x, x, is_causal=True), 0.0, "mixes tokens"),
+    "a product over the tokens": (lambda _, x: (x.mT @ x.new_ones(x.shape[1], x.shape[1])).mT, 0.0, "mixes tokens"),
     "a token shift": (lambda _, x: x.roll(1, 1), 0.0, "mixes tokens"),
     "a long shift": (lambda _, x: nn.functional.pad(x, (0, 0, 12, 0))[:, :-12], 0.0, "mixes tokens"),
     "a mean over the batch": (lambda _, x: x.mean(0), 0.0, "mixes tokens"),
@@ -58,6 +60,23 @@ def test_a_layer_that_needs_other_tokens_is_named(fault, dtype):
     function, gate, cause = FAULTS[fault]
     with pytest.raises(ValueError, match=rf"model\.layers\.1\.mlp \(Extra\) .*{cause}"):
         first_call(with_extra(function, gate).to(dtype))
+
+
+class ReadingPastEachRow(TorchDispatchMode):
+    """Stands in for oneDNN on AMX."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            result += 0 * args[-2].roll(-1, 0)[:, :1]
+        return result
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_kernel_that_reads_past_its_row_is_no_fault(kind):
+    expected = tiny_model(kind).eval()(**references.plain()[0]).loss
+    with ReadingPastEachRow():
+        assert_same([first_call(tiny_model(kind).eval()).loss], [expected])
 
 
 def test_a_layer_that_is_added_later():

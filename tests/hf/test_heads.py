@@ -9,6 +9,7 @@ from torch import nn
 from transformers import (
     AutoModel,
     AutoModelForMaskedLM,
+    AutoModelForQuestionAnswering,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     LlamaForCausalLM,
@@ -18,7 +19,7 @@ import ringattn_nn as ra
 from ringattn_nn import hf
 from ringattn_nn.hf.models.head import PerToken
 from tests.hf import references
-from tests.hf.models import assert_same, gradient_of
+from tests.hf.models import assert_same, gradient_of, padded_batch, stock_result
 from tests.hf.references import enabled_copy, sharded_loss_and_gradient, stock_loss_and_gradient, text
 from tests.hf.tiny import PAD, tiny_config, tiny_model
 from tests.support.ranks import config_of
@@ -66,6 +67,46 @@ def test_loss_logits_and_gradient(ranks, name):
     ranks.run(head_is_exact, *HEADS[name])
 
 
+def heads_that_read_padding():
+    config, batch = config_of(2), right_padded(AutoModelForSequenceClassification, 2)
+    on_the_left = {name: each.flip(-1) for name, each in batch.items()}
+    spans = batch | {"labels": None, "start_positions": torch.tensor([1, 2]), "end_positions": torch.tensor([3, 4])}
+    for auto, each in ((AutoModelForSequenceClassification, on_the_left), (AutoModelForQuestionAnswering, spans)):
+        for kind, changes in (("bert", ENCODER), ("roberta", ENCODER), ("modernbert", MODERNBERT)):
+            stock = tiny_model(kind, auto, **changes).eval()
+            found = sharded_loss_and_gradient(enabled_copy(stock, config), each, config)
+            (expected := stock(**each).loss).backward()
+            assert_same(found, (expected.detach(), gradient_of(stock)))
+
+    stock = tiny_model("llama", AutoModelForSequenceClassification, pad_token_id=PAD + 1).eval()
+    model = enabled_copy(stock, config)
+    with torch.no_grad():
+        assert_same([model(**hf.shard_batch(on_the_left, config)).logits], [stock(**on_the_left).logits])
+        with pytest.raises(ValueError, match="pad_token_id"):
+            model(**hf.shard_batch(batch, config))
+
+
+def test_a_head_that_reads_padding_is_exact_or_refused(pair):
+    pair.run(heads_that_read_padding)
+
+
+def a_head_scores_the_batch_before_the_backward_pass():
+    config, stock, batch = config_of(2), tiny_model("llama").train(), padded_batch()
+    model = enabled_copy(stock, config, keep_attention=True)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    scorer = hf.enable(tiny_model("gpt2", AutoModelForSequenceClassification), config)
+    local = hf.shard_batch(batch, config)
+    loss = model(**local).loss
+    with torch.no_grad():
+        scorer(**local | {"labels": None})
+    loss.backward()
+    assert_same([config.all_reduce(gradient_of(model))], stock_result(stock, batch)[1:])
+
+
+def test_two_models_may_share_a_sharded_batch(pair):
+    pair.run(a_head_scores_the_batch_before_the_backward_pass)
+
+
 def pairwise_loss_is_exact():
     config = config_of(2)
     lora = peft.LoraConfig(task_type="SEQ_CLS", r=2, init_lora_weights=False)
@@ -79,8 +120,8 @@ def pairwise_loss_is_exact():
     assert_same([config.all_reduce(gradient_of(model))], [gradient_of(stock)])
 
 
-def test_a_reward_model_of_which_only_the_backbone_was_enabled(ranks):
-    ranks.run(pairwise_loss_is_exact)
+def test_a_reward_model_of_which_only_the_backbone_was_enabled(pair):
+    pair.run(pairwise_loss_is_exact)
 
 
 def encoder_is_exact():
@@ -91,8 +132,8 @@ def encoder_is_exact():
     assert_same((local["sp_plan"].gather(found[0]), found.pooler_output), (expected[0], expected.pooler_output))
 
 
-def test_a_bare_encoder_with_token_types(ranks):
-    ranks.run(encoder_is_exact)
+def test_a_bare_encoder_with_token_types(pair):
+    pair.run(encoder_is_exact)
 
 
 class OddHead(LlamaForCausalLM):
@@ -138,8 +179,8 @@ def chunks_are_exact(make):
 
 
 @pytest.mark.parametrize("make", [with_logits_multiplied, with_a_softcap_that_llama_ignores, with_an_odd_head])
-def test_chunks_go_through_the_models_own_head(ranks, make):
-    ranks.run(chunks_are_exact, make)
+def test_chunks_go_through_the_models_own_head(pair, make):
+    pair.run(chunks_are_exact, make)
 
 
 class Weighted(LlamaForCausalLM):
@@ -161,8 +202,18 @@ def own_loss_is_exact():
         model(**local, chunked_loss=True)
 
 
-def test_a_forward_with_a_loss_of_its_own(ranks):
-    ranks.run(own_loss_is_exact)
+def test_a_forward_with_a_loss_of_its_own(pair):
+    pair.run(own_loss_is_exact)
+
+
+def test_a_loss_function_that_is_set_after_the_first_call():
+    config, stock, (batch, _) = ra.SPConfig(), tiny_model("llama").eval(), references.plain()
+    model, plain = enabled_copy(stock, config), stock.loss_function
+    model(**hf.shard_batch(batch, config))
+    stock.loss_function = model.loss_function = lambda *args, **kwargs: 2 * plain(*args, **kwargs)
+    assert_same([model(**hf.shard_batch(batch, config)).loss], [stock(**batch).loss])
+    with pytest.raises(ValueError, match="ignore_index"):
+        model(**hf.shard_batch(batch, config), ignore_index=0)
 
 
 def test_a_softcap_that_changes_after_the_first_call():

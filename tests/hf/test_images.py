@@ -133,8 +133,8 @@ def given_positions_and_token_types():
     assert_same(found, stock_loss_and_gradient(stock, [batch]))
 
 
-def test_three_axes_of_positions_and_token_types_without_an_image(ranks):
-    ranks.run(given_positions_and_token_types)
+def test_three_axes_of_positions_and_token_types_without_an_image(pair):
+    pair.run(given_positions_and_token_types)
 
 
 def different_images_raise():

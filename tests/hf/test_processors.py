@@ -57,5 +57,5 @@ def trains_as_stock(kind):
 
 @pytest.mark.skipif(not hasattr(transformers, "CLIPImageProcessorPil"), reason="needs processors without torchvision")
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl", "gemma3", "llava"])
-def test_a_processors_own_batch(ranks, kind):
-    ranks.run(trains_as_stock, kind)
+def test_a_processors_own_batch(pair, kind):
+    pair.run(trains_as_stock, kind)

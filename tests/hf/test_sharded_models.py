@@ -23,6 +23,7 @@ from tests.hf.models import (
     tokens,
 )
 from tests.support.ranks import config_of
+from tests.support.sweeps import crossed
 
 STRATEGIES = {"ring": (4, 1), "ulysses": (1, 4), "hybrid": (2, 2)}
 ORIGINAL_MAXIMUM = {"original_max_position_embeddings": 14}
@@ -43,8 +44,7 @@ def family_is_exact(family, degrees):
     assert_same(sharded_result(model, padded_batch(), config, "striped", chunked_loss=True, mlp_slice=3), expected)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "strategy"), crossed(FAMILIES, STRATEGIES))
 def test_H4_each_family_with_left_and_right_padding(ranks, family, strategy):
     ranks.run(family_is_exact, family, STRATEGIES[strategy])
 
@@ -54,12 +54,12 @@ def plain_batch_is_exact(family):
         assert_exact(make_model(family), plain_batch(1, 16), config_of(2), layout=layout)
 
 
-def test_H1_mistral_with_a_window(ranks):
-    ranks.run(plain_batch_is_exact, "mistral")
+def test_H1_mistral_with_a_window(pair):
+    pair.run(plain_batch_is_exact, "mistral")
 
 
-def test_H3_only_input_ids_and_labels(ranks):
-    ranks.run(plain_batch_is_exact, "llama")
+def test_H3_only_input_ids_and_labels(pair):
+    pair.run(plain_batch_is_exact, "llama")
 
 
 def rank_without_labels():
@@ -71,8 +71,8 @@ def rank_without_labels():
         assert_exact(make_model(), batch, config_of(2), layout="contiguous", chunked_loss=chunked_loss)
 
 
-def test_H2_a_rank_with_no_labels(ranks):
-    ranks.run(rank_without_labels)
+def test_H2_a_rank_with_no_labels(pair):
+    pair.run(rank_without_labels)
 
 
 def flattened_is_exact(collator_options):
@@ -123,8 +123,8 @@ def rope_is_exact(rope_type):
 
 
 @pytest.mark.parametrize("rope_type", ROPE_TYPES)
-def test_H6_rope_past_the_original_maximum(ranks, rope_type):
-    ranks.run(rope_is_exact, rope_type)
+def test_H6_rope_past_the_original_maximum(pair, rope_type):
+    pair.run(rope_is_exact, rope_type)
 
 
 def embeddings_and_logits():
@@ -219,9 +219,9 @@ def lora_is_exact():
     assert hf.verify(enabled_first, padded_batch())
 
 
-def test_lora_with_an_adapted_head(ranks):
+def test_lora_with_an_adapted_head(pair):
     pytest.importorskip("peft")
-    ranks.run(lora_is_exact)
+    pair.run(lora_is_exact)
 
 
 def different_tokens_raise():
@@ -261,5 +261,5 @@ def verify_tells_good_from_bad():
     assert not report and report.gradient_error > 0.01 and "MISMATCH" in str(report)
 
 
-def test_verify(ranks):
-    ranks.run(verify_tells_good_from_bad)
+def test_verify(pair):
+    pair.run(verify_tells_good_from_bad)

@@ -16,7 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from ringattn_nn import hf
 from tests.hf import references
 from tests.hf.tiny import PAD, tiny_model
-from tests.support.ranks import RankPool, config_of
+from tests.support.ranks import config_of
 
 pytestmark = pytest.mark.sweep
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -26,12 +26,6 @@ FEATURES = re.compile(
     "AttentionInterface|encoder-decoder|cross-attention|recurrent layer|position_ids|attention mask|to attention|"
     "eager attention|keys that are not one per token|groups of tokens|bidirectional|z-loss"
 )
-
-
-@pytest.fixture(scope="module")
-def pair():
-    with RankPool(2) as pool:
-        yield pool
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from transformers import LogitsProcessor, MaxLengthCriteria, StoppingCriteria
 
 from ringattn_nn.agreement import RankMismatchError
 from ringattn_nn.config import SPConfig
-from ringattn_nn.hf.models.noise import default_generator
+from ringattn_nn.hf.models.noise import take_first_ranks_generator
 
 
 class FollowFirstRank(LogitsProcessor):
@@ -28,9 +28,7 @@ class FollowFirstRank(LogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Any) -> Any:
         if self.config.size == 1:
             return scores
-        generator = default_generator(scores.device)
-        states = self.config.all_gather_bytes(bytes(generator.get_state().tolist()), "sharing the sampler's state")
-        generator.set_state(torch.frombuffer(bytearray(states[0]), dtype=torch.uint8))
+        take_first_ranks_generator(self.config, scores.device)
         return self.config.all_reduce(scores.clone() if self.config.rank == 0 else torch.zeros_like(scores))
 
 

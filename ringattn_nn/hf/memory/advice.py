@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
+from transformers.pytorch_utils import Conv1D
 
 from ringattn_nn.hf.memory.estimate import Choices
+from ringattn_nn.hf.models.support import decoder_of
 
 SLICE = 4096
 # From the quickest step to the smallest. Slices cost little under checkpointing, and copies hide behind the compute.
@@ -48,9 +50,13 @@ def what_to_switch_on(choices: Choices, lora: bool, fsdp: bool) -> str:
 
 
 def count_parameters(config: Any, lora_rank: int | None) -> tuple[int, int]:
-    """The model's, and those of LoRA on every linear layer but the head. No weight is read or allocated."""
+    """The model's, and those of LoRA on every linear text layer but the head. No weight is read or allocated."""
+    is_causal_lm = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal_lm and type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        raise ValueError(f"--model must be a causal language model, and {config.model_type} is none")
+    auto_class: Any = transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-    layers = (each for each in model.modules() if isinstance(each, torch.nn.Linear))
-    widths = sum(each.in_features + each.out_features for each in layers if each is not model.get_output_embeddings())
+        model = auto_class.from_config(config)
+    layers = (each for each in decoder_of(model).modules() if isinstance(each, (torch.nn.Linear, Conv1D)))
+    widths = sum(sum(each.weight.shape) for each in layers if each is not model.get_output_embeddings())
     return sum(each.numel() for each in model.parameters()), (lora_rank or 0) * widths

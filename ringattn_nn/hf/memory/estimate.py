@@ -51,6 +51,18 @@ def layer_shape(config: Any) -> Layers:
     return Layers(text.num_hidden_layers, hidden, heads, key_heads, head_dim, mlp * experts)
 
 
+def state_bytes(parameters: int, lora_parameters: int, itemsize: int, has_optimizer: bool) -> int:
+    """The weights and their gradients. With an optimizer, a trained weight is in fp32 and has Adam's two moments."""
+    trained = 4 * FP32 if has_optimizer else 2 * itemsize
+    return parameters * itemsize + lora_parameters * trained if lora_parameters else parameters * trained
+
+
+def gathered_bytes(layers: Layers, vocabulary: int, parameters: int, itemsize: int) -> int:
+    """What FSDP has unsharded at one time: the embedding and head, and two layers, with the gradients of one."""
+    ends = 2 * vocabulary * layers.hidden
+    return itemsize * (min(ends, parameters) + 3 * max(0, parameters - ends) // layers.depth)
+
+
 class _Token(NamedTuple):
     """Bytes per token."""
 
@@ -62,10 +74,16 @@ class _Token(NamedTuple):
     kept: int  # by keep_attention
 
 
-def _token(layers: Layers, degrees: Degrees, itemsize: int) -> _Token:
+def _groups(layers: Layers, tokens: int, degrees: Degrees) -> int:
+    """Of heads, which attention takes one after another."""
+    return 4 if degrees.ulysses > 1 else len(head_groups(tokens * layers.heads * layers.head_dim, layers.key_heads))
+
+
+def _token(layers: Layers, tokens: int, degrees: Degrees, itemsize: int) -> _Token:
     q, kv = (heads * layers.head_dim * itemsize for heads in (layers.heads, 2 * layers.key_heads))
     lse, shared_kv = layers.heads * FP32, kv * max(1, degrees.ulysses // layers.key_heads)
-    exchanged = shared_kv * (degrees.ring > 1) + (q + lse + shared_kv - kv) * (degrees.ulysses > 1)
+    saves_a_block = degrees.ring > 1 and (degrees.ulysses > 1 or _groups(layers, tokens, degrees) == 1)
+    exchanged = shared_kv * saves_a_block + (q + lse + shared_kv - kv) * (degrees.ulysses > 1)
     kept = q + lse + exchanged + (q + kv) * (degrees.ulysses > 1)
     return _Token(
         layers.hidden * (FP32 if layers.fp32_residual else itemsize), q, kv, layers.mlp * itemsize, exchanged, kept
@@ -74,7 +92,7 @@ def _token(layers: Layers, degrees: Degrees, itemsize: int) -> _Token:
 
 def host_bytes(layers: Layers, tokens: int, degrees: Degrees, keep_attention: bool, itemsize: int) -> int:
     """What `offload` moves under checkpointing, for a rank with that many tokens."""
-    token = _token(layers, degrees, itemsize)
+    token = _token(layers, tokens, degrees, itemsize)
     return tokens * (layers.depth * (token.hidden + token.kept * keep_attention) + token.hidden)
 
 
@@ -82,7 +100,7 @@ def activation_bytes(
     layers: Layers, vocabulary: int, tokens: int, degrees: Degrees, choices: Choices, itemsize: int
 ) -> int:
     """The device's peak above the weights, their gradients and the optimizer's state."""
-    hidden, q, kv, mlp, exchanged, kept = _token(layers, degrees, itemsize)
+    hidden, q, kv, mlp, exchanged, kept = _token(layers, tokens, degrees, itemsize)
     wide = layers.hidden * FP32
     sliced = choices.mlp_slice is not None and choices.mlp_slice < tokens
     # What a layer saves. A stock norm saves its input in fp32, and the result before the weight.
@@ -95,9 +113,7 @@ def activation_bytes(
     mlp_gradients = mlp * (1 if choices.fused else 2)
     at_mlp = tokens * (layer + hidden + (hidden if sliced else mlp_gradients))
     at_mlp += (choices.mlp_slice or 0) * (in_mlp + mlp_gradients) * sliced
-    groups = 4 if degrees.ulysses > 1 else 1
-    if degrees == Degrees():
-        groups = len(head_groups(tokens * layers.heads * layers.head_dim, layers.key_heads))
+    groups = _groups(layers, tokens, degrees)
     sums = (q + kv * 3 * (degrees.ring > 1)) * FP32 // itemsize + (q + kv) * (groups > 1)
     at_attention = tokens * (to_attention + hidden + 2 * q + kv + sums // groups)
 

@@ -40,7 +40,8 @@ class Pool:
         self.free: list[Tensor] = []
         self.bytes = 0
 
-    def take(self, size: int) -> list[Tensor]:
+    def reserve(self, size: int) -> int:
+        """Returns the number of pages that hold that many bytes, after which at least so many are free."""
         count = -(-size // PAGE_BYTES)
         if (missing := count - len(self.free)) > 0:
             check_host_memory(self.bytes + missing * PAGE_BYTES, self.bytes)
@@ -49,7 +50,10 @@ class Pool:
                 torch.empty(PAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned) for _ in range(missing)
             ]
             self.bytes += missing * PAGE_BYTES
-        return [self.free.pop() for _ in range(count)]
+        return count
+
+    def take(self, size: int) -> list[Tensor]:
+        return [self.free.pop() for _ in range(self.reserve(size))]
 
     def copy(self, tensor: Tensor, pages: list[Tensor], to_host: bool) -> Callable[[], None]:
         """Starts after the work queued so far. Returns the function that makes later work wait for it."""

@@ -21,6 +21,7 @@ from ringattn_nn.hf.models.mlp import Slices
 
 # Where transformers' layers, and torch's CheckpointWrapper (FSDP's activation checkpointing), have their function.
 CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
+NORM_SLICE = 16384  # tokens; long enough that the host's work for a slice hides behind the device's
 
 
 class Saving:
@@ -31,6 +32,11 @@ class Saving:
         self.degrees = Degrees(config.ring_size, config.ulysses_size)
         self.pools = offload.Pools()
         self.slices: Slices | None = None
+
+    def slice_norms(self) -> None:
+        """Without `mlp_slice` too. A layer's two norms would save four times its input, and are cheap to run again."""
+        if self.slices is None:
+            self.slices = Slices(self.decoder, [], NORM_SLICE)
 
     def around(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """The decoder's forward, for the call that is about to run."""

@@ -136,7 +136,7 @@ class Adapter:
         self.entries = [Entry(each, decoder) for each in holders if decoder in each.modules()]  # outermost first
         self.call: Call | None = None  # the one that is running
         self.findings: dict[Any, Findings] = {}
-        self.structure = 0  # a hash of the modules that they are about
+        self.structure: tuple[Any, ...] = ()  # what they are about: a hash of the modules, and the loss
         self.refuses = True
         self.scan_kernels: dict[Any, bool] = {}
         self.rope = GlobalRope()
@@ -186,7 +186,7 @@ class Adapter:
             self.call = self.rope.group = self.rope.largest = None
 
     def examine(self, depth: int, occasion: Occasion) -> Findings:
-        """What the probe finds from this entry on. It runs at first use, and again when the model's modules change."""
+        """What the probe finds from this entry on. It runs at first use, and after modules or the loss change."""
         device, with_head, tokens, extras = occasion
         findings = Findings(
             *self.found(depth, device, with_head, 0 if torch.compiler.is_compiling() else tokens, extras)
@@ -201,7 +201,8 @@ class Adapter:
         for change in self.changes:
             if isinstance(change, WrappedForward):
                 change.restore()
-        structure = hash(tuple(type(module).forward for module in self.model.modules()))
+        loss = self.model.loss_function if self.entries[0].head == "next_token" else None
+        structure = hash(tuple(type(module).forward for module in self.model.modules())), loss
         if structure != self.structure:
             self.structure, self.findings = structure, {}
         key = depth, occasion.with_head, self.entries[depth].module.training, *occasion.extras

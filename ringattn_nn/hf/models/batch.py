@@ -90,10 +90,10 @@ def count_targets(batch: Mapping[str, Any], model: nn.Module | None = None) -> T
 
 
 def count_labels(labels: Tensor, real: Tensor) -> Tensor:
-    """Of those that are not shifted: one for each token, or one for each row."""
+    """Of those that are not shifted: one for each token, or some for each row. Trainer counts the latter alike."""
     if labels.shape == real.shape and not labels.is_floating_point():
         return ((labels != IGNORE_INDEX) & real).sum()
-    return (labels != IGNORE_INDEX).reshape(len(labels), -1).any(1).sum()
+    return (labels != IGNORE_INDEX).sum()
 
 
 def labels_of(targets: Tensor) -> Tensor:

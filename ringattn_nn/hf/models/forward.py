@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.utils import ModelOutput
 
@@ -18,6 +19,7 @@ from ringattn_nn.hf.models.head import Wanted, run_in_chunks, unchunkable
 from ringattn_nn.hf.models.loss import token_losses
 from ringattn_nn.hf.models.mask import ShardedMask
 from ringattn_nn.hf.models.noise import independent_noise
+from ringattn_nn.hf.models.padding import READS_PADDING, attend_at_padding, unspecified_tokens
 from ringattn_nn.hf.models.positions import Numbering
 from ringattn_nn.hf.models.probe import Findings
 from ringattn_nn.hf.models.sharded_call import ShardedCall, WholeCall
@@ -54,6 +56,8 @@ def check_arguments(entry: Entry, arguments: Mapping[str, Any]) -> None:
     for name in CROSS_ATTENTION_KEYS:
         if arguments.get(name) is not None:
             raise ValueError(f"{name} cannot be sharded, as cross-attention is not supported")
+    if arguments.get("ignore_index", IGNORE_INDEX) != IGNORE_INDEX:
+        raise ValueError(f"ignore_index cannot be sharded; give the labels that do not count as {IGNORE_INDEX}")
     check_outputs(entry.module.config, arguments)
 
 
@@ -111,6 +115,15 @@ class ShardedForward:
             self.prepare_whole(self.call)
         elif self.findings.numbering != Numbering() and self.is_default("position_ids"):
             arguments["position_ids"] = self.plan.shard(self.default_positions())
+        elif self.shares_positions():
+            arguments["position_ids"] = arguments["position_ids"][:1]  # as in stock, the rows share one RoPE table
+        if self.mask is not None and self.mask.is_padded and self.findings.averages_unseen:
+            self.mask.eager_windows = []
+        if self.mask is not None and self.mask.is_padded and (self.entry.head == "whole" or self.entry.has_pooler):
+            self.call.unspecified = partial(unspecified_tokens, self.model, self.mask)
+            if not self.has_last_token_head():
+                attend_at_padding(self.mask)
+                self.call.query_plan = self.mask.query_plan
         if per_token is not None and (self.entry.head == "whole" or self.model.get_output_embeddings() is None):
             raise ValueError(f"per_token needs a language-model head, and {type(self.model).__name__} has none")
 
@@ -135,15 +148,21 @@ class ShardedForward:
         """Whether shard_batch made this argument for want of one in the batch."""
         if self.mask is None or name not in self.mask.made_here:
             return False
-        return torch.equal(
-            torch.as_tensor(self.arguments[name]).cpu(), torch.as_tensor(self.mask.made_here[name]).cpu()
-        )
+        given, made = self.arguments[name], self.mask.made_here[name]
+        return given is made or torch.equal(torch.as_tensor(given).cpu(), torch.as_tensor(made).cpu())
+
+    def shares_positions(self) -> bool:
+        if self.shape[0] == 1 or not self.findings.shares_positions or torch.compiler.is_compiling():
+            return False  # comparing tensors would break the graph
+        return self.is_default("position_ids") and self.call.batch("this model").documents is None
 
     def default_positions(self) -> Tensor:
-        if self.findings.numbering is None:
+        if (numbering := self.findings.numbering) is None:
             raise refusal(self.model, "it numbers tokens in a way of its own; put its position_ids in the batch")
         mask = self.call.batch("this model")
-        return self.findings.numbering.positions(mask.real, mask.token_ids, mask.documents).to(self.device)
+        if mask.is_padded and numbering.skips_masked and numbering.at_masked is None:
+            mask.exact_padding = "none"
+        return numbering.positions(mask.real, mask.token_ids, mask.documents).to(self.device)
 
     def prepare_whole(self, call: WholeCall) -> None:
         arguments, sharded = self.arguments, call.batch("a model with images or a pooling head").sharded
@@ -164,13 +183,10 @@ class ShardedForward:
         given = self.arguments.get("num_items_in_batch") is not None and not self.is_default("num_items_in_batch")
         count = self.arguments.pop("num_items_in_batch", None)
         self.arguments.pop("shift_labels", None)
-        with ExitStack() as hooks:
-            if type(self.model).forward is GenericForSequenceClassification.forward:  # it scores first, then pools
-                hooks.enter_context(
-                    self.model.get_submodule("score").register_forward_hook(lambda _, args, scores: call.whole(scores))
-                )
-            else:
-                call.gathers_output = True
+        if self.has_last_token_head():
+            output = self.with_last_token_head(call)
+        else:
+            call.gathers_output = True
             output = self.stock(**self.arguments)
         if call.decoded is None:
             raise refusal(self.model, "it does not call its decoder through forward")
@@ -181,6 +197,25 @@ class ShardedForward:
             if given and (labels := self.arguments.get("labels")) is not None:
                 results["loss"] = results["loss"] * count_labels(labels, call.real) / to_device(count, self.device)
         return type(output)(**results)
+
+    def has_last_token_head(self) -> bool:
+        return type(self.model).forward is GenericForSequenceClassification.forward
+
+    def with_last_token_head(self, call: WholeCall) -> Any:
+        """It scores first, and then picks a token. So a NaN shows, in evaluation too, if it picks padding."""
+        gathered = []
+
+        def whole_scores(module: nn.Module, args: Any, local: Tensor) -> Tensor:
+            gathered.append(scores := call.whole(local))
+            if call.unspecified is None or (unspecified := call.unspecified()) is None:
+                return scores
+            return scores.masked_fill(unspecified[..., None].to(scores.device), torch.nan)
+
+        with self.model.get_submodule("score").register_forward_hook(whole_scores):
+            output = self.stock(**self.arguments)
+        if call.unspecified is not None and output.logits.isnan().any() and not gathered[0].isnan().any():
+            raise ValueError(READS_PADDING)
+        return output
 
     def with_share_of_gradient(self, value: Any) -> Any:
         """For a result that every rank has whole: if each takes the same loss from it, the gradients sum to that's."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from torch import Tensor
 
@@ -41,6 +41,11 @@ class ShardedMask:
         self.documents, self.token_ids, self.labels = documents, token_ids, labels
         self.sharded = sharded  # the names of the tensors that were
         self.made_here = made_here  # the defaults for what the batch lacked, which a model may have its own for
+        # See `padding.py`: the plan of the queries, and the padding at which the results are stock's.
+        self.query_plan = plan
+        self.exact_padding: Literal["none", "leading", "all"] = "leading"
+        # Under eager attention: how many keys the layers' queries see on their left and right, None for all.
+        self.eager_windows: list[tuple[int | None, int | None]] | None = None
 
     def to(self, *args: Any, **kwargs: Any) -> ShardedMask:
         return self

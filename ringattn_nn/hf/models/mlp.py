@@ -15,10 +15,20 @@ from ringattn_nn.hf.models.swaps import WrappedForward
 
 
 def find_mlps(decoder: nn.Module) -> list[nn.Module]:
+    """By their names. Hybrids such as Nemotron-H give every kind of block one name, and so there by their classes."""
     mlps = [module for name, module in decoder.named_modules() if name.rpartition(".")[2] in ("mlp", "feed_forward")]
-    if not mlps:
-        raise ValueError(f"mlp_slice needs layers named mlp or feed_forward, and {type(decoder).__name__} has none")
+    if not (mlps := mlps or outermost_mlps(decoder)):
+        raise ValueError(
+            "mlp_slice needs layers named mlp or feed_forward, or classes whose names end in MLP or MoE, and "
+            f"{type(decoder).__name__} has none"
+        )
     return mlps
+
+
+def outermost_mlps(module: nn.Module) -> list[nn.Module]:
+    if type(module).__name__.endswith(("MLP", "MoE")):
+        return [module]
+    return [mlp for child in module.children() for mlp in outermost_mlps(child)]
 
 
 def find_norms(decoder: nn.Module, mlps: list[nn.Module]) -> list[nn.Module]:
@@ -41,14 +51,15 @@ class Slices:
     def __init__(self, decoder: nn.Module, mlps: list[nn.Module], tokens: int) -> None:
         self.norms = [SlicedNorm(each, tokens) for each in find_norms(decoder, mlps)]
         self.mlps = [SlicedForward(each, tokens) for each in mlps]
-        self.hook = decoder.register_forward_hook(join_router_logits)
+        self.hooks = [decoder.register_forward_hook(join_router_logits)] if mlps else []
 
     def renew(self) -> None:
         """Liger, which a trainer applies after `enable`, overwrites a module's `forward`."""
         self.mlps = [each if each.is_in_place() else SlicedForward(each.module, each.tokens) for each in self.mlps]
 
     def remove(self) -> None:
-        self.hook.remove()
+        for hook in self.hooks:
+            hook.remove()
         for each in (*self.mlps, *self.norms):
             if each.is_in_place():
                 each.remove()
@@ -64,8 +75,10 @@ class SlicedForward(WrappedForward):
     def is_in_place(self) -> bool:
         return vars(self.module).get("forward") is self
 
-    def __call__(self, hidden: Tensor) -> Any:
-        return in_slices(self.stock, hidden, self.tokens)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1:
+            raise ValueError("mlp_slice needs an MLP that takes the hidden states alone, by position; leave it off")
+        return in_slices(self.stock, args[0], self.tokens)
 
 
 class SlicedNorm(SlicedForward):

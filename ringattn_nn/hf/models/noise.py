@@ -22,7 +22,8 @@ def independent_noise(config: SPConfig, module: nn.Module, device: torch.device)
     The rank's seed follows from the shared state alone, so a checkpoint needs to hold nothing more. A model that draws
     nothing leaves that state as it was. Activation checkpointing replays the rank's own generator, as it does any.
     """
-    if config.size == 1 or not module.training or device.type == "meta":
+    # peft adds dropout in training mode to a model that from_pretrained has left in evaluation mode.
+    if config.size == 1 or device.type == "meta" or not any(each.training for each in module.modules()):
         yield
         return
     generator = default_generator(device)
@@ -45,6 +46,12 @@ def default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator
     return torch.get_device_module(device).default_generators[device.index]
+
+
+def take_first_ranks_generator(config: SPConfig, device: torch.device) -> None:
+    generator = default_generator(device)
+    states = config.all_gather_bytes(bytes(generator.get_state().tolist()), "sharing the generator's state")
+    generator.set_state(torch.frombuffer(bytearray(states[0]), dtype=torch.uint8))
 
 
 def drops_layers(module: nn.Module) -> bool:

@@ -15,12 +15,14 @@ class Numbering(NamedTuple):
     first: int = 0
     skips_masked: bool = False
     skips_id: int | None = None
+    at_masked: int | None = None  # the position of the masked tokens that it passes over, if that is known
 
     def positions(self, real: Tensor, token_ids: Tensor | None, documents: Tensor | None) -> Tensor:
         counted = real if self.skips_masked else torch.ones_like(real)
         if self.skips_id is not None and token_ids is not None:
             counted = token_ids != self.skips_id
-        return (count_in_documents(counted, documents) * counted + self.first - 1).clamp(min=0)
+        positions = (count_in_documents(counted, documents) * counted + self.first - 1).clamp(min=0)
+        return positions if self.at_masked is None else positions.masked_fill(~real, self.at_masked)
 
 
 def known_numberings(pad_id: int | None) -> list[Numbering]:

@@ -25,7 +25,7 @@ from ringattn_nn.hf.models.head import fitted_transform, known_logits
 from ringattn_nn.hf.models.loss import LogitTransform, token_losses
 from ringattn_nn.hf.models.noise import default_generator
 from ringattn_nn.hf.models.positions import Numbering, known_numberings
-from ringattn_nn.hf.models.probe_call import CountTracker, ProbeCall, tensors_in
+from ringattn_nn.hf.models.probe_call import CountTracker, ProbeCall, RowsApart, tensors_in
 from ringattn_nn.hf.models.router import wants_router_loss
 from ringattn_nn.hf.models.support import decoder_of, has_stock_forward, head_kind, parameter_names, refusal
 
@@ -48,6 +48,8 @@ class Findings(NamedTuple):
     loss_is_a_sum: bool = False  # its own forward takes shift_labels, and divides all by num_items_in_batch
     draws_noise: bool = True
     is_conclusive: bool = True
+    shares_positions: bool = False  # it counts 0, 1, 2, ..., and one row of those serves a whole batch
+    averages_unseen: bool = False  # a query that sees no key gets the mean of all values, as in eager attention
 
 
 class Occasion(NamedTuple):
@@ -95,9 +97,7 @@ class Probe:
         none = {"logits_to_keep": torch.zeros(0, dtype=torch.long, device=device)}
         self.no_logits: dict[str, Any] = none if "logits_to_keep" in parameter_names(model) else {}
         self.arguments |= {} if with_head else self.no_logits
-        dtypes = {parameter.dtype for parameter in model.parameters()}
-        dtypes |= {torch.get_autocast_dtype(device.type)} if torch.is_autocast_enabled(device.type) else set()
-        self.tolerance = max(TOLERANCES.get(dtype, FULL_PRECISION_TOLERANCE) for dtype in dtypes)
+        self.tolerance = tolerance_for(model, device, TOLERANCES)
 
     def findings(self) -> Findings:
         with torch.no_grad(), buffers_kept(self.model), uncompiled():
@@ -116,7 +116,11 @@ class Probe:
                 return Findings(is_conclusive=False)
             if (reason := self.why_not_token_by_token()) is not None:
                 return Findings(refusal=reason)
-            found = Findings(numbering=self.numbering(ids, real))
+            call = self.run(ids, real).call
+            expected = call.hidden[real].float()
+            found = Findings(numbering=self.numbering(ids, real, expected), averages_unseen=call.averages_unseen)
+            if found.numbering == Numbering():
+                found = found._replace(shares_positions=self.shares_positions(ids, real, expected))
             if self.with_head and self.model.get_output_embeddings() is not None:
                 found = found._replace(transform=self.transform(ids, real))
         # In the model's own mode, as dropout does not stop a NaN.
@@ -183,7 +187,7 @@ class Probe:
                 tokens = ordinary_tokens(tensor)
                 trace.append((module, tokens.amax(0) if only_for_nan else tokens))
 
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, RowsApart() if self.device.type == "cpu" else nullcontext():
             hooks.enter_context(self.embeddings.register_forward_hook(spoil))
             for module in self.model.modules():
                 hooks.enter_context(module.register_forward_hook(lambda module, args, output: note(module, output)))
@@ -231,19 +235,49 @@ class Probe:
             return f"{self.name_of(culprit)} mixes tokens in a convolution or recurrent layer of an unknown kind"
         return f"{self.name_of(culprit)} mixes tokens outside AttentionInterface, or in an unknown recurrent layer"
 
-    def numbering(self, ids: Tensor, real: Tensor) -> Numbering | None:
+    def numbering(self, ids: Tensor, real: Tensor, expected: Tensor) -> Numbering | None:
         """Which positions give what the model computes when it is given none."""
-        expected, errors = self.run(ids, real).call.hidden[real].float(), {}
+        errors = {}
         for numbering in known_numberings(self.pad_id):
             positions = numbering.positions(real, ids, None)
             if positions.max() > max(2 * self.far - 1, 2 * ids.shape[1]):  # past the end of a learned table
                 continue
-            found = self.run(ids, real, position_ids=positions).call.hidden[real].float()
-            errors[numbering] = ((found - expected).norm() / expected.norm()).item()
+            errors[numbering] = self.error_with(positions, ids, real, expected)
             if errors[numbering] == 0:
                 break
         best = min(errors, key=errors.__getitem__)
-        return best if errors[best] <= self.tolerance / 10 else None
+        if not errors[best] <= self.tolerance / 10:
+            return None
+        return self.with_padding_numbered(best, ids, real) if best.skips_masked else best
+
+    def with_padding_numbered(self, numbering: Numbering, ids: Tensor, real: Tensor) -> Numbering:
+        """The position is read from what the model hands to its parts, as a guess could lie outside a learned table."""
+        real = real & real.flip(1)
+        handed: list[Tensor] = []
+
+        def note(module: nn.Module, args: Any, kwargs: Any) -> None:
+            handed.extend(each for each in tensors_in([args, kwargs]) if each.shape == ids.shape)
+
+        with ExitStack() as hooks:
+            for module in self.decoder.modules():
+                hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+            expected = self.run(ids, real).call.hidden.float()
+        for positions in (each.to(self.device) for each in handed if each.dtype == torch.long):
+            guess = numbering._replace(at_masked=int(positions[~real][0]))
+            if torch.equal(guess.positions(real, ids, None), positions):
+                found = self.run(ids, real, position_ids=positions).call.hidden.float()
+                return guess if (found - expected).norm() <= self.tolerance / 10 * expected.norm() else numbering
+        return numbering
+
+    def shares_positions(self, ids: Tensor, real: Tensor, expected: Tensor) -> bool:
+        try:
+            return self.error_with(Numbering().positions(real[:1], None, None), ids, real, expected) == 0
+        except (RuntimeError, IndexError, ValueError):
+            return False
+
+    def error_with(self, positions: Tensor, ids: Tensor, real: Tensor, expected: Tensor) -> float:
+        found = self.run(ids, real, position_ids=positions).call.hidden[real].float()
+        return ((found - expected).norm() / expected.norm()).item()
 
     def transform(self, ids: Tensor, real: Tensor) -> LogitTransform | None:
         head, raw = self.model.get_output_embeddings(), []
@@ -292,6 +326,14 @@ class Probe:
     def name_of(self, module: nn.Module | None) -> str:
         name = next((name for name, each in self.model.named_modules() if each is module), "")
         return f"{name} ({type(module).__name__})" if name else "its forward"
+
+
+def tolerance_for(model: nn.Module, device: torch.device, by_dtype: Mapping[torch.dtype, float]) -> float:
+    """That of the coarsest dtype that it computes in."""
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    if torch.is_autocast_enabled(device.type):
+        dtypes.add(torch.get_autocast_dtype(device.type))
+    return max(by_dtype.get(dtype, FULL_PRECISION_TOLERANCE) for dtype in dtypes)
 
 
 def logits_in(output: Any) -> Tensor | None:

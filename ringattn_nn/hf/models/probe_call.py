@@ -22,6 +22,8 @@ from ringattn_nn.reference import dense_attention
 # An integer that only picks elements, in these functions, leaves no trace of its value.
 INDEXING = ("item", "index", "gather", "scatter", "take")
 EAGER_TOLERANCE = 1e-3
+# Matrix products, and the place of the left factor among their arguments.
+PRODUCTS = dict.fromkeys(("linear", "matmul", "__matmul__", "mm", "bmm", "_grouped_mm"), 0) | {"addmm": 1}
 
 
 class ProbeCall(Call):
@@ -29,6 +31,7 @@ class ProbeCall(Call):
         self.config, self.real, self.shape, self.checks_eager = SPConfig(), real, shape, checks_eager
         self.counts = CountTracker(shape[1])
         self.hidden: Any = None
+        self.averages_unseen = False
         # A layer that is written for sharding scans between `sp_plan.to_heads` and `sp_plan.to_tokens`.
         self.plan = self.config.plan(shape[1])
         vars(self.plan)["to_tokens"] = lambda x, heads: x.new_ones(x.shape)
@@ -61,6 +64,7 @@ class ProbeCall(Call):
         self, eager: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, options: Mapping[str, Any]
     ) -> None:
         """A model's own eager function may do anything to the scores, and we would never call it."""
+        self.averages_unseen |= options.get("s_aux") is None  # a sink would take all the weight
         if self.checks_eager:
             with torch.autocast(query.device.type, enabled=False):
                 self.compare_eager(eager, query, key, value, options)
@@ -131,6 +135,23 @@ class CountTracker(TorchFunctionMode):
             for tensor in tensors_in(args[0] if name == "__setitem__" else result):
                 self.derived[id(tensor)] = tensor, sources
         return result
+
+
+class RowsApart(TorchFunctionMode):
+    """Keeps a NaN to its own row of a matrix product.
+
+    On AMX, oneDNN fills a short last tile with the start of the next row, and multiplies that by zeros.
+    """
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        place = PRODUCTS.get(getattr(func, "__name__", ""), len(args))
+        if place + 1 >= len(args) or min(args[place].ndim, args[place + 1].ndim) < 2:
+            return func(*args, **(kwargs or {}))
+        spoiled = args[place].isnan().any(-1, keepdim=True)
+        if not spoiled.any():
+            return func(*args, **(kwargs or {}))
+        result = func(*args[:place], args[place].masked_fill(spoiled, 0), *args[place + 1 :], **(kwargs or {}))
+        return result.masked_fill_(spoiled, torch.nan)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,6 +14,7 @@ from ringattn_nn.hf.models.batch import LABEL_KEYS
 from ringattn_nn.hf.models.boundary import check_mask_is_ours, cut_arguments
 from ringattn_nn.hf.models.call import Call
 from ringattn_nn.hf.models.mask import ShardedMask
+from ringattn_nn.hf.models.padding import guarded
 from ringattn_nn.hf.models.patterns import Pattern
 from ringattn_nn.hf.models.positions import Numbering, count_in_documents
 from ringattn_nn.hf.models.scans import Documents, Scan
@@ -24,11 +25,15 @@ from ringattn_nn.sequence_plan import SequencePlan
 class ShardedCall(Call):
     """`mask` is None for a call with a plan of the user's own. `kernels` is for `Scan.run_documents`."""
 
+    unspecified: Callable[[], Tensor | None] | None = None  # finds the padding whose results a head must not read
+
     def __init__(
         self, plan: SequencePlan, mask: ShardedMask | None, real: Tensor, keywords: Collection[str], kernels: Any
     ) -> None:
         self.plan, self.config, self.mask, self.real = plan, plan.config, mask, real
         self.keywords, self.kernels = keywords, kernels
+        # Another model may change the mask's before checkpointing runs this call's layers again.
+        self.query_plan = plan if mask is None else mask.query_plan
         self.plans: dict[Pattern, SequencePlan] = {}
         self.documents: Documents | None = None
 
@@ -37,17 +42,28 @@ class ShardedCall(Call):
             raise ValueError(f"{feature} needs to know the whole batch; make the call's arguments with shard_batch")
         return self.mask
 
+    def pattern(self, request: Mapping[str, Any]) -> Pattern:
+        pattern = super().pattern(request)
+        if self.mask is not None and self.mask.eager_windows is not None:
+            left, right = pattern.window or (None, None)
+            self.mask.eager_windows.append((left, 0 if pattern.causal else right))
+        return pattern
+
     def attend(
         self, attention: HybridSPAttention, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
     ) -> Tensor:
-        is_plain = pattern.chunk is None and pattern.blocks is None
-        return attention(q, k, v, self.plan if is_plain else self.plan_for(pattern), sinks=sinks)
+        if pattern.chunk is not None or pattern.blocks is not None:
+            return attention(q, k, v, self.plan_for(pattern), sinks=sinks)
+        if self.query_plan is self.plan:
+            return attention(q, k, v, self.plan, sinks=sinks)
+        return attention(q, k, v, self.query_plan, kv_plan=self.plan, sinks=sinks)
 
     @torch.compiler.disable
     def plan_for(self, pattern: Pattern) -> SequencePlan:
         if pattern not in self.plans:
             batch = self.batch("attention in chunks or blocks")
             self.plans[pattern] = plan_with(self.plan, pattern, batch.real, batch.documents)
+            batch.exact_padding = "none" if batch.exact_padding == "none" else "leading"
         return self.plans[pattern]
 
     def scan(self, scan: Scan) -> Tensor:
@@ -72,7 +88,7 @@ class ShardedCall(Call):
         return self.plan.shard(Numbering().positions(real, None, documents)).to(real.device)
 
     def whole(self, hidden: Tensor) -> Tensor:
-        return self.plan.gather(hidden, grad="sum")
+        return guarded(self.plan.gather(hidden, grad="sum"), None if self.unspecified is None else self.unspecified())
 
 
 class WholeCall(ShardedCall):

@@ -26,13 +26,12 @@ from ringattn_nn.hf.models.batch import (
 from ringattn_nn.hf.models.boundary import cut_arguments
 from ringattn_nn.hf.models.forward import LOSS_KEYS
 from ringattn_nn.hf.models.loss import token_losses
-from ringattn_nn.hf.models.probe import evaluating
+from ringattn_nn.hf.models.probe import evaluating, tolerance_for
 from ringattn_nn.hf.models.router import wants_router_loss
 from ringattn_nn.hf.models.support import head_kind, transformers_model
 
 # Relative errors. In 16 bits, two correct attention kernels differ by a few percent in a deep model's gradient.
 TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
-FULL_PRECISION_TOLERANCE = 1e-4
 # An ill-conditioned model is allowed this multiple of what rounding does to the stock result, up to a limit.
 ROUNDING_MARGIN, LARGEST_TOLERANCE = 4, 5e-2
 
@@ -109,7 +108,7 @@ def verify(
 
         # SDPA has no softcap, and some releases drop it silently.
         has_softcap = getattr(adapter.decoder.config, "attn_logit_softcapping", None) is not None
-        limit = default_tolerance(model, device) if tolerance is None else tolerance
+        limit = tolerance_for(model, device, TOLERANCES) if tolerance is None else tolerance
         report = compared(ours, stock("eager" if has_softcap else adapter.unsharded_attention), parameters, limit)
         if report.ok or tolerance is not None:
             return report
@@ -138,13 +137,6 @@ def rounded_otherwise(module: nn.Module, args: Any, embeddings: Tensor) -> Tenso
     """Every other feature moves by its last bit."""
     odd = torch.arange(embeddings.shape[-1], device=embeddings.device) % 2
     return embeddings * (1 + odd.to(embeddings.dtype) * torch.finfo(embeddings.dtype).eps)
-
-
-def default_tolerance(model: nn.Module, device: torch.device) -> float:
-    dtypes = {parameter.dtype for parameter in model.parameters()}
-    if torch.is_autocast_enabled(device.type):
-        dtypes.add(torch.get_autocast_dtype(device.type))
-    return max(TOLERANCES.get(dtype, FULL_PRECISION_TOLERANCE) for dtype in dtypes)
 
 
 def gradients_of(loss: Tensor, parameters: dict[str, nn.Parameter]) -> tuple[Tensor, ...]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, cycle, islice
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -103,6 +103,14 @@ class GroupLoader(DataLoaderStateMixin):
             first = first or this_round
             if len(this_round) == count or not self.drop_last:
                 yield next(islice(chain(this_round, cycle(first)), self.replicas.index, None))
+
+    @property
+    def prefetch_factor(self) -> NoReturn:
+        """accelerate reads it to build a new DataLoader from this one's parts, which would not be dealt out."""
+        raise TypeError(
+            "the result of hf.data_loader cannot be rebuilt as a DataLoader, as skip_first_batches does; "
+            "skip batches with itertools.islice(loader, count, None)"
+        )
 
     def set_epoch(self, epoch: int) -> None:
         for each in (self.dataset, self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None)):

@@ -10,7 +10,7 @@ import torch
 from transformers import set_seed
 
 from ringattn_nn.config import SPConfig
-from ringattn_nn.hf.models.noise import default_generator
+from ringattn_nn.hf.models.noise import take_first_ranks_generator
 from ringattn_nn.hf.trainers.replicas import Replicas
 
 logger = logging.getLogger(__name__)
@@ -21,27 +21,39 @@ def samples_completions(args: Any) -> bool:
 
 
 def count_generations_by_replica(args: Any, replicas: Replicas) -> None:
-    """TRL's config has multiplied the batch sizes by the number of ranks, where only groups have their own batches.
+    """TRL's config derives one of `generation_batch_size` and `steps_per_generation` from the other, counting ranks.
 
-    It has also derived one of `generation_batch_size` and `steps_per_generation` from the other, and does not record
-    which. The steps are kept: by default they are the accumulation steps, which keeps training on-policy.
+    Only groups have batches of their own, so both cannot hold, and the config does not record which one was given.
     """
-    if getattr(args, "steps_per_generation", None) is None:
+    if not hasattr(args, "steps_per_generation"):
         return
-    size = args.per_device_train_batch_size * replicas.count * args.steps_per_generation
-    if size % args.num_generations:
+    size, steps = args.generation_batch_size, args.steps_per_generation
+    rows = args.per_device_train_batch_size * replicas.count
+    per_step = f"per_device_train_batch_size ({args.per_device_train_batch_size}) x groups ({replicas.count})"
+    if None not in (size, steps) and size != rows * steps:
+        if steps != args.gradient_accumulation_steps:
+            raise ValueError(
+                f"generation_batch_size ({size}) and steps_per_generation ({steps}) cannot both hold, as a step takes "
+                f"{per_step} completions. TRL's config does not record which one you gave, so clear the other after "
+                "making it: `args.steps_per_generation = None` or `args.generation_batch_size = None`"
+            )
+        if args.process_index == 0:  # TRL's default, which keeps training on-policy
+            logger.warning(
+                "generation_batch_size is %d, one optimizer step of the groups. To have the config's %d, which counts "
+                "ranks, set `args.steps_per_generation = None` after making it",
+                *(rows * steps, size),
+            )
+    if steps is None and size is not None:
+        if size % rows:
+            raise ValueError(f"generation_batch_size ({size}) must be a multiple of {per_step}")
+        steps = size // rows
+    steps = steps or args.gradient_accumulation_steps
+    if rows * steps % args.num_generations:
         raise ValueError(
-            f"num_generations ({args.num_generations}) must divide the {size} completions of a round: "
-            f"per_device_train_batch_size ({args.per_device_train_batch_size}) x groups ({replicas.count}) x "
-            f"steps_per_generation ({args.steps_per_generation}, by default gradient_accumulation_steps)"
+            f"num_generations ({args.num_generations}) must divide the {rows * steps} completions of a round: "
+            f"{per_step} x steps_per_generation ({steps}, by default gradient_accumulation_steps)"
         )
-    if size != args.generation_batch_size and args.process_index == 0:
-        logger.warning(
-            "generation_batch_size is %d, not the %d of the config, which counted ranks instead of groups. To choose "
-            "it, set steps_per_generation (now %d)",
-            *(size, args.generation_batch_size, args.steps_per_generation),
-        )
-    args.generation_batch_size = size
+    args.generation_batch_size, args.steps_per_generation = rows * steps, steps
 
 
 def check_eval_generations(args: Any, replicas: Replicas) -> None:
@@ -58,13 +70,6 @@ def seed_by_replica(args: Any, replicas: Replicas) -> None:
     seeds = replicas.from_all_ranks(torch.initial_seed())
     if replicas.count < replicas.world and seeds == [args.seed + rank for rank in range(replicas.world)]:
         set_seed(args.seed + replicas.index)
-
-
-def take_first_ranks_generator(config: SPConfig, device: torch.device) -> None:
-    """Only its generator has moved on with the sampling, and the ranks go on to shuffle the samples alike."""
-    generator = default_generator(device)
-    states = config.all_gather_bytes(bytes(generator.get_state().tolist()), "sharing the generator's state")
-    generator.set_state(torch.frombuffer(bytearray(states[0]), dtype=torch.uint8))
 
 
 def shared_rollout(rollout_func: Callable[..., Any], config: SPConfig, replicas: Replicas, /, *args: Any) -> Any:

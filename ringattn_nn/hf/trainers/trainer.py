@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.memory.liger import leave_out_ligers_loss
-from ringattn_nn.hf.models.adapter import adapter_of, enable
+from ringattn_nn.hf.models.adapter import adapter_of, enable, require_adapter
 from ringattn_nn.hf.models.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, count_targets, loss_divisor
 from ringattn_nn.hf.models.head import check_chunkable
 from ringattn_nn.hf.models.support import head_kind, transformers_model
@@ -35,6 +35,7 @@ STEPS = ("training_step", "prediction_step", "compute_loss")
 LOADERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")  # their samplers count processes
 PRECOMPUTING = "_precompute_ref_logps"  # of DPO and KTO
 MODELS = ("model", "ref_model", "teacher_model", "teacher_models")
+CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the argument's new name, and its old one
 
 
 def sequence_parallel(trainer_class: type[Trainer]) -> type[Any]:
@@ -92,9 +93,6 @@ class SPTrainer(Trainer):
         self.enable_model(self.model)
         if self.is_language_model() and self.label_smoother is not None:
             self.label_smoother = NextTokenSmoother(self.label_smoother.epsilon)
-        others = [each for each in type(self).__mro__ if issubclass(each, Trainer) and not issubclass(each, SPTrainer)]
-        if self.is_language_model() and others == [Trainer]:
-            self.model_accepts_loss_kwargs = True  # the loss is always over the count of all micro-batches
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -119,6 +117,8 @@ class SPTrainer(Trainer):
         earlier = {name: getattr(adapter, name) for name in ("chunked_loss", *self.enable_options) if adapter}
         given = {name: value for name, value in self.enable_options.items() if value is not None and value is not False}
         enable(model, self.sp_config, **self.enable_options | earlier | given)
+        if any(vars(self.args).get(name) for name in CHECKPOINTING):
+            require_adapter(model).saving.slice_norms()
         self._enabled.add(transformers_model(model))
         if self.chunked_loss and type(self).compute_loss is SPTrainer.compute_loss and self.takes_models_loss(model):
             check_chunkable(transformers_model(model))
@@ -209,6 +209,12 @@ class SPTrainer(Trainer):
             count = loss_divisor(self.accelerator.gather(count).sum() if spans_replicas else count)
         return batches, count
 
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        """A head that labels each token leaves out the labels at padding too."""
+        if head_kind(self.model) == "token":
+            batch_samples = list(map(without_labels_at_padding, batch_samples))
+        return super()._get_num_items_in_batch(batch_samples, device)
+
     def own_count(self, batch: dict[str, Any]) -> Tensor | int:
         """The `num_items_in_batch` that gives the mean over this batch alone, after Trainer's own scaling."""
         scale = self.replicas.count if self.args.average_tokens_across_devices else 1
@@ -290,6 +296,13 @@ def models_in(attribute: Any) -> list[nn.Module]:
         held = [attribute]
     modules = (each for each in held if isinstance(each, nn.Module))
     return [each for each in modules if any(isinstance(part, PreTrainedModel) for part in each.modules())]
+
+
+def without_labels_at_padding(batch: Any) -> Any:
+    labels, mask = (batch.get(name) if isinstance(batch, Mapping) else None for name in ("labels", "attention_mask"))
+    if not isinstance(labels, Tensor) or not isinstance(mask, Tensor) or labels.shape != mask.shape:
+        return batch
+    return {**batch, "labels": labels.masked_fill(mask == 0, IGNORE_INDEX)}
 
 
 def as_stock(outputs: Any) -> Any:

@@ -17,13 +17,20 @@ from ringattn_nn.hf.generation.loop import generate
 from ringattn_nn.hf.models.adapter import require_adapter
 from ringattn_nn.hf.models.batch import shard_batch
 from ringattn_nn.hf.models.forward import plan_of
-from ringattn_nn.hf.models.support import CACHE_KEYWORDS, head_kind, parameter_names, transformers_model
+from ringattn_nn.hf.models.mask import ShardedMask
+from ringattn_nn.hf.models.noise import take_first_ranks_generator
+from ringattn_nn.hf.models.padding import attend_at_padding, unspecified_tokens
+from ringattn_nn.hf.models.support import (
+    CACHE_KEYWORDS,
+    has_stock_forward,
+    head_kind,
+    parameter_names,
+    transformers_model,
+)
 from ringattn_nn.hf.models.swaps import replaced
 from ringattn_nn.hf.trainers.fused_head import fused_scores, with_shifted_ids
 from ringattn_nn.hf.trainers.logprobs import STEP_SETTINGS
 from ringattn_nn.hf.trainers.outputs import Shard, WholeOutput, group_sum, with_summed_gradient
-from ringattn_nn.hf.trainers.rollouts import take_first_ranks_generator
-from ringattn_nn.sequence_plan import SequencePlan
 
 TOWERS = ("image", "video", "audio")  # their features are whole on every rank
 
@@ -69,6 +76,7 @@ class WholeBatchModel:
             if in_our_generate or not self.settings.shards_generation:
                 return stock_generate(*args, **options)
             result = generate(self.model, *args, **options)
+        # Only rank 0's generator has moved on with the sampling, and the ranks go on to shuffle the samples alike.
         take_first_ranks_generator(self.config, getattr(result, "sequences", result).device)
         return result
 
@@ -92,11 +100,14 @@ class WholeBatchModel:
         batch = with_shifted_ids(call) if is_fused else call
         local = shard_whole(batch, self.config, layout=self.settings.layout, model=module)
         plan = local["sp_plan"]
+        pools = module is self.model and head_kind(module) == "whole"
+        if not (self.settings.by_stock_loss or is_fused or pools):  # a loss that is not known may read any token
+            attend_at_padding(local["attention_mask"])
         with neftune_as_on_whole(self.model, plan.seq_len):
             if is_fused:
                 return fused_scores(module, forward, call, local)
             output = forward(**local, chunked_loss=self.settings.chunked_loss, return_dict=True)
-        whole = whole_output(output, plan, keep, pools=module is self.model and head_kind(module) == "whole")
+        whole = whole_output(module, output, local["attention_mask"], keep, pools)
         if not as_dict:
             return whole.to_tuple()
         return whole.as_stock() if self.settings.gathers_at_once else whole
@@ -125,9 +136,11 @@ def needs_whole_sequence(call: dict[str, Any]) -> bool:
 
 
 @torch.compiler.disable
-def whole_output(output: Any, plan: SequencePlan, logits_to_keep: Tensor | int, pools: bool) -> WholeOutput:
+def whole_output(module: Any, output: Any, mask: ShardedMask, logits_to_keep: Tensor | int, pools: bool) -> WholeOutput:
     """A head that `pools` has been given all tokens, and so its results are whole already."""
-    kept = None
+    plan, unspecified, kept = mask.plan, unspecified_tokens(module, mask), None
+    is_own = not has_stock_forward(module)  # its output may have any fields
+    fewest_dims = 2 if is_own else 3
     if isinstance(logits_to_keep, Tensor):
         kept = logits_to_keep.cpu()
     elif logits_to_keep:
@@ -138,12 +151,18 @@ def whole_output(output: Any, plan: SequencePlan, logits_to_keep: Tensor | int, 
         if name == "loss":
             return group_sum(value, plan.config)
         if name == "router_logits" and isinstance(first, Tensor) and first.ndim == 2:
-            return Shard(value, plan, rows=len(first) // plan.local_len)
-        per_token = isinstance(first, Tensor) and first.ndim >= 3 and first.shape[1] == plan.local_len
+            return Shard(value, plan, unspecified, rows=len(first) // plan.local_len)
+        per_token = isinstance(first, Tensor) and first.ndim >= fewest_dims and first.shape[1] == plan.local_len
         if per_token and (name == "hidden_states" or not (pools or name.startswith(TOWERS))):
-            return Shard(value, plan, kept if name == "logits" else None)
+            return Shard(value, plan, unspecified, kept if name == "logits" else None)
         if isinstance(value, Tensor) and (pools or name in ("aux_loss", "pooler_output")):
             return with_summed_gradient(value, plan.config)
+        if is_own and plan.config.size > 1 and isinstance(first, Tensor) and not name.startswith(TOWERS):
+            warnings.warn(
+                f"{name} in the output of {type(module).__name__} has no entry per token, and so is computed from "
+                "this rank's tokens alone; return it per token, and reduce it in compute_loss",
+                stacklevel=2,
+            )
         return value
 
     stock_type: type = type(output)

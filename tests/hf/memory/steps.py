@@ -26,9 +26,9 @@ def counting():
     counts = Counter()
 
     def counter(traced):
-        def counted(activity, phase, step):
+        def counted(function, activity, phase, step):
             counts[activity, phase] += 1
-            return traced(activity, phase, step)
+            return traced(function, activity, phase, step)
 
         return counted
 

@@ -13,11 +13,16 @@ from ringattn_nn import hf
 from ringattn_nn.bench import llama, llama_memory
 from ringattn_nn.cli import main
 from ringattn_nn.finetune import FinetuneOptions, finetune
-from ringattn_nn.hf.memory import offload
+from ringattn_nn.finetune.models import with_new_adapter
+from ringattn_nn.hf.memory import offload, saving
+from ringattn_nn.hf.memory.advice import count_parameters
 from ringattn_nn.hf.models.mlp import SlicedForward
+from ringattn_nn.hf.trainers.trainer import CHECKPOINTING
 from tests.finetune.tiny import sentence, write_model
 from tests.hf.memory.steps import checkpointed, counting, offloading_on_the_cpu
 from tests.hf.models import make_model, tokens
+from tests.hf.test_images import model_of
+from tests.hf.tiny import tiny_model
 
 
 def trainer(folder, model, arguments=(), **options):
@@ -33,6 +38,21 @@ def test_a_trainer_passes_the_options_on_and_keeps_those_of_enable(tmp_path):
     with offloading_on_the_cpu(), stored as made, counting() as counts:
         trainer(tmp_path, model, keep_attention=True).train()
     assert made.called and counts["compute", "forward"] == counts["compute", "backward"] == 2
+
+
+def test_a_checkpointing_trainer_slices_the_norms(tmp_path, monkeypatch):
+    name = next(name for name in CHECKPOINTING if name in TrainingArguments.__dataclass_fields__)
+    monkeypatch.setattr(saving, "NORM_SLICE", 40)
+    results = []
+    for is_on in (False, True):
+        model, gradients = make_model(), []
+        norm = model.model.layers[0].input_layernorm
+        norm.weight.register_hook(lambda gradient, gradients=gradients: gradients.append(gradient.clone()))
+        trainer(tmp_path, model, {name: is_on}).train()
+        assert isinstance(norm.forward, SlicedForward) == is_on
+        assert not isinstance(hf.disable(model).model.norm.forward, SlicedForward)
+        results.append(sum(gradients))
+    torch.testing.assert_close(*results)
 
 
 def test_a_trainer_gets_ligers_kernels_without_its_loss_and_still_slices(tmp_path, monkeypatch):
@@ -99,7 +119,22 @@ def test_plan_names_the_cheapest_options_that_fit(plan):
     rows, verdict = plan("--seq-len 500000 --no-optimizer --host-memory 160")
     assert verdict.endswith(": --offload --mlp-slice 4096")
     assert rows["--offload --mlp-slice 4096"][1] == pytest.approx(33 * 500_000 * 4096 * 2 / 2**30, abs=0.1)
+    on_a_ring, _ = plan("--seq-len 1000000 --ring 2 --no-optimizer")  # in groups of heads, which save no KV block
+    assert [host for _, host in on_a_ring.values()] == [host for _, host in rows.values()]
     assert plan("--seq-len 500000 --no-optimizer --host-memory 100")[1].startswith("Nothing fits")
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "llava", "qwen3_vl"])
+def test_plan_counts_the_weights_that_finetune_would_have(kind):
+    model = tiny_model(kind) if kind in ("llama", "gpt2") else model_of(kind)
+    counted, frozen = count_parameters(model.config, 4), model.num_parameters()
+    assert counted == (frozen, with_new_adapter(model, 4).num_parameters(only_trainable=True))
+
+
+def test_plan_takes_an_adapter_for_its_base(plan, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(tmp_path)}))
+    assert plan(f"--seq-len 2048 --model {adapter}") == plan("--seq-len 2048")
 
 
 @pytest.mark.parametrize("flags", ["--offload", "--lora 8", "--model . --heads 4"])
@@ -112,6 +147,11 @@ def test_plan_refuses_what_it_would_ignore(flags, tmp_path, capsys, monkeypatch)
 
 @pytest.mark.parametrize("suite", llama_memory.SUITES)
 def test_the_benchmarks_run_on_a_toy(suite):
-    rows = list(llama_memory.SUITES[suite](llama_memory.Bench(llama.TOY, torch.device("cpu"), 1, 32, 2)))
-    losses = [row["loss"] for row in rows if row["layers"] == rows[0]["layers"] and row["tokens"] == rows[0]["tokens"]]
-    assert len(rows) > 1 and losses == pytest.approx([losses[0]] * len(losses), rel=1e-2)
+    bench = llama_memory.Bench(llama.TOY, torch.device("cpu"), 1, 32, 3)
+    plain = bench.ours(32, llama_memory.Choices())
+    with offloading_on_the_cpu():
+        rows = list(llama_memory.SUITES[suite](bench))
+    assert rows
+    for row in rows:
+        assert (row["loss"], row["gradient_norm"]) == pytest.approx((plain["loss"], plain["gradient_norm"]), rel=1e-2)
+        assert (row["pinned_gib"] > 0) == ("--offload" in row["options"])

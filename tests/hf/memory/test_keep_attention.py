@@ -3,6 +3,7 @@
 import copy
 import gc
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import ringattn_nn as ra
 from ringattn_nn import hf
+from ringattn_nn.engine import execute
 from ringattn_nn.engine.tape import Tape
 from tests.hf.memory.steps import checkpointed, counting, forward_work, offloading_on_the_cpu, step
 from tests.hf.models import assert_same, gradient_of, make_model, padded_batch, plain_batch, stock_result
@@ -35,9 +37,22 @@ def kept_on_ranks(degrees):
     assert_kept(checkpointed(reentrant=True, attention_dropout=0.2).bfloat16(), config, plain_batch())
 
 
-@pytest.mark.parametrize("degrees", [(4, 1), (1, 4), (2, 2)], ids=["ring", "ulysses", "hybrid"])
+@pytest.mark.parametrize(
+    "degrees",
+    [*(pytest.param(each, marks=pytest.mark.sweep) for each in ((4, 1), (1, 4))), (2, 2)],
+    ids=["ring", "ulysses", "hybrid"],
+)
 def test_with_dropout_and_sinks_on_every_strategy(ranks, degrees):
     ranks.run(kept_on_ranks, degrees)
+
+
+def kept_in_groups_of_heads():
+    with mock.patch.object(execute, "GROUP_ELEMENTS", 1):
+        assert_kept(checkpointed(attention_dropout=0.2), config_of(2))
+
+
+def test_a_ring_that_takes_its_heads_in_groups(pair):
+    pair.run(kept_in_groups_of_heads)
 
 
 def lora_under_fsdp2():
@@ -90,7 +105,14 @@ def test_compiled_layers():
     compiled_layers(None)
 
 
-@pytest.mark.parametrize("where", ["round the checkpoint, with a graph break", "inside the checkpoint", "whole"])
+@pytest.mark.parametrize(
+    "where",
+    [
+        "round the checkpoint, with a graph break",
+        "inside the checkpoint",
+        pytest.param("whole", marks=pytest.mark.sweep),
+    ],
+)
 def test_other_ways_to_compile(where):
     def prepare(model):
         torch.compiler.reset()

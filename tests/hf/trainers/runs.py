@@ -4,6 +4,7 @@ import os
 import random
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 
 import huggingface_hub.constants
 import pytest
@@ -130,9 +131,13 @@ class Run:
         for name in keywords.keys() & {"ref_model", "teacher_model"}:
             keywords[name] = AutoModelForCausalLM.from_pretrained(source)
             keywords[name].model.norm.weight.data *= 0.5
-        args = getattr(trl, f"{self.kind}Config")(str(folder), **defaults | self.arguments | arguments)
+        home = trl
+        if self.kind in ("ORPO", "CPO"):
+            home = import_module(f"trl.experimental.{self.kind.lower()}")
+            del defaults["pad_to_multiple_of"]
+        args = getattr(home, f"{self.kind}Config")(str(folder), **defaults | self.arguments | arguments)
 
-        trainer_class = self.stock_class or getattr(trl, f"{self.kind}Trainer")
+        trainer_class = self.stock_class or getattr(home, f"{self.kind}Trainer")
         if config:
             trainer_class = self.parallel_class or hf.sequence_parallel(trainer_class)
             keywords["sp_config"] = config

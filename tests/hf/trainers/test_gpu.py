@@ -61,7 +61,7 @@ def peaks(folder, rejected_tokens, *options):
     runs = [{}, *({"sp_config": ra.SPConfig(), **each} for each in options)]
     memory, logs = zip(*(peak_memory_and_logs(folder, rejected_tokens, **each) for each in runs), strict=True)
     print(f"\npeak GiB at {TOKENS} and {rejected_tokens} tokens, of stock and of {options}:")
-    print(*(f"{each / 2**30:.3f}" for each in memory))
+    print(*(f"{each / 2**30:.6f}" for each in memory))
     for logged in logs:
         assert logged["num_tokens"] == TOKENS + rejected_tokens
         assert logged["logps/chosen"] == pytest.approx(logs[0]["logps/chosen"], rel=1e-3)
@@ -74,11 +74,9 @@ def test_one_rank_takes_no_more_memory_than_stock_trl(tmp_path):
 
 
 def test_without_padding_it_takes_no_more_memory_either(tmp_path):
-    """Stock then needs no mask, and its rows share one RoPE table."""
+    """Stock then needs no mask."""
     stock, ours, sliced = peaks(save_model(tmp_path), TOKENS, {}, {"mlp_slice": TOKENS // 4})
-    assert sliced <= stock
-    if ours > stock:
-        pytest.xfail(f"{ours - stock} bytes more than stock: each row has its own positions, and so its own RoPE table")
+    assert sliced < ours <= stock
 
 
 def on_the_first_gpu(run, *args, **arguments):

@@ -1,4 +1,5 @@
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -76,6 +77,13 @@ def test_groups_take_equally_many_steps(ranks):
     assert ranks.run(last_round, False)[::2] == [["[0, 1]", "[4, 5]"], ["[2, 3]", "[0, 1]"]]
     assert ranks.run(last_round, True)[::2] == [["[0, 1]"], ["[2, 3]"]]
     assert ranks.run(last_round, False, None)[::2] == [["0", "2", "4"], ["1", "3", "5"]]
+
+
+@pytest.mark.parametrize("samples", [range(4), Shuffled()], ids=["indexed", "stream"])
+def test_accelerate_cannot_rebuild_it_to_skip_batches(samples, monkeypatch):
+    monkeypatch.setattr(accelerate.data_loader, "PartialState", mock.Mock())  # its state would outlive the test
+    with pytest.raises(TypeError, match=r"skip_first_batches.*islice"):
+        accelerate.skip_first_batches(hf.data_loader(DataLoader(samples), ra.SPConfig()), 1)
 
 
 def test_bad_loaders_are_refused():

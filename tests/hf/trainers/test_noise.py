@@ -16,9 +16,10 @@ def with_lora_dropout(model, target="q_proj"):
     return peft.get_peft_model(model, settings).train()
 
 
-def dropout_masks(target):
+def dropout_masks(target, base_trains):
     config, masks = config_of(2), []
     model = hf.enable(with_lora_dropout(make_model(), target), config)
+    model.get_base_model().training = base_trains
     dropout = next(module for module in model.modules() if isinstance(module, torch.nn.Dropout))
     model(**hf.shard_batch(plain_batch(1, 64), config))
     dropout.register_forward_hook(lambda _, args, output: masks.extend(map(str, (output[0] == 0).tolist())))
@@ -27,9 +28,9 @@ def dropout_masks(target):
     return masks, torch.rand(()).item()
 
 
-@pytest.mark.parametrize("target", ["q_proj", "lm_head"])
-def test_every_token_of_every_step_has_its_own_dropout_mask(ranks, target):
-    masks, draws_afterwards = zip(*ranks.run(dropout_masks, target), strict=True)
+@pytest.mark.parametrize(("target", "base_trains"), [("q_proj", True), ("lm_head", True), ("q_proj", False)])
+def test_every_token_of_every_step_has_its_own_dropout_mask(ranks, target, base_trains):
+    masks, draws_afterwards = zip(*ranks.run(dropout_masks, target, base_trains), strict=True)
     assert len({mask for of_rank in masks for mask in of_rank}) == 2 * 2 * 64  # groups, steps, tokens
     assert len(set(draws_afterwards)) == 1
 

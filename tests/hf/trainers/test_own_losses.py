@@ -1,15 +1,18 @@
 """Subclasses of Trainer whose `compute_loss` calls the model itself."""
 
 import copy
+from dataclasses import dataclass
 
 import pytest
 import torch
 from torch.nn.functional import cross_entropy, kl_div
-from transformers import Trainer, TrainerCallback
+from transformers import LlamaForCausalLM, Trainer, TrainerCallback
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import ringattn_nn as ra
 from ringattn_nn import hf
-from tests.hf.models import VOCABULARY, make_model, tokens
+from tests.hf.models import VOCABULARY, assert_same, gradient_of, make_model, tokens
+from tests.hf.tiny import tiny_model
 from tests.hf.trainers.test_trainer import EVEN_SAMPLES, FSDP, assert_same_run, make_trainer
 from tests.support.ranks import config_of
 
@@ -147,6 +150,128 @@ def test_a_call_that_needs_the_whole_sequence_says_so(tmp_path):
     with pytest.warns(UserWarning, match="key-value cache is not sharded"):
         loss = trainer.compute_loss(trainer.model, batch)
     assert loss.item() == pytest.approx(make_model(tie_word_embeddings=True)(**batch).loss.item())
+
+
+def assert_same_step(folder, model, loss, batch):
+    results = []
+    for config, trainer_class in ((None, OwnLoss), (config_of(2), hf.sequence_parallel(OwnLoss))):
+        own = copy.deepcopy(model)
+        trainer = make_trainer(folder, config, 2, trainer_class=trainer_class, model=own, extra={"loss": loss})
+        (value := trainer.compute_loss(own, batch)).backward()
+        results.append(
+            (value.detach(), gradient_of(own) if config is None else config.all_reduce(gradient_of(own)) / 2)
+        )
+    assert_same(*reversed(results))
+
+
+def kept_logits(self, model, inputs):
+    return model(**inputs | {"labels": None}, logits_to_keep=4).logits.square().mean()
+
+
+def all_logits(self, model, inputs):
+    return model(**inputs | {"labels": None}).logits.square().mean()
+
+
+def hidden_states_alone(self, model, inputs):
+    return hidden_states(self, model, inputs | {"labels": inputs["labels"].where(inputs["attention_mask"] == 1, -100)})
+
+
+def losses_over_padding(folder):
+    mask = (torch.arange(10) < torch.tensor([[10], [7]])).long()
+    ids = tokens(2, 10)
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids}
+    assert_same_step(folder, make_model(), logits_alone, batch | {"labels": ids.masked_fill(mask == 0, -100)})
+    assert_same_step(folder, make_model(), logits_alone, batch | {"attention_mask": mask.flip(1)})
+    for loss in (logits_alone, kept_logits, hidden_states_alone):
+        assert_same_step(folder, make_model(), loss, batch)
+    holes = batch | {"attention_mask": mask.index_fill(1, torch.tensor([2, 3]), 0)}
+    for kind in ("llama", "gemma3_text", "qwen3_5_text", "mixtral", "opt"):
+        assert_same_step(folder, tiny_model(kind), all_logits, holes)
+
+    two_documents = {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5, 6]] * 2)}
+    for kind, changes in (("llama", two_documents), ("llama4_text", {})):
+        with pytest.raises(ValueError, match="reads the results at padding"):
+            assert_same_step(folder, tiny_model(kind), all_logits, batch | changes)
+
+
+def test_a_loss_over_padding_is_exact_or_refused(pair, tmp_path):
+    pair.run(losses_over_padding, tmp_path)
+
+
+def eager_queries_that_see_no_key(folder):
+    """Stock gives them the mean of all values, later ones too, unless the model has sinks."""
+
+    def padded(left, right):
+        mask = (torch.arange(12) >= torch.tensor([[left], [0]])) & (
+            torch.arange(12) < torch.tensor([[12], [12 - right]])
+        )
+        return {"input_ids": tokens(2, 12), "attention_mask": mask.long()}
+
+    llama, windowed = (tiny_model(kind, attention="eager") for kind in ("llama", "gemma2"))  # a window of 5
+    for model, batch in ((llama, padded(0, 5)), (windowed, padded(0, 4)), (make_model("gpt_oss"), padded(3, 5))):
+        assert_same_step(folder, model, all_logits, batch)
+    for model, batch in ((llama, padded(1, 0)), (windowed, padded(0, 5))):
+        with pytest.raises(ValueError, match="reads the results at padding"):
+            assert_same_step(folder, model, all_logits, batch)
+        assert_same_step(folder, model, real_logits, batch)
+
+
+def real_logits(self, model, inputs):
+    return model(**inputs).logits[inputs["attention_mask"] == 1].square().mean()
+
+
+def test_under_eager_attention_a_loss_over_padding_is_exact_or_refused(pair, tmp_path):
+    pair.run(eager_queries_that_see_no_key, tmp_path)
+
+
+class CountsRealTokens(LlamaForCausalLM):
+    at_padding = None  # the position before it
+
+    def forward(self, input_ids=None, attention_mask=None, position_ids=None, **arguments):
+        if position_ids is None:
+            position_ids = attention_mask.cumsum(1) - 1
+            if self.at_padding is not None:
+                position_ids = position_ids.masked_fill(attention_mask == 0, self.at_padding)
+        return super().forward(input_ids, attention_mask, position_ids, **arguments)
+
+
+def padding_with_positions_of_its_own(folder):
+    mask = torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 0, 0, 0]])
+    batch = {"input_ids": tokens(2, 9), "attention_mask": mask}
+    assert_same_step(folder, tiny_model("opt"), all_logits, batch)
+    torch.manual_seed(0)
+    model = CountsRealTokens(make_model().config)
+    with pytest.raises(ValueError, match="reads the results at padding"):
+        assert_same_step(folder, model, all_logits, batch)
+    model.at_padding = 1
+    assert_same_step(folder, model, all_logits, batch)
+
+
+def test_a_model_that_numbers_only_real_tokens_keeps_its_position_for_padding(pair, tmp_path):
+    pair.run(padding_with_positions_of_its_own, tmp_path)
+
+
+@dataclass
+class OutputWithValues(CausalLMOutputWithPast):
+    values_by_token: torch.Tensor | None = None
+    mean_value: torch.Tensor | None = None
+
+
+class WithValues(LlamaForCausalLM):
+    def forward(self, input_ids=None, **arguments):
+        output = super().forward(input_ids=input_ids, **arguments)
+        return OutputWithValues(**output, values_by_token=output.logits[..., 0], mean_value=output.logits.mean())
+
+
+def own_fields(folder):
+    torch.manual_seed(0)
+    model, batch = WithValues(make_model().config), {"input_ids": tokens(2, 9)}
+    with pytest.warns(UserWarning, match="mean_value in the output of WithValues"):
+        assert_same_step(folder, model, lambda _, model, inputs: model(**inputs).values_by_token.square().sum(), batch)
+
+
+def test_a_models_own_fields_are_whole_or_pointed_out(pair, tmp_path):
+    pair.run(own_fields, tmp_path)
 
 
 def test_bad_arguments(tmp_path):

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from tests.hf.models import relative_error
 from tests.hf.trainers.runs import datasets, make_rows, save_model
 from tests.support.ranks import free_port
+from tests.support.sweeps import only
 
 SCRIPTS = Path(__file__).parents[3] / "docs" / "trl"
 ARGUMENTS = "--use_cpu --bf16 false --optim sgd --learning_rate 0.05 --max_steps 2 --report_to none --disable_tqdm true"
@@ -45,7 +46,7 @@ def assert_as_stock(script, arguments, folder):
         assert relative_error(ours[name] - start[name], stock[name] - start[name]) < 1e-3
 
 
-@pytest.mark.parametrize("kind", OWN_ARGUMENTS)
+@pytest.mark.parametrize("kind", only(["SFT"], OWN_ARGUMENTS))  # test_trl.py has each trainer
 def test_a_script_trains_the_model_that_stock_trl_does(ranks, tmp_path, kind):
     script, arguments = prepare(kind, tmp_path)
     ranks.run(run_script, script.read_text(), [*arguments, str(tmp_path / "ours")])

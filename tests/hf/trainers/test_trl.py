@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from ringattn_nn import hf
+from ringattn_nn.hf.trainers.replicas import Replicas
+from ringattn_nn.hf.trainers.rollouts import count_generations_by_replica
 from tests.hf import test_images
 from tests.hf.models import relative_error
 from tests.hf.trainers.runs import CHECKPOINTING, FSDP, MOE, Run, assert_same, save_model, trl
+from tests.support.ranks import config_of
 
 sweep = pytest.mark.sweep
 PRECOMPUTE = {"precompute_ref_log_probs": True}
@@ -144,6 +147,14 @@ def test_two_groups_of_two_match_two_stock_processes(ranks, pair, paths, name):
 
 
 @sweep
+@pytest.mark.parametrize("kind", ["ORPO", "CPO"])
+def test_metrics_that_average_over_padding_match_two_stock_processes(ranks, pair, paths, kind):
+    run = Run(kind, {"remove_unused_columns": False}, data="DPO")
+    where = paths(run)
+    assert_same(ranks.run(run, *where, (2, 1)), pair.run(run, *where)[0], 2)
+
+
+@sweep
 @pytest.mark.parametrize("name", ["SFT", "DPO", "Reward", "GRPO"])
 def test_a_hybrid_group_matches_one_process(ranks, paths, name):
     run = RUNS[name]
@@ -248,6 +259,30 @@ def too_few_completions(source, folder):
 
 def test_generations_that_only_ranks_could_fill_are_refused(ranks, paths):
     ranks.run(too_few_completions, *paths(RUNS["GRPO"]))
+
+
+def generation_sizes(folder):
+    """Two groups of two rows, with two accumulation steps."""
+    on_cpu = {"use_cpu": True, "bf16": False, "report_to": "none"}
+
+    def sizes(cleared=None, **given):
+        args = trl.GRPOConfig(folder, per_device_train_batch_size=2, gradient_accumulation_steps=2, **on_cpu | given)
+        if cleared:
+            setattr(args, cleared, None)
+        for _ in range(2):  # a second trainer may get the same config
+            count_generations_by_replica(args, Replicas(config_of(2)))
+        return args.generation_batch_size, args.steps_per_generation
+
+    assert sizes() == (8, 2)
+    assert sizes("steps_per_generation", generation_batch_size=16) == (16, 4)
+    assert sizes("generation_batch_size", steps_per_generation=4) == (16, 4)
+    for given in ({"generation_batch_size": 32}, {"steps_per_generation": 4}):
+        with pytest.raises(ValueError, match=r"generation_batch_size \(32\) and steps_per_generation \(4\) cannot"):
+            sizes(**given)
+
+
+def test_a_given_generation_size_is_honoured_or_refused(ranks, tmp_path):
+    ranks.run(generation_sizes, str(tmp_path))
 
 
 @pytest.mark.parametrize("option", ["use_vllm", "use_transformers_continuous_batching"])
