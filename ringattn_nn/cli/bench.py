@@ -23,7 +23,9 @@ from ringattn_nn.cli.info import versions
 from ringattn_nn.cli.options import positive_int
 from ringattn_nn.cli.ranks import add_nproc
 from ringattn_nn.comm import init_distributed
+from ringattn_nn.comm.startup import DEVICE_TYPES
 from ringattn_nn.config import SPConfig
+from ringattn_nn.finetune.options import flag
 
 _OWN_CASE_OPTIONS = (*shapes.NAMES, "keys", "forward_only", "replay")
 
@@ -31,7 +33,7 @@ _OWN_CASE_OPTIONS = (*shapes.NAMES, "keys", "forward_only", "replay")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites('cpu'))}")
     parser.add_argument("--only", metavar="TEXT", help="run the suites' cases whose name contains this")
-    parser.add_argument("--device", choices=("cpu", "cuda", "xpu"), help="default: an accelerator if there is one")
+    parser.add_argument("--device", choices=DEVICE_TYPES, help="default: an accelerator if there is one")
     parser.add_argument("--backend", choices=("auto", *BACKENDS), default="auto")
     parser.add_argument("--deterministic", action="store_true")
     parser.add_argument("--peers", nargs="*", choices=(*PEERS, *BASELINES), metavar="PEER", help="any of %(choices)s")
@@ -96,7 +98,7 @@ def _chosen(args: argparse.Namespace, device_type: str, world: int) -> dict[str,
     if args.seq_len:
         chosen["own"] = [_own_case(args, world)]
     elif given := [name for name in _OWN_CASE_OPTIONS if getattr(args, name) is not None]:
-        raise ValueError(f"--{given[0].replace('_', '-')} describes your own case, which needs --seq-len")
+        raise ValueError(f"{flag(given[0])} describes your own case, which needs --seq-len")
     if not chosen:
         raise ValueError(f"name a suite ({', '.join(known)}), or give --seq-len for a case of your own")
     peers = {} if args.peers is None else {"peers": tuple(args.peers)}

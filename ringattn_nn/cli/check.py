@@ -89,7 +89,10 @@ def run(args: argparse.Namespace) -> int:
         failed = outcomes.count(False)
         if world.size > 1 and not failed:
             _limit_time(args.timeout)
-            say("\n" + advice(measure_link(world, device, world.size // hosts), hosts, world.size))
+            # On a group like a job's ring, for which NCCL uses fewer multiprocessors than for the world.
+            group, _ = make_groups(world.size, 1, args.timeout)
+            ring = transport_for(group, timeout=args.timeout, ring_exchange=args.ring_exchange)
+            say("\n" + advice(measure_link(ring, device, world.size // hosts), hosts, world.size))
         say(f"\n{failed} of {len(outcomes)} checks FAILED." if failed else f"\nAll {len(outcomes)} checks passed.")
         # A launcher ends rank 0 as soon as another rank fails, which would cut the report short.
         world.all_gather_bytes(b".", "ending the report")

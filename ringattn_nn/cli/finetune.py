@@ -74,8 +74,8 @@ def validate(args: argparse.Namespace) -> None:
     options = options_of(FinetuneOptions, args)
     jobs.require_packages(*(["peft"] if options.lora else []))
     if not args.dry_run and ranks_to_start(args.nproc):  # otherwise this process is about to check for itself
-        output_folder(options).recover()
-        check_output(options)
+        with output_folder(options).claimed():
+            check_output(options)
         read_data(options)
 
 

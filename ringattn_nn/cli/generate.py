@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from ringattn_nn import finetune as jobs
-from ringattn_nn.cli.model_flags import ENCODING_HELP, MODEL_HELP, add_model_changes, add_ranks, options_of
+from ringattn_nn.cli.model_flags import MODEL_HELP, add_encoding, add_model_changes, add_ranks, options_of
 from ringattn_nn.cli.options import positive_int
 from ringattn_nn.finetune.inputs import read_prompt
 from ringattn_nn.finetune.options import GenerateOptions
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompt", "--question", default="", help="a question, or for a base model a text to go on with"
     )
-    parser.add_argument("--encoding", help=ENCODING_HELP)
+    add_encoding(parser)
     parser.add_argument("--max-new-tokens", type=positive_int, metavar="TOKENS", help="default: 256")
     parser.add_argument("--temperature", type=float, help="above 0, sample (default: take the likeliest token)")
     parser.add_argument("--seed", type=int, help="default: 0")

@@ -14,7 +14,6 @@ from ringattn_nn.finetune.options import CHOICES, ModelOptions
 
 Options = TypeVar("Options", bound=ModelOptions)
 MODEL_HELP = "a language model or a LoRA adapter: its name on the Hub, or a folder"
-ENCODING_HELP = "of files that are neither UTF-8, UTF-16 nor UTF-32, such as cp1252"
 
 
 def options_of(kind: type[Options], args: argparse.Namespace) -> Options:
@@ -40,7 +39,7 @@ def add_data(parser: argparse.ArgumentParser, usual_split: str, usual_unit: str)
     data.add_argument(
         "--text-unit", choices=CHOICES["text_unit"], help=f"what one document of a text file is (default: {usual_unit})"
     )
-    data.add_argument("--encoding", help=ENCODING_HELP)
+    add_encoding(data)
     data.add_argument("--quoting", choices=CHOICES["quoting"], help="none: in CSV and TSV, double quotes are text")
     data.add_argument(
         "--train-on",
@@ -48,6 +47,15 @@ def add_data(parser: argparse.ArgumentParser, usual_split: str, usual_unit: str)
         help="the tokens in the loss (default: all of a chat, and the completion of a prompt)",
     )
     return data
+
+
+def add_encoding(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--encoding",
+        action="append",
+        metavar="[FILES=]NAME",
+        help="of files with no byte-order mark, such as cp1252 or 'old*.csv=cp1252'; may be repeated (default: UTF-8)",
+    )
 
 
 def add_model_changes(parser: argparse.ArgumentParser, usual_length: str) -> None:

@@ -12,10 +12,11 @@ from ringattn_nn.cli import shapes
 from ringattn_nn.cli.options import positive_float, positive_int
 from ringattn_nn.config import read_bandwidth
 from ringattn_nn.engine.heads import split_heads
+from ringattn_nn.finetune.options import DEFAULT_LORA_RANK, flag
 from ringattn_nn.plan.cost import LINK_BANDWIDTH, Rates
 from ringattn_nn.plan.estimate import Shape, estimate
 from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, Placement
-from ringattn_nn.plan.limits import MAX_HEADS, MAX_TOKENS
+from ringattn_nn.plan.limits import MAX_BATCH, MAX_HEADS, MAX_TOKENS
 from ringattn_nn.plan.masks import Masks, read_tokens, read_window
 from ringattn_nn.plan.placement import place
 from ringattn_nn.plan.traffic import Visibility
@@ -25,7 +26,7 @@ MOST_RANKS = 4096
 PIXELS = 499  # a prime, so that the samples of a striped layout do not all fall on one rank
 COLUMNS, MOST_RANKS_SHOWN = 96, 16
 MOST_STRIPED_TOKENS = 1 << 22  # its runs are single tokens, so counting more would take minutes
-MEMORY_SWITCHES = ("--activation-checkpointing", "--keep-attention", "--offload", "--liger", "--fsdp")
+MEMORY_SWITCHES = ("activation_checkpointing", "keep_attention", "offload", "liger", "fsdp")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--draw", type=Path, metavar="FILE.png", help="draw which rank holds and computes what")
     memory = parser.add_argument_group("the memory of a training step; the options are those of finetune")
     memory.add_argument("--model", help="its name on the Hub, or a folder; only its config is read")
-    for flag in MEMORY_SWITCHES:
-        memory.add_argument(flag, action="store_true")
+    for name in MEMORY_SWITCHES:
+        memory.add_argument(flag(name), action="store_true")
     memory.add_argument("--mlp-slice", type=positive_int, metavar="TOKENS")
-    memory.add_argument("--lora", type=positive_int, nargs="?", const=16, metavar="RANK")
+    memory.add_argument("--lora", type=positive_int, nargs="?", const=DEFAULT_LORA_RANK, metavar="RANK")
     memory.add_argument("--no-optimizer", action="store_true", help="only weights and gradients, in --dtype")
     memory.add_argument("--gpu-memory", type=positive_float, metavar="GIB", help="default: this GPU's, or an H100's")
     memory.add_argument(
@@ -56,13 +57,14 @@ def run(args: argparse.Namespace) -> int:
         from ringattn_nn.cli import plan_memory  # it needs transformers
 
         config = plan_memory.read_config(args)
-    for flag in (*MEMORY_SWITCHES, "--mlp-slice", "--lora", "--no-optimizer", "--gpu-memory", "--host-memory"):
-        if args.model is None and getattr(args, flag[2:].replace("-", "_")):
-            raise ValueError(f"{flag} needs --model")
+    for name in (*MEMORY_SWITCHES, "mlp_slice", "lora", "no_optimizer", "gpu_memory", "host_memory"):
+        if args.model is None and getattr(args, name):
+            raise ValueError(f"{flag(name)} needs --model")
     job = shapes.fill_defaults(args)
-    for name, limit in (("seq_len", MAX_TOKENS), ("heads", MAX_HEADS), ("ring", MOST_RANKS), ("ulysses", MOST_RANKS)):
+    limits = {"seq_len": MAX_TOKENS, "batch": MAX_BATCH, "heads": MAX_HEADS, "ring": MOST_RANKS, "ulysses": MOST_RANKS}
+    for name, limit in limits.items():
         if getattr(job, name) > limit:
-            raise ValueError(f"--{name.replace('_', '-')} is {getattr(job, name)}; the limit is {limit}")
+            raise ValueError(f"{flag(name)} is {getattr(job, name)}; the limit is {limit}")
     if job.draw:
         shapes.require_matplotlib("--draw")
     rates, local_len = Rates(read_bandwidth(job.link_bandwidth)), -(-job.seq_len // (job.ring * job.ulysses))

@@ -8,8 +8,17 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
+from ringattn_nn.finetune.models import adapter_and_base, blaming, full_name
 from ringattn_nn.hf.memory.advice import LADDER, count_parameters, flags_of
-from ringattn_nn.hf.memory.estimate import FP32, Choices, Degrees, activation_bytes, host_bytes, layer_shape
+from ringattn_nn.hf.memory.estimate import (
+    Choices,
+    Degrees,
+    activation_bytes,
+    gathered_bytes,
+    host_bytes,
+    layer_shape,
+    state_bytes,
+)
 from ringattn_nn.hf.memory.host import GIB, host_memory
 
 H100_GIB = 79.2
@@ -18,7 +27,10 @@ USABLE = 0.95  # the rest is for CUDA's context, NCCL's buffers and gaps between
 
 def read_config(args: argparse.Namespace) -> Any:
     """Also gives `args` the model's heads."""
-    config = AutoConfig.from_pretrained(args.model)
+    source = full_name(args.model, "--model")
+    with blaming(source):
+        _, base = adapter_and_base(source)
+        config = AutoConfig.from_pretrained(base)
     layers = layer_shape(config)
     for name in ("heads", "key_heads", "head_dim"):
         if getattr(args, name) is not None:
@@ -27,23 +39,15 @@ def read_config(args: argparse.Namespace) -> Any:
     return config
 
 
-def state_bytes(job: argparse.Namespace, parameters: int, adapter: int) -> tuple[int, str]:
-    """The weights, their gradients and the optimizer's state on one rank, and what they are."""
-    itemsize = job.dtype.itemsize
-    trained = 2 * itemsize if job.no_optimizer else 4 * FP32
-    total = parameters * itemsize + adapter * trained if job.lora else parameters * trained
-    what = "weights and gradients" if job.no_optimizer else "weights, and fp32 gradients and Adam state"
-    return total // (job.ring * job.ulysses if job.fsdp else 1), what
-
-
 def report(job: argparse.Namespace, config: Any, local_len: int) -> None:
     layers, degrees, itemsize = layer_shape(config), Degrees(job.ring, job.ulysses), job.dtype.itemsize
     layers = layers._replace(fp32_residual=not (job.lora or job.fsdp or job.no_optimizer))
     parameters, adapter = count_parameters(config, job.lora)
-    (state, what), tokens = state_bytes(job, parameters, adapter), job.batch * local_len
-    if job.fsdp:  # gathered at one time: the embedding and head, and two layers, with the gradients of one
-        ends = 2 * config.get_text_config().vocab_size * layers.hidden
-        state += itemsize * (min(ends, parameters) + 3 * max(0, parameters - ends) // layers.depth)
+    vocabulary, tokens = config.get_text_config().vocab_size, job.batch * local_len
+    state = state_bytes(parameters, adapter, itemsize, has_optimizer=not job.no_optimizer)
+    if job.fsdp:
+        state = state // (job.ring * job.ulysses) + gathered_bytes(layers, vocabulary, parameters, itemsize)
+    what = "weights and gradients" if job.no_optimizer else "weights, and fp32 gradients and Adam state"
     found = torch.cuda.get_device_properties(0).total_memory / GIB if torch.cuda.is_available() else H100_GIB
     device_gib = job.gpu_memory or found
     host_gib = job.host_memory or host_memory()[0] / GIB / min(job.ring * job.ulysses, 8)
@@ -56,7 +60,7 @@ def report(job: argparse.Namespace, config: Any, local_len: int) -> None:
     print(f"{'GPU':>8}{'host':>8}  fits  options")
     fitting = []
     for choices in dict.fromkeys([*ladder, given]):
-        step = activation_bytes(layers, config.get_text_config().vocab_size, tokens, degrees, choices, itemsize)
+        step = activation_bytes(layers, vocabulary, tokens, degrees, choices, itemsize)
         on_device = (state + step) / GIB
         on_host = host_bytes(layers, tokens, degrees, choices.keep_attention, itemsize) / GIB * choices.offload
         fits = on_device <= USABLE * device_gib and on_host <= USABLE * host_gib

@@ -1,4 +1,9 @@
-"""`--nproc`: running a command as several local ranks, none of which outlives it."""
+"""`--nproc`: running a command as several local ranks, none of which outlives it.
+
+torch's launcher (as of 2.13) cannot do this job. Its ranks go on if it is killed. After SIGTERM it kills them at a
+deadline, even in the middle of a checkpoint. It waits for a rank to exit, so it misses one that has failed and then
+hangs on its way out. And it gives all ranks one environment, where those that share a GPU each need their own.
+"""
 
 from __future__ import annotations
 
@@ -85,7 +90,10 @@ def run_local_ranks(count: int, words: list[str], on_cpu: bool) -> int:
     # Like torchrun, the parent holds the store, so no other job can take its port first.
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
-    store = dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    use_libuv = torch.__version__ >= "2.8"  # in an older torch, that server may refuse a socket that is already open
+    store = dist.TCPStore(
+        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=use_libuv
+    )
     devices = [{}] * count if on_cpu else shared_gpu_variables(count)
     # `-m` would prefer a source tree in the working folder to the installed package that the parent runs.
     program = f"import sys; sys.path[:] = {sys.path!r}; from {__package__} import main; sys.exit(main())"

@@ -20,7 +20,9 @@ NAMES = (*DEFAULTS, "key_heads", "window", "documents", "random_documents")
 def add_arguments(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--batch", type=positive_int, help="rows (default: 1)")
     parser.add_argument("--heads", type=positive_int, help="query heads (default: 32)")
-    parser.add_argument("--key-heads", type=positive_int, help="default: 8, or as many as --heads if that is given")
+    parser.add_argument(
+        "--key-heads", "--kv-heads", type=positive_int, help="KV heads (default: 8, or --heads if that is given)"
+    )
     parser.add_argument("--head-dim", type=positive_int, help="default: 128")
     parser.add_argument("--dtype", choices=DTYPES, help="default: bf16")
     parser.add_argument("--ring", type=positive_int, help="ranks in the ring (default: 1)")

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from ringattn_nn import hf
 from ringattn_nn.finetune.data.packing import one_per_row
-from ringattn_nn.finetune.data.rows import IGNORE_INDEX, Rows, collate
+from ringattn_nn.finetune.data.rows import Rows, collate
 from ringattn_nn.finetune.data.tokens import Encoder
 from ringattn_nn.finetune.inputs import plot_path, read_evaluation_data
 from ringattn_nn.finetune.models import Pretrained
@@ -23,6 +23,7 @@ from ringattn_nn.finetune.options import EvaluateOptions
 from ringattn_nn.finetune.plots import Bin, write_losses_by_position
 from ringattn_nn.finetune.preparation import list_files, not_empty
 from ringattn_nn.finetune.world import World, is_first_rank, say
+from ringattn_nn.hf.models.batch import IGNORE_INDEX
 
 MOST_BINS = 32
 LARGEST_EXPONENT = math.log(sys.float_info.max)
@@ -54,7 +55,7 @@ def evaluate(options: EvaluateOptions) -> list[Evaluation]:
     results = []
     for name, pretrained in zip(map(str, options.models), models, strict=True):
         with tempfile.TemporaryDirectory(prefix="ringattn-nn-") as folder:
-            documents = Encoder(pretrained.tokenizer, options.train_on).encode(data.corpus.with_places())
+            documents = Encoder(pretrained.tokenizer, options.train_on).encode(data.corpus.found())
             rows = not_empty(Rows.cached(Path(folder), documents, seq_len, one_per_row), data)
             say(
                 f"{name}: {rows.counts.documents:,} document(s), {rows.counts.cut_documents:,} of them cut, in "

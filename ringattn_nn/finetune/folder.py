@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ringattn_nn.finetune.lock import LOCK, locked
+
 SETTINGS = "finetune.json"
 # Written last into a checkpoint, with the size of each of its files.
 MANIFEST = "manifest.json"
@@ -22,7 +24,7 @@ DATA_CACHE = ".packed"
 SAVING = ".saving"  # the final model, until it is whole
 REPLACED = ".replaced"  # the run that --overwrite replaces, until the new one has saved something
 TRASH = ".trash"  # a folder is renamed before it is deleted, so that none is ever seen with files missing
-OWN_NAMES = (DATA_CACHE, SAVING, REPLACED, TRASH, SETTINGS + ".partial")
+OWN_NAMES = (LOCK, DATA_CACHE, SAVING, REPLACED, TRASH, SETTINGS + ".partial")
 ADAPTER = "adapter"  # beside a merged model
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 KEPT_CHECKPOINTS = 2
@@ -41,6 +43,7 @@ MODEL_FILES = (
     "training_args.bin",
 )
 REPORT_FILES = ("loss.csv", "eval_loss.csv", "loss.png")
+POSITION_COLUMNS = ("model", "start", "end", "tokens", "loss")  # of the table that `evaluate` writes
 TRAINING_STATE = ("optimizer*", "scheduler.pt", "scaler.pt", "rng_state*", "trainer_state.json", "*_fsdp*", MANIFEST)
 
 
@@ -57,13 +60,21 @@ class OutputFolder:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise ValueError(f"--output {self.path}: {nearest} is not a folder that can be written to")
 
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Recovery needs the lock too: a save that is under way looks like one that was broken off."""
+        self.check_writable()
+        with locked(self.path):
+            self.recover()
+            yield
+
     def check(self, *, resume: bool, overwrite: bool) -> None:
         self.check_writable()
         if not self.path.exists() or all(entry.name in OWN_NAMES for entry in self.path.iterdir()):
             return
         advice = "Choose another --output, or pass --overwrite"
-        if not (self.path / SETTINGS).exists():
-            if foreign := self.entries():
+        if not is_run(self.path):
+            if foreign := [*self.entries(), *self.path.glob(SETTINGS)]:
                 raise ValueError(
                     f"{self.path} is not empty: no run wrote its {foreign[0].name}. Choose another --output"
                 )
@@ -74,7 +85,7 @@ class OutputFolder:
         elif resume and self.last_checkpoint() is None:
             # A kill in the first save leaves one checkpoint, with no manifest. Anything more was once whole.
             found = self.checkpoints()
-            if len(found) > 1 or any((checkpoint / MANIFEST).exists() for checkpoint in found):
+            if len(found) > 1 or any((each / MANIFEST).exists() or self.is_cut_down(each) for each in found):
                 raise ValueError(
                     f"{found[-1]} has lost files, and no checkpoint is whole, so --resume would start again. Put them "
                     f"back, or train on from its weights with --model {found[-1]} and another --output"
@@ -116,9 +127,31 @@ class OutputFolder:
 
     def step_of_model(self) -> int:
         """0 if there is no final model."""
+        return self.step_of_losses() if has_weights(self.path) else 0
+
+    def step_of_losses(self) -> int:
         losses = self.path / "loss.csv"
         steps = re.findall(r"^(\d+),", losses.read_text(), re.MULTILINE) if losses.exists() else []
-        return int(steps[-1]) if steps and has_weights(self.path) else 0
+        return int(steps[-1]) if steps else 0
+
+    def is_cut_down(self, checkpoint: Path) -> bool:
+        """Whether it was whole, and someone has deleted files but kept its weights. No kill does that."""
+        try:
+            has_lost_files = not all((checkpoint / n).exists() for n in json.loads((checkpoint / MANIFEST).read_text()))
+        except (OSError, ValueError):  # the losses are written after the manifest
+            has_lost_files = step_of(checkpoint) == self.step_of_losses()
+        return has_lost_files and has_weights(checkpoint)
+
+    def check_resumes(self, checkpoint: Path, steps: int) -> None:
+        """Going on from an earlier step must not replace later work."""
+        if (reached := self.step_of_model()) > max(steps, step_of(checkpoint)):
+            raise ValueError(f"the model in {self.path} has reached step {reached}; --resume would end before that")
+        for later in self.checkpoints():
+            if step_of(checkpoint) < step_of(later) <= steps and self.is_cut_down(later):
+                raise ValueError(
+                    f"{later} has lost files, so --resume would go on from {checkpoint.name} and write over it. Put "
+                    f"them back, or move it out of {self.path}"
+                )
 
     def recover(self) -> None:
         """Finishes or undoes what a kill broke off."""
@@ -128,6 +161,8 @@ class OutputFolder:
             self.replaced.rmdir()
         if (self.saving / MANIFEST).exists():
             self.move_model_in()
+        if (self.path / MODEL_LIST).exists() and not (self.path / SETTINGS).exists():  # `rm out/*` leaves it
+            (self.path / MODEL_LIST).unlink()
 
     def start(self, settings: dict[str, Any], overwrite: bool) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -210,6 +245,17 @@ class OutputFolder:
 
 def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return [entry for pattern in patterns for entry in folder.glob(pattern)]
+
+
+def start_of(file: Path) -> bytes:
+    """Enough to tell this program's file from another of the same name."""
+    with file.open("rb") as opened:
+        return opened.read(1 << 16)
+
+
+def is_run(folder: Path) -> bool:
+    """People also call their own data or settings finetune.json."""
+    return (folder / SETTINGS).is_file() and b'"--model":' in start_of(folder / SETTINGS)
 
 
 def has_weights(folder: Path) -> bool:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ringattn_nn.finetune.data.corpus import Corpus, Summary, check_encoding
-from ringattn_nn.finetune.data.lines import DataError, clean, read_lines
-from ringattn_nn.finetune.data.sources import HELD_OUT, HUB, TRAIN, Skipped
+from ringattn_nn.finetune.data.corpus import Corpus, Summary
+from ringattn_nn.finetune.data.lines import DataError, check_encodings, clean, read_lines
+from ringattn_nn.finetune.data.sources import HELD_OUT, HUB, TRAIN, Skipped, has_splits
 from ringattn_nn.finetune.data.version_1 import CorpusV1
-from ringattn_nn.finetune.folder import OutputFolder
+from ringattn_nn.finetune.folder import POSITION_COLUMNS, OutputFolder, start_of
 from ringattn_nn.finetune.options import DataOptions, EvaluateOptions, FinetuneOptions, GenerateOptions
 from ringattn_nn.finetune.settings import resumed_settings
 
@@ -57,7 +57,8 @@ def read_data(options: FinetuneOptions) -> tuple[Data, Data | None]:
         training = corpus_of(options, options.data, options.split, TRAIN)
     corpora = [training]
     if options.eval_data or options.eval_split:
-        corpora.append(corpus_of(options, options.eval_data or options.data, options.eval_split, HELD_OUT))
+        names = options.eval_data or [name for name in options.data if has_splits(Path(name))] or options.data
+        corpora.append(corpus_of(options, names, options.eval_split, HELD_OUT))
     check_options_apply(options, corpora)
     if options.output is not None:
         output_folder(options).check_spares("--data", [source.path for each in corpora for source in each.sources])
@@ -75,8 +76,9 @@ def read_evaluation_data(options: EvaluateOptions) -> Data:
     check_options_apply(options, [corpus])
     if options.output is not None:
         OutputFolder(plot_path(options).parent).check_writable()
-        if (table := plot_path(options).with_suffix(".csv")).resolve() in [s.path.resolve() for s in corpus.sources]:
-            raise ValueError(f"--data holds {table}, which this would write over; choose another --output")
+        table = plot_path(options).with_suffix(".csv")
+        if table.exists() and not start_of(table).startswith(",".join(POSITION_COLUMNS).encode()):
+            raise ValueError(f"this would write over {table}, which no evaluation wrote; choose another --output")
     return Data.of(replace(corpus, usual_text_unit="file"))
 
 
@@ -87,7 +89,7 @@ def plot_path(options: EvaluateOptions) -> Path:
 
 def read_prompt(options: GenerateOptions) -> str:
     """The files, each as plain text whatever its name, and then the question."""
-    check_encoding(options.encoding)
+    check_encodings(options.encoding, list(map(Path, options.files)))
     texts = []
     for path in map(Path, options.files):
         if not path.is_file():
@@ -121,12 +123,13 @@ def corpus_of(options: DataOptions, names: Sequence[str | Path], split: str | No
 
 
 def reading_options(options: DataOptions) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("column", "text_unit", "encoding", "quoting")}
+    return {name: getattr(options, name) for name in ("column", "text_unit", "encoding", "quoting", "train_on")}
 
 
 def check_options_apply(options: DataOptions, corpora: Sequence[Corpus]) -> None:
     sources = [source for corpus in corpora for source in corpus.sources]
     first, kinds = sources[0].path, {source.kind for source in sources}
+    check_encodings(options.encoding, [source.path for source in sources])
     if options.column is not None and all(source.is_text and source.kind for source in sources):
         raise ValueError(f"--column {options.column} was given, but {first} is plain text")
     if options.text_unit is not None and not any(source.is_text for source in sources):

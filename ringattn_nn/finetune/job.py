@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shutil
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +16,6 @@ from transformers.integrations import get_reporting_integration_callbacks
 from ringattn_nn import hf
 from ringattn_nn.backends import choose_backend
 from ringattn_nn.finetune.data.chats import Chat
-from ringattn_nn.finetune.data.rows import IGNORE_INDEX
 from ringattn_nn.finetune.folder import ADAPTER, OutputFolder, step_of
 from ringattn_nn.finetune.inputs import check_output, output_folder, read_data
 from ringattn_nn.finetune.memory import advice_when_out_of_memory
@@ -28,8 +26,9 @@ from ringattn_nn.finetune.preparation import describe, list_files, prepare
 from ringattn_nn.finetune.progress import Progress
 from ringattn_nn.finetune.settings import check_same_run, resumed_settings, settings_of
 from ringattn_nn.finetune.trainer import RunTrainer, Supervisor, curves_of, training_arguments
-from ringattn_nn.finetune.world import World, is_first_rank, say
+from ringattn_nn.finetune.world import World, is_first_rank, on_first_rank, say
 from ringattn_nn.hf.memory.liger import check_liger
+from ringattn_nn.hf.models.batch import IGNORE_INDEX
 
 # The unsharded side of --verify has to fit one rank.
 VERIFIED_TOKENS = 1024
@@ -46,17 +45,18 @@ def finetune(options: FinetuneOptions) -> Outcome:
     world, folder = World.join(options), output_folder(options)
     if options.fsdp and dist.get_world_size() == 1:
         raise ValueError("--fsdp needs several ranks; start them with --nproc or a launcher")
-    if is_first_rank():
-        folder.recover()
-    dist.barrier()
+    with on_first_rank(folder.claimed()):
+        return train(options, world, folder)
+
+
+def train(options: FinetuneOptions, world: World, folder: OutputFolder) -> Outcome:
     check_output(options)
     check_reporters(options)
     if options.liger:
         check_liger(world.device.type, "--liger")
     checkpoint, resumed = folder.last_checkpoint() if options.resume else None, resumed_settings(options)
     training, held_out = read_data(options)
-    for data in filter(None, (training, held_out)):
-        say(list_files(data))
+    say(list_files(training, held_out))
 
     pretrained = Pretrained.find(options.model, options)
     say(pretrained.lengthen(options, options.seq_len))
@@ -76,8 +76,8 @@ def finetune(options: FinetuneOptions) -> Outcome:
     say([str(world), f"backend: {backend}"])
     rows_per_step = options.batch_size * options.accumulate * world.replicas
     steps = options.steps or math.ceil(options.epochs * math.ceil(len(rows) / rows_per_step))
-    if checkpoint is not None and (reached := folder.step_of_model()) > max(steps, step_of(checkpoint)):
-        raise ValueError(f"the model in {folder.path} has reached step {reached}; --resume would end before that")
+    if checkpoint is not None:
+        folder.check_resumes(checkpoint, steps)
     dist.barrier()  # every rank has looked at the folder before it changes
 
     if checkpoint is not None and step_of(checkpoint) >= steps:
@@ -194,7 +194,7 @@ def finish(
                 merge_adapter(pretrained, folder.saving)
             write_losses(losses, eval_losses, folder.path)
             folder.publish_model()
-        shutil.rmtree(folder.data_cache, ignore_errors=True)
+        folder.delete(folder.data_cache)
     for name, curve in (("loss", losses), ("held-out loss", eval_losses)):
         if curve:
             say(f"{name}: {curve[min(curve)]:.3f} at step {min(curve)}, {curve[max(curve)]:.3f} at step {max(curve)}")

@@ -40,9 +40,7 @@ class Pretrained:
         transformers.logging.disable_progress_bar()
         name = full_name(str(given), "--model")
         with blaming(name):
-            adapter_file = file_of(name, "adapter_config.json")
-            adapter = json.loads(Path(adapter_file).read_bytes()) if adapter_file else None
-            base = name if adapter is None else full_name(str(adapter.get("base_model_name_or_path")), "its base")
+            adapter, base = adapter_and_base(name)
             has_config = adapter is None or file_of(name, "config.json") is not None
             config = transformers.AutoConfig.from_pretrained(name if has_config else base)
             has_tokenizer = adapter is None or file_of(name, "tokenizer_config.json") is not None
@@ -123,6 +121,13 @@ class Pretrained:
                 shutil.copyfile(file, folder / name)
         if self.config_differs and (folder / "adapter_config.json").exists():
             self.config.save_pretrained(folder)
+
+
+def adapter_and_base(name: str) -> tuple[dict[str, Any] | None, str]:
+    """Its adapter_config.json, if it is an adapter, and where the weights are."""
+    file = file_of(name, "adapter_config.json")
+    adapter = json.loads(Path(file).read_bytes()) if file else None
+    return adapter, name if adapter is None else full_name(str(adapter.get("base_model_name_or_path")), "its base")
 
 
 def full_name(name: str, what: str) -> str:

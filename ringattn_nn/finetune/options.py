@@ -22,7 +22,7 @@ COUNTS = (
 )
 ABOVE_ZERO = ("timeout", "rope_factor", "rope_theta", "eval_share", "epochs", "lr")
 FROM_ZERO = ("warmup", "weight_decay", "temperature")
-LISTS = ("data", "eval_data", "report_to", "models", "files")
+LISTS = ("data", "eval_data", "report_to", "models", "files", "encoding")
 SEED_BITS = 32  # NumPy takes no more
 FULL_LEARNING_RATE, LORA_LEARNING_RATE = 2e-5, 2e-4
 DEFAULT_LORA_RANK = 16
@@ -90,7 +90,7 @@ class DataOptions(ModelOptions):
     subset: str | None = None
     column: str | None = None
     text_unit: str | None = None
-    encoding: str | None = None
+    encoding: Sequence[str] = ()
     quoting: str | None = None
     train_on: str | None = None
 
@@ -159,7 +159,7 @@ class GenerateOptions(ModelOptions):
     model: str | Path
     prompt: str
     files: Sequence[str | Path] = ()
-    encoding: str | None = None
+    encoding: Sequence[str] = ()
     max_new_tokens: int = 256
     temperature: float = 0.0
     seed: int = 0

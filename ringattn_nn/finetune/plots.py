@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ringattn_nn.finetune.folder import POSITION_COLUMNS
+
 SIZE, DPI = (7, 4), 120
 
 
@@ -35,7 +37,7 @@ def write_losses_by_position(curves: Sequence[tuple[str, list[Bin], int | None]]
     """Each curve has a model's name, its bins and its context."""
     plot.parent.mkdir(parents=True, exist_ok=True)
     rows = ((name, *each) for name, bins, _ in curves for each in bins)
-    write_table(plot.with_suffix(".csv"), ("model", *Bin._fields), rows)
+    write_table(plot.with_suffix(".csv"), POSITION_COLUMNS, rows)
     figure = Figure(figsize=SIZE, layout="constrained")
     axes = figure.subplots()
     for name, bins, context in curves:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ringattn_nn.finetune.data import packing, version_1
 from ringattn_nn.finetune.data.rows import Rows
-from ringattn_nn.finetune.data.tokens import Encoder, EncoderV1
+from ringattn_nn.finetune.data.tokens import Encoder
 from ringattn_nn.finetune.inputs import Data
 from ringattn_nn.finetune.options import FinetuneOptions
 
@@ -23,8 +23,8 @@ def prepare(
 ) -> tuple[Rows, Rows | None]:
     def rows_of(data: Data, is_held_out: bool | None) -> Rows:
         is_version_1 = isinstance(data.corpus, version_1.CorpusV1)
-        encoder = (EncoderV1 if is_version_1 else Encoder)(tokenizer, options.train_on)
-        documents = data.corpus.with_places()
+        encoder = (version_1.EncoderV1 if is_version_1 else Encoder)(tokenizer, options.train_on)
+        documents = data.corpus.found()
         if is_held_out is not None:
             drawn = draw(data.summary.documents, options.eval_share or 0, options.seed)
             documents = compress(documents, (each == is_held_out for each in drawn))
@@ -65,7 +65,13 @@ def not_empty(rows: Rows, data: Data) -> Rows:
     return rows
 
 
-def list_files(data: Data, most: int | None = MOST_FILES_LISTED) -> Iterator[str]:
+def list_files(data: Data, held_out: Data | None = None, most: int | None = MOST_FILES_LISTED) -> Iterator[str]:
+    yield from listing_of(data, most)
+    if held_out is not None:
+        yield from (f"held out: {line}" for line in listing_of(held_out, most))
+
+
+def listing_of(data: Data, most: int | None) -> Iterator[str]:
     listing = data.summary.listing
     if most is not None and len(listing) > most:
         listing = sorted(listing, key=lambda line: not line.startswith("skipped"))[:most]

@@ -22,8 +22,7 @@ MOST_STRETCHES = 12
 def dry_run(options: FinetuneOptions) -> Counts:
     """Prints the files, the counts and a sample. Writes nothing but temporary files."""
     training, held_out = read_data(options)
-    for data in filter(None, (training, held_out)):
-        say(list_files(data, most=None))
+    say(list_files(training, held_out, most=None))
     pretrained = Pretrained.find(options.model, options)
     say(pretrained.lengthen(options, options.seq_len))
     with tempfile.TemporaryDirectory(prefix="ringattn-nn-") as cache:

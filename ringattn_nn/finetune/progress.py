@@ -11,7 +11,8 @@ import torch
 from tqdm import tqdm
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-GIB = 2**30
+from ringattn_nn.hf.memory.host import GIB
+
 BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 BAR = "{desc} {bar} {n_fmt}/{total_fmt} [{elapsed}<{remaining}]{postfix}"
 

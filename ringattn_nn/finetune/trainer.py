@@ -60,6 +60,7 @@ class RunTrainer(SPTrainer):
     def __init__(self, world: World, folder: OutputFolder, **arguments: Any) -> None:
         self.world, self.folder = world, folder
         super().__init__(sp_config=world.config, data_collator=collate, **arguments)
+        self.model_accepts_loss_kwargs = True  # every token of a step weighs the same, whatever the model's class says
 
     @torch.no_grad()
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -56,6 +57,22 @@ class World:
 
 def is_first_rank() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
+
+
+@contextmanager
+def on_first_rank(context: AbstractContextManager[None]) -> Iterator[None]:
+    """The others wait until it has entered, and raise its refusal too."""
+    with ExitStack() as stack:
+        refusal: list[Exception | None] = [None]
+        try:
+            if is_first_rank():
+                stack.enter_context(context)
+        except (ValueError, OSError) as error:
+            refusal[0] = error
+        dist.broadcast_object_list(refusal, src=0)
+        if refusal[0] is not None:
+            raise refusal[0]
+        yield
 
 
 def say(lines: str | Iterable[str]) -> None:

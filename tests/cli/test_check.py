@@ -70,7 +70,9 @@ def test_info_says_why_a_back_end_cannot_run():
 
 
 def without_extras():
-    sys.modules.update(dict.fromkeys(["transformers", "matplotlib", "datasets", "accelerate", "peft", "tqdm"]))
+    extras = ("transformers", "matplotlib", "datasets", "accelerate", "peft", "tqdm")
+    preloaded = [name for name in sys.modules if name.partition(".")[0] in extras]
+    sys.modules.update(dict.fromkeys([*extras, *preloaded]))
     return [command(*words) for words in ([], *([name, "--help"] for name in COMMANDS))]
 
 

@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from ringattn_nn.cli import main
 from tests.support.ranks import config_of
 
 CPU = torch.device("cpu")
+TORCHS_RING = "torch.distributed.tensor.experimental._context_parallel"  # a peer that an older torch lacks
 SMALL = {"heads": 4, "key_heads": 4, "head_dim": 16, "dtype": torch.float32}
 PNG = b"\x89PNG"
 
@@ -30,6 +32,7 @@ def test_plan_prints_each_layout_and_draws(capsys, tmp_path):
         ("plan --seq-len 100 --documents 30,60", "add up to 90"),
         ("plan --seq-len 100 --heads 9 --key-heads 2", "--heads is 9"),
         ("plan --seq-len 99999999999", "--seq-len is 99999999999; the limit"),
+        ("plan --seq-len 100 --batch 65536", "--batch is 65536; the limit"),
         ("plan --seq-len 100 --link-bandwidth 50", "in bytes a second"),
         ("bench", "name a suite"),
         ("bench fast", "no suite 'fast'"),
@@ -49,6 +52,7 @@ def test_operations_count_unmasked_pairs():
 
 
 def test_bench_writes_figures_plots_and_a_timeline(capsys, tmp_path):
+    pytest.importorskip(TORCHS_RING)
     shape = "--seq-len 512 --heads 2 --head-dim 16 --dtype fp32 --ring 2 --replay --device cpu --threads 1"
     threads = torch.get_num_threads()
     assert main(f"bench {shape} --peers ring-cpu unsharded sdpa flex varlen --trace --output {tmp_path}".split()) == 0
@@ -79,11 +83,13 @@ def test_a_wrong_result_is_not_timed():
         problem.check([out, dq * 1.01])
 
 
+@mock.patch.object(meters, "CPU_ROUNDS", (1, 0.01))
 def bench_on_real_ranks(folder):
     for degrees, peer in (({"ring": 4}, "ring-cpu"), ({"ulysses": 4}, "ulysses-sdpa")):
-        row = run_case(Case(peer, 1024, **SMALL, **degrees, peers=(peer,)), config_of(), CPU, folder)
+        row = run_case(Case(peer, 512, **SMALL, **degrees, peers=(peer,)), config_of(), CPU, folder)
         assert row["peers"][peer]["ratio"] > 0 and 0 <= row["share_not_hidden"] <= 1
 
 
 def test_bench_on_real_ranks(ranks, tmp_path):
+    pytest.importorskip(TORCHS_RING)
     ranks.run(bench_on_real_ranks, tmp_path)

@@ -78,7 +78,11 @@ def test_check_passes_under_mpirun():
     assert out.count("checks passed") == 1
 
 
-@pytest.mark.parametrize("launcher", [torchrun, lambda: [*mpirun(), *PYTHON]], ids=["torchrun", "mpirun"])
+@pytest.mark.parametrize(
+    "launcher",
+    [torchrun, pytest.param(lambda: [*mpirun(), *PYTHON], marks=pytest.mark.sweep)],
+    ids=["torchrun", "mpirun"],
+)
 def test_the_examples_run(launcher, tmp_path):
     examples = sorted(map(str, (ROOT / "docs/examples").glob("*.py")))
     script = tmp_path / "examples.py"

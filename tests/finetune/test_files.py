@@ -12,7 +12,6 @@ import datasets
 import pytest
 import zstandard
 
-from ringattn_nn.finetune.data import records
 from ringattn_nn.finetune.data.chats import Chat
 from ringattn_nn.finetune.data.corpus import Corpus
 from ringattn_nn.finetune.data.sources import HELD_OUT
@@ -79,7 +78,7 @@ def test_files_as_people_save_them(tmp_path, name, way):
 
 
 def test_options_choose_column_unit_and_encoding(tmp_path):
-    assert read(tmp_path, "a.csv", as_csv("Body").encode("cp1252"), column="body", encoding="cp1252") == TEXTS
+    assert read(tmp_path, "a.csv", as_csv("Body").encode("cp1252"), column="body", encoding=["cp1252"]) == TEXTS
     assert read(tmp_path, "a.txt", "a\nb\n\nc\n", text_unit="paragraph") == ["a\nb", "c"]
     assert read(tmp_path, "a.txt", "a\nb\n\nc\n", text_unit="file") == ["a\nb\n\nc"]
 
@@ -125,6 +124,10 @@ def test_chats_in_every_format(tmp_path):
         ("a.txt", '{"text": "a"}\n', "this looks like a table"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON.*cut short"),
         ("a.json", '[{"text": "a"},\n\n{"text": b}]', "line 3: not valid JSON"),
+        ("a.json", '[{"text": "a"},\n]', "line \\d: not valid JSON.*comma"),
+        ("a.jsonl", '```json\n{"text": "a"}\n```', "line 1: not valid JSON.*at '```json'"),
+        ("a.jsonl", '{"messages": [{"role": " ", "content": "a"}]}', "line 1: a chat message must"),
+        ("a.csv", "id,text\n1,\n", "the file is empty: its rows have nothing"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}', mtime=0)[:-9], "cannot be read, or is cut short"),
         ("a.txt.zst", zstandard.compress(b"a line\n" * 50_000)[:-4], "cannot be read, or is cut short"),
         ("a.txt.xz", "not compressed", "cannot be read"),
@@ -147,17 +150,19 @@ def test_quotes_are_text_or_not_as_the_option_says(tmp_path):
     assert read(tmp_path, "a.tsv", QUOTES_AS_TEXT, quoting="csv") == ["It begins\n2\tgoes on\n3\tit ends"]
 
 
-@pytest.mark.parametrize("encoding", ["base64", "rot13", "idna", "nothing"])
-def test_an_encoding_must_be_one_of_text(tmp_path, encoding):
-    with pytest.raises(ValueError, match=f"--encoding {encoding} is not"):
-        read(tmp_path, "a.txt", "a", encoding=encoding)
+def test_each_file_may_have_its_own_encoding(tmp_path):
+    for name, encoding in {"a.txt": "utf-8", "old1.txt": "cp1252", "z.txt": "utf-16-le"}.items():
+        (tmp_path / name).write_bytes("“Café”".encode(encoding))
+    with pytest.raises(ValueError, match=r"--encoding 'z\.txt=utf-16-le'"):
+        list(Corpus.of([tmp_path], encoding=["old*=cp1252"]))
+    assert list(Corpus.of([tmp_path], encoding=["utf-8", "old*=cp1252", "z.txt=utf-16-le"])) == ["“Café”"] * 3
 
 
-@pytest.mark.parametrize("block", [1, 2, 3, 7])
-def test_json_is_the_same_wherever_its_blocks_end(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(records, "JSON_BLOCK", block)
-    rows = [{"id": -1.5e10, "seen": False, "text": text + " \U0001f600"} for text in TEXTS]
-    assert read(tmp_path, "a.json", json.dumps(rows, indent=1)) == [row["text"] for row in rows]
+def test_notes_under_no_name_are_listed_and_the_rest_of_a_sentence_is_refused(tmp_path):
+    assert read(tmp_path, "a.csv", "id,text,\n1,a,check this\n2,b,\n") == ["a", "b"]
+    assert "1 row(s) with a value under no column's name" in listing_of(tmp_path)[0]
+    with pytest.raises(ValueError, match="line 2: 3 field"):
+        read(tmp_path, "a.csv", "id,text,\n1,Hello, world\n")
 
 
 @pytest.mark.parametrize(("suffix", "library"), [("gz", gzip), ("BZ2", bz2), ("xz", lzma), ("zst", zstandard)])
@@ -226,6 +231,48 @@ def test_what_a_table_holds_besides_its_documents_is_listed(tmp_path):
 def test_unknown_roles_are_listed(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"messages": [{"role": "Agent", "content": "Hi"}, *CHAT]}))
     assert listing_of(tmp_path) == ["read a.jsonl: 1 document(s); 1 message(s) with an unknown role, such as 'agent'"]
+
+
+def test_unknown_fields_of_messages_are_listed(tmp_path):
+    messages = [CHAT[0] | {"functions": "[f]", "images": []}, CHAT[1] | {"train": False, "weight": 1}]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages}))
+    assert listing_of(tmp_path) == [
+        "read a.jsonl: 1 document(s); fields of messages that a template may ignore: 'functions', 'train'"
+    ]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"tool_calls": [{"name": "f", key: {"a": 1}}]} for key in ("args", "parameters", "input")),
+        {"tool_calls": [{"function": {"name": "f"}, "arguments": {"a": 1}}]},
+        {"tool_calls": [{"function": "f", "arguments": {"a": 1}}]},
+        {"tool_calls": [{"name": "f"}], "function_call": {"name": "g"}},
+    ],
+)
+def test_a_tool_call_that_would_lose_a_part_is_refused(tmp_path, fields):
+    with pytest.raises(ValueError, match=r"line 1: .*tool call"):
+        read(tmp_path, "a.jsonl", json.dumps({"messages": [CHAT[1] | fields]}))
+
+
+@pytest.mark.parametrize("older_field", ["", [], {"name": "f"}])
+def test_an_empty_or_equal_function_call_leaves_the_tool_calls(tmp_path, older_field):
+    message = CHAT[1] | {"tool_calls": [{"id": "1", "type": "function", "function": {"name": "f"}}]}
+    row = {"messages": [message | {"function_call": older_field}]}
+    assert read(tmp_path, "a.jsonl", json.dumps(row)) == [Chat([message])]
+
+
+def test_functions_make_a_chat_of_a_prompt_and_completion(tmp_path):
+    row = {"prompt": "Hi", "completion": "Hello", "functions": [{"name": "f"}]}
+    assert read(tmp_path, "a.jsonl", json.dumps(row)) == [Chat(CHAT, [{"name": "f"}], prompt_turns=1)]
+
+
+def test_empty_prompts_and_messages_are_listed(tmp_path):
+    rows = [{"prompt": "", "completion": "a"}, {"instruction": None, "output": "a"}]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    assert listing_of(tmp_path) == [
+        "read a.json: 2 document(s); 1 completion(s) with no prompt; 1 chat(s) with an empty message"
+    ]
 
 
 def test_save_to_disk_folders(tmp_path):

@@ -1,14 +1,18 @@
 """The output folder loses nothing that was whole."""
 
+import errno
 import itertools
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from ringattn_nn.finetune import FinetuneOptions
 from ringattn_nn.finetune.folder import OutputFolder, is_whole
 from ringattn_nn.finetune.inputs import check_output, read_data
+from ringattn_nn.finetune.lock import LOCK
 
 
 def write_checkpoint(folder, step, seal=True, run="old"):
@@ -29,7 +33,7 @@ def write_model(folder, run, names=("config.json", "vocab.json", "model.safetens
 
 def finished_run(path):
     folder = OutputFolder(path)
-    folder.start({"run": "old"}, overwrite=False)
+    folder.start({"--model": "old"}, overwrite=False)
     for step in (1, 2):
         write_checkpoint(folder, step)
     write_model(folder, "old")
@@ -62,12 +66,30 @@ def test_a_checkpoint_that_was_cut_down_to_its_weights_stays(tmp_path):
 
 def test_resuming_does_not_start_again_over_checkpoints_that_lost_files(tmp_path):
     folder = OutputFolder(tmp_path)
-    folder.start({}, overwrite=False)
+    folder.start({"--model": "any"}, overwrite=False)
     write_checkpoint(folder, 2, seal=False)
     folder.check(resume=True, overwrite=False)
     folder.seal(2)
     (tmp_path / "checkpoint-2" / "optimizer.pt").unlink()
     with pytest.raises(ValueError, match="checkpoint-2 has lost files"):
+        folder.check(resume=True, overwrite=False)
+
+
+@pytest.mark.parametrize("deleted", [["optimizer.pt"], ["optimizer.pt", "manifest.json"]])
+def test_resuming_does_not_write_over_a_checkpoint_that_was_cut_down(tmp_path, deleted):
+    folder = OutputFolder(tmp_path)
+    folder.start({"--model": "any"}, overwrite=False)
+    write_checkpoint(folder, 2)
+    write_checkpoint(folder, 4, seal=False)
+    folder.check_resumes(tmp_path / "checkpoint-2", steps=6)  # a kill in the save
+    folder.seal(4)
+    (tmp_path / "loss.csv").write_text("step,loss\n4,2.5\n")
+    for name in deleted:
+        (tmp_path / "checkpoint-4" / name).unlink()
+    with pytest.raises(ValueError, match="checkpoint-4 has lost files"):
+        folder.check_resumes(tmp_path / "checkpoint-2", steps=6)
+    shutil.rmtree(tmp_path / "checkpoint-2")
+    with pytest.raises(ValueError, match="checkpoint-4 has lost files"):
         folder.check(resume=True, overwrite=False)
 
 
@@ -81,11 +103,67 @@ def test_earlier_work_is_never_overwritten_unasked(tmp_path):
     (tmp_path / "adapter_model.safetensors").write_text("weights")
     with pytest.raises(ValueError, match=r"no run wrote its adapter_model\.safetensors"):
         folder.check(resume=False, overwrite=True)
-    (tmp_path / "finetune.json").write_text("{}")
+    (tmp_path / "finetune.json").write_text('{"--model": "any"}')
     with pytest.raises(ValueError, match="--resume"):
         folder.check(resume=False, overwrite=False)
     with pytest.raises(ValueError, match="finished model"):
         folder.check(resume=True, overwrite=False)
+
+
+def test_the_lock_of_a_killed_run_stops_nothing(tmp_path):
+    folder = OutputFolder(tmp_path)
+    script = f"import os; os.lockf(os.open({str(tmp_path / LOCK)!r}, os.O_CREAT | os.O_WRONLY), os.F_LOCK, 0); "
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uc", script + "print(); input()"], **pipes) as holder:
+        holder.stdout.readline()
+        with pytest.raises(ValueError, match="another run is using"), folder.claimed():
+            pass
+        assert names_in(tmp_path) == [LOCK]
+        holder.kill()
+    with folder.claimed():
+        folder.check(resume=False, overwrite=False)
+    assert names_in(tmp_path) == []
+
+
+def test_a_lock_on_a_file_that_was_deleted_meanwhile_counts_for_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "lockf", lambda *_: ((tmp_path / LOCK).unlink(), (tmp_path / LOCK).touch()))
+    with pytest.raises(ValueError, match="another run is using"), OutputFolder(tmp_path).claimed():
+        pass
+
+
+def test_a_file_system_without_locks_gets_a_warning(tmp_path, monkeypatch):
+    def lockf(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(os, "lockf", lockf)
+    with pytest.warns(UserWarning, match="cannot be locked"), OutputFolder(tmp_path / "out").claimed():
+        finished_run(tmp_path / "out")
+    assert is_whole(tmp_path / "out" / "checkpoint-2")
+
+
+def test_a_finetune_json_of_the_users_is_no_run(tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "finetune.json").write_text('[{"text": "mine"}]')
+    with pytest.raises(ValueError, match=r"no run wrote its finetune\.json"):
+        OutputFolder(tmp_path / "set").check(resume=False, overwrite=True)
+    assert list(read_data(FinetuneOptions(model="any", data=tmp_path))[0].corpus) == ["mine"]
+
+
+def test_a_run_inside_its_data_folder_finds_the_same_data_again(tmp_path):
+    (tmp_path / "dev.txt").write_text("a book")
+    out = finished_run(tmp_path / "out").path
+    (out / "finetune.json").write_text('{"version": 2, "--model": "any"}')
+    training, _ = read_data(FinetuneOptions(model="any", data=tmp_path, output=out, resume=True))
+    assert list(training.corpus) == ["a book"]
+    assert training.summary.listing[1] == f"skipped {out}: it is the output of a run"
+
+
+def test_a_folder_whose_visible_files_were_deleted_is_empty(tmp_path):
+    folder = finished_run(tmp_path)
+    for entry in list(tmp_path.glob("[!.]*")):
+        folder.delete(entry)
+    folder.recover()
+    assert names_in(tmp_path) == []
 
 
 def test_overwriting_leaves_the_users_files_of_like_names(tmp_path):
@@ -93,7 +171,7 @@ def test_overwriting_leaves_the_users_files_of_like_names(tmp_path):
     of_the_user = ["README.md", "checkpoint-best", "model_best.safetensors", "tokenizer.py"]
     for name in of_the_user:
         (tmp_path / name).write_text("mine")
-    folder.start({}, overwrite=True)
+    folder.start({"--model": "any"}, overwrite=True)
     write_model(folder, "new", ["adapter_model.safetensors", "README.md"])
     assert names_in(tmp_path) == sorted([".model.json", "adapter_model.safetensors", "finetune.json", *of_the_user])
     assert (tmp_path / "README.md").read_text() == "mine"
@@ -157,7 +235,7 @@ def test_a_kill_at_any_point_loses_nothing_that_was_whole(tmp_path, monkeypatch,
             with monkeypatch.context() as patch:
                 kill_at(patch, moment)
                 if overwrite:
-                    folder.start({"run": "new"}, overwrite)
+                    folder.start({"--model": "new"}, overwrite)
                 for step in steps:
                     write_checkpoint(folder, step, run="new")
                     sealed.append(step)
@@ -175,7 +253,7 @@ def test_a_kill_at_any_point_loses_nothing_that_was_whole(tmp_path, monkeypatch,
             folder.check(resume=True, overwrite=False)
             assert folder.last_checkpoint().name >= f"checkpoint-{max(sealed, default=2)}"
         folder.check(resume=False, overwrite=True)
-        folder.start({"run": "third"}, overwrite=True)
+        folder.start({"--model": "third"}, overwrite=True)
         assert whole_work(folder.path), "a second --overwrite must also keep something until it has saved"
         write_model(folder, "third")
         assert whole_work(folder.path) == {"third model"}

@@ -9,6 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ringattn_nn.finetune import EvaluateOptions, GenerateOptions, evaluate, generate
+from ringattn_nn.finetune.inputs import read_evaluation_data
+from ringattn_nn.finetune.plots import Bin, write_losses_by_position
 from tests.finetune.tiny import WORDS, run_command, sentence, stock_losses, word_tokenizer, write_model
 
 TEXTS = [" ".join(map(sentence, numbers)) for numbers in ((1, 2, 3, 4), (5, 6), (7,))]
@@ -45,6 +47,16 @@ def test_the_loss_by_position_of_a_model_and_an_adapter(ranks, tmp_path):
     table = list(csv.DictReader((tmp_path / "out" / "loss_by_position.csv").read_text().splitlines()))
     assert [float(row["loss"]) for row in table] == [each.loss for result in results for each in result.by_position]
     assert (tmp_path / "out" / "loss_by_position.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_evaluation_writes_over_no_table_but_its_own(tmp_path):
+    (tmp_path / "a.txt").write_text("the fox")
+    options = EvaluateOptions(models="any", data=tmp_path / "a.txt", output=tmp_path / "loss.png")
+    write_losses_by_position([("earlier", [Bin(0, 1, 1, 1.0)], None)], options.output)
+    assert read_evaluation_data(options).summary.documents == 1
+    (tmp_path / "loss.csv").write_text("step,loss\n1,2.5\n")
+    with pytest.raises(ValueError, match=r"would write over .*loss\.csv"):
+        read_evaluation_data(options)
 
 
 def test_the_command_evaluates_the_assistants_part(ranks, tmp_path):

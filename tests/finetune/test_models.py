@@ -48,7 +48,7 @@ def call(options):
 
 
 @pytest.mark.parametrize(("family", "lora"), CASES)
-def test_the_language_model_trains_and_the_towers_stay(ranks, tmp_path, family, lora):
+def test_the_language_model_trains_and_the_towers_stay(pair, tmp_path, family, lora):
     torch.manual_seed(0)
     auto_class = AutoModelForCausalLM if family.endswith("_text") else AutoModelForImageTextToText
     model = auto_class.from_config(AutoConfig.for_model(family, **CONFIGS[family])).eval()
@@ -60,7 +60,9 @@ def test_the_language_model_trains_and_the_towers_stay(ranks, tmp_path, family, 
         model=base, data=tmp_path / "a.txt", output=tmp_path / "out", device="cpu", backend="openmp"
     )
     options = replace(options, seq_len=32, steps=2, lr=0.001, lora=lora, merge=bool(lora), no_checkpoints=True)
-    outcome = ranks.run(call, options)[0]
+    if lora is None:  # two micro-batches with unequal numbers of tokens
+        options = replace(options, seq_len=20, accumulate=2)
+    outcome = pair.run(call, options)[0]
 
     documents = [torch.tensor([[WORDS.index(word) for word in (*text.split(), "<end>")]]) for text in texts]
     summed = sum(model(input_ids=ids, labels=ids).loss.item() * (ids.shape[1] - 1) for ids in documents)
@@ -77,12 +79,12 @@ def test_the_language_model_trains_and_the_towers_stay(ranks, tmp_path, family, 
 @pytest.mark.parametrize(
     "family", ["qwen3_5_text", "lfm2", "qwen3_moe", "deepseek_v3", "llama4_text", "gpt_oss", "gpt2"]
 )
-def test_hybrids_and_mixtures_of_experts_train(ranks, tmp_path, family, lora):
+def test_hybrids_and_mixtures_of_experts_train(pair, tmp_path, family, lora):
     tiny_model(family).save_pretrained(base := tmp_path / "model")
     word_tokenizer().save_pretrained(base)
     (data := tmp_path / "a.txt").write_text("\n".join(texts := [sentence(1), sentence(2)]))
     options = FinetuneOptions(model=base, data=data, eval_data=data, output=tmp_path / "out", device="cpu")
-    outcome = ranks.run(call, replace(options, seq_len=32, steps=2, lr=0.001, lora=lora, backend="openmp"))[0]
+    outcome = pair.run(call, replace(options, seq_len=32, steps=2, lr=0.001, lora=lora, backend="openmp"))[0]
     for step, folder in ((0, base), (2, options.output)):
         assert outcome.eval_losses[step] == pytest.approx(
             torch.cat(stock_losses(folder, texts)).mean().item(), rel=1e-4

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -17,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Traine
 
 from ringattn_nn.cli import main
 from ringattn_nn.finetune import FinetuneOptions, dry_run, finetune
+from ringattn_nn.finetune.lock import locked
 from ringattn_nn.finetune.progress import Progress
 from tests.finetune.tiny import TEMPLATE, losses, run_command, sentence, stock_losses, write_model
 
@@ -43,7 +45,7 @@ def attempt(options, **changes):
 
 def run(ranks, options, function=attempt, **changes):
     first, *others = ranks.run(function, options, **changes)
-    assert others == [first] * 3
+    assert others == [first] * (ranks.size - 1)
     return first
 
 
@@ -102,6 +104,43 @@ def test_every_split_gives_the_same_curves_and_the_held_out_loss_is_the_stock_mo
         )
 
 
+def attempt_with_a_pause_in_step_2(options, **changes):
+    """For as long as the file `paused`, which it makes, lies beside the output folder."""
+
+    def on_step_begin(self, args, state, control, **_):
+        self.step_start, paused = time.perf_counter(), options.output.with_name("paused")
+        if state.global_step == 1:
+            paused.touch()
+        while paused.exists():
+            time.sleep(0.01)
+
+    with mock.patch.object(Progress, "on_step_begin", on_step_begin):
+        return attempt(options, **changes)
+
+
+def test_a_second_run_keeps_out_of_a_folder_that_is_in_use(one_rank, ranks, tmp_path, options, capsys):
+    out, paused = options.output, tmp_path / "paused"
+    command = f"finetune --model {options.model} --data {options.data[0]} --output {out} --seq-len 16 --nproc 2"
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(run, one_rank, options, attempt_with_a_pause_in_step_2, save_every=1)
+        while not (paused.exists() or first.done()):
+            time.sleep(0.01)
+        try:
+            before = {path: path.stat().st_mtime_ns for path in out.rglob("*")}
+            for flag in ("resume", "overwrite"):
+                assert "another run is using" in run(ranks, options, **{flag: True})
+                assert main([*command.split(), f"--{flag}"]) == 1 and "another run is using" in capsys.readouterr().err
+            assert {path: path.stat().st_mtime_ns for path in out.rglob("*")} == before
+        finally:
+            paused.unlink(missing_ok=True)
+    assert first.result().finished and run(one_rank, options, resume=True) == first.result()
+
+
+def test_of_two_runs_that_start_together_in_a_new_folder_one_is_refused(one_rank, options):
+    with locked(options.output):
+        assert "another run is using" in run(one_rank, options)
+
+
 def attempt_on_a_full_disk(options, **changes):
     def save(self, folder):
         raise RuntimeError("[enforce fail at inline_container.cc:664] . unexpected pos 64 vs 0\nframe #0")
@@ -110,21 +149,21 @@ def attempt_on_a_full_disk(options, **changes):
         return attempt(options, **changes)
 
 
-def test_a_failed_run_says_why_and_its_tokens_do_not_outlive_the_template(ranks, tmp_path, options):
+def test_a_failed_run_says_why_and_its_tokens_do_not_outlive_the_template(one_rank, tmp_path, options):
     (tmp_path / "data.jsonl").write_text(json.dumps({"messages": CHAT}))
     options = replace(options, steps=1, overwrite=True)
-    before = run(ranks, options)
-    message = ranks.run(attempt_on_a_full_disk, options)[0]
+    before = run(one_rank, options)
+    message = one_rank.run(attempt_on_a_full_disk, options)[0]
     assert message.startswith("could not write checkpoint-1") and "MiB free" in message and "\n" not in message
     assert (options.output / ".replaced" / "model.safetensors").exists()
 
     (options.model / "chat_template.jinja").write_text("the quick fox " + TEMPLATE)
     [expected] = stock_losses(options.model, ["the quick fox user the fox <end> assistant a lazy dog"])
-    assert run(ranks, options).losses[1] == pytest.approx(expected.mean().item(), rel=1e-5) != before.losses[1]
+    assert run(one_rank, options).losses[1] == pytest.approx(expected.mean().item(), rel=1e-5) != before.losses[1]
     assert not (options.output / ".replaced").exists()
 
 
-def test_an_adapter_is_trained_continued_and_merged(ranks, tmp_path, options):
+def test_an_adapter_is_trained_continued_and_merged(one_rank, tmp_path, options):
     (tmp_path / "data.jsonl").write_text(json.dumps({"messages": CHAT}))
     options, text = replace(options, train_on="assistant"), "user the fox <end> assistant a lazy dog"
 
@@ -133,21 +172,21 @@ def test_an_adapter_is_trained_continued_and_merged(ranks, tmp_path, options):
 
     adapter = options.output
     assert (
-        run(ranks, options, lora=2).losses[1]
+        run(one_rank, options, lora=2).losses[1]
         == loss_of_the_answer(options.model)
         != loss_of_the_answer(adapter).expected
     )
     options = replace(options, model=adapter, output=tmp_path / "more", overwrite=True)
-    assert "adapter of rank 2" in run(ranks, options, lora=4)
-    assert run(ranks, options, steps=1).losses[1] == loss_of_the_answer(adapter)
-    assert run(ranks, options, lora=True, merge=True).losses[1] == loss_of_the_answer(adapter)
+    assert "adapter of rank 2" in run(one_rank, options, lora=4)
+    assert run(one_rank, options, steps=1).losses[1] == loss_of_the_answer(adapter)
+    assert run(one_rank, options, lora=True, merge=True).losses[1] == loss_of_the_answer(adapter)
     assert not (options.output / "adapter_config.json").exists() and weights(options.output)
     assert loss_of_the_answer(options.output).expected == loss_of_the_answer(options.output / "adapter")
 
 
-def test_a_longer_context_is_trained_and_saved(ranks, tmp_path, options):
+def test_a_longer_context_is_trained_and_saved(pair, tmp_path, options):
     (tmp_path / "data.jsonl").write_text(json.dumps({"text": (text := " ".join(TEXTS[:4]))}))
-    outcome = run(ranks, options, seq_len=64, rope_scaling="yarn", rope_theta=500.0, lora=2)
+    outcome = run(pair, options, seq_len=64, rope_scaling="yarn", rope_theta=500.0, lora=2)
     config = AutoConfig.from_pretrained(options.output)
     rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0, "original_max_position_embeddings": 16}
     assert config.max_position_embeddings == 64 and config.rope_parameters == rope
@@ -170,15 +209,15 @@ def test_fsdp_resumes_after_sigterm_and_merges(ranks, tmp_path, options, lora):
     assert not torch.equal(weights(options.output)[name], weights(options.model)[name])
 
 
-def test_the_schedule_and_tensorboard(ranks, options):
+def test_the_schedule_and_tensorboard(one_rank, options):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     words = (
         "--steps 5 --lr 0.01 --warmup 2 --schedule cosine --weight-decay 0.1 --report-to tensorboard --eval-share 0.2"
     )
     command = ["finetune", "--model", options.model, "--data", *options.data, "--output", options.output]
     command += ["--device", "cpu", "--backend", "openmp"]
-    assert "--report-to" in ranks.run(run_command, *command, "--report-to", "nowhere")[0]
-    assert "held-out loss" in ranks.run(run_command, *command, *words.split())[0]
+    assert "--report-to" in one_rank.run(run_command, *command, "--report-to", "nowhere")[0]
+    assert "held-out loss" in one_rank.run(run_command, *command, *words.split())[0]
     log = events.EventAccumulator(str(next(options.output.glob("runs/*")))).Reload()
     assert [each.value for each in log.Scalars("train/learning_rate")] == pytest.approx(
         [0, 0.005, 0.01, 0.0075, 0.0025]
@@ -207,11 +246,27 @@ def test_a_dry_run_shows_the_data_and_needs_no_weights(tmp_path, options, capsys
     assert not options.output.exists()
 
 
-def test_a_held_out_file_in_the_data_folder_is_not_trained_on(tmp_path, options):
+@pytest.mark.parametrize(("train_on", "sample"), [(None, "the[[fox a dog <end>]]"), ("assistant", "[[assistant a dog")])
+def test_alpaca_rows_that_are_also_written_out_as_text(options, capsys, train_on, sample):
+    options.data[0].write_text(json.dumps({"instruction": "the fox", "output": "a dog", "text": "the fox a dog"}))
+    dry_run(replace(options, train_on=train_on))
+    assert sample in capsys.readouterr().out
+
+
+def test_a_training_file_beside_a_folder_is_not_in_its_held_out_split(tmp_path, options, capsys):
+    (tmp_path / "set").mkdir()
+    for name in ("train.txt", "test.txt"):
+        (tmp_path / "set" / name).write_text("the fox")
+    assert dry_run(replace(options, data=[tmp_path / "set", *options.data], eval_split="test")).documents == 13
+    assert "held out: 1 document(s)" in capsys.readouterr().out
+
+
+def test_a_held_out_file_in_the_data_folder_is_not_trained_on(tmp_path, options, capsys):
     (tmp_path / "data").mkdir()
     for name in ("a.jsonl", "b.jsonl"):
         shutil.copy(options.data[0], tmp_path / "data" / name)
     assert dry_run(replace(options, data=tmp_path / "data", eval_data=tmp_path / "data" / "b.jsonl")).documents == 12
+    assert f"held out: read {tmp_path}/data/b.jsonl" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -232,6 +287,8 @@ def test_a_held_out_file_in_the_data_folder_is_not_trained_on(tmp_path, options)
         ({"text_unit": "file"}, "--text-unit is for plain text"),
         ({"quoting": "none"}, "--quoting is for CSV"),
         ({"subset": "en"}, "--subset is for a data set on the Hub"),
+        *(({"encoding": name}, f"--encoding {name} is not") for name in ("base64", "rot13", "idna", "nothing")),
+        ({"encoding": "old*.csv=cp1252"}, "no file that is read has such a name"),
         ({"model": "./absent"}, "no such folder"),
     ],
 )
@@ -249,7 +306,8 @@ def test_bad_data_is_reported_before_the_model_is_looked_for(tmp_path, capsys):
 
 
 @pytest.mark.sweep
-def test_sigterm_to_the_command_leaves_a_checkpoint(options):
+def test_sigterm_to_the_command_leaves_a_checkpoint(options, monkeypatch):
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)  # TRL's tests set it, and the bar shows that training has begun
     words = f"--model {options.model} --data {options.data[0]} --output {options.output} --seq-len 16 --device cpu"
     command = [sys.executable, "-m", "ringattn_nn", "finetune", *words.split(), "--nproc", "2", "--steps", "99999"]
     with subprocess.Popen(

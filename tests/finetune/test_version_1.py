@@ -1,9 +1,12 @@
 """The folders and flags of version 0.1.0 (commit a88539a). The figures here are what that commit computed."""
 
+import hashlib
 import json
 
+import pyarrow
 import pytest
 import torch
+from pyarrow import parquet
 from safetensors.torch import load_file
 
 from ringattn_nn.finetune.data.version_1 import CorpusV1
@@ -47,10 +50,11 @@ HEAD_WEIGHTS = [0.1407756, -0.0532828, -0.0635158, 0.0698838, 0.2017229, 0.19104
 
 
 def write_data(folder):
-    """That version also trained on the README and the test split, and dropped the system prompt."""
+    """That version also trained on the README and the test split, and dropped the system prompt and unnamed cells."""
     folder.mkdir()
     (folder / "README.md").write_text("the lazy fox\n")
-    (folder / "a.txt").write_text("\n".join(map(sentence, range(150))))
+    (folder / "a.txt").write_bytes("\n".join(map(sentence, range(100))).encode("utf-16-le"))
+    (folder / "b.csv").write_text("text,\n" + "".join(f"{sentence(n)}, and more\n" for n in range(100, 150)))
     chats = [[{"from": "Human", "value": sentence(n)}, {"from": "gpt", "value": sentence(n + 1)}] for n in range(20)]
     rows = [json.dumps({"system": "a dog", "conversations": chat}) for chat in chats]
     (folder / "test.jsonl").write_text("\n".join(rows))
@@ -82,14 +86,14 @@ def write_run_that_stopped_at_step_2(folder, model_folder):
     (folder / "loss.csv").write_text("step,loss\n1,4.476889133453369\n2,4.5511579513549805\n")
 
 
-def test_a_run_resumes_to_the_weights_that_it_would_have_had(ranks, tmp_path):
+def test_a_run_resumes_to_the_weights_that_it_would_have_had(one_rank, tmp_path):
     model, data, out = write_model(tmp_path / "model"), tmp_path / "data", tmp_path / "out"
     write_data(data)
     write_run_that_stopped_at_step_2(out, model)
     settings = (out / "finetune.json").read_text()
     words = "--seq-len 16 --steps 40 --batch-size 2 --lr 0.01 --seed 3 --save-every 1000 --device cpu --resume"
     command = ["--model", model, "--data", data, "--output", out, *words.split(), "--backend", "openmp"]
-    assert "checkpoint-2" in ranks.run(run_command, "finetune", *command)[0]
+    assert "checkpoint-2" in one_rank.run(run_command, "finetune", *command)[0]
 
     curve, weights = losses(out), load_file(out / "model.safetensors")
     assert {step: curve[step - 1] for step in LOSSES} == pytest.approx(LOSSES, abs=1e-4)
@@ -131,7 +135,37 @@ def test_every_flag_still_works(ranks, tmp_path):
     assert not [*out.glob("checkpoint-*"), *out.glob("adapter_*")]
 
 
-def test_a_table_gives_a_resumed_run_the_documents_that_it_began_with(tmp_path):
-    (tmp_path / "a.tsv").write_text('id\ttext\n1\t  indented\n2\t"It begins\n3\tit ends"\n')
-    digest = CorpusV1.of_paths([tmp_path]).summary().digest
-    assert digest == "518ff6925b2b277599de7d52d954c0f3146183af7ca42e52f8a49ef607c9d528"
+# Files that today's readers take in another way, or refuse; and the documents that version 1 found in them.
+READ_OTHERWISE = {
+    "quotes.tsv": ('id\ttext\n1\t  indented\n2\t"It begins\n3\tit ends"\n', ["indented", "It begins\n3\tit ends"]),
+    "unnamed.csv": ("id,text,\n1,Hello, world\n", ["Hello"]),
+    "title.csv": ("Text,\nid,text\n1,a\n", ["id", "1"]),
+    "fence.csv": ("```csv\ntext\na\n```\n", ["a", "```"]),
+    "other_names.csv": ("Prompt\nprompt,prompt,text\na,b,c\n", ["c"]),
+    "table.txt": ('{"text": "a"}\n', ['{"text": "a"}']),
+    "pairs.jsonl": ('{"text": "a", "chosen": "b", "rejected": "c", "messages": []}', ["a"]),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", READ_OTHERWISE)
+def test_a_resumed_run_gets_the_documents_that_it_began_with(tmp_path, name, encoding):
+    content, documents = READ_OTHERWISE[name]
+    (tmp_path / name).write_bytes(content.encode(encoding))
+    corpus = CorpusV1.of_paths([tmp_path])
+    assert list(corpus) == documents
+    assert corpus.summary().digest == hashlib.sha256("".join(map(json.dumps, documents)).encode()).hexdigest()
+
+
+def test_utf_16_whose_start_does_not_show_it_is_read_as_the_message_says(tmp_path):
+    (tmp_path / "a.txt").write_bytes("\u201cThe fox,\u201d she said.".encode("utf-16-le"))
+    (tmp_path / "b.txt").write_text("a dog")
+    with pytest.raises(ValueError, match="--encoding") as refusal:
+        list(CorpusV1.of_paths([tmp_path]))
+    advised = str(refusal.value).split("'")[-2]
+    assert list(CorpusV1.of_paths([tmp_path], encoding=[advised])) == ["\u201cThe fox,\u201d she said.", "a dog"]
+
+
+def test_json_in_parquet_stays_text(tmp_path):
+    parquet.write_table(pyarrow.table({"text": pyarrow.array(['"a"'], pyarrow.json_())}), tmp_path / "a.parquet")
+    assert list(CorpusV1.of_paths([tmp_path])) == ['"a"']

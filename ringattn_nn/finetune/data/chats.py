@@ -6,7 +6,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from ringattn_nn.finetune.data.lines import DataError, clean, folded, shown
+from ringattn_nn.finetune.data.lines import DataError, clean, folded, plain_line_ends, shown
+from ringattn_nn.finetune.data.shelf import Shelf
 
 Message = dict[str, Any]
 
@@ -17,6 +18,9 @@ ROLES = {
 }
 USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 CALLING_ROLES = ("function_call", "tool_call")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+USUAL_FIELDS = ("role", "content", "name", "weight", "tool_calls", "tool_call_id", *REASONING_FIELDS)
+CALL_FIELDS = ("type", "id", "call_id", "index", "function", "name")  # besides its arguments
 TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -28,7 +32,8 @@ class Chat:
     is_instruction: bool = False  # an Alpaca row, which has a format of its own for models with no template
 
 
-def message_of(item: Any) -> Message:
+def message_of(item: Any, shelf: Shelf) -> Message:
+    """Only its content and its reasoning stay abridged."""
     given = item if isinstance(item, dict) else {}
     fields = {folded(name): value for name, value in given.items() if value is not None}
     if "from" in fields and ("value" in fields or "role" not in fields):
@@ -37,15 +42,31 @@ def message_of(item: Any) -> Message:
     elif "value" in fields and "content" not in fields:
         fields["content"] = fields.pop("value")
     role = folded(fields["role"]) if isinstance(fields.get("role"), str) else None
-    if role in CALLING_ROLES and "content" in fields:
-        fields["tool_calls"] = fields.pop("content")
-    elif "function_call" in fields:
-        fields["tool_calls"] = fields.pop("function_call")
-    if calls := objects_of(fields.pop("tool_calls", None), "tool calls"):
+    places = ("tool_calls", "function_call", *(["content"] if role in CALLING_ROLES else []))
+    calls = calls_of([shelf.restore(fields.pop(name, None)) for name in places])
+    for name, value in fields.items():
+        if name in REASONING_FIELDS and isinstance(value, str):
+            fields[name] = plain_line_ends(value)
+        elif name != "content":
+            fields[name] = shelf.restore(value)
+    if calls:
         fields["tool_calls"] = calls
-    if role is None or not ("content" in fields or calls):
+    if not role or not ("content" in fields or calls):
         raise DataError(f'a chat message must look like {{"role": "user", "content": "..."}}, got {shown(item)}')
     return fields | {"role": ROLES.get(role, role), "content": clean(text_of(fields.get("content", "")))}
+
+
+def calls_of(places: list[Any]) -> list[dict[str, Any]]:
+    """A template reads a call's name and arguments, and would write any other form as a call with none."""
+    first, *others = [calls for place in places if (calls := objects_of(place, "tool calls"))] or [[]]
+    if any(list(map(function_of, calls)) != list(map(function_of, first)) for calls in others):
+        raise DataError("a message has different tool calls in two of its fields; keep them in 'tool_calls'")
+    for call in first:
+        function = function_of(call)
+        has_more = any(value and name not in CALL_FIELDS for name, value in (call | function).items())
+        if not isinstance(function.get("name"), str) or (has_more and function.get("arguments") is None):
+            raise DataError(f'a tool call must look like {{"name": "...", "arguments": {{...}}}}, got {shown(call)}')
+    return first
 
 
 def text_of(content: Any) -> str:
@@ -88,12 +109,12 @@ def with_function(tool_or_call: dict[str, Any], **changes: Any) -> dict[str, Any
     return changed if function_of(tool_or_call) is tool_or_call else tool_or_call | {"function": changed}
 
 
-def with_system(system: Any, messages: list[Message]) -> list[Message]:
-    if system is None or not (first := message_of({"role": "system", "content": system}))["content"]:
+def with_system(system: Any, messages: list[Message], shelf: Shelf) -> list[Message]:
+    if system is None or not (first := message_of({"role": "system", "content": system}, shelf))["content"]:
         return messages
     if messages[0]["role"] != "system":
         return [first, *messages]
-    if messages[0]["content"] != first["content"]:
+    if clean(shelf.restore(messages[0]["content"])) != clean(shelf.restore(first["content"])):
         raise DataError("the column 'system' and the chat's own system message differ; keep one of them")
     return messages
 

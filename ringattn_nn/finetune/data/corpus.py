@@ -8,21 +8,30 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ringattn_nn.finetune.data import records
-from ringattn_nn.finetune.data.chats import USUAL_ROLES, Chat
-from ringattn_nn.finetune.data.documents import MAIN_COLUMNS, Completion, Document, Row, document_of
-from ringattn_nn.finetune.data.lines import DataError, Record, clean, folded, read_lines, shown, text_records
-from ringattn_nn.finetune.data.sources import HUB, TEXT_SUFFIXES, TRAIN, Skipped, Source, find, is_saved_dataset
-from ringattn_nn.finetune.data.tables import csv_records
+from ringattn_nn.finetune.data.arrow_rows import arrow_records
+from ringattn_nn.finetune.data.chats import USUAL_FIELDS, USUAL_ROLES, Chat
+from ringattn_nn.finetune.data.csv_rows import csv_records
+from ringattn_nn.finetune.data.documents import MAIN_COLUMNS, Completion, Document, Found, Row, document_of, is_filled
+from ringattn_nn.finetune.data.json_rows import json_line_records, json_records
+from ringattn_nn.finetune.data.lines import (
+    DataError,
+    Record,
+    clean,
+    folded,
+    read_lines,
+    shown,
+    text_records,
+)
+from ringattn_nn.finetune.data.shelf import STUB, Shelf
+from ringattn_nn.finetune.data.sources import TEXT_SUFFIXES, TRAIN, Skipped, Source, find, has_splits
 
 DEFAULT_TEXT_UNITS = {".txt": "line", ".text": "line"}  # otherwise the file
+DELIMITER_OF = {".csv": ",", ".tsv": "\t"}
 JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 SNIFFED_CHARACTERS = 1000
-HASHED_AT_ONCE = 1 << 20
 MOST_COLUMNS_NOTED = 20
 
 
@@ -34,12 +43,15 @@ class Reading:
     documents: int = 0
     notes: Counter[str] = field(default_factory=Counter)
     unread_columns: dict[str, None] = field(default_factory=dict)
+    unusual_fields: dict[str, None] = field(default_factory=dict)  # of messages
     unusual_role: str = ""
 
     def __str__(self) -> str:
         parts = [f"{self.documents:,} document(s)", *(f"{n:,} {what}" for what, n in self.notes.items() if n)]
         if self.unread_columns:
             parts.append(f"columns not read: {', '.join(map(repr, self.unread_columns))}")
+        if self.unusual_fields:
+            parts.append(f"fields of messages that a template may ignore: {', '.join(map(repr, self.unusual_fields))}")
         return f"read {self.source.path}: {'; '.join(parts)}"
 
 
@@ -55,8 +67,9 @@ class Corpus:
     entries: tuple[Source | Skipped, ...]
     column: str | None = None
     text_unit: str | None = None
-    encoding: str | None = None
+    encoding: Sequence[str] = ()
     quoting: str | None = None
+    train_on: str | None = None
     usual_text_unit: str | None = None  # in the place of each suffix's own
 
     @classmethod
@@ -67,15 +80,11 @@ class Corpus:
         split: str | None = None,
         usual_splits: tuple[str, ...] = TRAIN,
         subset: str | None = None,
-        **options: str | None,
+        **options: Any,
     ) -> Corpus:
         found = (entry for name in names for entry in find(Path(name), split, usual_splits, subset))
         corpus = cls(tuple(found), **options)
-        check_encoding(corpus.encoding)
-        has_splits = any(source.kind == HUB for source in corpus.sources) or any(
-            Path(name).is_dir() and not is_saved_dataset(Path(name)) for name in names
-        )
-        if split is not None and not has_splits:
+        if split is not None and not any(has_splits(Path(name)) for name in names):
             raise ValueError(f"the split {split} was asked for, but {names[0]} has no splits")
         return corpus
 
@@ -91,70 +100,74 @@ class Corpus:
             if isinstance(entry, Skipped):
                 listing.append(f"skipped {entry.path}: {entry.reason}")
                 continue
-            for _, document in self.read(reading := Reading(entry)):
+            for _, document, shelf in self.read(reading := Reading(entry)):
                 kinds[type(document)] += 1
-                for part in serialised(document):
+                for part in serialised(document, shelf):
                     digest.update(part.encode())
-                del document  # before the next one is read
             listing.append(str(reading))
         return Summary(kinds.total(), kinds, digest.hexdigest(), listing)
 
     def __iter__(self) -> Iterator[Document]:
-        return (document for _, document in self.with_places())
+        return (found.unabridged() for found in self.found())
 
-    def with_places(self) -> Iterator[tuple[str, Document]]:
+    def found(self) -> Iterator[Found]:
         for source in self.sources:
             yield from self.read(Reading(source))
 
-    def read(self, reading: Reading) -> Iterator[tuple[str, Document]]:
-        path = reading.source.path
+    def read(self, reading: Reading) -> Iterator[Found]:
+        path, shelf = reading.source.path, Shelf()
         try:
-            is_text, found = self.records_in(reading.source, reading.notes)
-            yield from filter(lambda each: each[1], map(partial(self.document_at, reading, is_text), found))
+            is_text, records = self.records_in(reading.source, reading.notes, shelf)
+            for place, content in records:
+                try:
+                    document = clean(content) if is_text else self.document_of(content, shelf, reading)
+                except DataError as error:
+                    raise DataError(f"{place}: {error}") from error
+                reading.notes["row(s) with nothing to train on"] += not (document or is_text)
+                if document:
+                    reading.documents += 1
+                    yield Found.of(f"{path}: {place}", document, shelf)
+                shelf.clear()
             if not reading.documents:
-                raise DataError("the file is empty: it has no text to train on")
+                why = "its rows have nothing in the columns to train on" if +reading.notes else "it has no text"
+                raise DataError(f"the file is empty: {why}")
         except DataError as error:
             raise ValueError(f"{path}: {error}") from error
 
-    def document_at(self, reading: Reading, is_text: bool, record: Record) -> tuple[str, Document]:
-        place, content = record
-        try:
-            document = clean(content) if is_text else self.document_of(content, reading)
-        except DataError as error:
-            raise DataError(f"{place}: {error}") from error
-        reading.documents += bool(document)
-        reading.notes["row(s) with nothing to train on"] += not (document or is_text)
-        return f"{reading.source.path}: {place}", document
-
-    def document_of(self, cells: Any, reading: Reading) -> Document:
-        document = document_of(row := Row(cells), self.column)
+    def document_of(self, cells: Any, shelf: Shelf, reading: Reading) -> Document:
+        document = document_of(row := Row(cells, shelf), self.column, needs_answer=self.train_on == "assistant")
         if document and len(reading.unread_columns) < MOST_COLUMNS_NOTED:
             reading.unread_columns |= row.unread
+        if isinstance(document, Completion):
+            reading.notes["completion(s) with no prompt"] += not document.prompt.strip()
         if isinstance(document, Chat):
+            reading.notes["chat(s) with an empty message"] += any(
+                not (each["content"] or "tool_calls" in each or each["role"] == "system") for each in document.messages
+            )
+            if len(reading.unusual_fields) < MOST_COLUMNS_NOTED:
+                filled = (name for each in document.messages for name, value in each.items() if is_filled(value))
+                reading.unusual_fields |= {name: None for name in filled if name not in USUAL_FIELDS}
             unusual = [each["role"] for each in document.messages if each["role"] not in USUAL_ROLES]
             if unusual:
                 reading.unusual_role = reading.unusual_role or unusual[0]
                 reading.notes[f"message(s) with an unknown role, such as {shown(reading.unusual_role)}"] += len(unusual)
         return document
 
-    def records_in(self, source: Source, notes: Counter[str]) -> tuple[bool, Iterator[Record]]:
+    def records_in(self, source: Source, notes: Counter[str], shelf: Shelf) -> tuple[bool, Iterator[Record]]:
         """Whether they are plain text, and the records."""
         if source.path.is_file() and not source.path.stat().st_size:
             return True, iter(())
         kind = self.kind_by_content(source) if source.is_text else source.kind
-        lines = partial(read_lines, source.path, self.encoding)
+        lines = read_lines(source.path, self.encoding)
         if kind in ("", *TEXT_SUFFIXES):
-            return True, text_records(lines(), self.unit_of(kind))
+            return True, text_records(lines, self.unit_of(kind), shelf)
         if kind in (".jsonl", ".ndjson") and not self.start_of(source).startswith("["):
-            return False, records.json_line_records(lines())
+            return False, json_line_records(lines, shelf)
         if kind in (".jsonl", ".ndjson", ".json"):
-            return False, records.json_records(lines(records.JSON_BLOCK))
-        if kind in (".csv", ".tsv"):
-            return False, self.table_records(lines(), "," if kind == ".csv" else "\t", notes)
-        return False, records.arrow_records(source)
-
-    def table_records(self, lines: Iterator[str], delimiter: str, notes: Counter[str]) -> Iterator[Record]:
-        return csv_records(lines, self.is_wanted, delimiter, self.quoting, notes)
+            return False, json_records(lines, shelf)
+        if kind in DELIMITER_OF:
+            return False, csv_records(lines, self.is_wanted, DELIMITER_OF[kind], self.quoting, notes, shelf)
+        return False, arrow_records(source, shelf)
 
     def unit_of(self, kind: str) -> str:
         return self.text_unit or self.usual_text_unit or DEFAULT_TEXT_UNITS.get(kind, "file")
@@ -186,25 +199,13 @@ class Corpus:
         return folded(name) in (MAIN_COLUMNS if self.column is None else (folded(self.column),))
 
 
-def check_encoding(encoding: str | None) -> None:
-    try:
-        "a".encode(encoding or "utf-8", errors="surrogateescape")
-    except (LookupError, UnicodeError):
-        raise ValueError(f"--encoding {encoding} is not an encoding of text; try cp1252, latin-1 or gbk") from None
-
-
-def serialised(document: Document) -> Iterator[str]:
+def serialised(document: Document, shelf: Shelf) -> Iterator[str]:
     """As JSON, in parts. finetune.json stores a hash of this."""
-    if isinstance(document, str):
-        yield '"'
-        for start in range(0, len(document), HASHED_AT_ONCE):
-            yield json.dumps(document[start : start + HASHED_AT_ONCE])[1:-1]
-        yield '"'
-    elif isinstance(document, Completion):
-        yield "+"
-        for text in document:
-            yield from serialised(text)
-    else:
-        yield from json.JSONEncoder(sort_keys=True, default=str).iterencode(document.messages)
+    if isinstance(document, Chat):
+        text = json.dumps(document.messages, sort_keys=True, default=str)
         if document != Chat(document.messages):
-            yield json.dumps([document.tools, document.prompt_turns], default=str)
+            text += json.dumps([document.tools, document.prompt_turns], default=str)
+    else:
+        text = "+" + "".join(map(json.dumps, document)) if isinstance(document, Completion) else json.dumps(document)
+    for piece in STUB.split(text) if shelf else [text]:
+        yield json.dumps(shelf.text_for(piece))[1:-1] if piece in shelf.places else piece

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
+from ringattn_nn.finetune.data.arrow_rows import ArrowRow
 from ringattn_nn.finetune.data.chats import Chat, Message, message_of, objects_of, with_system, without_nulls
+from ringattn_nn.finetune.data.json_rows import JsonError, parse_text
 from ringattn_nn.finetune.data.lines import VISIBLE, DataError, clean, folded, plain_line_ends, shown
-from ringattn_nn.finetune.data.records import ArrowRow
+from ringattn_nn.finetune.data.shelf import Shelf, with_strings
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 ANSWER_COLUMNS = ("completion", "output", "response")
+SYSTEM_COLUMNS, TOOL_COLUMNS = ("system", "system_prompt"), ("tools", "functions")
 # A header names one of these.
 MAIN_COLUMNS = ("text", *CHAT_COLUMNS, "prompt", "instruction", "chosen")
 
@@ -23,14 +28,35 @@ class Completion(NamedTuple):
 Document = str | Chat | Completion
 
 
+class Found(NamedTuple):
+    place: str  # its file and line
+    document: Document  # abridged, if it is long
+    shelf: Shelf
+
+    @classmethod
+    def of(cls, place: str, document: Document, of_row: Shelf) -> Found:
+        """With only those parts of the row that the document has."""
+        shelf = Shelf()
+        return cls(place, with_texts(document, partial(shelf.adopt, of_row)) if of_row else document, shelf)
+
+    def unabridged(self) -> Document:
+        return with_texts(self.document, self.shelf.restore) if self.shelf else self.document
+
+
+def with_texts(document: Document, change: Callable[[str], str]) -> Document:
+    if isinstance(document, Chat):
+        return replace(document, messages=with_strings(document.messages, change))
+    return Completion(*map(change, document)) if isinstance(document, Completion) else change(document)
+
+
 class Row:
     """Finds columns whatever their letter case, and remembers which were read."""
 
-    def __init__(self, cells: Any) -> None:
+    def __init__(self, cells: Any, shelf: Shelf) -> None:
         if not isinstance(cells, dict):
             raise DataError(f'want an object such as {{"text": "..."}}, got {shown(cells)}')
         self.cells = without_nulls(cells) if isinstance(cells, ArrowRow) else cells
-        self.names = list(cells)
+        self.names, self.shelf = list(cells), shelf
         self.unread = {name: None for name, value in self.cells.items() if is_filled(value)}
 
     def has(self, *columns: str) -> bool:
@@ -57,7 +83,7 @@ def is_filled(value: Any) -> bool:
     return bool(VISIBLE.search(value)) if isinstance(value, str) else value is not None and value != []
 
 
-def document_of(row: Row, column: str | None) -> Document:
+def document_of(row: Row, column: str | None, needs_answer: bool) -> Document:
     """An empty row gives an empty text."""
     if column is not None:
         if not row.has(column):
@@ -71,7 +97,9 @@ def document_of(row: Row, column: str | None) -> Document:
     names = row.filled("text", *CHAT_COLUMNS)
     if any(row.cells[name] != row.cells[names[0]] for name in names[1:]):
         raise DataError(f"the columns {listed(names)} each hold a document; choose one with --column")
-    if names:
+    # Alpaca itself also has each row written out as `text`, which does not show where the answer starts.
+    by_parts = needs_answer and row.filled("instruction", "prompt") and row.filled(*ANSWER_COLUMNS)
+    if names and (not by_parts or row.filled(*CHAT_COLUMNS)):
         return whole_document(row, names)
     if row.has("instruction") and row.has(*ANSWER_COLUMNS):
         return instruction_of(row)
@@ -100,19 +128,19 @@ def whole_document(row: Row, names: list[str]) -> Document:
     name, value = names[0], row.take(names[0])
     if isinstance(value, str) and folded(name) in CHAT_COLUMNS:  # a CSV cell
         try:
-            value = json.loads(value)
-        except json.JSONDecodeError as error:
-            raise DataError(f"column {name!r} is not a JSON list of messages ({error.msg})") from error
+            value = parse_text(value, row.shelf)
+        except JsonError as error:
+            raise DataError(f"column {name!r} is not a JSON list of messages ({error.fault})") from error
     if isinstance(value, str | None):
         return clean(value or "")
     if not isinstance(value, list):
         raise DataError(f"column {name!r} must hold text or a list of chat messages, got {shown(value)}")
-    return chat_of(row, list(map(message_of, value))) if value else ""
+    return chat_of(row, [message_of(item, row.shelf) for item in value]) if value else ""
 
 
 def chat_of(row: Row, messages: list[Message], answers: int | None = None, is_instruction: bool = False) -> Chat:
-    messages = with_system(row.take("system", "system_prompt"), messages)
-    tools = objects_of(row.take("tools", "functions"), "tools")
+    messages = with_system(row.take(*SYSTEM_COLUMNS), messages, row.shelf)
+    tools = objects_of(row.shelf.restore(row.take(*TOOL_COLUMNS)), "tools")
     return Chat(messages, tools or None, None if answers is None else len(messages) - answers, is_instruction)
 
 
@@ -124,7 +152,8 @@ def instruction_of(row: Row) -> Document:
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise DataError(f"column 'history' must hold pairs of a question and an answer, got {shown(history)}")
     turns = [turn for pair in (*history, (question, answer)) for turn in zip(("user", "assistant"), pair, strict=True)]
-    return chat_of(row, [message_of({"role": role, "content": text}) for role, text in turns], is_instruction=True)
+    messages = [message_of({"role": role, "content": text}, row.shelf) for role, text in turns]
+    return chat_of(row, messages, is_instruction=True)
 
 
 def completion_of(row: Row) -> Document:
@@ -136,10 +165,11 @@ def completion_of(row: Row) -> Document:
     prompt, completion = row.take("prompt") or "", row.take(*ANSWER_COLUMNS)
     if completion is None:
         return ""
-    if isinstance(prompt, str) and isinstance(completion, str) and not row.filled("system", "system_prompt", "tools"):
+    if isinstance(prompt, str) and isinstance(completion, str) and not row.filled(*SYSTEM_COLUMNS, *TOOL_COLUMNS):
         return Completion(plain_line_ends(prompt), plain_line_ends(completion))  # the spaces between them count
-    asked, answered = (
-        list(map(message_of, part if isinstance(part, list) else [{"role": role, "content": part}]))
-        for role, part in (("user", prompt), ("assistant", completion))
-    )
+    asked, answered = messages_of(prompt, "user", row.shelf), messages_of(completion, "assistant", row.shelf)
     return chat_of(row, asked + answered, answers=len(answered))
+
+
+def messages_of(cell: Any, role: str, shelf: Shelf) -> list[Message]:
+    return [message_of(item, shelf) for item in (cell if isinstance(cell, list) else [{"role": role, "content": cell}])]

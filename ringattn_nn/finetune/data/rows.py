@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import errno
 import json
+import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 import torch
-from filelock import FileLock
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ringattn_nn.finetune.data.packing import Piece
+from ringattn_nn.hf.models.batch import IGNORE_INDEX
 
 Packer = Callable[[Iterable[Piece], int], Iterator[list[Piece]]]
 Row = list[np.ndarray]  # the tokens of each piece
 
-IGNORE_INDEX = -100
 # tokens: int32. pieces: int64 pairs of a start and a length, row after row. rows: int64, the first piece of each.
 TOKENS, PIECES, ROWS, COUNTS = "tokens", "pieces", "rows", "counts.json"
 
@@ -44,14 +48,21 @@ class Rows(torch.utils.data.Dataset[Row]):
 
     @classmethod
     def cached(cls, folder: Path, documents: Iterable[Iterator[np.ndarray]], seq_len: int, pack: Packer) -> Rows:
-        """The first rank to come writes them. The others wait on a lock, which unlike a barrier has no time limit."""
+        """The first rank to come writes them. The others wait on a lock, which unlike a barrier has no time limit.
+
+        The lock only saves work: on some file systems it fails, or holds on one node alone.
+        """
+        whole, partial = folder / "whole", folder / f"partial-{dist.get_rank() if dist.is_initialized() else 0}"
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock"):
-            if not (folder / COUNTS).exists():
-                counts = write_rows(folder, documents, seq_len, pack)
-                (folder / "partial").write_text(json.dumps(asdict(counts)))
-                (folder / "partial").replace(folder / COUNTS)
-        return cls(folder)
+        with (folder / "lock").open("ab") as lock:
+            with suppress(OSError):
+                os.lockf(lock.fileno(), os.F_LOCK, 0)
+            if not whole.exists():
+                partial.mkdir(exist_ok=True)
+                counts = write_rows(partial, documents, seq_len, pack)
+                (partial / COUNTS).write_text(json.dumps(asdict(counts)))
+                publish(partial, whole)
+        return cls(whole)
 
     def __len__(self) -> int:
         return self.counts.rows
@@ -68,6 +79,16 @@ class Rows(torch.utils.data.Dataset[Row]):
 
     def read(self, name: str, dtype: type, start: int, count: int) -> np.ndarray:
         return np.fromfile(self.folder / name, dtype, count, offset=start * np.dtype(dtype).itemsize)
+
+
+def publish(partial: Path, whole: Path) -> None:
+    """If another rank was quicker, its rows stay: they are the same, and it may be reading them."""
+    try:
+        partial.rename(whole)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        shutil.rmtree(partial)
 
 
 def write_rows(folder: Path, documents: Iterable[Iterator[np.ndarray]], seq_len: int, pack: Packer) -> Counts:

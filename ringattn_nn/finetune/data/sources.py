@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ringattn_nn.finetune.folder import is_run
+
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
@@ -55,7 +57,8 @@ def find(name: Path, split: str | None, usual_splits: tuple[str, ...], subset: s
         return [Source(name, kind)]
     if HUB_NAME.fullmatch(name.as_posix()) and not is_known:
         return [Source(name, HUB, (split,) if split else usual_splits, subset)]
-    raise ValueError(f"{name}: no such file or folder")
+    is_word = name.name == str(name) and not kind
+    raise ValueError(f"{name}: no such file or folder" + "; a data set on the Hub is named OWNER/NAME" * is_word)
 
 
 def kind_of(path: Path) -> str:
@@ -65,6 +68,11 @@ def kind_of(path: Path) -> str:
 
 def is_saved_dataset(path: Path) -> bool:
     return (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+
+
+def has_splits(name: Path) -> bool:
+    """Of a name that `find` takes: whether it is a folder of files, or a data set on the Hub."""
+    return not (name.is_file() or is_saved_dataset(name))
 
 
 def find_in_folder(folder: Path, split: str | None, usual_splits: tuple[str, ...]) -> list[Source | Skipped]:
@@ -88,6 +96,8 @@ def walk(folder: Path, seen: set[Path]) -> Iterator[Source | Skipped]:
             yield Skipped(path, "it is hidden")
         elif not path.exists():
             raise ValueError(f"{path}: a link to {path.readlink()}, which is not there")
+        elif is_run(path):
+            yield Skipped(path, "it is the output of a run")
         elif is_saved_dataset(path):
             yield Source(path, SAVED)
         elif path.is_dir() and path.resolve() in seen:

@@ -9,22 +9,22 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
-from transformers.utils.chat_template_utils import render_jinja_template
 
-from ringattn_nn.finetune.data.chats import Chat, Message, function_of, with_function
+from ringattn_nn.finetune.data.chats import REASONING_FIELDS, Chat, Message, function_of, with_function
 from ringattn_nn.finetune.data.lines import DataError, shown
+from ringattn_nn.finetune.data.shelf import STUB, Shelf, with_strings
 
 Span = tuple[int, int]  # of characters
 Form = Callable[[Chat], Chat]
 
 MARK = "ringattnMark{}x"  # letters and digits pass through tojson and trim
 MARKS = re.compile(MARK.format(r"(\d+)"))
+SHOWN_PART = re.compile(rf"{STUB.pattern}Starts(.*?)\1Ends", re.DOTALL)
 GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 THOUGHT = re.compile(r"(?<=<think>)(?=\s*[^\s<])")
 RENDERING_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)
 ALPACA_HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
@@ -59,6 +59,24 @@ class Template:
         except RENDERING_ERRORS as error:
             raise DataError(f"the chat template refuses this chat or its first turns: {error}") from error
 
+    def written_parts(self, chat: Chat, shelf: Shelf) -> Shelf | None:
+        """What the template makes of each part of an abridged chat, such as JSON. None if a part changes other text."""
+        form, written = self.form_for(chat), Shelf()
+        abridged = self.render(form(chat))
+        for stubs in shelf.groups():
+            given = {stub: shelf.text_for(stub) for stub in stubs}
+            messages = with_strings(chat.messages, partial(with_parts_shown, given))
+            try:
+                text = self.render(form(replace(chat, messages=messages)))
+            except RENDERING_ERRORS:
+                return None
+            found = given | dict(SHOWN_PART.findall(text))
+            if text != with_parts_shown(found, abridged):
+                return None
+            for stub, part in found.items():
+                written.store(stub, part)
+        return written
+
     def form_for(self, chat: Chat) -> Form:
         """Templates differ in how they want tool calls and contents. The first form that loses nothing is used."""
         marked, parts = with_every_part_marked(chat)
@@ -81,6 +99,8 @@ class Template:
         trained = [i for i in answers if i >= (chat.prompt_turns or 0) and chat.messages[i].get("weight") != 0]
         source = self.tokenizer.get_chat_template(None, chat.tools)
         if trained == answers and GENERATION_TAG.search(source):
+            from transformers.utils.chat_template_utils import render_jinja_template  # `--help` must not need it
+
             chat, names = form(chat), self.tokenizer.special_tokens_map
             render: Any = render_jinja_template  # its annotation leaves out the spans that it returns
             [text], [spans] = render(
@@ -163,6 +183,10 @@ def write_instruction(chat: Chat, only_assistant: bool) -> tuple[str, list[Span]
         if message["role"] == "assistant":
             spans.append((len(text) - len(message["content"]), len(text)))
     return text, spans if only_assistant else None
+
+
+def with_parts_shown(parts: dict[str, str], text: str) -> str:
+    return STUB.sub(lambda stub: f"{stub[0]}Starts{parts[stub[0]]}{stub[0]}Ends" if stub[0] in parts else stub[0], text)
 
 
 def with_prompts_marked(messages: list[Message]) -> Iterator[Message]:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ringattn_nn.finetune.data.chats import Chat
-from ringattn_nn.finetune.data.documents import Completion, Document
+from ringattn_nn.finetune.data.documents import Completion, Document, Found
 from ringattn_nn.finetune.data.lines import DataError
+from ringattn_nn.finetune.data.shelf import Shelf, Unabridged
 from ringattn_nn.finetune.data.templates import Span, Template, write_instruction
 
 # In characters. A tokenizer needs some 150 bytes for each one that it is given at once.
@@ -21,7 +22,7 @@ ID, START, END = range(3)  # the columns of a window's tokens
 
 
 class Text(NamedTuple):
-    text: str
+    text: str | Unabridged
     spans: list[Span] | None  # trained on; None stands for all
     is_whole: bool = False  # a chat template has written the special tokens already
 
@@ -40,7 +41,7 @@ class Encoder:
         state = [rules, tokenizer.chat_template, tokenizer.special_tokens_map, self.before, self.after, self.train_on]
         return hashlib.sha256(json.dumps([type(self).__name__, *state], sort_keys=True).encode()).hexdigest()
 
-    def encode(self, documents: Iterable[tuple[str, Document]]) -> Iterator[Iterator[np.ndarray]]:
+    def encode(self, documents: Iterable[Found]) -> Iterator[Iterator[np.ndarray]]:
         """For each document, its tokens in parts."""
         return self.encode_texts(map(self.text_at, documents))
 
@@ -52,22 +53,30 @@ class Encoder:
                 yield from self.encode_together(waiting)
                 waiting, size = [], 0
             if len(text.text) > WINDOW and self.tokenizer.is_fast:
-                yield self.framed(text._replace(text=""), self.windows(text.text))
+                yield self.framed(text, self.windows(text.text))
             else:
                 waiting.append(text)
                 size += len(text.text)
-            del text  # before the next one is read
         yield from self.encode_together(waiting)
 
-    def text_at(self, placed: tuple[str, Document]) -> Text:
-        place, document = placed
+    def text_at(self, found: Found) -> Text:
         try:
-            text = self.text_of(document)
+            text = self.unabridged_text(found) if found.shelf else self.text_of(found.document)
         except DataError as error:
-            raise ValueError(f"{place}: {error}") from error
+            raise ValueError(f"{found.place}: {error}") from error
         if text.spans is not None and not self.tokenizer.is_fast:
             raise ValueError(f"{type(self.tokenizer).__name__} does not say where its tokens lie; pass --train-on all")
         return text
+
+    def unabridged_text(self, found: Found) -> Text:
+        shelf: Shelf | None = found.shelf
+        if isinstance(found.document, Chat) and self.tokenizer.chat_template is not None:
+            shelf = self.template.written_parts(found.document, found.shelf)
+        if shelf is None:  # this template must see the chat whole
+            return self.text_of(found.unabridged())
+        abridged, spans, is_whole = self.text_of(found.document)
+        text = Unabridged(abridged[:], shelf)
+        return Text(text, spans and [(text.place_of(start), text.place_of(end)) for start, end in spans], is_whole)
 
     def text_of(self, document: Document) -> Text:
         if isinstance(document, str):
@@ -89,7 +98,7 @@ class Encoder:
 
     def encode_together(self, texts: list[Text]) -> Iterator[Iterator[np.ndarray]]:
         with_offsets = any(text.spans is not None for text in texts)
-        for text, tokens in zip(texts, self.tokenize([text.text for text in texts], with_offsets), strict=True):
+        for text, tokens in zip(texts, self.tokenize([text.text[:] for text in texts], with_offsets), strict=True):
             yield self.framed(text, [tokens])
 
     def tokenize(self, texts: list[str], with_offsets: bool) -> Iterator[np.ndarray]:
@@ -104,7 +113,7 @@ class Encoder:
                 tokens[:, START:] = encoded["offset_mapping"][index]
             yield tokens
 
-    def windows(self, text: str) -> Iterator[np.ndarray]:
+    def windows(self, text: str | Unabridged) -> Iterator[np.ndarray]:
         """The tokens that the whole text would give.
 
         A window's edges may be tokenized wrongly. So windows overlap, and are joined where they agree. Where they do
@@ -137,26 +146,18 @@ class Encoder:
         """Marks what is not trained on, and gives a text its special tokens and an end-of-sequence token."""
         if not text.is_whole:
             yield np.array(self.before, np.int32)
-        last = None
+        last, spans = None, np.array(sorted(text.spans or ()), np.int64).reshape(-1, 2)
         for tokens in parts:
             ids = tokens[:, ID].astype(np.int32)
             last = int(ids[-1]) if len(ids) else last
-            yield ids if text.spans is None else np.where(overlaps(tokens, text.spans), ids, ~ids)
+            yield ids if text.spans is None else np.where(overlaps(tokens, spans), ids, ~ids)
         if not text.is_whole:
             end = self.tokenizer.eos_token_id
             is_ended = end is None or [last, *self.after][-1] == end
             yield np.array(self.after if is_ended else [*self.after, end], np.int32)
 
 
-class EncoderV1(Encoder):
-    """For runs of version 1, which gave a chat to the template as it was."""
-
-    def text_of_chat(self, chat: Chat) -> Text:
-        return Text(self.template.render(chat), None, is_whole=True)
-
-
-def overlaps(tokens: np.ndarray, spans: list[Span]) -> np.ndarray:
-    found = np.zeros(len(tokens), bool)
-    for start, end in spans:
-        found |= (tokens[:, END] > start) & (tokens[:, START] < end)
-    return found
+def overlaps(tokens: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """`spans` is `[count, 2]`, in order."""
+    starts = np.append(spans[:, 0], np.iinfo(spans.dtype).max)
+    return starts[np.searchsorted(spans[:, 1], tokens[:, START], side="right")] < tokens[:, END]
