@@ -110,7 +110,7 @@ def main() -> None:
     from ringattn_nn.bench import llama_memory  # it needs transformers
 
     parser = argparse.ArgumentParser(prog="python -m ringattn_nn.bench.llama", description=__doc__)
-    parser.add_argument("--suite", choices=llama_memory.SUITES, help="see docs/memory.md")
+    parser.add_argument("--suite", nargs="+", choices=llama_memory.SUITES, help="see docs/memory.md")
     parser.add_argument("--tokens", type=int, help="default: 32768, or the suite's own")
     parser.add_argument("--layers", type=int, default=32, help="of a suite's model")
     parser.add_argument("--device", type=torch.device, default="cuda")
@@ -126,9 +126,8 @@ def main() -> None:
     if args.suite is None:
         coming = rows(args.tokens or 32768, args.device, shape, SETTINGS, torch.bfloat16, args.repeats)
     else:
-        coming = llama_memory.SUITES[args.suite](
-            llama_memory.Bench(shape, args.device, args.repeats, args.tokens, args.layers)
-        )
+        bench = llama_memory.Bench(shape, args.device, args.repeats, args.tokens, args.layers)
+        coming = (row for suite in args.suite for row in llama_memory.SUITES[suite](bench))
     for row in coming:
         rounded = {name: f"{value:.4g}" if isinstance(value, float) else value for name, value in row.items()}
         print(", ".join(f"{name} {value}" for name, value in rounded.items()), flush=True)

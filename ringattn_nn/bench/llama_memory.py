@@ -1,23 +1,29 @@
-"""The suites of `python -m ringattn_nn.bench.llama` for the memory options: length, speed, offloading, the estimate."""
+"""The suites of `python -m ringattn_nn.bench.llama` for the memory options. Each row has its peak's estimate too."""
 
 from __future__ import annotations
 
 import gc
 import statistics
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.models.llama import modeling_llama
 
 from ringattn_nn import hf
 from ringattn_nn.bench.llama_steps import GIB, Setting, make_batch, make_model, ratio, try_step
 from ringattn_nn.config import SPConfig
+from ringattn_nn.hf.memory import offload
 from ringattn_nn.hf.memory.advice import SLICE, flags_of
-from ringattn_nn.hf.memory.estimate import Choices, Degrees, activation_bytes, layer_shape
+from ringattn_nn.hf.memory.estimate import Choices, Degrees, activation_bytes, host_bytes, layer_shape
 from ringattn_nn.hf.models.adapter import require_adapter
+from ringattn_nn.hf.models.swaps import replaced
 
 Rows = Iterator[dict[str, Any]]
+FEW_LAYERS, WARM_UP_LAYERS = 4, 2
+REPLACED_BY_LIGER = ("apply_rotary_pos_emb", "LlamaRMSNorm", "LlamaMLP")
 
 
 class Bench(NamedTuple):
@@ -27,91 +33,93 @@ class Bench(NamedTuple):
     tokens: int | None = None  # in the place of the suite's own
     layers: int = 32  # whose weights and gradients are on the device
 
-    def model(self) -> Any:
-        gc.collect()
-        return make_model(self.shape, Setting(self.layers, checkpointing=True), 1 << 20, self.device, torch.bfloat16)
+    @contextmanager
+    def model(self, liger: bool = False, ligers_loss: bool = False) -> Iterator[Any]:
+        gc.collect()  # an enabled model refers to itself
+        model = make_model(self.shape, Setting(self.layers, checkpointing=True), 1 << 20, self.device, torch.bfloat16)
+        with replaced(modeling_llama, **dict.fromkeys(REPLACED_BY_LIGER if liger else ())):
+            if liger:
+                from liger_kernel.transformers import apply_liger_kernel_to_llama
 
-    def fuse(self, model: Any, with_loss: bool = False) -> bool:
-        """Apply Liger where it runs. It changes transformers' RoPE for the whole process."""
-        if self.device.type == "cpu":
-            return False
-        from liger_kernel.transformers import apply_liger_kernel_to_llama
+                apply_liger_kernel_to_llama(model=model, fused_linear_cross_entropy=ligers_loss)
+            yield model
 
-        apply_liger_kernel_to_llama(model=hf.disable(model), fused_linear_cross_entropy=with_loss)
-        return True
+    @property
+    def runs_liger(self) -> bool:
+        return self.device.type != "cpu"
 
-    def ours(self, model: Any, tokens: int, choices: Choices, layers: int | None = None, warm: bool = True) -> Any:
+    def ours(self, tokens: int, choices: Choices, layers: int | None = None, warm: bool = True) -> dict[str, Any]:
         """`layers` of them run, and the others' weights and gradients lie idle."""
         config, batch = SPConfig(), make_batch(tokens, 1, self.shape["vocab_size"], self.device)
         options = {name: getattr(choices, name) for name in ("keep_attention", "offload", "mlp_slice")}
-        hf.enable(model, config, chunked_loss=True, **options)
-        model.model.config.num_hidden_layers = layers = layers or self.layers
-        row: dict[str, Any] = {"side": "ours", "tokens": tokens, "layers": layers, "options": flags_of(choices)}
-        row |= self.measure(model, lambda: model(**hf.shard_batch(batch, config)).loss, warm)
-        step = activation_bytes(
-            layer_shape(model.model.config), self.shape["vocab_size"], tokens, Degrees(), choices, 2
-        )
+        layers = min(layers or self.layers, self.layers)
+        with self.model(choices.fused) as model:
+            hf.enable(model, config, chunked_loss=True, **options)
+            shape, pools = layer_shape(model.config)._replace(depth=layers), require_adapter(model).saving.pools
+            if warm and choices.offload and offload.has_own_memory(model.device):
+                needed = host_bytes(shape, tokens, Degrees(), choices.keep_attention, 2)
+                pools[model.device].reserve(needed + layers * offload.PAGE_BYTES)  # the warm-up has fewer layers
+            row = {"side": "ours", "tokens": tokens, "layers": layers, "options": flags_of(choices)}
+            measured = self.measure(model, lambda: model(**hf.shard_batch(batch, config)).loss, layers, warm)
+        step = activation_bytes(shape, self.shape["vocab_size"], tokens, Degrees(), choices, 2)
         estimated = (step + 2 * sum(each.nbytes for each in model.parameters())) / GIB
-        pinned = sum(pool.bytes for pool in require_adapter(model).saving.pools.values()) / GIB
-        model.model.config.num_hidden_layers = self.layers
-        return row | {"pinned_gib": pinned, "estimated_gib": estimated, "of_peak": ratio(estimated, row["peak_gib"])}
+        memory = {"pinned_gib": sum(pool.bytes for pool in pools.values()) / GIB, "estimated_gib": estimated}
+        return row | measured | memory | {"of_peak": ratio(estimated, measured["peak_gib"])}
 
-    def measure(self, model: Any, loss_of_batch: Callable[[], Tensor], warm: bool) -> dict[str, Any]:
+    def stock_with_liger(self, tokens: int) -> dict[str, Any]:
+        batch = make_batch(tokens, 1, self.shape["vocab_size"], self.device)
+        row = {"side": "stock", "tokens": tokens, "layers": self.layers, "options": "Liger, with its loss"}
+        with self.model(liger=True, ligers_loss=True) as model:
+            return row | self.measure(model, lambda: model(**batch).loss, self.layers, warm=True)
+
+    def measure(self, model: Any, loss_of_batch: Callable[[], Tensor], layers: int, warm: bool) -> dict[str, Any]:
         """The figures are None if it runs out of memory."""
-        tried = [try_step(model, loss_of_batch) for _ in range(1 + self.repeats if warm else 1)]
-        if not (steps := [each for each in tried[warm:] if each is not None]):
-            return dict.fromkeys(("seconds", "loss", "peak_gib"))
+        if warm:
+            model.model.config.num_hidden_layers = min(WARM_UP_LAYERS, layers)
+            try_step(model, loss_of_batch)
+        model.model.config.num_hidden_layers = layers
+        tried = [try_step(model, loss_of_batch) for _ in range(self.repeats if warm else 1)]
+        if not (steps := [each for each in tried if each is not None]):
+            return dict.fromkeys(("seconds", "loss", "gradient_norm", "peak_gib"))
         peak = None if self.device.type == "cpu" else torch.get_device_module(self.device).max_memory_allocated() / GIB
-        return {"seconds": statistics.median(each.seconds for each in steps), "loss": steps[-1].loss, "peak_gib": peak}
+        return {
+            "seconds": statistics.median(each.seconds for each in steps),
+            "loss": steps[-1].loss,
+            "gradient_norm": model.model.layers[0].self_attn.k_proj.weight.grad.float().norm().item(),
+            "peak_gib": peak,
+        }
 
 
 def length(bench: Bench) -> Rows:
-    """One step at 500k tokens through four layers, and through six: the peak must be the same."""
-    model = bench.model()
-    choices = Choices(keep_attention=True, offload=True, mlp_slice=4 * SLICE, fused=bench.fuse(model))
-    for layers in (4, 6):
-        yield bench.ours(model, bench.tokens or 500_000, choices, min(layers, bench.layers), warm=False)
+    """A first step, pinning included, at 500k tokens through four layers."""
+    choices = Choices(keep_attention=True, offload=True, mlp_slice=SLICE)
+    yield bench.ours(bench.tokens or 500_000, choices, FEW_LAYERS, warm=False)
 
 
 def speed(bench: Bench) -> Rows:
     """All layers at 32k: plain checkpointing, then with each option, then stock transformers with all of Liger."""
-    model, tokens = bench.model(), bench.tokens or 32768
-    plain = bench.ours(model, tokens, Choices())
+    tokens = bench.tokens or 32768
+    plain = bench.ours(tokens, Choices())
     yield plain
 
     def beside_plain(row: dict[str, Any]) -> dict[str, Any]:
         return row | {"speedup": ratio(plain["seconds"], row["seconds"])}
 
-    yield beside_plain(bench.ours(model, tokens, Choices(keep_attention=True)))
-    if bench.fuse(model):
-        yield beside_plain(bench.ours(model, tokens, Choices(keep_attention=True, fused=True)))
-        bench.fuse(model, with_loss=True)
-        batch = make_batch(tokens, 1, bench.shape["vocab_size"], bench.device)
-        row = {"side": "stock", "tokens": tokens, "layers": bench.layers, "options": "Liger, with its loss"}
-        yield beside_plain(row | bench.measure(model, lambda: model(**batch).loss, warm=True))
+    yield beside_plain(bench.ours(tokens, Choices(keep_attention=True)))
+    if bench.runs_liger:
+        yield beside_plain(bench.ours(tokens, Choices(keep_attention=True, fused=True)))
+        yield beside_plain(bench.stock_with_liger(tokens))
 
 
 def offloading(bench: Bench) -> Rows:
-    """At 64k, in the quickest setting, where copies have the least to hide behind."""
-    model, tokens = bench.model(), bench.tokens or 65536
-    choices = Choices(keep_attention=True, mlp_slice=4 * SLICE, fused=bench.fuse(model))
-    on_device = bench.ours(model, tokens, choices)
+    """At 64k, in the quickest setting, where copies have the least to hide behind. Four layers must peak as high."""
+    tokens = bench.tokens or 65536
+    choices = Choices(keep_attention=True, mlp_slice=4 * SLICE, fused=bench.runs_liger)
+    on_device = bench.ours(tokens, choices)
     yield on_device
-    moved = bench.ours(model, tokens, choices._replace(offload=True))
+    moved = bench.ours(tokens, choices._replace(offload=True))
     yield moved | {"slowdown": ratio(moved["seconds"], on_device["seconds"])}
+    yield bench.ours(tokens, choices._replace(offload=True), FEW_LAYERS, warm=False)
 
 
-def estimate(bench: Bench) -> Rows:
-    """The peak of `ringattn-nn plan --model` beside the measured one."""
-    model, tokens = bench.model(), bench.tokens or 32768
-    yield bench.ours(model, tokens, Choices(), warm=False)
-    yield bench.ours(model, tokens, Choices(keep_attention=True, mlp_slice=SLICE), warm=False)
-    yield bench.ours(model, 4 * tokens, Choices(offload=True, mlp_slice=SLICE), min(4, bench.layers), warm=False)
-
-
-SUITES: dict[str, Callable[[Bench], Rows]] = {
-    "length": length,
-    "speed": speed,
-    "offload": offloading,
-    "estimate": estimate,
-}
+SUITES: dict[str, Callable[[Bench], Rows]] = {"length": length, "speed": speed, "offload": offloading}

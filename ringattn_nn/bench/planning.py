@@ -10,6 +10,7 @@ import torch
 from ringattn_nn.bench.cases import K, drawn_documents
 from ringattn_nn.bench.stand_ins import Replay
 from ringattn_nn.config import SPConfig
+from ringattn_nn.engine.placed import Use
 from ringattn_nn.plan.masks import read_window
 
 # Ranks, tokens each, drawn batches, and the documents' mean lengths.
@@ -26,7 +27,7 @@ def planning_seconds(ranks: int, lengths: tuple[int, ...]) -> float:
     start = time.perf_counter()
     placed = config.plan(sum(lengths), cu_seqlens=offsets).placed
     assert placed.description
-    placed.steps(None, read_window(True, None), 1, config.group.rates, torch.device("cpu"), with_positions=False)
+    placed.steps(None, Use(read_window(True, None), 1, config.group.rates, torch.device("cpu"), with_positions=False))
     return time.perf_counter() - start
 
 

@@ -7,16 +7,17 @@ from typing import Any
 import torch
 
 from ringattn_nn.bench import meters
-from ringattn_nn.bench.cases import Case, K
+from ringattn_nn.bench.cases import Case
 from ringattn_nn.bench.link import Link
-from ringattn_nn.bench.problem import Problem
+from ringattn_nn.bench.problem import Problem, operations
 from ringattn_nn.bench.stand_ins import Replay
 from ringattn_nn.config import SPConfig
 from ringattn_nn.plan.cost import choose_exchange
 from ringattn_nn.plan.masks import read_window
 from ringattn_nn.plan.traffic import Visibility, count_load
 
-MOST_RANKS_TRIED = 8
+MOST_RANKS_TRIED, MOST_LAYERS = 8, 32
+_OPERATIONS_PER_PASS = 2e13  # about 40 ms of an H100
 _SCREENING = 1, 0.04
 
 
@@ -26,7 +27,7 @@ def with_groups(options: SPConfig, ring: Any, ulysses: Any = None) -> SPConfig:
 
 def layers_of(case: Case) -> int:
     """In one backward pass over a link. A model hands over to autograd's thread once, which matters to short calls."""
-    return 8 if case.queries <= 64 * K else 1
+    return max(1, min(MOST_LAYERS, round(_OPERATIONS_PER_PASS * case.ranks / operations(case))))
 
 
 def slowest_rank(case: Case, options: SPConfig, device: torch.device) -> Problem:

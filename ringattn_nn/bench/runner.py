@@ -44,20 +44,12 @@ def run_case(case: Case, options: SPConfig, device: torch.device, trace_folder: 
         return _over_a_link(case, options, device)
     problem = slowest_rank(case, options, device) if case.replay else Problem(case, _real_group(case, options), device)
     group = SPConfig() if case.replay else problem.config
-    step = problem.ours()
-    results: list[Tensor] = []
-    if case.replay:
-        problem.prepare_replay()
-    start = time.perf_counter()
-    peak_bytes = meters.peak_bytes(lambda: results.extend(step()), device)
-    torch.get_device_module(device).synchronize()
-    first_seconds = time.perf_counter() - start
-    problem.check(results)
+    results, peak_bytes, first_seconds = _checked_run(problem)
     steps, absent = _peers(problem, results)
     results.clear()
     if case.delay:
         _delay_messages(problem)
-    runs: dict[str, meters.Run] = {OURS: step, **steps}
+    runs: dict[str, meters.Run] = {OURS: problem.ours(), **steps}
     if case.graph:
         times = meters.alternate({name: meters.in_graph(run) for name, run in runs.items()}, device, group)
         times = {name: seconds / meters.CALLS_PER_GRAPH for name, seconds in times.items()}
@@ -74,6 +66,19 @@ def run_case(case: Case, options: SPConfig, device: torch.device, trace_folder: 
     return row
 
 
+def _checked_run(problem: Problem) -> tuple[list[Tensor], int, float]:
+    """The results, the peak bytes and the seconds of one run."""
+    step, results = problem.ours(), list[Tensor]()
+    if problem.case.replay:
+        problem.prepare_replay()
+    start = time.perf_counter()
+    peak_bytes = meters.peak_bytes(lambda: results.extend(step()), problem.device)
+    torch.get_device_module(problem.device).synchronize()
+    seconds = time.perf_counter() - start
+    problem.check(results)
+    return results, peak_bytes, seconds
+
+
 def _over_a_link(case: Case, options: SPConfig, device: torch.device) -> Row:
     """Means over the drawn batches. The ratio to "unsharded" is the share of the ideal."""
     batches = [case]
@@ -84,16 +89,14 @@ def _over_a_link(case: Case, options: SPConfig, device: torch.device) -> Row:
     for batch in batches:
         problem = slowest_rank(batch, options, device)
         runs: dict[str, meters.Run] = {
-            OURS: problem.in_layers(layers_of(case)),
+            OURS: problem.in_layers(layers_of(batch)),
             "unsharded": _baseline(problem, "unsharded"),
         }
         if batch is batches[0]:
-            problem.prepare_replay()
-            problem.check(problem.ours()())
-            peak_bytes = meters.peak_bytes(problem.ours(), device)
+            _, peak_bytes, _ = _checked_run(problem)
         times.append(meters.alternate(runs, device, SPConfig(), rounds))
         times[-1]["unsharded"] /= case.ranks
-        times[-1][OURS] /= layers_of(case)
+        times[-1][OURS] /= layers_of(batch)
     means = {name: statistics.mean(each[name] for each in times) for name in runs}
     row = _row(problem, means, statistics.mean(map(operations, batches)) / case.ranks)
     shares = [each["unsharded"] / each[OURS] for each in times]
