@@ -20,9 +20,10 @@ def test_attention_examples(ranks, page):
     assert all(result["finite"] for result in ranks.run(run_example, page))
 
 
-def test_the_generation_example(ranks):
-    first, *others = (result["chat"] for result in ranks.run(run_example, "docs/generation.md"))
-    assert "Paris" in first[1]["content"] and "Rome" in first[3]["content"] and others == [first] * 3
+def test_the_generation_example(pair):
+    pytest.importorskip("transformers")
+    first, second = (result["chat"] for result in pair.run(run_example, "docs/generation.md"))
+    assert "Paris" in first[1]["content"] and "Rome" in first[3]["content"] and second == first
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
