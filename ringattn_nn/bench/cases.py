@@ -122,7 +122,7 @@ def _models() -> list[Case]:
 
 def _drawn() -> list[Case]:
     """Shapes that the kernels were not tuned on: 16k to 48k tokens in all, in rows that are no multiple of a tile."""
-    draw, cases = random.Random(1), []
+    draw, cases = random.Random(2), []  # take a new seed after any tuning
     for _ in range(10):
         batch, group, head_dim = draw.randint(1, 16), draw.randint(1, 16), draw.choice((64, 96, 128, 128, 192, 256))
         length, causal = draw.randint(16 * K, 48 * K) // batch | 1, draw.random() < 0.75
