@@ -118,23 +118,24 @@ def _search_rows(positions: Integers, bounds: Integers) -> Integers:
 def _incoming(mask: Visibility, keys: Placement, rank: int, wanted: Wanted) -> _Rows:
     lo, hi = (each[:, wanted.ranks == rank] for each in (wanted.lo, wanted.hi))
     positions, batch_row = ranges(lo.ravel(), (hi - lo).ravel()), np.arange(mask.rows).repeat((hi - lo).sum(1))
-    return _travelling(mask, rank, _Rows(keys.owner_of(positions), batch_row, positions), positions)
+    owners = keys.owner_of(positions)
+    travels = owners != rank
+    if mask.real is not None:
+        travels &= mask.real[batch_row, positions]
+    kept = travels.nonzero()[0]
+    return _take(_Rows(owners, batch_row, positions), kept[owners[kept].argsort(kind="stable")])
 
 
 def _outgoing(mask: Visibility, rank: int, own: Integers, wanted: Wanted) -> _Rows:
     begin, end = _search_rows(own, np.stack([wanted.lo, wanted.hi]))
-    batch_row, stretch = (begin < end).nonzero()
+    batch_row, stretch = ((begin < end) & (wanted.ranks != rank)).nonzero()
+    by_peer = wanted.ranks[stretch].argsort(kind="stable")
+    batch_row, stretch = batch_row[by_peer], stretch[by_peer]
     starts, lengths = begin[batch_row, stretch], (end - begin)[batch_row, stretch]
     rows = _Rows(wanted.ranks[stretch].repeat(lengths), batch_row.repeat(lengths), ranges(starts, lengths))
-    return _travelling(mask, rank, rows, own[rows.batch_row % len(own), rows.token])
-
-
-def _travelling(mask: Visibility, rank: int, rows: _Rows, positions: Integers) -> _Rows:
-    travels = rows.peer != rank
-    if mask.real is not None:
-        travels &= mask.real[rows.batch_row, positions]
-    kept = travels.nonzero()[0]
-    return _take(rows, kept[rows.peer[kept].argsort(kind="stable")])
+    if mask.real is None:
+        return rows
+    return _take(rows, mask.real[rows.batch_row, own[rows.batch_row % len(own), rows.token]].nonzero()[0])
 
 
 def _take(rows: _Rows, index: Integers) -> _Rows:
@@ -164,7 +165,9 @@ def _block_of(received: _Rows, mask_rows: int) -> tuple[Integers, Integers]:
 
 def _is_as_good_as_sorted(positions: Integers, bounds: Integers) -> bool:
     """Keys that the same queries see may come in any order, as those of a causal zigzag ring do."""
-    return all((np.diff(np.searchsorted(each, positions, "right")) >= 0).all() for each in bounds)
+    falls = (positions[1:] < positions[:-1]).nonzero()[0]
+    out_of_order = np.stack([positions[falls], positions[falls + 1]])
+    return all(np.array_equal(*np.searchsorted(each, out_of_order, "right")) for each in bounds)
 
 
 def _for_every_row(rows: _Rows, mask_rows: int, batch: int) -> _Rows:
