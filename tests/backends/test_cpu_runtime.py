@@ -142,6 +142,7 @@ def busy_threads(name, counts):
     busy = []
     for count in counts:
         torch.set_num_threads(count)
+        ra.attention(q, k, k, backend=name)  # the line above may start a pool of torch's, which spins at first
         before = nanoseconds_run()
         ra.attention(q, k, k, backend=name)
         spent = [now - before.get(thread, 0) for thread, now in nanoseconds_run().items()]
