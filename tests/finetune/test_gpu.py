@@ -1,7 +1,6 @@
 """The three jobs with their defaults, over NCCL on two ranks that share a GPU. Needs no network."""
 
 import json
-import os
 from dataclasses import replace
 
 import pytest
@@ -12,7 +11,7 @@ from ringattn_nn.finetune import EvaluateOptions, FinetuneOptions, GenerateOptio
 from tests.finetune.test_runs import attempt, attempt_with_sigterm_in_step_3, weights
 from tests.finetune.tiny import WORDS, sentence, stock_losses, word_tokenizer
 from tests.hf.models import make_model, relative_error
-from tests.support.ranks import RankPool
+from tests.support.ranks import RankPool, on_the_first_gpu
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICE, SEQ_LEN = "cuda", 4096  # a layer's input is then large enough to be offloaded
@@ -41,11 +40,6 @@ def options(tmp_path):
     word_tokenizer(None).save_pretrained(model)
     make_model(**WIDE, vocab_size=len(WORDS), max_position_embeddings=SEQ_LEN).save_pretrained(model)
     return FinetuneOptions(model=model, data=data, output=tmp_path / "out", seq_len=SEQ_LEN, steps=6, lr=1e-3)
-
-
-def on_the_first_gpu(function, *args, **arguments):
-    os.environ["LOCAL_RANK"] = "0"  # each rank poses as a host of its own
-    return function(*args, **arguments)
 
 
 def run(pool, function, options, **changes):

@@ -63,6 +63,11 @@ def relaying(always=True):
         yield
 
 
+def on_the_first_gpu(function, *args, **arguments):
+    os.environ["LOCAL_RANK"] = "0"  # each rank poses as a host of its own
+    return function(*args, **arguments)
+
+
 def free_port():
     with socket.create_server((LOOPBACK, 0)) as listener:
         return listener.getsockname()[1]

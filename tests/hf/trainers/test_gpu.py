@@ -12,7 +12,7 @@ import ringattn_nn as ra
 from ringattn_nn import hf
 from tests.hf.models import relative_error
 from tests.hf.trainers.runs import CHECKPOINTING, WORDS, Run, assert_same, datasets, save_model, trl, weights_of
-from tests.support.ranks import RankPool
+from tests.support.ranks import RankPool, on_the_first_gpu
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICE, TOKENS = "cuda", 32768
@@ -77,11 +77,6 @@ def test_without_padding_it_takes_no_more_memory_either(tmp_path):
     """Stock then needs no mask."""
     stock, ours, sliced = peaks(save_model(tmp_path), TOKENS, {}, {"mlp_slice": TOKENS // 4})
     assert sliced < ours <= stock
-
-
-def on_the_first_gpu(run, *args, **arguments):
-    os.environ["LOCAL_RANK"] = "0"  # each rank poses as a host of its own
-    return run(*args, **arguments)
 
 
 @pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
