@@ -10,12 +10,11 @@ from transformers import AutoModelForCausalLM
 from ringattn_nn.finetune import EvaluateOptions, FinetuneOptions, GenerateOptions, evaluate, generate
 from tests.finetune.test_runs import attempt, attempt_with_sigterm_in_step_3, weights
 from tests.finetune.tiny import WORDS, sentence, stock_losses, word_tokenizer
-from tests.hf.models import make_model, relative_error
+from tests.hf.models import WIDE, make_model, relative_error
 from tests.support.ranks import RankPool, on_the_first_gpu
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICE, SEQ_LEN = "cuda", 4096  # a layer's input is then large enough to be offloaded
-WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
 TEXTS = [" ".join(sentence(first + number) for number in range(20 + 37 * first)) for first in range(8)]
 # Ranks sum in another order than one process does, and bf16 keeps 8 bits.
 LOSS_TOLERANCE = 2e-2

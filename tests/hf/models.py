@@ -21,6 +21,7 @@ SHAPE = {
     "eos_token_id": None,
     "initializer_range": 0.2,  # large enough that attention is far from uniform
 }
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 4},

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Print
 
 import ringattn_nn as ra
 from ringattn_nn import hf
-from tests.hf.models import relative_error
+from tests.hf.models import WIDE, relative_error
 from tests.hf.trainers.runs import CHECKPOINTING, WORDS, Run, assert_same, datasets, save_model, trl, weights_of
 from tests.support.ranks import RankPool, on_the_first_gpu
 
@@ -26,7 +26,6 @@ SHAPE = {
     "num_key_value_heads": 8,
     "tie_word_embeddings": True,
 }
-WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
 
 
 def peak_memory_and_logs(folder, rejected_tokens, **ours):
