@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ringattn_nn.comm.launchers import LOOPBACK
-from tests.support.ranks import CONTEXT, free_port
+from tests.support.ranks import CONTEXT, reserve_port
 
 JOB_SECONDS = 60
 
@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
 
 
 def torchrun_variables(size):
-    shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port())}
+    shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(reserve_port())}
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
 
 

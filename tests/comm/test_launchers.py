@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ringattn_nn.comm import LaunchError, init_distributed, launchers, startup
 from ringattn_nn.comm.launchers import LOOPBACK, Launch, detect_launch, first_slurm_host, meeting_point
 from tests.comm.jobs import results_of, torchrun_variables
-from tests.support.ranks import free_port
+from tests.support.ranks import reserve_port
 
 # Rank, size, local rank and local size, by launcher.
 VARIABLES = {
@@ -136,8 +136,15 @@ def join_and_sum():
 
 @pytest.mark.parametrize("launcher", VARIABLES)
 def test_two_real_ranks_meet_with_each_launchers_variables(launcher):
-    shared = {"MASTER_PORT": str(free_port()), "SLURM_STEP_NUM_NODES": "1"}
+    shared = {"MASTER_PORT": str(reserve_port()), "SLURM_STEP_NUM_NODES": "1"}
     variables = [shared | started_by(launcher, rank, 2, rank, 2) for rank in range(2)]
+    assert results_of(variables, join_and_sum) == [(3, "0", "0"), (3, "1", "1")]
+
+
+def test_the_port_of_a_job_is_taken_before_its_ranks_start():
+    variables = torchrun_variables(2)
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind((LOOPBACK, int(variables[0]["MASTER_PORT"])))
     assert results_of(variables, join_and_sum) == [(3, "0", "0"), (3, "1", "1")]
 
 

@@ -1,5 +1,6 @@
 """Real ranks that start once and run many test functions."""
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -68,9 +69,13 @@ def on_the_first_gpu(function, *args, **arguments):
     return function(*args, **arguments)
 
 
-def free_port():
-    with socket.create_server((LOOPBACK, 0)) as listener:
-        return listener.getsockname()[1]
+def reserve_port():
+    """A port for rank 0 to listen on. It stays bound, or the system could give it away while the ranks start."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((LOOPBACK, 0))
+    atexit.register(holder.close)
+    return holder.getsockname()[1]
 
 
 def _serve(pipe, variables, device):
@@ -118,7 +123,7 @@ class RankPool:
                 rank = self._pipes.index(pipe)
                 try:
                     results[rank], failure = loads(pipe.recv_bytes())
-                except EOFError:
+                except (EOFError, ConnectionResetError):
                     failure = "the process died"
                 if failure:
                     failures.append(f"rank {rank}: {failure}")
@@ -128,7 +133,7 @@ class RankPool:
         return [results[rank] for rank in range(self.size)]
 
     def _start(self):
-        shared = {"WORLD_SIZE": str(self.size), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port())}
+        shared = {"WORLD_SIZE": str(self.size), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(reserve_port())}
         for rank in range(self.size):
             variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(self.size)}
             if self.device == "cuda":  # NCCL lets ranks share a GPU only if it takes them for different hosts

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from tests.hf.models import relative_error
 from tests.hf.trainers.runs import datasets, make_rows, save_model
-from tests.support.ranks import free_port
+from tests.support.ranks import reserve_port
 from tests.support.sweeps import only
 
 SCRIPTS = Path(__file__).parents[3] / "docs" / "trl"
@@ -57,15 +57,7 @@ def test_a_script_trains_the_model_that_stock_trl_does(ranks, tmp_path, kind):
 @pytest.mark.parametrize("kind", OWN_ARGUMENTS)
 def test_under_torchrun(tmp_path, kind):
     script, arguments = prepare(kind, tmp_path)
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        "2",
-        "--master-port",
-        str(free_port()),
-    ]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={reserve_port()}"]
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     subprocess.run([*launcher, script, *arguments, tmp_path / "ours"], env=offline, check=True, timeout=280)
     assert_as_stock(script, arguments, tmp_path)
