@@ -4,6 +4,9 @@ CONSTRAINTS ?= constraints.txt
 # Some GPU tests need all of its memory.
 WORKERS ?= $(if $(shell command -v nvidia-smi || command -v xpu-smi),0,2)
 
+# pip leaves bytecode to the first import. Where a container forbids that, each process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(CURDIR)/.venv/bin
 RUN := PATH="$(BIN):$$PATH"
 CONFIGURE := $(RUN) cmake -S . -G Ninja -DRINGATTN_TEST_LIBRARIES=ON
