@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -8,6 +9,10 @@ from tests.support.ranks import RankPool
 # Ranks outnumber cores here. Woken at once, gloo's thread would spin on a lock that the thread it displaced holds.
 with contextlib.suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or else each garbage collection, which Trainer asks for, walks all that the tests import
 
 
 @pytest.fixture(scope="session")
