@@ -35,7 +35,7 @@ class Intervals:
         row = torch.arange(self.rows, dtype=torch.int32, device=device)
         return torch.stack([row + shift for shift in self.band]).clamp_(0, self.columns)[:, None]
 
-    @cached_property
+    @property
     def abi_fields(self) -> tuple[int, ...]:
         """As the C ABI's `ra_intervals`."""
         if self.table is None:

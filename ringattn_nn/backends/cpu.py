@@ -49,6 +49,7 @@ class _CpuBackend(NativeBackend):
 
 class OpenMpBackend(_CpuBackend):
     name = "openmp"
+    takes_command_lists = True
 
     def load(self) -> ctypes.CDLL:
         return self.open_build("openmp")
@@ -56,6 +57,7 @@ class OpenMpBackend(_CpuBackend):
 
 class SyclCpuBackend(_CpuBackend):
     name = "sycl-cpu"
+    takes_command_lists = True
 
     def load(self) -> ctypes.CDLL:
         library_path("sycl_portable", self.name)  # a build without SYCL is a better reason than a missing runtime

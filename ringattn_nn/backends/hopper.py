@@ -12,7 +12,7 @@ from torch import Tensor
 from ringattn_nn.backends import abi
 from ringattn_nn.backends.contract import Intervals, RowGroups
 from ringattn_nn.backends.library import Unavailable, library_path, open_library
-from ringattn_nn.backends.native import NativeBackend
+from ringattn_nn.backends.native import Allocator, NativeBackend
 
 CAPABILITY = (9, 0)
 MAX_HEAD_DIM = 256
@@ -24,6 +24,7 @@ _write_rows, _ = abi.writer(abi.RowsArgs, "batch", "device")
 
 class HopperBackend(NativeBackend):
     name = "hopper"
+    takes_command_lists = True
     alignment = ALIGNMENT_ELEMENTS
 
     def load(self) -> ctypes.CDLL:
@@ -54,6 +55,12 @@ class HopperBackend(NativeBackend):
         # torch.cuda.current_stream builds an object, which takes longer than the launch itself.
         index = q.get_device()
         return torch._C._cuda_getCurrentRawStream(index), index, 1
+
+    def allocator(self, like: Tensor) -> Allocator:
+        # Inductor's skips the dispatcher, but knows only the current device.
+        if like.get_device() == torch._C._cuda_getDevice():
+            return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+        return super().allocator(like)
 
     def key_order(self, queries_of_key: Intervals, batch: int) -> Tensor | None:
         table = queries_of_key.table

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import threading
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -25,6 +27,13 @@ _NO_TENSOR, _NO_INTERVALS = (0,) * 5, (0,) * 6
 _NO_KEYS = (*_NO_TENSOR, *_NO_TENSOR, *_NO_INTERVALS)
 _NO_GRADIENTS = (*_NO_TENSOR, *_NO_TENSOR, False, *_NO_TENSOR)
 _NO_BLOCK = Block(Intervals(0, 0))
+_BY_ADDRESS = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]  # from a shape and strides
+
+
+def takes_command_lists(backend: Backend) -> bool:
+    """A list calls the library, not the methods, so a subclass does not inherit the claim."""
+    return vars(type(backend)).get("takes_command_lists", False)
 
 
 class NativeBackend(Backend):
@@ -54,6 +63,9 @@ class NativeBackend(Backend):
         """The ABI's `stream`, `device` and `threads`."""
         device = q.device
         return self.stream(device) or 0, device.index or 0, torch.get_num_threads()
+
+    def allocator(self, like: Tensor) -> Allocator:
+        return lambda shape, strides, dtype: like.new_empty_strided(shape, strides, dtype=dtype)
 
     def operand(self, tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
         """The tensor or its readable copy, which must outlive the launch, and its fields in the ABI."""
@@ -86,9 +98,21 @@ class NativeBackend(Backend):
         return loaded if isinstance(loaded, str) else None
 
     def launch(self, entry: str, args: ctypes.Structure) -> None:
-        library = self.library
-        if status := getattr(library, entry)(args):
-            raise abi.ERRORS[status](f'backend "{self.name}": {library.ra_last_error().decode()}')
+        if status := getattr(self.library, entry)(args):
+            raise self.error(status)
+
+    def error(self, status: int) -> Exception:
+        return abi.ERRORS[status](f'backend "{self.name}": {self.library.ra_last_error().decode()}')
+
+    def by_address(self, entry: str) -> Callable[[int], int]:
+        """An entry point that takes the address of its arguments."""
+        return _BY_ADDRESS(ctypes.cast(getattr(self.library, entry), ctypes.c_void_p).value or 0)
+
+    def without_kernels(self, place: tuple[int, int, int], launch: Callable[[str, ctypes.Structure], None]) -> Backend:
+        """A copy that hands its launches over, so that it can be given meta tensors."""
+        dry = copy.copy(self)
+        vars(dry).update(place=lambda _: place, launch=launch)
+        return dry
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams, so_far: OutAndLse | None, final: bool
@@ -98,8 +122,6 @@ class NativeBackend(Backend):
         dtype = q.dtype if final else torch.float32
         if so_far and so_far.out.dtype == dtype:
             out = so_far.out
-        elif final and value_dim == head_dim:
-            out = _empty_like(q)
         else:
             out = q.new_empty(batch, queries, heads, value_dim, dtype=dtype)
         lse = so_far.lse if so_far else q.new_empty(batch, heads, queries, dtype=torch.float32)
@@ -177,9 +199,10 @@ class _NativeBackward(BackwardPass):
             scratch = k.new_empty(size, dtype=torch.uint8)
             fields.scratch = scratch.data_ptr()
         backend.launch("ra_backward", args)
+        fields.scratch = None  # or else a command list would keep it for the later launches
 
     def finish(self) -> Tensor:
-        dq = _empty_like(self._q)
+        dq = self._q.new_empty(*self._q.shape)
         _write_dq(self._args, _DQ_AT, *_tensor(dq))
         self._backend.launch("ra_backward_finish", self._args)
         return dq
@@ -191,11 +214,6 @@ def _address(tensor: Tensor | None) -> int:
     if not (address := tensor.data_ptr()):  # which the kernels would take for an absent option
         raise TypeError(f"a {type(tensor).__name__} has no memory of its own; pass plain tensors")
     return address
-
-
-def _empty_like(tensor: Tensor) -> Tensor:
-    """Contiguous, by the quickest call that gives that."""
-    return torch.empty_like(tensor) if tensor.is_contiguous() else tensor.new_empty(*tensor.shape)
 
 
 def _tensor(tensor: Tensor) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -17,7 +17,7 @@ from ringattn_nn.reference import dense_attention
 from ringattn_nn.sequence_plan import SequencePlan
 
 # Runs a pass, and returns the output and then any gradients, each as `[batch, tokens, heads, head_dim]`.
-Step = Callable[[], Sequence[Tensor]]
+Step = Callable[[], Iterable[Tensor]]
 CHECKED_QUERIES = 16
 _HOST = torch.device("cpu")
 
@@ -71,10 +71,10 @@ class Problem:
         q, k, v = (arrange(each).detach().requires_grad_(self.case.backward) for each in (self.q, self.k, self.v))
         dout = arrange(self.dout)
 
-        def run() -> Sequence[Tensor]:
+        def run() -> Iterable[Tensor]:
             out = attend(q, k, v)
             gradients = torch.autograd.grad(out, (q, k, v), dout) if self.case.backward else ()
-            return [arrange(each) for each in (out.detach(), *gradients)]
+            return map(arrange, (out.detach(), *gradients))  # lazily, so that a peer is not timed for the views
 
         return run
 

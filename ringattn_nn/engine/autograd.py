@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ringattn_nn.backends.contract import ScoreParams
 from ringattn_nn.engine import calls, execute
+from ringattn_nn.engine.repeats import run_pass
 from ringattn_nn.engine.spec import Spec
 from ringattn_nn.engine.tape import Kept, Tape
 
-_Gradients = tuple[Tensor | None, ...]
+_Gradients = Sequence[Tensor | None]
 _Call = tuple[Spec, ScoreParams, bool, Tape | None, Kept | None]
 
 
@@ -24,11 +25,10 @@ class Attention(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Any:
         spec, scores, returns_lse, tape, kept = call
         if tape is None:
-            out, lse, stages = execute.forward(spec, scores, q, k, v)
+            out, lse, *saved = run_pass(execute.forward, spec, scores, (q, k, v))
         else:
-            out, lse, stages = tape.forward(kept, spec, scores, (q, k, v))
+            out, lse, *saved = tape.forward(kept, spec, scores, (q, k, v))
         ctx.call = spec, scores, calls.call_number(spec), returns_lse
-        saved = [*stages[0]] if len(stages) == 1 else [tensor for stage in stages for tensor in stage]
         if scores is not spec.scores or spec.stages:
             # The scores hold the slopes and sinks too; saving them lets autograd notice a change in place.
             # `lse` ties a second derivative to the inputs where no other saved tensor is an output.
@@ -40,7 +40,7 @@ class Attention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None) -> _Gradients:
         (spec, scores, number, returns_lse), tensors = ctx.call, ctx.saved_tensors
         # Whether a loss uses lse may differ from rank to rank, but all must send the same messages.
-        arguments = spec, scores, number, execute.unflatten(spec, tensors), dout, dlse if returns_lse else None
+        arguments = spec, scores, number, (dout, dlse if returns_lse else None, *tensors)
         if torch.is_grad_enabled():
             return None, *FirstOrderOnly.apply("attention", lambda: calls.backward(*arguments), dout, dlse, *tensors)
         return None, *calls.backward(*arguments)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from ringattn_nn.comm.grid import Grid
 from ringattn_nn.engine import execute
 from ringattn_nn.engine.group import Group
 from ringattn_nn.engine.placed import PlacedBatch
+from ringattn_nn.engine.repeats import run_pass
 from ringattn_nn.engine.spec import Spec
 from ringattn_nn.engine.tape import Kept
 from ringattn_nn.plan.masks import Masks, Tokens, read_tokens
@@ -52,14 +54,13 @@ def call_number(of: Spec | Group) -> int:
     return 0 if of.agreement is None else of.agreement.calls
 
 
-def backward(
-    spec: Spec, scores: ScoreParams, number: int, saved: Sequence[execute.Saved], dout: Tensor, dlse: Tensor | None
-) -> execute.Gradients:
+def backward(spec: Spec, scores: ScoreParams, number: int, tensors: Sequence[Any]) -> Sequence[Any]:
+    """Takes the tensors of `execute.backward`, and returns its gradients."""
     if spec.agreement is None:
-        return execute.backward(spec, scores, saved, dout, dlse)
+        return run_pass(execute.backward, spec, scores, tensors)
     with spec.agreement.turn:
-        compare_backward(spec.agreement, "attention", number, dout.device)
-        return execute.backward(spec, scores, saved, dout, dlse)
+        compare_backward(spec.agreement, "attention", number, tensors[0].device)
+        return run_pass(execute.backward, spec, scores, tensors)
 
 
 def compare_backward(agreement: Agreement, operation: str, number: int, device: torch.device) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,12 +47,12 @@ def unflatten(spec: Spec, tensors: Sequence[Tensor | None]) -> list[Saved]:
     return [Saved._make(tensors[stage * width : (stage + 1) * width]) for stage in range(len(spec.stages))]
 
 
-def forward(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, list[Saved]]:
-    """The output, `lse`, and what to save of each stage."""
+def forward(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> list[Any]:
+    """The output, `lse`, and then the fields of each stage's `Saved`."""
     if not spec.stages:
         by_groups = len(spec.forward_blocks) > 1 and takes_groups(q, k)
         saved = (_forward_by_groups if by_groups else _attend)(spec, scores, q, k, v)
-        return saved.out, saved.lse, [saved]
+        return [saved.out, saved.lse, *saved]
 
     def fetch(index: int) -> list[Callable[[], Tensor]]:
         exchange, (query_heads, key_heads) = Exchange(spec.ulysses, "forward", index), spec.stages[index]
@@ -60,23 +60,26 @@ def forward(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) ->
 
     out = q.new_empty((*q.shape[:3], v.shape[3]))
     lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=accumulator_dtype(q.dtype))
-    stages, returning = [], []
+    results: list[Tensor | None] = [out, lse]
+    returning = []
     arriving = fetch(0)
     for index, stage in enumerate(spec.stages):
         inputs, arriving = arriving, fetch(index + 1) if index + 1 < len(spec.stages) else []
         saved = _attend(
             spec, _scores_of(scores, stage.query_heads[spec.ulysses.rank]), *(arrived() for arrived in inputs)
         )
-        stages.append(saved)
+        results += saved
         exchange = Exchange(spec.ulysses, "output", index)
         returning.append(exchange.to_tokens(saved.out, stage.query_heads, out))
         returning.append(exchange.to_tokens(_as_tokens(saved.lse), stage.query_heads, _as_tokens(lse)))
     for arrived in returning:
         arrived()
-    return out, lse, stages
+    return results
 
 
-def backward(spec: Spec, scores: ScoreParams, stages: Sequence[Saved], dout: Tensor, dlse: Tensor | None) -> Gradients:
+def backward(spec: Spec, scores: ScoreParams, dout: Tensor, dlse: Tensor | None, *kept: Tensor | None) -> Gradients:
+    """`kept` is what `forward` returned after `lse`."""
+    stages = unflatten(spec, kept)
     if not spec.stages:
         if takes_groups(stages[0].q, stages[0].k):
             return _backward_by_groups(spec, scores, stages[0], dout, dlse)

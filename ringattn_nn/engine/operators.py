@@ -15,6 +15,7 @@ from ringattn_nn.engine import calls, execute, tape
 from ringattn_nn.engine.group import Group, one_device
 from ringattn_nn.engine.heads import split_heads
 from ringattn_nn.engine.remainder import keeps_remainder
+from ringattn_nn.engine.repeats import run_pass
 from ringattn_nn.engine.spec import Call, Spec, resolve
 from ringattn_nn.handles import target_of
 from ringattn_nn.plan.cost import STEP_ROWS, STEP_SHARDS
@@ -128,12 +129,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor,
         seed = None if settings.seed is None else calls.shared_seed(group.grid, settings.seed.clone(), replayed)
         scores = calls.scores_of(spec, call.inputs, seed)
         if running is None:
-            out, lse, stages = execute.forward(spec, scores, q, k, v)
+            out, lse, *stages = run_pass(execute.forward, spec, scores, (q, k, v))
         else:
-            out, lse, stages = running.forward(replayed, spec, scores, (q, k, v), copy=True)
+            out, lse, *stages = running.forward(replayed, spec, scores, (q, k, v), copy=True)
         number = _room_for_number(q, settings).fill_(calls.call_number(spec))
         kept = [number, q.new_empty(0, dtype=torch.int64) if seed is None else seed]
-    for saved in stages:
+    for saved in execute.unflatten(spec, stages):
         if spec.stages:
             kept += [tensor.contiguous() for tensor in saved[:5]]
         buffer_size, remainder_shape = _optional_shapes(saved.q, saved.k, saved.v, settings)
@@ -213,7 +214,7 @@ def attention_backward(
     call, spec = _resolve(_group(settings), q, k, v, settings, compare=False)
     scores = calls.scores_of(spec, call.inputs, settings.seed)
     forward_call = int(number) if number.numel() else 0
-    dq, dk, dv, dsinks = calls.backward(spec, scores, forward_call, execute.unflatten(spec, saved), dout, dlse)
+    dq, dk, dv, dsinks = calls.backward(spec, scores, forward_call, (dout, dlse, *saved))
     return dq, dk, dv, dlse.new_empty(0) if dsinks is None else dsinks
 
 

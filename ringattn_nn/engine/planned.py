@@ -99,11 +99,8 @@ class _ReturnedGradients(KeyGradients):
         if self._sums is not None:
             return *self._sums, True
         # At most one message is still to come, which `add_rows` sums in fp32 itself.
-        k, v, dtype, dense = self._k, self._v, self._dtype, torch.contiguous_format
-        self._sums = (
-            torch.empty_like(k, dtype=dtype, memory_format=dense),
-            torch.empty_like(v, dtype=dtype, memory_format=dense),
-        )
+        k, v, dtype = self._k, self._v, self._dtype
+        self._sums = k.new_empty(*k.shape, dtype=dtype), v.new_empty(*v.shape, dtype=dtype)
         return *self._sums, False
 
     def send(self, step: int) -> None:

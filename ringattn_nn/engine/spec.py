@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from ringattn_nn.arguments import Inputs, Options
 from ringattn_nn.backends import Backend, choose_backend
 from ringattn_nn.backends.adapters import adapted
 from ringattn_nn.backends.contract import Block, ScoreParams
+from ringattn_nn.backends.native import takes_command_lists
 from ringattn_nn.comm import Transport
 from ringattn_nn.engine.group import Group
 from ringattn_nn.engine.heads import Stage, most_stages, split_heads
@@ -57,6 +58,7 @@ class Spec(NamedTuple):
     shapes: tuple[torch.Size, torch.Size, torch.Size]  # of this rank's q, k and v
     agreement: Agreement | None
     report: bytes  # what the ranks compare
+    command_lists: dict[tuple[Any, ...], Any] | None  # None if it can have none; see `engine/repeats.py`
 
 
 def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tuple[Call, Spec]:
@@ -131,8 +133,9 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
     per_head = [slopes, *(step.block.key_positions for step in steps if step.block)]
     per_row = any(each is not None and each.dim() == 2 for each in per_head)
     remainder = keeps_remainder(q, v, options.scale, options.dropout, ulysses.size)
+    fitted = adapted(backend, q.shape[3], v.shape[3], per_row)
     return Spec(
-        backend=adapted(backend, q.shape[3], v.shape[3], per_row),
+        backend=fitted,
         exchange=(RelayedRing if relayed else PlannedExchange)(ring, steps, backend),
         forward_blocks=blocks(lambda step: step < last),
         backward_blocks=blocks(lambda step: step < last or last > 1),
@@ -146,6 +149,7 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
         shapes=(q.shape, k.shape, v.shape),
         agreement=group.agreement,
         report=report,
+        command_lists={} if takes_command_lists(fitted) and not relayed and not stages else None,
     )
 
 

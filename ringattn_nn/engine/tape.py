@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, Token
+from typing import Any
 
 from torch import Tensor
 
 from ringattn_nn.backends.contract import ScoreParams
 from ringattn_nn.engine import execute
+from ringattn_nn.engine.repeats import run_pass
 from ringattn_nn.engine.spec import Spec
 
 Kept = list[Tensor | None]  # the seed, the output, `lse`, and what else the backward pass needs but q, k and v
@@ -61,16 +63,14 @@ class Tape:
 
     def forward(
         self, kept: Kept | None, spec: Spec, scores: ScoreParams, qkv: Sequence[Tensor], copy: bool = False
-    ) -> tuple[Tensor, Tensor, list[execute.Saved]]:
+    ) -> Sequence[Any]:
         """`execute.forward`, given what `take` returned. `copy` is for compiled code, which reuses our buffers."""
         if kept is not None:
             _, out, lse, *rest = kept
-            assert out is not None and lse is not None
-            return out, lse, execute.unflatten(spec, rest if spec.stages else [*qkv, out, lse, *rest])
-        out, lse, stages = execute.forward(spec, scores, *qkv)
+            return [out, lse, *rest] if spec.stages else [out, lse, *qkv, out, lse, *rest]
+        out, lse, *saved = results = run_pass(execute.forward, spec, scores, qkv)
         if (hold := self._hold) is not None:
             # With split heads, q, k and v are those that the all-to-all brought.
-            rest = [each for stage in stages for each in (stage if spec.stages else stage[5:])]
-            tensors = scores.seed, out, lse, *rest
+            tensors = scores.seed, out, lse, *(saved if spec.stages else saved[5:])
             self._calls.append([None if each is None else hold(each.clone() if copy else each) for each in tensors])
-        return out, lse, stages
+        return results

@@ -11,16 +11,19 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import ringattn_nn as ra
+from ringattn_nn.backends.native import takes_command_lists
 from ringattn_nn.engine import execute
 from ringattn_nn.plan import cost
 from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS
 from tests.support.backends import EVERY_BACKEND, Target
 from tests.support.cases import Case, across_ranks, assert_exact, differentiate, on_one_device, oracle
+from tests.support.native_rows import OpenMpWithRows
 from tests.support.ranks import RankPool, config_of, group_of, relaying
 from tests.support.strategies import examples, full_cases
 
 DEGREES = [(2, 2), (4, 1), (3, 1), (2, 1), (1, 4), (1, 3), (1, 2), (1, 1)]
 CPU = torch.device("cpu")
+DRAWN_BACKENDS = EVERY_BACKEND | {OpenMpWithRows.name: OpenMpWithRows()}
 
 
 def is_exact(
@@ -33,22 +36,23 @@ def is_exact(
     relay=False,
     step_shards=cost.STEP_SHARDS,
     group_elements=execute.GROUP_ELEMENTS,
+    earlier_layers=0,
     **options,
 ):
-    if config := group_of(*degrees, backend=EVERY_BACKEND.get(backend, backend), **options):
+    if config := group_of(*degrees, backend=DRAWN_BACKENDS.get(backend, backend), **options):
         with (
             relaying(relay),
             mock.patch.object(cost, "STEP_SHARDS", step_shards),
             mock.patch.object(execute, "GROUP_ELEMENTS", group_elements),
         ):
-            results = across_ranks(case, config, layout, device, kv_layout=kv_layout)
+            results = across_ranks(case, config, layout, device, kv_layout=kv_layout, earlier_layers=earlier_layers)
         if config.rank == 0:  # the others' results were gathered
             assert_exact(case, results)
 
 
 def cpu_targets():
     """The backend "xmx" comes as its stand-in alone: on AMX it cannot run once "sycl-cpu" has started."""
-    targets = {name: Target(backend, CPU) for name, backend in EVERY_BACKEND.items() if name != "xmx"}
+    targets = {name: Target(backend, CPU) for name, backend in DRAWN_BACKENDS.items() if name != "xmx"}
     return {name: each for name, each in targets.items() if each.dtypes and not each.backend.why_unavailable()}
 
 
@@ -68,6 +72,7 @@ def test_everything_at_once(ranks, data):
         "step_shards": data.draw(st.sampled_from([1, cost.STEP_SHARDS])),  # 1 makes several steps of a short ring
         "group_elements": data.draw(st.sampled_from([execute.GROUP_ELEMENTS, 2000, 1])),  # as if shards were long
         "relay": data.draw(st.booleans()),
+        "earlier_layers": 2 * takes_command_lists(targets[backend].backend) * data.draw(st.booleans()),
     }
     ranks.run(is_exact, case, data.draw(st.sampled_from(DEGREES)), data.draw(layouts), data.draw(layouts), **options)
 

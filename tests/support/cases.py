@@ -227,8 +227,10 @@ def on_one_device(case, backend="auto", device="cpu", inputs=None, **options):
     return differentiate(in_order_of(case, attend), inputs or case.inputs(device))
 
 
-def across_ranks(case, config, layout, device="cpu", inputs=None, kv_layout=None, wrap=lambda module: module):
-    """Shard the case, attend, and gather the whole results on every rank."""
+def across_ranks(
+    case, config, layout, device="cpu", inputs=None, kv_layout=None, wrap=lambda module: module, earlier_layers=0
+):
+    """Shard the case, attend, and gather the whole results on every rank. Earlier layers have other values."""
     kind = ra.RingAttention if config.ulysses_size == 1 else ra.UlyssesAttention if config.ring_size == 1 else None
     module = wrap((kind or ra.HybridSPAttention)(config, **case.options(), heads_first=case.heads_first))
     plan = config.plan(case.queries, layout=layout, causal=case.causal, window=case.window, **case.masks(device))
@@ -249,6 +251,9 @@ def across_ranks(case, config, layout, device="cpu", inputs=None, kv_layout=None
         torch.manual_seed(case.seed + config.rank)  # rank 0 decides
         return module(q, k, v, plan, kv_plan=kv_plan, **per_head, return_lse=True)
 
+    for _ in range(earlier_layers):
+        others = {name: restride(-shards[name].contiguous(), case.strides) for name in ("q", "v", "dout")}
+        differentiate(in_order_of(case, attend), inputs | shards | others)
     local = differentiate(in_order_of(case, attend), inputs | shards)
     whole = {"lse": plan.gather(local["lse"], 2)}
     for name in ("out", "dq", "dk", "dv"):

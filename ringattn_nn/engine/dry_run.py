@@ -1,0 +1,133 @@
+"""Making a command list: the executor runs on meta tensors, and what it would allocate, launch and send is noted."""
+
+from __future__ import annotations
+
+import ctypes
+from array import array
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ringattn_nn.backends import abi
+from ringattn_nn.backends.native import NativeBackend
+from ringattn_nn.comm import Pending, Transport
+from ringattn_nn.engine.commands import Command, CommandList, Launch, Post, Wait
+from ringattn_nn.engine.planned import PlannedExchange
+from ringattn_nn.engine.spec import Spec
+
+Pass = Callable[..., Sequence[Tensor | None]]  # takes a spec, its scores, and tensors
+# Buffer n gets the address `_FIRST_ADDRESS + n * _ROOM`, above any real one.
+_FIRST_ADDRESS, _ROOM = 1 << 60, 1 << 44
+# These neither read nor write a tensor's elements, and allocate nothing.
+_HARMLESS: set[object] = {vars(torch._C.TensorBase)[name].__get__ for name in ("shape", "dtype")}
+_HARMLESS |= {Tensor.stride, Tensor.numel, Tensor.element_size, Tensor.is_contiguous, Tensor.storage_offset}
+_HARMLESS |= {Tensor.view, Tensor.as_strided}
+
+
+class _NoSuchCommand(Exception):
+    """The pass does something that a command list cannot."""
+
+
+def command_list(run: Pass, spec: Spec, inputs: Sequence[Tensor | None]) -> CommandList | None:
+    """For tensors with the strides of `inputs`, at aligned addresses. None if the pass needs an operator of torch's."""
+    backend, exchange, first = spec.backend, spec.exchange, inputs[0]
+    assert isinstance(backend, NativeBackend) and isinstance(exchange, PlannedExchange) and first is not None
+    notes = _Notes(backend, exchange.transport, inputs)
+    dry = backend.without_kernels(backend.place(first), notes.launch)
+    spec = spec._replace(backend=dry, exchange=PlannedExchange(notes, exchange.steps, dry))
+    try:
+        with notes:
+            results = run(spec, spec.scores, *notes.buffers)
+        return notes.command_list(results)
+    except _NoSuchCommand:
+        return None
+
+
+class _Arrival(NamedTuple):
+    wait: Callable[[], None]
+
+
+class _Notes(TorchFunctionMode, Transport):
+    """Sees every use of a tensor, and lets through only those that it can account for."""
+
+    def __init__(self, backend: NativeBackend, transport: Transport, inputs: Sequence[Tensor | None]) -> None:
+        super().__init__()
+        self._backend, self._transport, self._inputs = backend, transport, len(inputs)
+        self._actions: list[tuple[Launch | Post | Wait, Sequence[int]]] = []  # each with the buffers that it uses
+        self._numbers: dict[int, int] = {}  # of the buffers, by their storage
+        self._tables: list[Tensor] = []
+        self.buffers: list[Any] = []
+        for each in inputs:
+            if each is None:
+                self.buffers.append(None)
+            else:
+                self._add(torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="meta"))
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _HARMLESS or (function is Tensor.contiguous and not kwargs and args[0].is_contiguous()):
+            return function(*args, **kwargs or {})
+        if function is Tensor.new_empty and args[0].is_meta:
+            return self._add(function(*args, **kwargs or {}))
+        if function is Tensor.data_ptr:
+            return self._address(args[0])
+        raise _NoSuchCommand
+
+    def launch(self, entry: str, args: ctypes.Structure) -> None:
+        words = array("Q", bytes(args))
+        in_buffers = (word for word in abi.pointer_words(type(args)) if words[word] >= _FIRST_ADDRESS)
+        pointers = tuple((word, *divmod(words[word] - _FIRST_ADDRESS, _ROOM)) for word in in_buffers)
+        launch = Launch(self._backend.by_address(entry), words, pointers, self._backend.error)
+        self._actions.append((launch, [buffer for _, buffer, _ in pointers]))
+
+    def all_to_all(
+        self, send: Tensor, send_counts: Sequence[int], receive: Tensor, receive_counts: Sequence[int], label: str
+    ) -> Pending:
+        used = sent, received = self._number(send), self._number(receive)
+        self._actions.append((Post(self._transport, sent, send_counts, received, receive_counts, label), used))
+        return _Arrival(lambda: self._actions.append((Wait(received), [received])))
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise _NoSuchCommand
+
+    shift = all_gather = all_reduce = all_gather_bytes = _refuse
+
+    def command_list(self, results: Sequence[Tensor | None]) -> CommandList:
+        returned = [-1 if each is None else self._number(each) for each in results]
+        allocations: list[list[Any]] = [[] for _ in self._actions]
+        releases: list[list[int]] = [[] for _ in self._actions]
+        uses: dict[int, list[int]] = {number: [] for number in range(self._inputs, len(self.buffers))}
+        for index, (_, used) in enumerate(self._actions):
+            for number in uses.keys() & used:
+                uses[number].append(index)
+        for number, indices in uses.items():
+            if not indices:
+                raise _NoSuchCommand
+            buffer = self.buffers[number]
+            allocations[indices[0]].append((number, tuple(buffer.shape), buffer.stride(), buffer.dtype))
+            if number not in returned:
+                releases[indices[-1]].append(number)
+        commands = map(Command, allocations, (action.run for action, _ in self._actions), releases)
+        return CommandList(tuple(commands), (None,) * (len(uses) + 1), itemgetter(*returned), self._tables)
+
+    def _add(self, buffer: Tensor) -> Tensor:
+        self._numbers[buffer.untyped_storage()._cdata] = len(self.buffers)
+        self.buffers.append(buffer)
+        return buffer
+
+    def _address(self, tensor: Tensor) -> int:
+        if not tensor.is_meta:
+            self._tables.append(tensor)
+            return tensor.data_ptr()
+        number = self._numbers[tensor.untyped_storage()._cdata]
+        return _FIRST_ADDRESS + number * _ROOM + int(tensor.storage_offset()) * tensor.element_size()
+
+    def _number(self, tensor: Tensor) -> int:
+        """Of a whole buffer. A list makes no views."""
+        for number in reversed(range(len(self.buffers))):
+            if self.buffers[number] is tensor:
+                return number
+        raise _NoSuchCommand
