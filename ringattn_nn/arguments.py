@@ -15,6 +15,7 @@ from ringattn_nn.plan.limits import MAX_BATCH, MAX_HEADS, MAX_TOKENS
 from ringattn_nn.plan.masks import Window, WindowSize, read_window
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+Settings = tuple[bool, Window | None, float | None, float | None, float]  # what `read_options` takes
 _Kind = tuple[torch.Size, torch.dtype, torch.device, torch.layout]
 
 
@@ -70,6 +71,12 @@ def read_inputs(
     return Inputs(q, k, v, alibi_slopes, None if sinks is None else _read_per_head("sinks", sinks, q, per_row=False))
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    kind = tensor.device.type
+    applies = kind != "meta" and tensor.dtype in _DTYPES[:3] and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if applies else None
+
+
 def is_dtensor(tensor: object) -> bool:
     """Without importing the class, which takes a second."""
     return type(tensor).__name__ == "DTensor"
@@ -120,10 +127,7 @@ def _check_device(name: str, device: torch.device, of_q: torch.device) -> None:
 
 
 def _autocast(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    if kind != "meta" and tensor.dtype in _DTYPES[:3] and torch.is_autocast_enabled(kind):
-        return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
+    return tensor if (dtype := autocast_dtype(tensor)) is None else tensor.to(dtype)
 
 
 def _check_kinds(heads_first: bool, *kinds: _Kind) -> None:

@@ -10,7 +10,6 @@ from torch import Tensor
 from ringattn_nn.arguments import check_flag, read_options
 from ringattn_nn.backends import Backend
 from ringattn_nn.engine import entry
-from ringattn_nn.engine.calls import plans_of
 from ringattn_nn.engine.group import one_device
 from ringattn_nn.engine.operators import Site
 from ringattn_nn.handles import handle_to
@@ -45,11 +44,12 @@ def attention(
     """
     check_flag("deterministic", deterministic)
     check_flag("heads_first", heads_first)
-    options, tensors = read_options(causal, window, scale, softcap, dropout), (q, k, v, alibi_slopes, sinks)
+    settings, tensors = (causal, window, scale, softcap, dropout), (q, k, v, alibi_slopes, sinks)
+    options = read_options(*settings)
     masks = Masks(attention_mask, document_ids, cu_seqlens, block_ids)
     if not entry.is_traced(q):
-        group = one_device(backend, deterministic)
-        return entry.attend(group, tensors, options, lambda x: plans_of(masks, x.q, x.k), heads_first, return_lse)
+        group, given = one_device(backend, deterministic), None if masks.are_absent else masks
+        return entry.attend(group, tensors, settings, (None, None), given, heads_first, return_lse)
     if isinstance(backend, str):
         site = Site(backend=backend, deterministic=deterministic)
     else:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ringattn_nn.arguments import Inputs, Options, check_flag, read_options
+from ringattn_nn.arguments import Inputs, Options, Settings, check_flag, read_options
 from ringattn_nn.config import SPConfig
 from ringattn_nn.engine import entry
 from ringattn_nn.engine.heads import most_stages
@@ -79,30 +80,27 @@ class HybridSPAttention(nn.Module):
             sinks: `[heads]`, the same on all ranks. Their gradient is this rank's share.
             return_lse: also return the natural log of the softmax's denominator, fp32 `[batch, heads, tokens]`.
         """
-        config, tensors, options = self.config, (q, k, v, alibi_slopes, sinks), self.options()
-        kv_plan = None if kv_plan is plan else kv_plan
-
-        def plans(_: Inputs) -> entry.Plans:
-            _check_plans(plan, kv_plan)
-            return None if plan is None else plan.placed, None if kv_plan is None else kv_plan.placed
-
-        if not entry.is_traced(q):
-            return entry.attend(config.group, tensors, options, plans, self.heads_first, return_lse)
-
-        def site(inputs: Inputs) -> Site:
-            _check_plans(plan, kv_plan)
-            place = config.ring_size, config.ulysses_size, config.rank
-            if not torch.compiler.is_compiling():  # a graph must not depend on the plans, so there the operator checks
-                check_shards(place, inputs.q, inputs.k, *plans(inputs))
-            handles = [None if each is None else each.handle for each in (config, plan, kv_plan)]
-            stages = most_stages(config.ulysses_stages, inputs.q) if config.ulysses_size > 1 else 1
-            return Site(handles[0], handles[1], handles[2], "", False, *place[:2], config.ulysses_rank, stages)
-
-        return entry.attend_as_operator(site, tensors, options, Masks(), self.heads_first, return_lse)
+        tensors, plans = (q, k, v, alibi_slopes, sinks), (plan, None if kv_plan is plan else kv_plan)
+        if entry.is_traced(q):
+            site = partial(self._site, plans)
+            return entry.attend_as_operator(site, tensors, self.options(), Masks(), self.heads_first, return_lse)
+        return entry.attend(self.config.group, tensors, self._settings(), plans, None, self.heads_first, return_lse)
 
     def options(self) -> Options:
         """The attributes as they are now, checked."""
-        return read_options(self.causal, self.window, self.scale, self.softcap, self.dropout if self.training else 0.0)
+        return read_options(*self._settings())
+
+    def _settings(self) -> Settings:
+        return self.causal, self.window, self.scale, self.softcap, self.dropout if self.training else 0.0
+
+    def _site(self, plans: tuple[SequencePlan | None, SequencePlan | None], inputs: Inputs) -> Site:
+        config, placed = self.config, entry.placed_of(*plans)
+        place = config.ring_size, config.ulysses_size, config.rank
+        if not torch.compiler.is_compiling():  # a graph must not depend on the plans, so there the operator checks
+            check_shards(place, inputs.q, inputs.k, *placed)
+        handles = [None if each is None else each.handle for each in (config, *plans)]
+        stages = most_stages(config.ulysses_stages, inputs.q) if config.ulysses_size > 1 else 1
+        return Site(handles[0], handles[1], handles[2], "", False, *place[:2], config.ulysses_rank, stages)
 
     def extra_repr(self) -> str:
         defaults = {"window": None, "scale": None, "softcap": None, "dropout": 0.0, "heads_first": False}
@@ -124,9 +122,3 @@ class UlyssesAttention(HybridSPAttention):
     def _check_degrees(self, config: SPConfig) -> None:
         if config.ring_size > 1:
             raise ValueError(f"config has ring={config.ring_size}; UlyssesAttention needs 1. Use HybridSPAttention")
-
-
-def _check_plans(plan: object, kv_plan: object) -> None:
-    for name, each in (("plan", plan), ("kv_plan", kv_plan)):
-        if each is not None and not isinstance(each, SequencePlan):
-            raise TypeError(f"{name} is a {type(each).__name__}; it must come from config.plan(...)")

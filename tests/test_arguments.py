@@ -73,6 +73,7 @@ BAD_CALLS = [
 
 @pytest.mark.parametrize(("change", "message"), BAD_CALLS, ids=[message for _, message in BAD_CALLS])
 def test_attention(change, message):
+    ra.attention(Q, K, K)  # whose spec must not let the next call through
     with pytest.raises((TypeError, ValueError), match=message):
         ra.attention(**{"q": Q, "k": K, "v": K} | change)
 

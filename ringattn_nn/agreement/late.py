@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -41,7 +42,9 @@ class Carrier:
         self._streams = torch.accelerator if generic else runtime
         self._new_event = functools.partial(torch.Event, device) if generic else runtime.Event
         self._uploaded: dict[tuple[bytes, bool], Tensor] = {}
-        self.mailboxes: list[_Mailbox] = []
+        self._driver_copy = _driver_copy() if device.type == "cuda" and torch.version.cuda else None
+        self.mailboxes: list[_Mailbox] = []  # the idle ones
+        self._pinned: list[Tensor] = []  # never freed, since torch does not know when the driver has written to them
         self._aborting, self._aborted = threading.Lock(), False
 
     def post(self, report: bytes, waits: bool, checksums: Sequence[Tensor], label: str) -> Verdict:
@@ -57,7 +60,7 @@ class Carrier:
             if checksums:
                 checksums = [each.to(self.device, non_blocking=True) for each in checksums]
                 mine = torch.cat([mine[:TEXT_BYTES], *checksums, mine[TEXT_BYTES + len(checksums) * CHECKSUM_BYTES :]])
-            mailbox.records.copy_(self.grid.all_gather(mine, label), non_blocking=True)
+            self._download(self.grid.all_gather(mine, label), mailbox.records)
             mailbox.arrival.record(stream)
         finally:
             streams.set_stream(caller)
@@ -69,6 +72,7 @@ class Carrier:
         with torch.inference_mode(False):
             shape, pinned = (self.grid.size, RECORD_BYTES), self.device.type != "cpu"
             records = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        self._pinned.append(records)
         return _Mailbox(records, telltales(records.numpy().data), self._new_event(), self._new_event())
 
     def _upload(self, report: bytes, waits: bool) -> Tensor:
@@ -79,6 +83,15 @@ class Carrier:
             self._uploaded[report, waits] = record
         return record
 
+    def _download(self, gathered: Tensor, records: Tensor) -> None:
+        size = records.nbytes
+        if not (
+            self._driver_copy and type(gathered) is Tensor and gathered.is_contiguous() and gathered.nbytes == size
+        ):
+            records.copy_(gathered, non_blocking=True)
+        elif status := self._driver_copy(records.data_ptr(), gathered.data_ptr(), size, self._stream.cuda_stream):
+            raise RuntimeError(f"copying the ranks' records to the host failed with CUDA error {status}")
+
     def abort(self) -> None:
         """Messages of different sizes were posted, on which the device would wait for ever."""
         with self._aborting:
@@ -86,6 +99,13 @@ class Carrier:
                 time.sleep(SECONDS_BEFORE_ABORT)
                 self.grid.abort()
                 self._aborted = True
+
+
+def _driver_copy() -> Callable[[int, int, int, int], int]:
+    """To the host, on a stream. `Tensor.copy_` would take a third of a comparison's time."""
+    copy = ctypes.CDLL("libcuda.so.1").cuMemcpyDtoHAsync_v2
+    copy.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
+    return copy
 
 
 class Verdict:

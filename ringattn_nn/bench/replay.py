@@ -35,7 +35,7 @@ def slowest_rank(case: Case, options: SPConfig, device: torch.device) -> Problem
 
     def problem_of(rank: int) -> Problem:
         link = Link(case.link, device) if case.link else None
-        return Problem(case, with_groups(options, Replay(rank, case.ring, link)), device)
+        return Problem(case, with_groups(options, Replay(rank, case.ring, link, copies=False)), device)
 
     if case.once or case.delay:
         return problem_of(case.ring - 1)

@@ -27,10 +27,11 @@ class Replay(Transport):
     """One rank of a group whose other ranks all hold the same data. Without a link, messages take no time.
 
     A shift hands back what was sent. An all-to-all delivers the next of `incoming`, and noise when there is none.
+    Without `copies` the receiver gets the noise's own memory, which takes no time but hides the buffer from a meter.
     """
 
-    def __init__(self, rank: int, size: int, link: Link | None = None) -> None:
-        self.rank, self.size, self.link = rank, size, link
+    def __init__(self, rank: int, size: int, link: Link | None = None, copies: bool = True) -> None:
+        self.rank, self.size, self.link, self.copies = rank, size, link, copies
         self.incoming: deque[Tensor] = deque()
         self._noise: dict[tuple[torch.dtype, int], Tensor] = {}
         self._records: dict[int, tuple[Tensor, Tensor]] = {}  # by `id`: one of this rank's, and those of all
@@ -50,8 +51,8 @@ class Replay(Transport):
     ) -> Pending:
         if self.incoming:
             receive.copy_(self.incoming.popleft())
-        elif self.link is not None and receive._base is None:
-            receive.data = self._noise_for(receive)  # a copy beside the kernels would be slower than a fast link
+        elif not self.copies and receive._base is None:
+            receive.data = self._noise_for(receive)
         else:
             receive.copy_(self._noise_for(receive))
         if self.link is None:

@@ -77,7 +77,7 @@ def _backward_report(calls_since: int, device: torch.device) -> bytes:
 
 def plans_of(masks: Masks, q: Tensor, k: Tensor) -> tuple[PlacedBatch | None, PlacedBatch | None]:
     """The plans of q and k on one device. With unequal lengths the masks describe the keys."""
-    if masks.attention_mask is masks.document_ids is masks.cu_seqlens is masks.block_ids is None:
+    if masks.are_absent:
         return None, None
     tokens = read_tokens(k.shape[1], masks, q.device)
     if not tokens.length:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ringattn_nn.agreement import wants_gradient
-from ringattn_nn.arguments import Inputs, Options, is_dtensor, read_inputs
+from ringattn_nn.arguments import Inputs, Options, Settings, autocast_dtype, is_dtensor, read_inputs, read_options
 from ringattn_nn.engine import calls, operators, tape
 from ringattn_nn.engine.autograd import Attention, apply_directly
 from ringattn_nn.engine.dtensors import HeadSplit, read_dtensors
 from ringattn_nn.engine.group import Group
 from ringattn_nn.engine.placed import PlacedBatch
-from ringattn_nn.engine.spec import Call, resolve
+from ringattn_nn.engine.spec import Call, Spec, Specs, compare_call, remember, resolve
 from ringattn_nn.plan.masks import Masks
 
 Plans = tuple[PlacedBatch | None, PlacedBatch | None]
@@ -33,32 +34,78 @@ def is_traced(q: object) -> bool:
 def attend(
     group: Group,
     tensors: Tensors,
-    options: Options,
-    plans: Callable[[Inputs], Plans],
+    settings: Settings,
+    plans: tuple[Any, Any],
+    masks: Masks | None,
     heads_first: bool,
     returns_lse: bool,
 ) -> Any:
-    """`plans` may raise, as the other checks of the arguments do: the error reaches all ranks."""
-    split = None
+    """A module gives its `plan` and `kv_plan`, and `ra.attention` any masks. A bad argument raises on all ranks."""
+    (q, k, v, _, sinks), split = tensors, None
 
     def read() -> Call:
         nonlocal split
+        options = read_options(*settings)
         inputs, split = _read(tensors, heads_first)
+        placed = placed_of(*plans) if masks is None else calls.plans_of(masks, inputs.q, inputs.k)
         backward = wants_gradient(inputs.q, inputs.k, inputs.v, inputs.sinks)
-        return Call(inputs, options, *plans(inputs), backward, bool(returns_lse))
+        return Call(inputs, options, *placed, backward, bool(returns_lse))
 
-    with calls.turn(group.agreement):
+    with calls.turn(agreement := group.agreement):
         kept = None if (running := tape.running.get()) is None else running.take()
-        call, spec = resolve(group, read, kept is None)
-        q, k, v, _, sinks, _ = call.inputs
-        seed = calls.shared_seed(group.grid, calls.draw_seed(q.device), kept) if options.dropout else None
-        scores = calls.scores_of(spec, call.inputs, seed)
+        known, signature, spec = _recall(group, tensors, plans, masks, (settings, heads_first, returns_lse))
+        if spec is not None:
+            scores = spec.scores
+            if agreement is not None and kept is None:
+                compare_call(agreement, spec.report, [] if plans[0] is None else [plans[0].placed], q.device)
+        else:
+            call, spec = resolve(group, read, kept is None)
+            seed = calls.shared_seed(group.grid, calls.draw_seed(q.device), kept) if call.options.dropout else None
+            scores = calls.scores_of(spec, call.inputs, seed)
+            if known is not None and scores is spec.scores and all(map(operator.is_, call.inputs, tensors)):
+                remember(known, signature, spec)
+            q, k, v, _, sinks, _ = call.inputs
         apply = Attention.apply if torch._C._are_functorch_transforms_active() else apply_directly
         results = apply((spec, scores, returns_lse, running, kept), q, k, v, sinks)
     if type(results) is not tuple and split is None:
         return results.transpose(1, 2) if heads_first else results
     out, lse = results if type(results) is tuple else (results, None)
     return _as_asked(out, lse if returns_lse else None, heads_first, split)
+
+
+def _recall(
+    group: Group, tensors: Tensors, plans: tuple[Any, Any], masks: Masks | None, rest: object
+) -> tuple[Specs | None, Any, Spec | None]:
+    """Where a call's spec is kept, the signature of its arguments, and the spec if such a call has come before.
+
+    Then its arguments have passed their checks, and need no conversion.
+    """
+    (q, k, v, slopes, sinks), (plan, kv_plan) = tensors, plans
+    if not (type(q) is type(k) is type(v) is Tensor and slopes is sinks is kv_plan is masks is None):
+        return None, None, None
+    if plan is None and group.reordered:  # which may call for a warning
+        return None, None, None
+    try:
+        known = group.specs if plan is None else plan.placed.cache(None).specs
+        # fmt: off
+        signature = (
+            group, rest, torch.are_deterministic_algorithms_enabled(),
+            q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype,
+            q.device, k.device, v.device, q.layout, k.layout, v.layout,
+            torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad),
+            torch._C._is_any_autocast_enabled() and autocast_dtype(q),
+        )
+        # fmt: on
+        return known, signature, known.get(signature)
+    except (AttributeError, TypeError, RuntimeError):  # reading the arguments will say what is wrong with them
+        return None, None, None
+
+
+def placed_of(plan: Any, kv_plan: Any) -> Plans:
+    for name, each in (("plan", plan), ("kv_plan", kv_plan)):
+        if each is not None and not isinstance(getattr(each, "placed", None), PlacedBatch):
+            raise TypeError(f"{name} is a {type(each).__name__}; it must come from config.plan(...)")
+    return None if plan is None else plan.placed, None if kv_plan is None else kv_plan.placed
 
 
 def attend_as_operator(

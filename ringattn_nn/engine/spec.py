@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,6 +61,9 @@ class Spec(NamedTuple):
     command_lists: dict[tuple[Any, ...], Any] | None  # None if it can have none; see `engine/repeats.py`
 
 
+Specs = dict[tuple[Any, ...], Spec]
+
+
 def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tuple[Call, Spec]:
     """Run `read`, which checks this rank's arguments, and compare the call, or its error, across the group."""
     agreement = group.agreement if compare else None
@@ -86,21 +89,35 @@ def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tup
         raise
     if agreement is not None:
         per_head = [each for each in (slopes, sinks) if each is not None]
-        repeated, addenda = spec is not None, b""
-        for each in filter(None, (plan, kv_plan)):
-            addenda, repeated = addenda + each.addendum, repeated and not each.addendum_is_new
-            each.addendum_is_new = False
-        agreement.compare("attention", report + addenda, q.device, per_head, may_be_late=repeated)
+        compare_call(agreement, report, filter(None, (plan, kv_plan)), q.device, per_head, spec is not None)
     if plan is None and group.reordered:
         _warn_of_forgotten_plan(group, call)
     if spec is None:
         spec = _new_spec(group, placed, group.backend_for(*kind), deterministic, report)
-        if len(known) >= _MOST_SPECS:
-            known.clear()
         # A CUDA graph may go on reading a spec's tensors, so on one device only a plan may hold any.
         if plan is not None or group.grid.size > 1 or not (slopes is not None or options.dropout):
-            known[key] = spec
+            remember(known, key, spec)
     return call, spec
+
+
+def compare_call(
+    agreement: Agreement,
+    report: bytes,
+    plans: Iterable[PlacedBatch],
+    device: torch.device,
+    per_head: Sequence[Tensor] = (),
+    repeated: bool = True,
+) -> None:
+    for each in plans:
+        report, repeated = report + each.addendum, repeated and not each.addendum_is_new
+        each.addendum_is_new = False
+    agreement.compare("attention", report, device, per_head, repeated)
+
+
+def remember(known: Specs, key: tuple[Any, ...], spec: Spec) -> None:
+    if len(known) >= _MOST_SPECS:
+        known.clear()
+    known[key] = spec
 
 
 def score_params(inputs: Inputs, options: Options) -> ScoreParams:

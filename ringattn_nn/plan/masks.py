@@ -46,6 +46,10 @@ class Masks(NamedTuple):
     cu_seqlens: Tensor | Sequence[int] | None = None
     block_ids: Tensor | None = None
 
+    @property
+    def are_absent(self) -> bool:
+        return self.attention_mask is self.document_ids is self.cu_seqlens is self.block_ids is None
+
 
 class Tokens(NamedTuple):
     """A sequence with its padding, documents and bidirectional blocks."""

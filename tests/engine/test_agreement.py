@@ -105,6 +105,18 @@ def test_in_the_operator_that_compiled_code_calls(ranks):
     assert "seq_len is 8 on ranks 0, 1, 3 but 7 on rank 2" in message
 
 
+def spoils_an_option_on_rank_2():
+    module, x = ra.RingAttention(config_of(4)), torch.zeros(1, 2, 1, 8)
+    module(x, x, x)
+    module.scale = "big" if dist.get_rank() == 2 else None
+    with pytest.raises(ra.RankMismatchError, match="on rank 2, TypeError: scale is 'big'"):
+        module(x, x, x)
+
+
+def test_an_option_that_is_spoilt_later(ranks):
+    ranks.run(spoils_an_option_on_rank_2)
+
+
 def another_device_on_rank_2():
     """Meta tensors stand in for an accelerator's. A module would not compare them, so this goes below it."""
     config = config_of(4, backend="torch")
@@ -316,7 +328,7 @@ def test_a_plan_that_is_used_again_and_again_keeps_few_specs():
     for step in range(1, 101):
         plan.compare_also(ids=torch.tensor([step]))
         ra.RingAttention(config)(x, x, x, plan)
-    assert len(plan.placed.cache(None).specs) == 1
+    assert len({*map(id, plan.placed.cache(None).specs.values())}) == 1
     for step in range(1, 101):
         ra.RingAttention(config, scale=step)(x, x, x, plan)
     assert len(plan.placed.cache(None).specs) <= 64

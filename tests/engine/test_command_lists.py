@@ -14,7 +14,6 @@ from torch.autograd.graph import saved_tensors_hooks
 import ringattn_nn as ra
 from ringattn_nn.backends.cpu import OpenMpBackend
 from ringattn_nn.bench import meters
-from ringattn_nn.bench.link import Link
 from ringattn_nn.bench.stand_ins import Replay
 from ringattn_nn.engine import commands, repeats
 from tests.engine.test_exactness import DRAWN_BACKENDS, is_exact
@@ -43,8 +42,8 @@ def listed(monkeypatch):
 class Layers:
     """One rank's calls under one plan. Its first call runs the executor."""
 
-    def __init__(self, target, case=PLAIN, ring=1, rank=0, link=None, backend=None):
-        wire = Replay(rank, ring, link) if ring > 1 else None
+    def __init__(self, target, case=PLAIN, ring=1, rank=0, copies=True, backend=None):
+        wire = Replay(rank, ring, copies=copies) if ring > 1 else None
         config = ra.SPConfig(wire, backend=backend or target.backend, deterministic=True)
         self.case, self.device, self.module = case, target.device, ra.RingAttention(config, **case.options())
         self.plan = config.plan(case.queries, layout="zigzag", causal=case.causal, window=case.window, **case.masks())
@@ -132,7 +131,7 @@ def test_a_hook_may_hand_back_other_strides_but_no_other_dtype(target):
 
 
 def test_a_transport_may_swap_a_message_s_memory(target):
-    later, first = (Layers(target, ring=4, link=Link(1e12, target.device)) for _ in range(2))
+    later, first = (Layers(target, ring=4, copies=False) for _ in range(2))
     assert_same_bits(later.warmed()(*later.tensors(0)), first(*later.tensors(0)))
 
 
