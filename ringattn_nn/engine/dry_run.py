@@ -41,6 +41,8 @@ def command_list(run: Pass, spec: Spec, inputs: Sequence[Tensor | None]) -> Comm
     spec = spec._replace(backend=dry, exchange=PlannedExchange(notes, exchange.steps, dry))
     try:
         with notes:
+            if notes.buffers[0].data_ptr() != _FIRST_ADDRESS:  # the caller has switched function modes off
+                return None
             results = run(spec, spec.scores, *notes.buffers)
         return notes.command_list(results)
     except _NoSuchCommand:

@@ -170,6 +170,13 @@ def test_a_list_made_for_evaluation_serves_outside_inference_mode(target, listed
     assert len(listed) == 2 and not out.is_inference() and torch.equal(out, expected)
 
 
+def test_without_function_modes_the_executor_runs(target, listed):
+    layers = Layers(target, replace(PLAIN, lse_gradient=True))
+    with torch._C.DisableTorchFunction():
+        assert_same_bits(layers(*layers.tensors(0)), layers.warmed()(*layers.tensors(0)))
+    assert not listed
+
+
 def test_a_subclass_of_a_backend_sees_every_call():
     class Counting(OpenMpBackend):
         calls = 0
