@@ -268,6 +268,9 @@ def test_over_nccl():
             ring_exchange="send_recv",
             deterministic=True,
         )
+        one_row = Case(1024, heads=4, key_heads=2, dtype=torch.bfloat16)
+        for case in (one_row, replace(one_row, documents=((700, 24, 300),))):  # the third layer runs from command lists
+            pool.run(is_exact, case, (4, 1), "auto", backend="hopper", device="cuda", earlier_layers=2)
         window = Case(**shapes, window=(100, 0))
         pool.run(is_exact, window, (4, 1), "contiguous", backend="hopper", device="cuda", ring_exchange="all_to_all")
 
