@@ -44,12 +44,11 @@ def attention(
     """
     check_flag("deterministic", deterministic)
     check_flag("heads_first", heads_first)
-    settings, tensors = (causal, window, scale, softcap, dropout), (q, k, v, alibi_slopes, sinks)
-    options = read_options(*settings)
+    options, tensors = read_options(causal, window, scale, softcap, dropout), (q, k, v, alibi_slopes, sinks)
     masks = Masks(attention_mask, document_ids, cu_seqlens, block_ids)
     if not entry.is_traced(q):
         group, given = one_device(backend, deterministic), None if masks.are_absent else masks
-        return entry.attend(group, tensors, settings, (None, None), given, heads_first, return_lse)
+        return entry.attend(group, tensors, options, (None, None), given, heads_first, return_lse)
     if isinstance(backend, str):
         site = Site(backend=backend, deterministic=deterministic)
     else:

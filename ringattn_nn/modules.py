@@ -84,7 +84,8 @@ class HybridSPAttention(nn.Module):
         if entry.is_traced(q):
             site = partial(self._site, plans)
             return entry.attend_as_operator(site, tensors, self.options(), Masks(), self.heads_first, return_lse)
-        return entry.attend(self.config.group, tensors, self._settings(), plans, None, self.heads_first, return_lse)
+        options = self._settings() if type(self).options is HybridSPAttention.options else self.options()
+        return entry.attend(self.config.group, tensors, options, plans, None, self.heads_first, return_lse)
 
     def options(self) -> Options:
         """The attributes as they are now, checked."""

@@ -42,9 +42,11 @@ class Carrier:
         self._streams = torch.accelerator if generic else runtime
         self._new_event = functools.partial(torch.Event, device) if generic else runtime.Event
         self._uploaded: dict[tuple[bytes, bool], Tensor] = {}
-        self._driver_copy = _driver_copy() if device.type == "cuda" and torch.version.cuda else None
+        self._driver_copy = _load_driver_copy() if device.type == "cuda" and torch.version.cuda else None
         self.mailboxes: list[_Mailbox] = []  # the idle ones
-        self._pinned: list[Tensor] = []  # never freed, since torch does not know when the driver has written to them
+        self._pinned: list[
+            Tensor
+        ] = []  # kept even if `post` is interrupted, since torch does not see the driver's copy
         self._aborting, self._aborted = threading.Lock(), False
 
     def post(self, report: bytes, waits: bool, checksums: Sequence[Tensor], label: str) -> Verdict:
@@ -101,7 +103,7 @@ class Carrier:
                 self._aborted = True
 
 
-def _driver_copy() -> Callable[[int, int, int, int], int]:
+def _load_driver_copy() -> Callable[[int, int, int, int], int]:
     """To the host, on a stream. `Tensor.copy_` would take a third of a comparison's time."""
     copy = ctypes.CDLL("libcuda.so.1").cuMemcpyDtoHAsync_v2
     copy.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p

@@ -47,17 +47,15 @@ class _CpuBackend(NativeBackend):
         return f"{self._isa} build, threads: {torch.get_num_threads()}"
 
 
-class OpenMpBackend(_CpuBackend):
+class OpenMpBackend(_CpuBackend, takes_command_lists=True):
     name = "openmp"
-    takes_command_lists = True
 
     def load(self) -> ctypes.CDLL:
         return self.open_build("openmp")
 
 
-class SyclCpuBackend(_CpuBackend):
+class SyclCpuBackend(_CpuBackend, takes_command_lists=True):
     name = "sycl-cpu"
-    takes_command_lists = True
 
     def load(self) -> ctypes.CDLL:
         library_path("sycl_portable", self.name)  # a build without SYCL is a better reason than a missing runtime

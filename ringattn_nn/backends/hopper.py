@@ -22,9 +22,8 @@ ALIGNMENT_ELEMENTS = 8
 _write_rows, _ = abi.writer(abi.RowsArgs, "batch", "device")
 
 
-class HopperBackend(NativeBackend):
+class HopperBackend(NativeBackend, takes_command_lists=True):
     name = "hopper"
-    takes_command_lists = True
     alignment = ALIGNMENT_ELEMENTS
 
     def load(self) -> ctypes.CDLL:

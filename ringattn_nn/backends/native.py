@@ -31,14 +31,15 @@ _BY_ADDRESS = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]  # from a shape and strides
 
 
-def takes_command_lists(backend: Backend) -> bool:
-    """A list calls the library, not the methods, so a subclass does not inherit the claim."""
-    return vars(type(backend)).get("takes_command_lists", False)
-
-
 class NativeBackend(Backend):
     takes_per_row = True
+    takes_command_lists: bool
     alignment = 1  # of the addresses and strides that the kernels read in place, in 16-bit elements
+
+    def __init_subclass__(cls, takes_command_lists: bool = False) -> None:
+        """A command list calls the library, not the methods, so a subclass does not inherit the claim."""
+        super().__init_subclass__()
+        cls.takes_command_lists = takes_command_lists
 
     def __init__(self) -> None:
         self._loaded: ctypes.CDLL | str | None = None

@@ -67,15 +67,15 @@ class Command(NamedTuple):
 
 class CommandList(NamedTuple):
     commands: tuple[Command, ...]
-    blanks: tuple[Any, ...]  # None for each buffer besides the inputs, and once more for a result that is None
+    unallocated: tuple[Any, ...]  # None for each buffer besides the inputs, and once more for a result that is None
     results: Callable[[Buffers], Sequence[Any]]
     tables: Sequence[Tensor]  # the plan's tensors, whose addresses are in the launches
 
     def run(self, inputs: Sequence[Tensor | None], addresses: Addresses, empty: Allocator) -> Sequence[Any]:
         """`addresses` are those of `inputs`."""
-        commands, blanks, results, _ = self
-        buffers: Buffers = [*inputs, *blanks]
-        addresses += blanks
+        commands, unallocated, results, _ = self
+        buffers: Buffers = [*inputs, *unallocated]
+        addresses += unallocated
         under_way: UnderWay = {}
         for allocations, run, releases in commands:
             for buffer, shape, strides, dtype in allocations:

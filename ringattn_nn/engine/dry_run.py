@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from array import array
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -20,7 +21,7 @@ from ringattn_nn.engine.planned import PlannedExchange
 from ringattn_nn.engine.spec import Spec
 
 Pass = Callable[..., Sequence[Tensor | None]]  # takes a spec, its scores, and tensors
-# Buffer n gets the address `_FIRST_ADDRESS + n * _ROOM`, above any real one.
+# Buffer n gets the address `_FIRST_ADDRESS + n * _ROOM`, above any of a CPU or an NVIDIA GPU.
 _FIRST_ADDRESS, _ROOM = 1 << 60, 1 << 44
 # These neither read nor write a tensor's elements, and allocate nothing.
 _HARMLESS: set[object] = {vars(torch._C.TensorBase)[name].__get__ for name in ("shape", "dtype")}
@@ -34,6 +35,11 @@ class _NoSuchCommand(Exception):
 
 def command_list(run: Pass, spec: Spec, inputs: Sequence[Tensor | None]) -> CommandList | None:
     """For tensors with the strides of `inputs`, at aligned addresses. None if the pass needs an operator of torch's."""
+    # A backward pass may run under the compiler, which must not trace this. Importing it takes seconds.
+    return (torch.compiler.disable(_dry_run) if "torch._dynamo" in sys.modules else _dry_run)(run, spec, inputs)
+
+
+def _dry_run(run: Pass, spec: Spec, inputs: Sequence[Tensor | None]) -> CommandList | None:
     backend, exchange, first = spec.backend, spec.exchange, inputs[0]
     assert isinstance(backend, NativeBackend) and isinstance(exchange, PlannedExchange) and first is not None
     notes = _Notes(backend, exchange.transport, inputs)

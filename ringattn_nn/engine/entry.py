@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +33,7 @@ def is_traced(q: object) -> bool:
 def attend(
     group: Group,
     tensors: Tensors,
-    settings: Settings,
+    options: Options | Settings,
     plans: tuple[Any, Any],
     masks: Masks | None,
     heads_first: bool,
@@ -45,24 +44,26 @@ def attend(
 
     def read() -> Call:
         nonlocal split
-        options = read_options(*settings)
+        checked = options if isinstance(options, Options) else read_options(*options)
         inputs, split = _read(tensors, heads_first)
         placed = placed_of(*plans) if masks is None else calls.plans_of(masks, inputs.q, inputs.k)
         backward = wants_gradient(inputs.q, inputs.k, inputs.v, inputs.sinks)
-        return Call(inputs, options, *placed, backward, bool(returns_lse))
+        return Call(inputs, checked, *placed, backward, bool(returns_lse))
 
     with calls.turn(agreement := group.agreement):
         kept = None if (running := tape.running.get()) is None else running.take()
-        known, signature, spec = _recall(group, tensors, plans, masks, (settings, heads_first, returns_lse))
+        known, signature, spec = _recall(group, tensors, plans, masks, (options, heads_first, returns_lse))
         if spec is not None:
             scores = spec.scores
+            if heads_first:
+                q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
             if agreement is not None and kept is None:
                 compare_call(agreement, spec.report, [] if plans[0] is None else [plans[0].placed], q.device)
         else:
             call, spec = resolve(group, read, kept is None)
             seed = calls.shared_seed(group.grid, calls.draw_seed(q.device), kept) if call.options.dropout else None
             scores = calls.scores_of(spec, call.inputs, seed)
-            if known is not None and scores is spec.scores and all(map(operator.is_, call.inputs, tensors)):
+            if known is not None and scores is spec.scores and call.inputs.q.dtype == q.dtype == k.dtype == v.dtype:
                 remember(known, signature, spec)
             q, k, v, _, sinks, _ = call.inputs
         apply = Attention.apply if torch._C._are_functorch_transforms_active() else apply_directly
@@ -74,11 +75,11 @@ def attend(
 
 
 def _recall(
-    group: Group, tensors: Tensors, plans: tuple[Any, Any], masks: Masks | None, rest: object
+    group: Group, tensors: Tensors, plans: tuple[Any, Any], masks: Masks | None, options: object
 ) -> tuple[Specs | None, Any, Spec | None]:
     """Where a call's spec is kept, the signature of its arguments, and the spec if such a call has come before.
 
-    Then its arguments have passed their checks, and need no conversion.
+    Then its arguments have passed their checks, and need no cast.
     """
     (q, k, v, slopes, sinks), (plan, kv_plan) = tensors, plans
     if not (type(q) is type(k) is type(v) is Tensor and slopes is sinks is kv_plan is masks is None):
@@ -89,7 +90,7 @@ def _recall(
         known = group.specs if plan is None else plan.placed.cache(None).specs
         # fmt: off
         signature = (
-            group, rest, torch.are_deterministic_algorithms_enabled(),
+            group, options, torch.are_deterministic_algorithms_enabled(),
             q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype,
             q.device, k.device, v.device, q.layout, k.layout, v.layout,
             torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad),

@@ -129,12 +129,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor,
         seed = None if settings.seed is None else calls.shared_seed(group.grid, settings.seed.clone(), replayed)
         scores = calls.scores_of(spec, call.inputs, seed)
         if running is None:
-            out, lse, *stages = run_pass(execute.forward, spec, scores, (q, k, v))
+            out, lse, *of_stages = run_pass(execute.forward, spec, scores, (q, k, v))
         else:
-            out, lse, *stages = running.forward(replayed, spec, scores, (q, k, v), copy=True)
+            out, lse, *of_stages = running.forward(replayed, spec, scores, (q, k, v), copy=True)
         number = _room_for_number(q, settings).fill_(calls.call_number(spec))
         kept = [number, q.new_empty(0, dtype=torch.int64) if seed is None else seed]
-    for saved in execute.unflatten(spec, stages):
+    for saved in execute.unflatten(spec, of_stages):
         if spec.stages:
             kept += [tensor.contiguous() for tensor in saved[:5]]
         buffer_size, remainder_shape = _optional_shapes(saved.q, saved.k, saved.v, settings)

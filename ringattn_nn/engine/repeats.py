@@ -33,7 +33,7 @@ def run_pass(run: Pass, spec: Spec, scores: ScoreParams, tensors: Sequence[Any])
             layout.append(None)
             addresses.append(0)
         elif type(each) is Tensor and (address := each.data_ptr()) and not address % _ALIGNMENT:
-            layout += each.is_contiguous() or each.stride(), each.dtype
+            layout += each.shape, each.is_contiguous() or each.stride(), each.dtype
             addresses.append(address)
         else:
             return run(spec, scores, *tensors)

@@ -15,7 +15,7 @@ from ringattn_nn.arguments import Inputs, Options
 from ringattn_nn.backends import Backend, choose_backend
 from ringattn_nn.backends.adapters import adapted
 from ringattn_nn.backends.contract import Block, ScoreParams
-from ringattn_nn.backends.native import takes_command_lists
+from ringattn_nn.backends.native import NativeBackend
 from ringattn_nn.comm import Transport
 from ringattn_nn.engine.group import Group
 from ringattn_nn.engine.heads import Stage, most_stages, split_heads
@@ -28,7 +28,7 @@ from ringattn_nn.engine.remainder import keeps_remainder
 from ringattn_nn.plan.limits import MAX_TOKENS
 from ringattn_nn.plan.masks import Tokens
 
-_MOST_SPECS = 64
+_MOST_KEYS = 128  # a spec has up to two: `resolve`'s, and its call's signature
 _FRAMES_TO_CALLER = 7  # of a module
 
 
@@ -115,7 +115,7 @@ def compare_call(
 
 
 def remember(known: Specs, key: tuple[Any, ...], spec: Spec) -> None:
-    if len(known) >= _MOST_SPECS:
+    if len(known) >= _MOST_KEYS:
         known.clear()
     known[key] = spec
 
@@ -151,6 +151,7 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
     per_row = any(each is not None and each.dim() == 2 for each in per_head)
     remainder = keeps_remainder(q, v, options.scale, options.dropout, ulysses.size)
     fitted = adapted(backend, q.shape[3], v.shape[3], per_row)
+    listable = isinstance(fitted, NativeBackend) and fitted.takes_command_lists
     return Spec(
         backend=fitted,
         exchange=(RelayedRing if relayed else PlannedExchange)(ring, steps, backend),
@@ -166,7 +167,7 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
         shapes=(q.shape, k.shape, v.shape),
         agreement=group.agreement,
         report=report,
-        command_lists={} if takes_command_lists(fitted) and not relayed and not stages else None,
+        command_lists={} if listable and not relayed and not stages else None,
     )
 
 

@@ -331,4 +331,4 @@ def test_a_plan_that_is_used_again_and_again_keeps_few_specs():
     assert len({*map(id, plan.placed.cache(None).specs.values())}) == 1
     for step in range(1, 101):
         ra.RingAttention(config, scale=step)(x, x, x, plan)
-    assert len(plan.placed.cache(None).specs) <= 64
+    assert len({*map(id, plan.placed.cache(None).specs.values())}) <= 64

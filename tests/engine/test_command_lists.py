@@ -130,6 +130,27 @@ def test_a_hook_may_hand_back_other_strides_but_no_other_dtype(target):
             layers(*tensors)
 
 
+def test_a_hook_that_hands_back_other_shapes_gets_no_list_that_is_not_its_own(target):
+    layers = Layers(target).warmed()
+    tensors = layers.tensors(0)
+    expected = layers(*tensors)
+    for _ in range(3):
+        longer = saved_tensors_hooks(lambda x: x, lambda x: x.repeat(1, 2, 1, 1) if x.shape == tensors[1].shape else x)
+        with longer, pytest.raises(RuntimeError, match="invalid gradient"):
+            layers(*tensors)
+    assert_same_bits(layers(*tensors), expected)
+
+
+def test_a_backward_pass_that_a_compiled_function_starts(target):
+    layers = Layers(target, PACKED, ring=4)
+    backward = torch.compile(lambda out, dout: out.backward(dout), backend="eager")
+    for seed in range(4):
+        *qkv, dout = tensors = layers.tensors(seed)
+        expected = Layers(target, PACKED, ring=4)(*tensors)[2:]
+        backward(layers.module(*(each.requires_grad_() for each in qkv), layers.plan), dout)
+        assert_same_bits([each.grad for each in qkv], expected)
+
+
 def test_a_transport_may_swap_a_message_s_memory(target):
     later, first = (Layers(target, ring=4, copies=False) for _ in range(2))
     assert_same_bits(later.warmed()(*later.tensors(0)), first(*later.tensors(0)))

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import ringattn_nn as ra
-from ringattn_nn.backends.native import takes_command_lists
 from ringattn_nn.engine import execute
 from ringattn_nn.plan import cost
 from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS
@@ -63,6 +62,7 @@ def test_everything_at_once(ranks, data):
     backend = data.draw(st.sampled_from(list(targets)))
     case = data.draw(full_cases(targets[backend].dtypes, (1, 8, 24, 64), longest=140, pad_cross_queries=True))
     layouts = st.sampled_from([*LAYOUTS, BY_WORK, "auto"])
+    has_lists = getattr(targets[backend].backend, "takes_command_lists", False)
     options = {
         "backend": backend,
         "deterministic": data.draw(st.booleans()),
@@ -72,7 +72,7 @@ def test_everything_at_once(ranks, data):
         "step_shards": data.draw(st.sampled_from([1, cost.STEP_SHARDS])),  # 1 makes several steps of a short ring
         "group_elements": data.draw(st.sampled_from([execute.GROUP_ELEMENTS, 2000, 1])),  # as if shards were long
         "relay": data.draw(st.booleans()),
-        "earlier_layers": 2 * takes_command_lists(targets[backend].backend) * data.draw(st.booleans()),
+        "earlier_layers": data.draw(st.sampled_from([0, 2])) if has_lists else 0,
     }
     ranks.run(is_exact, case, data.draw(st.sampled_from(DEGREES)), data.draw(layouts), data.draw(layouts), **options)
 

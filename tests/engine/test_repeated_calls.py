@@ -97,6 +97,19 @@ def test_a_change_is_noticed(resolved, change, with_plan):
         assert resolved
 
 
+def test_heads_first_is_remembered_too(resolved):
+    job = new_job(True)
+    job.module.heads_first = job.module.causal = True
+    assert torch.equal(attend(job), attend(job)) and len(resolved) == 1
+
+
+def test_sixty_shapes_in_turn_keep_their_specs(resolved):
+    module = ra.RingAttention(ra.SPConfig())
+    for length in [*range(1, 61)] * 2:
+        module(*[torch.ones(1, length, 1, 8)] * 3)
+    assert len(resolved) == 60
+
+
 def test_a_call_that_autocast_leaves_alone_is_not_taken_for_one_that_it_casts(resolved):
     x = torch.ones(1, 4, 1, 8, dtype=torch.bfloat16)
     module = ra.RingAttention(ra.SPConfig())

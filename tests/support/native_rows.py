@@ -48,9 +48,8 @@ def add_rows(args):
     return 0
 
 
-class OpenMpWithRows(HopperBackend, OpenMpBackend):
+class OpenMpWithRows(HopperBackend, OpenMpBackend, takes_command_lists=True):
     name = "openmp-with-rows"
-    takes_command_lists = True
     why_unsuited, takes_value_dim = OpenMpBackend.why_unsuited, OpenMpBackend.takes_value_dim
     describe, place, allocator = OpenMpBackend.describe, OpenMpBackend.place, OpenMpBackend.allocator
 
