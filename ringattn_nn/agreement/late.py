@@ -44,9 +44,7 @@ class Carrier:
         self._uploaded: dict[tuple[bytes, bool], Tensor] = {}
         self._driver_copy = _load_driver_copy() if device.type == "cuda" and torch.version.cuda else None
         self.mailboxes: list[_Mailbox] = []  # the idle ones
-        self._pinned: list[
-            Tensor
-        ] = []  # kept even if `post` is interrupted, since torch does not see the driver's copy
+        self._pinned: list[Tensor] = []  # kept even if `post` is interrupted: torch does not see the driver's copy
         self._aborting, self._aborted = threading.Lock(), False
 
     def post(self, report: bytes, waits: bool, checksums: Sequence[Tensor], label: str) -> Verdict:
@@ -86,10 +84,8 @@ class Carrier:
         return record
 
     def _download(self, gathered: Tensor, records: Tensor) -> None:
-        size = records.nbytes
-        if not (
-            self._driver_copy and type(gathered) is Tensor and gathered.is_contiguous() and gathered.nbytes == size
-        ):
+        size, plain = records.nbytes, type(gathered) is Tensor and gathered.is_cuda and gathered.is_contiguous()
+        if self._driver_copy is None or not plain or gathered.nbytes != size:
             records.copy_(gathered, non_blocking=True)
         elif status := self._driver_copy(records.data_ptr(), gathered.data_ptr(), size, self._stream.cuda_stream):
             raise RuntimeError(f"copying the ranks' records to the host failed with CUDA error {status}")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,12 +22,18 @@ from ringattn_nn.engine.spec import Spec
 from ringattn_nn.engine.tape import Kept
 from ringattn_nn.plan.masks import Masks, Tokens, read_tokens
 
+_Result = TypeVar("_Result")
 _ANY_TIME = nullcontext()
 
 
 def turn(agreement: Agreement | None) -> AbstractContextManager[object]:
     """Keeps another thread's messages out from between a comparison and the exchanges that it vouches for."""
     return _ANY_TIME if agreement is None else agreement.turn
+
+
+@torch._disable_dynamo  # `torch.compiler.disable` would import the compiler with this package, which takes seconds
+def outside_graph(run: Callable[[], _Result]) -> _Result:
+    return run()
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -56,6 +62,8 @@ def call_number(of: Spec | Group) -> int:
 
 def backward(spec: Spec, scores: ScoreParams, number: int, tensors: Sequence[Any]) -> Sequence[Any]:
     """Takes the tensors of `execute.backward`, and returns its gradients."""
+    if torch.compiler.is_dynamo_compiling():  # the forward pass was eager, but compiled code has called `backward()`
+        return outside_graph(functools.partial(backward, spec, scores, number, tensors))
     if spec.agreement is None:
         return run_pass(execute.backward, spec, scores, tensors)
     with spec.agreement.turn:

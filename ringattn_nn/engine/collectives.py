@@ -38,7 +38,7 @@ def collective(
             agree(group, operation, checked, x if may_be_late else None)
             return run()
 
-    return _outside_graph(communicate) if torch.compiler.is_compiling() else communicate()
+    return calls.outside_graph(communicate) if torch.compiler.is_compiling() else communicate()
 
 
 def backward(group: Group, operation: str, number: int, grad: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
@@ -52,13 +52,8 @@ def backward(group: Group, operation: str, number: int, grad: Tensor, run: Calla
 
     if group.grid.size == 1:
         return first_order_only(operation, grad, run)
-    return _outside_graph(communicate) if torch.compiler.is_compiling() else communicate()
+    return calls.outside_graph(communicate) if torch.compiler.is_compiling() else communicate()
 
 
 def first_order_only(operation: str, grad: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
     return FirstOrderOnly.apply(operation, lambda: (run(grad),), grad)[0] if torch.is_grad_enabled() else run(grad)
-
-
-@torch._disable_dynamo  # `torch.compiler.disable` would import the compiler with this package, which takes seconds
-def _outside_graph(run: Callable[[], _Result]) -> _Result:
-    return run()

@@ -103,6 +103,18 @@ def test_heads_first_is_remembered_too(resolved):
     assert torch.equal(attend(job), attend(job)) and len(resolved) == 1
 
 
+def test_a_subclass_may_have_options_of_its_own():
+    class Cooling(ra.RingAttention):
+        temperature = 1.0
+
+        def options(self):
+            return super().options()._replace(scale=1 / self.temperature)
+
+    module, qkv = Cooling(ra.SPConfig()), new_job(False).qkv
+    for module.temperature in (1.0, 1.0, 4.0):
+        assert torch.equal(module(*qkv), ra.attention(*qkv, scale=1 / module.temperature))
+
+
 def test_sixty_shapes_in_turn_keep_their_specs(resolved):
     module = ra.RingAttention(ra.SPConfig())
     for length in [*range(1, 61)] * 2:
