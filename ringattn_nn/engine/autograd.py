@@ -42,8 +42,10 @@ class Attention(torch.autograd.Function):
         # Whether a loss uses lse may differ from rank to rank, but all must send the same messages.
         arguments = spec, scores, number, (dout, dlse if returns_lse else None, *tensors)
         if torch.is_grad_enabled():
-            return None, *FirstOrderOnly.apply("attention", lambda: calls.backward(*arguments), dout, dlse, *tensors)
-        return None, *calls.backward(*arguments)
+            gradients = FirstOrderOnly.apply("attention", lambda: calls.backward(*arguments), dout, dlse, *tensors)
+        else:
+            gradients = calls.backward(*arguments)
+        return None, *gradients
 
 
 # `Function.apply` spends as long on functorch's wrappers as a launch takes. Under a transform it must run, to refuse.
