@@ -55,11 +55,14 @@ class HopperBackend(NativeBackend, takes_command_lists=True):
         index = q.get_device()
         return torch._C._cuda_getCurrentRawStream(index), index, 1
 
-    def allocator(self, like: Tensor) -> Allocator:
+    def context(self, q: Tensor) -> object:
+        return torch._C._cuda_getCurrentRawStream(q.get_device()), torch._C._cuda_getDevice()
+
+    def allocator(self, device: torch.device) -> Allocator:
         # Inductor's skips the dispatcher, but knows only the current device.
-        if like.get_device() == torch._C._cuda_getDevice():
+        if device.index == torch._C._cuda_getDevice():
             return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-        return super().allocator(like)
+        return super().allocator(device)
 
     def key_order(self, queries_of_key: Intervals, batch: int) -> Tensor | None:
         table = queries_of_key.table

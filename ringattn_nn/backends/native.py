@@ -65,8 +65,12 @@ class NativeBackend(Backend):
         device = q.device
         return self.stream(device) or 0, device.index or 0, torch.get_num_threads()
 
-    def allocator(self, like: Tensor) -> Allocator:
-        return lambda shape, strides, dtype: like.new_empty_strided(shape, strides, dtype=dtype)
+    def context(self, q: Tensor) -> object:
+        """The state on which `place` and `allocator` depend, and so a command list."""
+        return self.place(q)
+
+    def allocator(self, device: torch.device) -> Allocator:
+        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def operand(self, tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
         """The tensor or its readable copy, which must outlive the launch, and its fields in the ABI."""

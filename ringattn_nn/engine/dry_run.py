@@ -6,7 +6,6 @@ import ctypes
 import sys
 from array import array
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ringattn_nn.backends import abi
 from ringattn_nn.backends.native import NativeBackend
 from ringattn_nn.comm import Pending, Transport
-from ringattn_nn.engine.commands import Command, CommandList, Launch, Post, Wait
+from ringattn_nn.engine.commands import Command, CommandList, Launch, Post, Wait, write
 from ringattn_nn.engine.planned import PlannedExchange
 from ringattn_nn.engine.spec import Spec
 
@@ -34,7 +33,7 @@ class _NoSuchCommand(Exception):
 
 
 def command_list(run: Pass, spec: Spec, inputs: Sequence[Tensor | None]) -> CommandList | None:
-    """For tensors with the strides of `inputs`, at aligned addresses. None if the pass needs an operator of torch's."""
+    """For tensors like `inputs`. None if the pass needs an operator of torch's."""
     # A backward pass may run under the compiler, which must not trace this. Importing it takes seconds.
     return (torch.compiler.disable(_dry_run) if "torch._dynamo" in sys.modules else _dry_run)(run, spec, inputs)
 
@@ -50,7 +49,7 @@ def _dry_run(run: Pass, spec: Spec, inputs: Sequence[Tensor | None]) -> CommandL
             if notes.buffers[0].data_ptr() != _FIRST_ADDRESS:  # the caller has switched function modes off
                 return None
             results = run(spec, spec.scores, *notes.buffers)
-        return notes.command_list(results)
+        return notes.command_list(inputs, results)
     except _NoSuchCommand:
         return None
 
@@ -64,8 +63,8 @@ class _Notes(TorchFunctionMode, Transport):
 
     def __init__(self, backend: NativeBackend, transport: Transport, inputs: Sequence[Tensor | None]) -> None:
         super().__init__()
-        self._backend, self._transport, self._inputs = backend, transport, len(inputs)
-        self._actions: list[tuple[Launch | Post | Wait, Sequence[int]]] = []  # each with the buffers that it uses
+        self._backend, self._transport = backend, transport
+        self._commands: list[Command] = []
         self._numbers: dict[int, int] = {}  # of the buffers, by their storage
         self._tables: list[Tensor] = []
         self.buffers: list[Any] = []
@@ -88,38 +87,26 @@ class _Notes(TorchFunctionMode, Transport):
         words = array("Q", bytes(args))
         in_buffers = (word for word in abi.pointer_words(type(args)) if words[word] >= _FIRST_ADDRESS)
         pointers = tuple((word, *divmod(words[word] - _FIRST_ADDRESS, _ROOM)) for word in in_buffers)
-        launch = Launch(self._backend.by_address(entry), words, pointers, self._backend.error)
-        self._actions.append((launch, [buffer for _, buffer, _ in pointers]))
+        self._commands.append(Launch(self._backend, entry, words, pointers))
 
     def all_to_all(
         self, send: Tensor, send_counts: Sequence[int], receive: Tensor, receive_counts: Sequence[int], label: str
     ) -> Pending:
-        used = sent, received = self._number(send), self._number(receive)
-        self._actions.append((Post(self._transport, sent, send_counts, received, receive_counts, label), used))
-        return _Arrival(lambda: self._actions.append((Wait(received), [received])))
+        sent, received = self._number(send), self._number(receive)
+        self._commands.append(Post(self._transport, sent, send_counts, received, receive_counts, label))
+        return _Arrival(lambda: self._commands.append(Wait(received)))
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise _NoSuchCommand
 
     shift = all_gather = all_reduce = all_gather_bytes = _refuse
 
-    def command_list(self, results: Sequence[Tensor | None]) -> CommandList:
-        returned = [-1 if each is None else self._number(each) for each in results]
-        allocations: list[list[Any]] = [[] for _ in self._actions]
-        releases: list[list[int]] = [[] for _ in self._actions]
-        uses: dict[int, list[int]] = {number: [] for number in range(self._inputs, len(self.buffers))}
-        for index, (_, used) in enumerate(self._actions):
-            for number in uses.keys() & used:
-                uses[number].append(index)
-        for number, indices in uses.items():
-            if not indices:
-                raise _NoSuchCommand
-            buffer = self.buffers[number]
-            allocations[indices[0]].append((number, tuple(buffer.shape), buffer.stride(), buffer.dtype))
-            if number not in returned:
-                releases[indices[-1]].append(number)
-        commands = map(Command, allocations, (action.run for action, _ in self._actions), releases)
-        return CommandList(tuple(commands), (None,) * (len(uses) + 1), itemgetter(*returned), self._tables)
+    def command_list(self, inputs: Sequence[Tensor | None], results: Sequence[Tensor | None]) -> CommandList:
+        returned = [None if each is None else self._number(each) for each in results]
+        used = {buffer for command in self._commands for buffer in command.buffers}
+        if not used >= {*range(len(inputs), len(self.buffers))}:
+            raise _NoSuchCommand
+        return write(self._backend, inputs, self.buffers[len(inputs) :], self._commands, returned, self._tables)
 
     def _add(self, buffer: Tensor) -> Tensor:
         self._numbers[buffer.untyped_storage()._cdata] = len(self.buffers)

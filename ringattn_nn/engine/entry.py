@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,15 +42,6 @@ def attend(
 ) -> Any:
     """A module gives its `plan` and `kv_plan`, and `ra.attention` any masks. A bad argument raises on all ranks."""
     (q, k, v, _, sinks), split = tensors, None
-
-    def read() -> Call:
-        nonlocal split
-        checked = options if isinstance(options, Options) else read_options(*options)
-        inputs, split = _read(tensors, heads_first)
-        placed = placed_of(*plans) if masks is None else calls.plans_of(masks, inputs.q, inputs.k)
-        backward = wants_gradient(inputs.q, inputs.k, inputs.v, inputs.sinks)
-        return Call(inputs, checked, *placed, backward, bool(returns_lse))
-
     with calls.turn(agreement := group.agreement):
         kept = None if (running := tape.running.get()) is None else running.take()
         known, signature, spec = _recall(group, tensors, plans, masks, (options, heads_first, returns_lse))
@@ -60,18 +52,34 @@ def attend(
             if agreement is not None and kept is None:
                 compare_call(agreement, spec.report, [] if plans[0] is None else [plans[0].placed], q.device)
         else:
+            read = partial(_read_call, tensors, options, plans, masks, heads_first, returns_lse)
             call, spec = resolve(group, read, kept is None)
             seed = calls.shared_seed(group.grid, calls.draw_seed(q.device), kept) if call.options.dropout else None
             scores = calls.scores_of(spec, call.inputs, seed)
             if known is not None and scores is spec.scores and call.inputs.q.dtype == q.dtype == k.dtype == v.dtype:
                 remember(known, signature, spec)
-            q, k, v, _, sinks, _ = call.inputs
+            (q, k, v, _, sinks, _), split = call.inputs, call.split
         apply = Attention.apply if torch._C._are_functorch_transforms_active() else apply_directly
         results = apply((spec, scores, returns_lse, running, kept), q, k, v, sinks)
     if type(results) is not tuple and split is None:
         return results.transpose(1, 2) if heads_first else results
     out, lse = results if type(results) is tuple else (results, None)
     return _as_asked(out, lse if returns_lse else None, heads_first, split)
+
+
+def _read_call(
+    tensors: Tensors,
+    options: Options | Settings,
+    plans: tuple[Any, Any],
+    masks: Masks | None,
+    heads_first: bool,
+    returns_lse: bool,
+) -> Call:
+    options = options if isinstance(options, Options) else read_options(*options)
+    inputs, split = _read(tensors, heads_first)
+    placed = placed_of(*plans) if masks is None else calls.plans_of(masks, inputs.q, inputs.k)
+    backward = wants_gradient(inputs.q, inputs.k, inputs.v, inputs.sinks)
+    return Call(inputs, options, *placed, backward, bool(returns_lse), split)
 
 
 def _recall(

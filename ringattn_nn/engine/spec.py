@@ -17,6 +17,7 @@ from ringattn_nn.backends.adapters import adapted
 from ringattn_nn.backends.contract import Block, ScoreParams
 from ringattn_nn.backends.native import NativeBackend
 from ringattn_nn.comm import Transport
+from ringattn_nn.engine.dtensors import HeadSplit
 from ringattn_nn.engine.group import Group
 from ringattn_nn.engine.heads import Stage, most_stages, split_heads
 from ringattn_nn.engine.holes import Holes
@@ -41,6 +42,7 @@ class Call(NamedTuple):
     kv_plan: PlacedBatch | None
     backward_may_follow: bool
     returns_lse: bool
+    split: HeadSplit | None = None  # of DTensors, whose local parts the inputs are
 
 
 class Spec(NamedTuple):
@@ -58,7 +60,7 @@ class Spec(NamedTuple):
     shapes: tuple[torch.Size, torch.Size, torch.Size]  # of this rank's q, k and v
     agreement: Agreement | None
     report: bytes  # what the ranks compare
-    command_lists: dict[tuple[Any, ...], Any] | None  # None if it can have none; see `engine/repeats.py`
+    command_lists: dict[object, Any] | None  # by pass, or None if it can have none; see `engine/repeats.py`
 
 
 Specs = dict[tuple[Any, ...], Spec]
@@ -69,7 +71,7 @@ def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tup
     agreement = group.agreement if compare else None
     try:
         call = read()
-        (q, k, v, slopes, sinks, first_head), options, plan, kv_plan, backward, returns_lse = call
+        (q, k, v, slopes, sinks, first_head), options, plan, kv_plan, backward, returns_lse, _ = call
         deterministic = group.deterministic or torch.are_deterministic_algorithms_enabled()
         tensors = q.shape, k.shape, v.shape, q.dtype, q.device, slopes is not None and slopes.dim(), sinks is None
         key = group, tensors, first_head, options, backward, returns_lse, deterministic
@@ -129,7 +131,7 @@ def score_params(inputs: Inputs, options: Options) -> ScoreParams:
 
 
 def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, report: bytes) -> Spec:
-    (q, k, v, slopes, _, _), options, plan, kv_plan, _, _ = call
+    (q, k, v, slopes, _, _), options, plan, kv_plan, *_ = call
     assert plan is not None
     ring, ulysses, scores = group.grid.ring, group.grid.ulysses, score_params(call.inputs, options)
     use = Use(options.window, len(q), group.rates, q.device, scores.needs_positions)
@@ -210,7 +212,7 @@ def check_shards(
 
 
 def _describe(group: Group, call: Call, deterministic: bool) -> bytes:
-    (q, k, v, slopes, sinks, first_head), options, plan, kv_plan, backward, returns_lse = call
+    (q, k, v, slopes, sinks, first_head), options, plan, kv_plan, backward, returns_lse, _ = call
     left, right = (None if side == MAX_TOKENS else side for side in options.window)
     fields = {
         "batch size": q.shape[0],

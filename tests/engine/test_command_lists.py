@@ -1,9 +1,12 @@
 """A repeated pass runs from a list, and nothing but the host's time may show it."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -15,7 +18,7 @@ import ringattn_nn as ra
 from ringattn_nn.backends.cpu import OpenMpBackend
 from ringattn_nn.bench import meters
 from ringattn_nn.bench.stand_ins import Replay
-from ringattn_nn.engine import commands, repeats
+from ringattn_nn.engine import repeats
 from tests.engine.test_exactness import DRAWN_BACKENDS, is_exact
 from tests.support.backends import Target, target_of
 from tests.support.cases import STRIDES, Case, restride
@@ -34,8 +37,14 @@ def target(request):
 @pytest.fixture
 def listed(monkeypatch):
     """The lists that have run."""
-    runs, run = [], commands.CommandList.run
-    monkeypatch.setattr(commands.CommandList, "run", lambda self, *rest: runs.append(self) or run(self, *rest))
+    runs, make = [], repeats.command_list
+
+    def noted(commands, *tensors):
+        if results := commands(*tensors):
+            runs.append(commands)
+        return results
+
+    monkeypatch.setattr(repeats, "command_list", lambda *job: (made := make(*job)) and partial(noted, made))
     return runs
 
 
@@ -125,8 +134,9 @@ def test_a_hook_may_hand_back_other_strides_but_no_other_dtype(target):
     for _ in range(3):
         with saved_tensors_hooks(lambda x: x, lambda x: restride(x, "heads first") if x.dim() == 4 else x):
             assert_same_bits(layers(*tensors), expected)
-        as_half = saved_tensors_hooks(lambda x: x, lambda x: x.half() if x.shape == tensors[1].shape else x)
-        with as_half, pytest.raises(ValueError, match="dtype"):
+    as_half = saved_tensors_hooks(lambda x: x, lambda x: x.half() if x.shape == tensors[1].shape else x)
+    for _ in range(2):  # refused in a list, and then in the executor
+        with as_half, pytest.raises(ValueError, match=f'backend "{target.backend.name}": .*dtype'):
             layers(*tensors)
 
 
@@ -170,7 +180,7 @@ def test_a_list_holds_no_more_memory_than_the_executor(target, listed, ring, mon
     monkeypatch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)  # on the CPU, the meter is a dispatch mode
     with_lists = meters.peak_bytes(lambda: layers(*tensors), target.device)
     assert len(listed) == 4
-    monkeypatch.setattr(repeats, "_ALIGNMENT", 1 << 62)
+    monkeypatch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
     assert 0 < with_lists <= meters.peak_bytes(lambda: layers(*tensors), target.device)
     assert len(listed) == 4
 
@@ -211,11 +221,16 @@ def test_a_subclass_of_a_backend_sees_every_call():
     assert backend.calls == 3
 
 
-def test_a_kernel_s_refusal_is_raised(target, listed):
-    layers = Layers(target).warmed()
-    listed[0].commands[0].run.__self__.words[0] = 0
-    with pytest.raises(ValueError, match=f'backend "{target.backend.name}": batch'):
-        layers(*layers.tensors(0))
+def test_a_list_is_freed_with_its_plan(target, listed):
+    layers = Layers(target, PACKED, ring=4).warmed()
+    table = weakref.ref(listed.pop().__globals__["tables"][0])
+    listed.clear()
+    gc.disable()
+    try:
+        del layers.plan, layers.kv_plan
+        assert table() is None
+    finally:
+        gc.enable()
 
 
 def test_a_dry_run_imports_nothing():
@@ -253,4 +268,4 @@ def test_on_another_stream_and_in_a_cuda_graph(listed):
 def test_running_out_of_gpu_memory_is_torch_s_error():
     target = target_of("hopper")
     with pytest.raises(torch.OutOfMemoryError):
-        target.backend.allocator(torch.empty(1, device=target.device))((1 << 40,), (1,), torch.uint8)
+        target.backend.allocator(target.device)((1 << 40,), (1,), torch.uint8)

@@ -52,6 +52,7 @@ class OpenMpWithRows(HopperBackend, OpenMpBackend, takes_command_lists=True):
     name = "openmp-with-rows"
     why_unsuited, takes_value_dim = OpenMpBackend.why_unsuited, OpenMpBackend.takes_value_dim
     describe, place, allocator = OpenMpBackend.describe, OpenMpBackend.place, OpenMpBackend.allocator
+    context = OpenMpBackend.context
 
     def load(self):
         library = OpenMpBackend.load(self)
