@@ -100,7 +100,7 @@ class Carrier:
 
 
 def _load_driver_copy() -> Callable[[int, int, int, int], int]:
-    """To the host, on a stream. `Tensor.copy_` would take a third of a comparison's time."""
+    """To the host, on a stream. `Tensor.copy_` would add a third to a comparison's time."""
     copy = ctypes.CDLL("libcuda.so.1").cuMemcpyDtoHAsync_v2
     copy.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
     return copy
