@@ -19,6 +19,7 @@ PNG = b"\x89PNG"
 
 
 def test_plan_prints_each_layout_and_draws(capsys, tmp_path):
+    pytest.importorskip("matplotlib")
     assert main(f"plan --seq-len 65536 --ring 8 --window 4096 --draw {tmp_path}/tiles.png".split()) == 0
     rows = {words[0]: words[1:] for line in capsys.readouterr().out.splitlines() if (words := line.split())}
     assert rows["contiguous"][:4] == ["planned", "2", "97%", "32.0"] and rows["contiguous"][-1] == "auto"
