@@ -91,20 +91,23 @@ def test_the_watchdog_does_not_break_a_capture():
     assert results_of([{}], capture_while_an_event_is_watched) == [1]
 
 
-def lose_rank_one(how):
+def lose_rank_one(how, arrived):
     device = ra.init_distributed()  # the group's own timeout is ten minutes
     block = torch.zeros(1024, device=device)
     transport_for(dist.group.WORLD, timeout=None).shift(block, torch.empty_like(block), 1, "step 0").wait()
     torch.cuda.synchronize()
     if dist.get_rank() == 1:
+        while not arrived.exists():  # NCCL's proxy thread may still be sending after the kernel has ended
+            time.sleep(0.01)
         os.kill(os.getpid(), how)
+    arrived.touch()
     transport_for(dist.group.WORLD, timeout=3).shift(block, torch.empty_like(block), 1, "step 1").wait()
     torch.cuda.synchronize()
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_rank_fails_the_other_and_is_named(how):
-    survivor, _ = run_job(gpu_ranks(2), lose_rank_one, how, stalled=[1])
+def test_a_lost_rank_fails_the_other_and_is_named(how, tmp_path):
+    survivor, _ = run_job(gpu_ranks(2), lose_rank_one, how, tmp_path / "arrived", stalled=[1])
     assert survivor.status == 1, survivor.stderr
     assert re.search("step 1: the ring shift over nccl failed on rank 0, waiting for rank 1", survivor.stderr)
 
