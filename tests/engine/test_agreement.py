@@ -325,10 +325,11 @@ def test_shards_without_their_plan_get_a_warning():
 def test_a_plan_that_is_used_again_and_again_keeps_few_specs():
     config, x = ra.SPConfig(Replay(0, 2)), torch.ones(1, 4, 1, 8)
     plan = config.plan(8)
+    specs = plan.placed.cache(None).specs  # each under two keys
     for step in range(1, 101):
         plan.compare_also(ids=torch.tensor([step]))
         ra.RingAttention(config)(x, x, x, plan)
-    assert len({*map(id, plan.placed.cache(None).specs.values())}) == 1
+    assert len({*map(id, specs.values())}) == 1 and len(specs) == 2
     for step in range(1, 101):
         ra.RingAttention(config, scale=step)(x, x, x, plan)
-    assert len({*map(id, plan.placed.cache(None).specs.values())}) <= 64
+    assert len({*map(id, specs.values())}) <= 64 and len(specs) <= 2 * 64
