@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,14 +12,10 @@ from ringattn_nn.agreement.comparison import COMPARING
 from ringattn_nn.backends.contract import BackwardPass, Block, OutAndLse, ScoreParams, nothing_seen
 from ringattn_nn.backends.tiled import TorchBackend
 from ringattn_nn.bench.link import Link
-from ringattn_nn.comm.transport import Done, Pending, Transport
+from ringattn_nn.comm.transport import Deferred, Done, Pending, Transport
 
 _NOISE_PERIOD = 65537
 _MOST_RECORDS = 256
-
-
-class _Arrival(NamedTuple):
-    wait: Callable[[], None]
 
 
 class Replay(Transport):
@@ -44,7 +39,7 @@ class Replay(Transport):
                 under_way()
             send.data, receive.data = receive.data, send.data  # what went may be overwritten, so no copy is needed
 
-        return _Arrival(arrive)
+        return Deferred(arrive)
 
     def all_to_all(
         self, send: Tensor, send_counts: Sequence[int], receive: Tensor, receive_counts: Sequence[int], label: str
@@ -58,7 +53,7 @@ class Replay(Transport):
         if self.link is None:
             return Done()
         travelling = max(sum(send_counts) - send_counts[self.rank], sum(receive_counts) - receive_counts[self.rank])
-        return _Arrival(self.link.carry(travelling * send.itemsize))
+        return Deferred(self.link.carry(travelling * send.itemsize))
 
     def all_gather(self, tensor: Tensor, label: str) -> Tensor:
         is_record, size = label.startswith(COMPARING), tensor.nbytes * (self.size - 1)

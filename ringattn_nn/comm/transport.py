@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -22,6 +22,12 @@ class Done:
 
     def wait(self) -> None:
         pass
+
+
+class Deferred(NamedTuple):
+    """An exchange that a function ends."""
+
+    wait: Callable[[], None]
 
 
 class Transport(ABC):

@@ -6,7 +6,7 @@ import ctypes
 import sys
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from ringattn_nn.backends import abi
 from ringattn_nn.backends.native import NativeBackend
-from ringattn_nn.comm import Pending, Transport
+from ringattn_nn.comm.transport import Deferred, Pending, Transport
 from ringattn_nn.engine.commands import Command, CommandList, Launch, Post, Wait, write
 from ringattn_nn.engine.planned import PlannedExchange
 from ringattn_nn.engine.spec import Spec
@@ -54,10 +54,6 @@ def _dry_run(run: Pass, spec: Spec, inputs: Sequence[Tensor | None]) -> CommandL
         return None
 
 
-class _Arrival(NamedTuple):
-    wait: Callable[[], None]
-
-
 class _Notes(TorchFunctionMode, Transport):
     """Sees every use of a tensor, and lets through only those that it can account for."""
 
@@ -94,7 +90,7 @@ class _Notes(TorchFunctionMode, Transport):
     ) -> Pending:
         sent, received = self._number(send), self._number(receive)
         self._commands.append(Post(self._transport, sent, send_counts, received, receive_counts, label))
-        return _Arrival(lambda: self._commands.append(Wait(received)))
+        return Deferred(lambda: self._commands.append(Wait(received)))
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise _NoSuchCommand

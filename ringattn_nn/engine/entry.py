@@ -16,7 +16,8 @@ from ringattn_nn.engine.autograd import Attention, apply_directly
 from ringattn_nn.engine.dtensors import HeadSplit, read_dtensors
 from ringattn_nn.engine.group import Group
 from ringattn_nn.engine.placed import PlacedBatch
-from ringattn_nn.engine.spec import Call, Spec, Specs, compare_call, remember, resolve
+from ringattn_nn.engine.spec import Call, Spec, compare_call, resolve
+from ringattn_nn.engine.spec_cache import SpecCache
 from ringattn_nn.plan.masks import Masks
 
 Plans = tuple[PlacedBatch | None, PlacedBatch | None]
@@ -57,7 +58,7 @@ def attend(
             seed = calls.shared_seed(group.grid, calls.draw_seed(q.device), kept) if call.options.dropout else None
             scores = calls.scores_of(spec, call.inputs, seed)
             if known is not None and scores is spec.scores and call.inputs.q.dtype == q.dtype == k.dtype == v.dtype:
-                remember(known, signature, spec)
+                known.add_signature(signature, spec)
             (q, k, v, _, sinks, _), split = call.inputs, call.split
         apply = Attention.apply if torch._C._are_functorch_transforms_active() else apply_directly
         results = apply((spec, scores, returns_lse, running, kept), q, k, v, sinks)
@@ -84,7 +85,7 @@ def _read_call(
 
 def _recall(
     group: Group, tensors: Tensors, plans: tuple[Any, Any], masks: Masks | None, options: object
-) -> tuple[Specs | None, Any, Spec | None]:
+) -> tuple[SpecCache | None, Any, Spec | None]:
     """Where a call's spec is kept, the signature of its arguments, and the spec if such a call has come before.
 
     Then its arguments have passed their checks, and need no cast.
@@ -105,7 +106,7 @@ def _recall(
             torch._C._is_any_autocast_enabled() and autocast_dtype(q),
         )
         # fmt: on
-        return known, signature, known.get(signature)
+        return known, signature, known.by_signature.get(signature)
     except (AttributeError, TypeError, RuntimeError):  # reading the arguments will say what is wrong with them
         return None, None, None
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -14,6 +13,7 @@ from ringattn_nn.backends import Backend, agree_on_backend, check_backend, choos
 from ringattn_nn.comm.grid import Grid
 from ringattn_nn.comm.solo import SoloTransport
 from ringattn_nn.engine.placed import PlacedBatch
+from ringattn_nn.engine.spec_cache import SpecCache
 from ringattn_nn.plan.cost import Rates
 
 
@@ -27,7 +27,7 @@ class Group:
     ulysses_stages: int | None = None
     rates: Rates = field(default_factory=Rates)
     # What it learns as it is used.
-    specs: dict[tuple[Any, ...], Any] = field(default_factory=dict)  # of calls without a plan
+    specs: SpecCache = field(default_factory=SpecCache)  # of calls without a plan
     reordered: WeakSet[PlacedBatch] = field(default_factory=WeakSet)  # live plans whose shards are wrong without them
 
     def backend_for(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> Backend:

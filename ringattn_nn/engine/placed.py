@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ringattn_nn.agreement import fingerprint, report_of
+from ringattn_nn.engine.spec_cache import SpecCache
 from ringattn_nn.engine.steps import Steps, single_step, upload
 from ringattn_nn.plan.cost import Rates
 from ringattn_nn.plan.layouts import Placement, lay_out
@@ -30,7 +31,7 @@ class Use(NamedTuple):
 
 
 class Cache(NamedTuple):
-    specs: dict[tuple[Any, ...], Any]
+    specs: SpecCache
     steps: dict[Use, Steps]  # never dropped, since a CUDA graph may go on reading their tensors
 
 
@@ -46,7 +47,7 @@ class PlacedBatch:
         self.also_compared: dict[str, str] = {}
         self.addendum, self.addendum_is_new = b"", False  # those, as a report
         self._placement = placement
-        self._alone = Cache({}, {})
+        self._alone = Cache(SpecCache(), {})
         self._with_keys: WeakKeyDictionary[PlacedBatch, Cache] | None = None
 
     def __repr__(self) -> str:
@@ -55,7 +56,7 @@ class PlacedBatch:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_alone": Cache({}, {}), "_with_keys": None}
+        return vars(self) | {"_alone": Cache(SpecCache(), {}), "_with_keys": None}
 
     @cached_property
     def placement(self) -> Placement:
@@ -92,7 +93,7 @@ class PlacedBatch:
             return self._alone
         if self._with_keys is None:
             self._with_keys = WeakKeyDictionary()
-        return self._with_keys.setdefault(keys, Cache({}, {}))
+        return self._with_keys.setdefault(keys, Cache(SpecCache(), {}))
 
     def steps(self, keys: PlacedBatch | None, use: Use) -> Steps:
         known = self.cache(keys).steps

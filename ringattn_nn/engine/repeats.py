@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.autograd import profiler
 
 from ringattn_nn.backends.contract import ScoreParams
 from ringattn_nn.engine.commands import CommandList
 from ringattn_nn.engine.dry_run import Pass, command_list
 from ringattn_nn.engine.spec import Spec
+from ringattn_nn.engine.tracing import is_profiling
 
 
 @dataclass
@@ -27,7 +27,7 @@ def run_pass(run: Pass, spec: Spec, scores: ScoreParams, tensors: Sequence[Any])
     """`run(spec, scores, *tensors)`, or the same allocations, launches and messages from a list."""
     by_pass = spec.command_lists
     # A profiler wants its named ranges, and a dispatch mode may match a recomputation's operators with the first run's.
-    watched = getattr(profiler, "_is_profiler_enabled", True) or torch._C._len_torch_dispatch_stack()
+    watched = is_profiling() or torch._C._len_torch_dispatch_stack()
     if by_pass is None or scores is not spec.scores or watched:
         return run(spec, scores, *tensors)
     if (lists := by_pass.get(run)) is None:

@@ -29,7 +29,6 @@ from ringattn_nn.engine.remainder import keeps_remainder
 from ringattn_nn.plan.limits import MAX_TOKENS
 from ringattn_nn.plan.masks import Tokens
 
-_MOST_KEYS = 128  # a spec has up to two: `resolve`'s, and its call's signature
 _FRAMES_TO_CALLER = 7  # of a module
 
 
@@ -63,9 +62,6 @@ class Spec(NamedTuple):
     command_lists: dict[object, Any] | None  # by pass, or None if it can have none; see `engine/repeats.py`
 
 
-Specs = dict[tuple[Any, ...], Spec]
-
-
 def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tuple[Call, Spec]:
     """Run `read`, which checks this rank's arguments, and compare the call, or its error, across the group."""
     agreement = group.agreement if compare else None
@@ -76,7 +72,7 @@ def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tup
         tensors = q.shape, k.shape, v.shape, q.dtype, q.device, slopes is not None and slopes.dim(), sinks is None
         key = group, tensors, first_head, options, backward, returns_lse, deterministic
         known = group.specs if plan is None else plan.cache(kv_plan).specs
-        spec = known.get(key)
+        spec = known.by_call.get(key)
         if spec is None:
             placed = _with_plans(group, call)
             kind = q.device, q.dtype, max(q.shape[3], v.shape[3])
@@ -98,7 +94,7 @@ def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tup
         spec = _new_spec(group, placed, group.backend_for(*kind), deterministic, report)
         # A CUDA graph may go on reading a spec's tensors, so on one device only a plan may hold any.
         if plan is not None or group.grid.size > 1 or not (slopes is not None or options.dropout):
-            remember(known, key, spec)
+            known.add(key, spec)
     return call, spec
 
 
@@ -114,12 +110,6 @@ def compare_call(
         report, repeated = report + each.addendum, repeated and not each.addendum_is_new
         each.addendum_is_new = False
     agreement.compare("attention", report, device, per_head, repeated)
-
-
-def remember(known: Specs, key: tuple[Any, ...], spec: Spec) -> None:
-    if len(known) >= _MOST_KEYS:
-        known.clear()
-    known[key] = spec
 
 
 def score_params(inputs: Inputs, options: Options) -> ScoreParams:

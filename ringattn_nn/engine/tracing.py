@@ -11,9 +11,13 @@ PREFIX = "ringattn_nn"
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+def is_profiling() -> bool:
+    return getattr(profiler, "_is_profiler_enabled", True)
+
+
 def traced(function: _Function, activity: str, phase: str, step: int) -> _Function:
     """For one call. `activity` is "compute", "exchange" (posting one) or "wait"."""
     # A range costs about 10 microseconds even when nothing records it.
-    if not getattr(profiler, "_is_profiler_enabled", True):
+    if not is_profiling():
         return function
     return profiler.record_function(f"{PREFIX}.{activity} {phase} {step}")(function)

@@ -325,11 +325,12 @@ def test_shards_without_their_plan_get_a_warning():
 def test_a_plan_that_is_used_again_and_again_keeps_few_specs():
     config, x = ra.SPConfig(Replay(0, 2)), torch.ones(1, 4, 1, 8)
     plan = config.plan(8)
-    specs = plan.placed.cache(None).specs  # each under two keys
+    specs = plan.placed.cache(None).specs
     for step in range(1, 101):
         plan.compare_also(ids=torch.tensor([step]))
         ra.RingAttention(config)(x, x, x, plan)
-    assert len({*map(id, specs.values())}) == 1 and len(specs) == 2
+    assert len(specs.by_call) == len(specs.by_signature) == 1
     for step in range(1, 101):
-        ra.RingAttention(config, scale=step)(x, x, x, plan)
-    assert len({*map(id, specs.values())}) <= 64 and len(specs) <= 2 * 64
+        slopes = torch.ones(1) if step > 50 else None  # such a call has no signature
+        ra.RingAttention(config, scale=step)(x, x, x, plan, alibi_slopes=slopes)
+        assert len({*map(id, (*specs.by_call.values(), *specs.by_signature.values()))}) <= 64
