@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -34,11 +33,6 @@ class _NoSuchCommand(Exception):
 
 def command_list(run: Pass, spec: Spec, inputs: Sequence[Tensor | None]) -> CommandList | None:
     """For tensors like `inputs`. None if the pass needs an operator of torch's."""
-    # A backward pass may run under the compiler, which must not trace this. Importing it takes seconds.
-    return (torch.compiler.disable(_dry_run) if "torch._dynamo" in sys.modules else _dry_run)(run, spec, inputs)
-
-
-def _dry_run(run: Pass, spec: Spec, inputs: Sequence[Tensor | None]) -> CommandList | None:
     backend, exchange, first = spec.backend, spec.exchange, inputs[0]
     assert isinstance(backend, NativeBackend) and isinstance(exchange, PlannedExchange) and first is not None
     notes = _Notes(backend, exchange.transport, inputs)
