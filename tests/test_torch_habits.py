@@ -300,6 +300,21 @@ def test_compiled_modules_are_one_graph(ranks):
     ranks.run(compiled_modules_are_exact)
 
 
+def backward_from_a_compiled_function():
+    backward = torch.compile(lambda loss: loss.backward(), backend="eager")
+    for degrees in ((4, 1), (2, 2)):
+        config, qkv = config_of(*degrees), leaves()
+        plan, attend = config.plan(9), ra.HybridSPAttention(config, causal=True)
+        losses = [plan.gather(attend(*map(plan.shard, qkv), plan)).square().sum() for _ in range(2)]
+        expected = torch.autograd.grad(losses[0], qkv)
+        backward(losses[1])
+        torch.testing.assert_close([each.grad for each in qkv], expected)
+
+
+def test_a_compiled_function_may_start_the_backward_pass_of_eager_modules(ranks):
+    ranks.run(backward_from_a_compiled_function)
+
+
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
 def test_make_fx_records_the_attention(mode):
     def attend(q, k, v):
