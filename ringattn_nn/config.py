@@ -82,7 +82,7 @@ class SPConfig:
             raise ValueError('ring_exchange cannot apply to a Transport, which shifts in its own way; leave it "auto"')
         rates = Rates(read_bandwidth(self.link_bandwidth))
         ring = transport_for(self.ring_group, timeout=_seconds(self.timeout), ring_exchange=self.ring_exchange)
-        grid = Grid(ring, transport_for(self.ulysses_group, timeout=_seconds(self.timeout)))
+        grid = Grid(ring, transport_for(self.ulysses_group, timeout=_seconds(self.timeout), is_ring=False))
         if self.ring_group is self.ulysses_group and grid.size > 1:
             raise ValueError("ring_group and ulysses_group are the same group; they may share only this rank")
         agreement = (

@@ -17,6 +17,8 @@ def is_communicator(group: object) -> bool:
 
 
 class CommunicatorWire(Wire):
+    chains_all_to_all = True
+
     def __init__(self, communicator: Any) -> None:
         self._communicator = communicator
         self.backend = communicator.get_backend()

@@ -24,10 +24,12 @@ _warmed_up: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
 
 
 class GroupTransport(Transport):
-    def __init__(self, group: object, routes: Mapping[str, Route], home: torch.device, ring_exchange: str) -> None:
+    def __init__(
+        self, group: object, routes: Mapping[str, Route], home: torch.device, ring_exchange: str, is_ring: bool
+    ) -> None:
         """`routes` is keyed by device type. `home` carries what starts on the host."""
         self.rank, self.size = routes[home.type].rank, len(routes[home.type].rank_names)
-        self._routes, self._home, self._ring_exchange = routes, home, ring_exchange
+        self._routes, self._home, self._ring_exchange, self._is_ring = routes, home, ring_exchange, is_ring
         self._warmed_up = _warmed_up.setdefault(group, set())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> GroupTransport:
@@ -63,7 +65,7 @@ class GroupTransport(Transport):
         post: Callable[[], list[Request]] = partial(
             route.wire.all_to_all, send, send_counts, receive, receive_counts, label
         )
-        if self._ring_exchange == "send_recv" and not self._shifts_by_collective(route, send.device):
+        if self._sends_pieces(route, send.device):
             post = partial(
                 self._shift_pieces, route, send.split(list(send_counts)), receive.split(list(receive_counts)), label
             )
@@ -144,6 +146,11 @@ class GroupTransport(Transport):
         send_counts, receive_counts = [0] * self.size, [0] * self.size
         send_counts[send.peer], receive_counts[receive.peer] = len(send.tensor), len(receive.tensor)
         return partial(route.wire.all_to_all, send.tensor, send_counts, receive.tensor, receive_counts, label)
+
+    def _sends_pieces(self, route: Route, device: torch.device) -> bool:
+        if self._ring_exchange == "auto":
+            return self._is_ring and route.wire.chains_all_to_all  # Ulysses has data for every peer at once
+        return not self._shifts_by_collective(route, device)
 
     def _shifts_by_collective(self, route: Route, device: torch.device) -> bool:
         if self._ring_exchange == "auto":

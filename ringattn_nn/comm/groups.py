@@ -34,7 +34,7 @@ def check_timeout(timeout: float | None) -> None:
         raise ValueError(f"timeout must be above 0 and at most {LONGEST_TIMEOUT_SECONDS} seconds, got {timeout!r}")
 
 
-def transport_for(group: Any, *, timeout: float | None, ring_exchange: str = "auto") -> Transport:
+def transport_for(group: Any, *, timeout: float | None, ring_exchange: str = "auto", is_ring: bool = True) -> Transport:
     """The transport over None (a group of one), a process group or a torchcomms communicator. Sends nothing."""
     check_timeout(timeout)
     if ring_exchange not in RING_EXCHANGES:
@@ -67,7 +67,7 @@ def transport_for(group: Any, *, timeout: float | None, ring_exchange: str = "au
         )
     if any(route.wire.backend in one_ccl.BACKENDS for route in routes.values()):
         one_ccl.choose_safe_all_to_all()
-    transport = GroupTransport(group, routes, home, ring_exchange)
+    transport = GroupTransport(group, routes, home, ring_exchange, is_ring)
     return transport if transport.size > 1 else SoloTransport()
 
 

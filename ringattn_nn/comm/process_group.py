@@ -18,9 +18,9 @@ class BatchedWire(Wire):
     def __init__(self, group: dist.ProcessGroup, backend: str) -> None:
         self.group, self.backend = group, backend
         self.world_ranks = dist.get_process_group_ranks(group)
-        # oneCCL's sends are reported to hang. But from torch 2.11 xccl's uneven all-to-all is made of sends too, in
-        # rank order, which turns a shift into a chain round the ring.
-        self.shifts_by_collective = backend == "ccl" or (backend == "xccl" and torch.__version__ < "2.11")
+        self.chains_all_to_all = backend == "xccl" and torch.__version__ >= "2.11"
+        # oneCCL's sends are reported to hang, so they are avoided while its all-to-all is not made of them too.
+        self.shifts_by_collective = backend in ("ccl", "xccl") and not self.chains_all_to_all
 
     def send_and_receive(self, send: Message, receive: Message, label: str) -> list[Request]:
         # xccl needs every send listed before any receive.

@@ -40,6 +40,8 @@ class Wire(ABC):
     # These libraries connect at a group's first call, which must be a collective.
     needs_warm_up = True
     shifts_by_collective = False  # under `ring_exchange="auto"`
+    # Its uneven all-to-all is sends and receives in rank order, so that posting becomes a chain round the ring.
+    chains_all_to_all = False
 
     @abstractmethod
     def send_and_receive(self, send: Message, receive: Message, label: str) -> list[Request]:

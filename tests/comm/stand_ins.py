@@ -219,7 +219,7 @@ def group_of(library, timeout=None):
         group = OneCclGroup("ccl", Stream())
         route = Route(CclWire(group, library), group.rank(), range(group.size()), timeout)
         one_ccl.choose_safe_all_to_all()
-        yield GroupTransport(group, {"cpu": route}, torch.device("cpu"), "send_recv")
+        yield GroupTransport(group, {"cpu": route}, torch.device("cpu"), "send_recv", is_ring=True)
     else:
         with mock.patch.object(dist, "batch_isend_irecv", _xccl_batch):
             yield OneCclGroup(library, Stream())

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ringattn_nn import SPConfig
+from ringattn_nn import HybridSPAttention, SPConfig, attention
 from ringattn_nn.comm import CommunicationError, init_distributed, make_groups, transport_for
 from ringattn_nn.comm.groups import RING_CTAS
 from ringattn_nn.comm.process_group import _sends_first
@@ -156,6 +156,31 @@ def test_one_warm_up_per_group_then_the_chosen_exchange():
     batches, collectives, verified = ["batch"] * 2, ["all_to_all"] * 2, ["all_reduce", "all_to_all", "all_reduce"]
     expected = [["all_reduce", *batches], ["all_reduce", *collectives]]
     assert on_ranks(2, calls_by_route) == [expected + [verified + each for each in (batches, collectives, batches)]] * 2
+
+
+def calls_of_a_windowed_forward_pass(library, version, role):
+    with mock.patch.object(torch, "__version__", type(torch.__version__)(version)), group_of(library) as group:
+        config = SPConfig(**{role: group}, check=False, backend="torch")
+        plan, attend = config.plan(96, window=(7, 0)), HybridSPAttention(config, window=(7, 0))
+        x = torch.randn(1, 96, 3, 8, generator=torch.Generator().manual_seed(0))
+        out = plan.gather(attend(*[plan.shard(x)] * 3, plan))
+        torch.testing.assert_close(out, attention(x, x, x, window=(7, 0), backend="torch"))
+        before = len(group.stream.calls)
+        attend(*[plan.shard(x)] * 3, plan)
+        return set(group.stream.calls[before:])
+
+
+@pytest.mark.parametrize(
+    ("library", "version", "role", "expected"),
+    [
+        ("xccl", "2.10.0", "ring_group", "all_to_all"),
+        ("xccl", "2.11.0", "ring_group", "batch"),
+        ("torchcomms", "2.11.0", "ring_group", "batch"),
+        ("xccl", "2.11.0", "ulysses_group", "all_to_all"),
+    ],
+)
+def test_the_planned_exchange_avoids_an_all_to_all_that_posts_in_rank_order(library, version, role, expected):
+    assert on_ranks(3, calls_of_a_windowed_forward_pass, library, version, role) == [{expected}] * 3
 
 
 def one_ccl_with_its_default_algorithm():
