@@ -1,4 +1,4 @@
-"""The manual's Python examples run, and its links lead somewhere. tests/hf/test_guide.py runs finetuning.md's."""
+"""The manual's Python examples run, and its links lead somewhere. hf/trainers/test_guide.py runs finetuning.md's."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ def run_example(page):
     return {"chat": names.get("chat"), "finite": "out" not in names or bool(names["out"].isfinite().all())}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/own-model.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/compat.md", "docs/own-model.md"])
 def test_attention_examples(ranks, page):
     assert all(result["finite"] for result in ranks.run(run_example, page))
 

@@ -12,7 +12,7 @@ attention = ra.RingAttention(config, causal=True)
 torch.manual_seed(0)  # every rank makes the same sequence
 q, k, v = torch.randn(3, 1, 1000, 4, 64, device=device)  # [batch, tokens, heads, head_dim]
 
-plan = config.plan(seq_len=1000)  # deals the tokens out so that the ranks have equal work
+plan = config.plan(seq_len=1000)  # partitions the tokens so that the ranks have equal work
 local_q = plan.shard(q).requires_grad_()
 out = attention(local_q, plan.shard(k), plan.shard(v), plan)
 out.sum().backward()
