@@ -7,7 +7,7 @@
 
 namespace ra::xmx {
 
-struct Softmax {
+struct OutAndLse {
   View out;
   PerQuery lse;
 };
@@ -17,9 +17,9 @@ struct ForwardProblem {
   Intervals keys_of_query;
   ScoreRules rule;
   Folding folding;
-  Softmax previous;  // without an output, a pass starts from the sinks
+  OutAndLse previous;  // without an output, a pass starts from the sinks
   const float* sinks;
-  Softmax result;  // with `splits` times the batch rows: split s of row b is row b * splits + s
+  OutAndLse result;  // with `splits` times the batch rows: split s of row b is row b * splits + s
   int queries, keys, head_dim, row_tiles, splits;
 };
 
@@ -116,7 +116,7 @@ struct ForwardKernel : ForwardProblem {
 // One sub-group merges all splits of 16 dimensions of one query, in a fixed order.
 template <ra_dtype kDtype>
 struct MergeSplitsKernel {
-  Softmax parts, result;
+  OutAndLse parts, result;
   int head_dim, splits;
 
   RA_INLINE void operator()(Task task) const {

@@ -70,7 +70,7 @@ class ForwardPass {
 
   void run() const {
     const int batch = int(block_.batch), queries = int(block_.queries), head_dim = int(block_.head_dim);
-    const Softmax previous = {{args_.previous}, per_query(args_.lse, block_)}, result = {{args_.out}, previous.lse};
+    const OutAndLse previous = {{args_.previous}, per_query(args_.lse, block_)}, result = {{args_.out}, previous.lse};
     const ForwardProblem problem = {.q = q_.make_ready(),
                                     .k = k_.make_ready(),
                                     .v = v_.make_ready(),
@@ -104,7 +104,7 @@ class ForwardPass {
   Folding folding_;
   PreparedOperand q_, k_, v_;
   int row_tiles_, heads_, splits_;
-  Softmax parts_{};
+  OutAndLse parts_{};
 };
 
 class BackwardPass {

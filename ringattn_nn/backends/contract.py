@@ -114,6 +114,11 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def batch_stride(tensor: Tensor | None) -> int:
+    """Of `[n]`, `[1, n]` or `[batch, n]`: 0 where all rows share one."""
+    return tensor.stride(0) if tensor is not None and tensor.dim() == 2 and len(tensor) > 1 else 0
+
+
 def nothing_seen(q: Tensor, sinks: Tensor | None, dtype: torch.dtype, value_dim: int | None = None) -> OutAndLse:
     """The softmax before any key: output 0, and `lse` -inf or the sink."""
     batch, queries, heads, head_dim = q.shape

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ringattn_nn.backends import abi
-from ringattn_nn.backends.contract import Backend, BackwardPass, Block, Intervals, OutAndLse, ScoreParams
+from ringattn_nn.backends.contract import Backend, BackwardPass, Block, Intervals, OutAndLse, ScoreParams, batch_stride
 from ringattn_nn.backends.library import Unavailable
 
 _write_forward, _ = abi.writer(abi.ForwardArgs, "block", "lse")
@@ -232,13 +232,8 @@ def _scores(scores: ScoreParams, block: Block) -> tuple[float, ...]:
         return scale, softcap or 0.0, dropout, 0, 0, 0, 0, 0, 0, 0
     query_positions, key_positions, key_stride = _positions(block)
     pointers = _address(slopes), _address(sinks), _address(seed), query_positions, key_positions
-    return scale, softcap or 0.0, dropout, *pointers, _batch_stride(slopes), key_stride
+    return scale, softcap or 0.0, dropout, *pointers, batch_stride(slopes), key_stride
 
 
 def _positions(block: Block) -> tuple[int, int, int]:
-    return _address(block.query_positions), _address(block.key_positions), _batch_stride(block.key_positions)
-
-
-def _batch_stride(tensor: Tensor | None) -> int:
-    """Of a contiguous `[n]`, `[1, n]` or `[batch, n]`."""
-    return tensor.shape[1] if tensor is not None and tensor.ndim == 2 and len(tensor) > 1 else 0
+    return _address(block.query_positions), _address(block.key_positions), batch_stride(block.key_positions)

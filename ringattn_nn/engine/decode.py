@@ -42,8 +42,8 @@ def merge_shared_queries(grid: Grid, partial: Tensor) -> Tensor:
     return partial[..., :-1]
 
 
-def attend_with_dealt_queries(grid: Grid, q: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-    """The output of this rank's queries, which were dealt round robin. `attend` gives the partial result of all."""
+def attend_with_sharded_queries(grid: Grid, q: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+    """The output of this rank's queries, which were sharded round robin. `attend` gives the partial result of all."""
     gathered = grid.all_gather(q.contiguous(), "prefill")
     partial = rearrange(
         attend(rearrange(gathered, "rank batch slot heads dim -> batch (slot rank) heads dim")),

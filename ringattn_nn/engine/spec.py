@@ -1,4 +1,4 @@
-"""A call resolved once: everything about it but the tensors' values. Every entry to the engine goes through here."""
+"""A call resolved once: everything about it but the tensors' values. Every call but decoding's goes through here."""
 
 from __future__ import annotations
 

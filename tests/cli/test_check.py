@@ -26,8 +26,10 @@ def command(*words):
 
 
 def test_check_alone():
-    ((status, report),) = results_of([{}], command, "check", "--device", "cpu", "--backend", "torch")
+    variables = {"CCL_OP_SYNC": "1"}
+    ((status, report),) = results_of([variables], command, "check", "--device", "cpu", "--backend", "torch")
     assert status == 0
+    assert "with CCL_OP_SYNC=1" in report
     assert "1 rank over gloo; launcher: none" in report
     assert "All 6 checks passed" in report
 

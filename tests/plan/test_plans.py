@@ -55,7 +55,7 @@ def test_ulysses_ranks_take_consecutive_pieces_of_a_ring_shard():
 
 @examples(100)
 @given(st.sampled_from(LAYOUTS), st.integers(1, 9), st.integers(1, 700))
-def test_every_position_is_dealt_once_in_order(layout, ranks, slots):
+def test_every_position_is_placed_once_in_order(layout, ranks, slots):
     positions = torch.from_numpy(lay_out(layout, ranks, slots).positions()).view(ranks, slots)
     assert positions.flatten().sort().values.tolist() == list(range(ranks * slots))
     assert (positions.diff() > 0).all()

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringattn_nn.backends.contract import BackwardPass, Block, Intervals, OutAndLse, RowGroups, ScoreParams
+from ringattn_nn.backends.contract import (
+    BackwardPass,
+    Block,
+    Intervals,
+    OutAndLse,
+    RowGroups,
+    ScoreParams,
+    batch_stride,
+)
 from ringattn_nn.backends.triton import compiler
 from ringattn_nn.backends.triton.arguments import (
     ALIGNMENT_BYTES,
@@ -217,18 +225,14 @@ def _rules(scores: ScoreParams, block: Block) -> Rules:
         1 / scores.softcap if scores.softcap else 0.0,
         _plain(scores.slopes),
         int(scores.slopes is not None),
-        _batch_stride(scores.slopes),
+        batch_stride(scores.slopes),
         scores.seed,
         int(scores.dropout * 2**32),
         1 / (1 - scores.dropout),
         block.query_positions,
         block.key_positions,
-        _batch_stride(block.key_positions),
+        batch_stride(block.key_positions),
     )
-
-
-def _batch_stride(tensor: Tensor | None) -> int:
-    return tensor.stride(0) if tensor is not None and tensor.dim() == 2 and len(tensor) > 1 else 0
 
 
 def _sizes(q: Tensor, k: Tensor, scores: ScoreParams, accumulate: bool) -> Sizes:

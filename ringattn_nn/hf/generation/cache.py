@@ -26,7 +26,7 @@ class Placement(NamedTuple):
 
 
 class ShardedCache:
-    """Keys and values for `generate`, dealt out by token over all ranks of a group. Pass it again for a later turn.
+    """Keys and values for `generate`, sharded by token over all ranks of a group. Pass it again for a later turn.
 
     A token's position counts only the real tokens before it in its row, so padding takes no slot.
     """

@@ -1,4 +1,4 @@
-"""One forward pass that extends a `ShardedCache`: how its tokens are dealt out, and how they attend."""
+"""One forward pass that extends a `ShardedCache`: how its tokens are sharded, and how they attend."""
 
 from __future__ import annotations
 
@@ -76,10 +76,10 @@ class Chunk(ABC):
     def output(self, layer: Layer) -> Tensor: ...
 
     def scan(self, scan: Scan, is_step: bool) -> Tensor:
-        """Carry the next scan on from its state. The heads are dealt out, and all ranks then get the whole state."""
+        """Carry the next scan on from its state. The heads are split, and all ranks then get the whole state."""
         rank, size = self.config.rank, self.config.size
         state = self.cache.state(self.scanned)
-        state = None if state is None else scan.dealt(state, 1, size).chunk(size, 1)[rank].contiguous()
+        state = None if state is None else scan.divisible(state, 1, size).chunk(size, 1)[rank].contiguous()
         output, state = self.resume(scan, scan.share(self.to_heads, rank, size), state, is_step)
         self.keep_state(self.config.all_gather(state).movedim(0, 1).flatten(1, 2)[:, : scan.heads].contiguous())
         return self.to_tokens(output)[:, :, : scan.heads]
@@ -167,7 +167,7 @@ class FirstChunk(Chunk):
 
 
 class LaterChunk(Chunk):
-    """Tokens are dealt round robin from where the last chunk stopped. Queries travel, as they are the fewer."""
+    """Tokens are sharded round robin from where the last chunk stopped. Queries travel, as they are the fewer."""
 
     def in_whole_rounds(self, whole: Tensor) -> Tensor:
         before = self.cache.columns_dealt % self.config.size
@@ -181,7 +181,7 @@ class LaterChunk(Chunk):
         attend = partial(self.partial_output, layer, self.in_whole_rounds(self.positions))
         slots = max(1, QUERIES_PER_EXCHANGE // size)
         pieces = (
-            decode.attend_with_dealt_queries(grid, q, partial(attend, number * slots * size)).to(q.dtype)
+            decode.attend_with_sharded_queries(grid, q, partial(attend, number * slots * size)).to(q.dtype)
             for number, q in enumerate(layer.inputs.q.split(slots, 1))
         )
         return torch.cat(list(pieces), 1)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import cross_entropy, linear
 
+from ringattn_nn.backends.contract import accumulator_dtype
 from ringattn_nn.hf.models.batch import IGNORE_INDEX
 
 # Each chunk reads the head and updates its gradient once, which a GPU hides only behind thousands of tokens.
@@ -44,10 +45,6 @@ def chunks_of(wanted: Tensor) -> list[Tensor]:
     return list(wanted.nonzero().squeeze(1).split(min(largest, -(-len(wanted) // FEWEST_CHUNKS))))
 
 
-def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def linear_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
 ) -> Tensor:
@@ -60,7 +57,7 @@ def linear_loss(
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
     """The cross entropy of each row of `[tokens, classes]`."""
-    return cross_entropy(logits.to(at_least_fp32(logits.dtype)), targets.to(logits.device), reduction="none")
+    return cross_entropy(logits.to(accumulator_dtype(logits.dtype)), targets.to(logits.device), reduction="none")
 
 
 class LinearLoss(torch.autograd.Function):
@@ -84,7 +81,7 @@ class LinearLoss(torch.autograd.Function):
         needs_gradient = any(gradient is not None for gradient in (dhidden, dweight, dbias))
         headroom = FP16_HEADROOM if dtype == torch.float16 else 1.0
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        loss = hidden.new_zeros((), dtype=at_least_fp32(dtype))
+        loss = hidden.new_zeros((), dtype=accumulator_dtype(dtype))
 
         for rows in chunks_of(targets != IGNORE_INDEX):
             chunk = hidden[rows].to(dtype)
@@ -120,7 +117,7 @@ def softmax_loss(
 ) -> tuple[Tensor, Tensor]:
     """The summed loss, and `logits` overwritten with their gradient (less the transform's scale) if it is needed."""
     scores = transform.apply(logits)
-    log_probabilities = scores.log_softmax(-1, dtype=at_least_fp32(scores.dtype))
+    log_probabilities = scores.log_softmax(-1, dtype=accumulator_dtype(scores.dtype))
     of_target = log_probabilities.gather(1, targets[:, None])
     if needs_gradient:
         torch.exp(log_probabilities, out=logits)

@@ -76,7 +76,7 @@ class Scan(ABC):
     def heads_per_rank(self, size: int) -> int:
         return -(-self.heads // (size * self.HEADS_MULTIPLE)) * self.HEADS_MULTIPLE
 
-    def dealt(self, tensor: Tensor, dim: int, size: int) -> Tensor:
+    def divisible(self, tensor: Tensor, dim: int, size: int) -> Tensor:
         """With heads, or the groups that several heads share, repeated until each rank gets as many of its own."""
         per_rank, groups = self.heads_per_rank(size), tensor.shape[dim]
         served = per_rank if groups == 1 else math.gcd(per_rank, self.heads // groups)
@@ -88,9 +88,9 @@ class Scan(ABC):
     def share(self, to_heads: Callable[[Tensor], Tensor], rank: int, size: int) -> Tensors:
         """This rank's heads of every tensor, for all tokens."""
         return {
-            name: self.dealt(tensor, 0, size).chunk(size)[rank]
+            name: self.divisible(tensor, 0, size).chunk(size)[rank]
             if self.axes[name].tokens is None
-            else to_heads(self.dealt(tensor, 2, size))
+            else to_heads(self.divisible(tensor, 2, size))
             for name, tensor in self.tensors.items()
         }
 

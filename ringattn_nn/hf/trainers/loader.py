@@ -23,7 +23,7 @@ END = object()
 
 
 def data_loader(loader: DataLoader, config: SPConfig) -> GroupLoader:
-    """Deal the batches of a one-process `loader` out to the groups. Every rank calls it, and iterates the result.
+    """Shard the batches of a one-process `loader` over the groups. Every rank calls it, and iterates the result.
 
     The order is that of rank 0's sampler. Random draws in the dataset and the collator agree within a group.
     """
@@ -31,7 +31,7 @@ def data_loader(loader: DataLoader, config: SPConfig) -> GroupLoader:
         raise TypeError(f"config must be a ringattn_nn.SPConfig, got {type(config).__name__}")
     if isinstance(loader, GroupLoader) or hasattr(loader, "total_batch_size"):
         raise ValueError(
-            "loader has been dealt out already, by hf.data_loader or accelerator.prepare; pass the plain DataLoader"
+            "loader has been sharded already, by hf.data_loader or accelerator.prepare; pass the plain DataLoader"
         )
     if not isinstance(loader, DataLoader):
         raise TypeError(f"loader must be a torch DataLoader, got {type(loader).__name__}")
@@ -41,7 +41,7 @@ def data_loader(loader: DataLoader, config: SPConfig) -> GroupLoader:
 
 
 class GroupLoader(DataLoaderStateMixin):
-    """It is no DataLoader, so accelerate and Lightning do not deal it out again.
+    """It is no DataLoader, so accelerate and Lightning do not shard it again.
 
     It does tell accelerate where an epoch ends, so that `accelerator.accumulate` takes a step there.
     """
@@ -54,7 +54,7 @@ class GroupLoader(DataLoaderStateMixin):
         self.gradient_state = GradientState()
 
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-        self.is_dealt = isinstance(sampler, DistributedSampler)
+        self.is_sharded = isinstance(sampler, DistributedSampler)
         if isinstance(sampler, DistributedSampler):
             deal_by_replica(sampler, replicas)
         self.index_sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -71,16 +71,16 @@ class GroupLoader(DataLoaderStateMixin):
             vars(self.loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = self.indices
 
     def __len__(self) -> int:
-        batches, count = len(self.given), 1 if self.is_dealt else self.replicas.count
+        batches, count = len(self.given), 1 if self.is_sharded else self.replicas.count
         return batches // count if self.drop_last else -(-batches // count)
 
     def __iter__(self) -> Iterator[Any]:
         # The draw that a DataLoader makes first, so that a shuffle comes out as it does in one process.
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.given.generator))
         indices = list(self.index_sampler) if self.has_indices else []
-        seed, first_ranks = self.replicas.from_rank_zero((seed, [] if self.is_dealt else indices))
+        seed, first_ranks = self.replicas.from_rank_zero((seed, [] if self.is_sharded else indices))
         if self.has_indices:
-            self.indices[:] = indices if self.is_dealt else self.own(first_ranks)
+            self.indices[:] = indices if self.is_sharded else self.own(first_ranks)
             batches = Draws(seed + self.replicas.index).iterate(self.loader)
         else:  # every rank reads the whole stream, which must shuffle alike on all
             batches = self.own(Draws(seed).iterate(self.loader))
@@ -106,7 +106,7 @@ class GroupLoader(DataLoaderStateMixin):
 
     @property
     def prefetch_factor(self) -> NoReturn:
-        """accelerate reads it to build a new DataLoader from this one's parts, which would not be dealt out."""
+        """accelerate reads it to build a new DataLoader from this one's parts, which would not be sharded."""
         raise TypeError(
             "the result of hf.data_loader cannot be rebuilt as a DataLoader, as skip_first_batches does; "
             "skip batches with itertools.islice(loader, count, None)"
@@ -126,7 +126,7 @@ def deal_by_replica(sampler: DistributedSampler, replicas: Replicas) -> None:
         vars(sampler).update(vars(by_replica), epoch=sampler.epoch)
     elif not all(replicas.from_all_ranks((sampler.num_replicas, sampler.rank) == (replicas.count, replicas.index))):
         raise ValueError(
-            f"{type(sampler).__name__} deals samples by rank; make it with num_replicas={replicas.count}, the number "
+            f"{type(sampler).__name__} shards samples by rank; make it with num_replicas={replicas.count}, the number "
             f"of groups, and the group's index as rank (here {replicas.index})"
         )
 

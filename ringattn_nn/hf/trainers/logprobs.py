@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ringattn_nn.backends.contract import accumulator_dtype
 from ringattn_nn.hf.models.adapter import require_adapter
 from ringattn_nn.hf.models.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, shard_batch
 from ringattn_nn.hf.models.forward import LOSS_KEYS
 from ringattn_nn.hf.models.head import PerToken
-from ringattn_nn.hf.models.loss import at_least_fp32
 from ringattn_nn.hf.models.support import head_kind, transformers_model
 
 # Set on a model during a trainer's step, where results carry the whole gradient and not a share.
@@ -38,7 +38,7 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: f
     targets = local["shift_labels"].flatten()
 
     def of_targets(logits: Tensor, rows: Tensor) -> Tensor:
-        scores = logits.to(at_least_fp32(logits.dtype))
+        scores = logits.to(accumulator_dtype(logits.dtype))
         scores = scores if temperature == 1 else scores / temperature
         return scores.log_softmax(-1).gather(1, targets[rows.to(targets.device), None].to(scores.device))[:, 0]
 

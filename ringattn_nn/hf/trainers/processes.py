@@ -125,7 +125,7 @@ class Seen:
 
 
 class Stream(IterableDataset):
-    """Hides a stream's files from accelerate, which would deal those out and leave replicas unequal step counts."""
+    """Hides a stream's files from accelerate, which would shard those and leave replicas unequal step counts."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset

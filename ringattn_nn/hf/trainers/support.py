@@ -17,7 +17,7 @@ AFTER_TORCHS_OWN_DEVICES = 917  # a priority among torch.load's handlers; no two
 def refuse_unsupported_class(trainer_class: type) -> None:
     for each in trainer_class.__mro__:
         if each.__module__.startswith("trl.") and each.__name__.startswith("Async"):
-            raise ValueError(f"{each.__name__} cannot be sequence-parallel: it deals vLLM's rollouts out by rank")
+            raise ValueError(f"{each.__name__} cannot be sequence-parallel: it shards vLLM's rollouts by rank")
 
 
 def refuse_unsupported(args: Any, config: SPConfig) -> None:
@@ -34,11 +34,11 @@ def refuse_unsupported(args: Any, config: SPConfig) -> None:
         "several GPUs in one process (start a rank for each)": args.n_gpu > 1,
         "dispatch_batches=True (ranks of a group need the same batch)": args.accelerator_config.dispatch_batches,
         "dataloader_in_order=False (ranks of a group need the same batch)": not args.dataloader_in_order,
-        "train_sampling_strategy='batch_rebalance' (it deals batches by rank)": (
+        "train_sampling_strategy='batch_rebalance' (it shards batches by rank)": (
             args.train_sampling_strategy == "batch_rebalance"
         ),
         "eval_use_gather_object (it would count each sample once per rank)": args.eval_use_gather_object,
-        "use_vllm (it deals prompts and completions by rank)": getattr(args, "use_vllm", False),
+        "use_vllm (it shards prompts and completions by rank)": getattr(args, "use_vllm", False),
         "use_transformers_continuous_batching (its paged cache cannot be sharded)": (
             getattr(args, "use_transformers_continuous_batching", False)
         ),

@@ -92,8 +92,8 @@ def test_bad_loaders_are_refused():
         hf.data_loader([1, 2], config)
     with pytest.raises(TypeError, match="SPConfig"):
         hf.data_loader(plain, 2)
-    for dealt in (hf.data_loader(plain, config), accelerate.data_loader.DataLoaderShard(range(4))):
-        with pytest.raises(ValueError, match="dealt out already"):
-            hf.data_loader(dealt, config)
+    for sharded in (hf.data_loader(plain, config), accelerate.data_loader.DataLoaderShard(range(4))):
+        with pytest.raises(ValueError, match="sharded already"):
+            hf.data_loader(sharded, config)
     with pytest.raises(ValueError, match="in_order"):
         hf.data_loader(DataLoader(range(4), in_order=False), config)
