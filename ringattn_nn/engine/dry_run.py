@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from ringattn_nn.backends import abi
 from ringattn_nn.backends.native import NativeBackend
@@ -43,7 +44,8 @@ def command_list(run: Pass, spec: Spec, inputs: Sequence[Tensor | None]) -> Comm
             if notes.buffers[0].data_ptr() != _FIRST_ADDRESS:  # the caller has switched function modes off
                 return None
             results = run(spec, spec.scores, *notes.buffers)
-        return notes.command_list(inputs, results)
+        with torch._C.DisableTorchFunction():
+            return notes.command_list(inputs, results)
     except _NoSuchCommand:
         return None
 
@@ -58,20 +60,27 @@ class _Notes(TorchFunctionMode, Transport):
         self._numbers: dict[int, int] = {}  # of the buffers, by their storage
         self._tables: list[Tensor] = []
         self.buffers: list[Any] = []
-        for each in inputs:
-            if each is None:
-                self.buffers.append(None)
-            else:
-                self._add(torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="meta"))
+        self._is_complete = True
+        with torch._C.DisableTorchFunction():
+            for each in inputs:
+                if each is None:
+                    self.buffers.append(None)
+                else:
+                    self._add(torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="meta"))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _HARMLESS or (function is Tensor.contiguous and not kwargs and args[0].is_contiguous()):
-            return function(*args, **kwargs or {})
-        if function is Tensor.new_empty and args[0].is_meta:
-            return self._add(function(*args, **kwargs or {}))
-        if function is Tensor.data_ptr:
-            return self._address(args[0])
-        raise _NoSuchCommand
+        with torch._C.DisableTorchFunction():  # the caller's own modes must not meet a meta tensor
+            if function in _HARMLESS or (function is Tensor.contiguous and not kwargs and args[0].is_contiguous()):
+                return function(*args, **kwargs or {})
+            if function is Tensor.new_empty and args[0].is_meta:
+                return self._add(function(*args, **kwargs or {}))
+            if function is Tensor.data_ptr:
+                return self._address(args[0])
+            if any(isinstance(each, Tensor) and each.is_meta for each in tree_leaves((args, kwargs))):
+                raise _NoSuchCommand
+        # A signal handler or a finalizer may be calling, and must get to its end.
+        self._is_complete = False
+        return function(*args, **kwargs or {})
 
     def launch(self, entry: str, args: ctypes.Structure) -> None:
         words = array("Q", bytes(args))
@@ -94,7 +103,7 @@ class _Notes(TorchFunctionMode, Transport):
     def command_list(self, inputs: Sequence[Tensor | None], results: Sequence[Tensor | None]) -> CommandList:
         returned = [None if each is None else self._number(each) for each in results]
         used = {buffer for command in self._commands for buffer in command.buffers}
-        if not used >= {*range(len(inputs), len(self.buffers))}:
+        if not self._is_complete or not used >= {*range(len(inputs), len(self.buffers))}:
             raise _NoSuchCommand
         return write(self._backend, inputs, self.buffers[len(inputs) :], self._commands, returned, self._tables)
 

@@ -1,6 +1,7 @@
 """A repeated pass runs from a list, and nothing but the host's time may show it."""
 
 import gc
+import io
 import subprocess
 import sys
 import weakref
@@ -13,12 +14,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
 
 import ringattn_nn as ra
 from ringattn_nn.backends.cpu import OpenMpBackend
 from ringattn_nn.bench import meters
 from ringattn_nn.bench.stand_ins import Replay
-from ringattn_nn.engine import repeats
+from ringattn_nn.engine import dry_run, repeats
 from tests.engine.test_exactness import DRAWN_BACKENDS, is_exact
 from tests.support.backends import Target, target_of
 from tests.support.cases import STRIDES, Case, restride
@@ -206,6 +208,33 @@ def test_without_function_modes_the_executor_runs(target, listed):
     with torch._C.DisableTorchFunction():
         assert_same_bits(layers(*layers.tensors(0)), layers.warmed()(*layers.tensors(0)))
     assert not listed
+
+
+def test_the_callers_function_mode_meets_no_meta_tensor(target, listed):
+    class Devices(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            seen.update(each.device.type for each in (*args, result) if isinstance(each, torch.Tensor))
+            return result
+
+    layers, seen = Layers(target, ring=4), set()
+    with Devices():
+        layers.warmed()
+    assert listed and "meta" not in seen
+
+
+def test_a_signal_handler_that_lands_in_a_dry_run_gets_to_its_end(target, monkeypatch):
+    saved, launch = io.BytesIO(), dry_run._Notes.launch
+
+    def interrupted(*arguments):
+        saved.seek(0)
+        torch.save(torch.arange(3.0).clone(), saved)
+        launch(*arguments)
+
+    monkeypatch.setattr(dry_run._Notes, "launch", interrupted)
+    later, first = Layers(target).warmed(), Layers(target)
+    assert torch.load(io.BytesIO(saved.getvalue()), weights_only=True).tolist() == [0, 1, 2]
+    assert_same_bits(later(*later.tensors(0)), first(*later.tensors(0)))
 
 
 def test_a_subclass_of_a_backend_sees_every_call():
