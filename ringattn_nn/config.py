@@ -25,6 +25,7 @@ from ringattn_nn.engine.collectives import collective
 from ringattn_nn.engine.group import Group
 from ringattn_nn.engine.placed import PlacedBatch
 from ringattn_nn.handles import handle_to
+from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.cost import LINK_BANDWIDTH, Rates
 from ringattn_nn.plan.layouts import check_layout
 from ringattn_nn.plan.limits import MAX_TOKENS
@@ -148,6 +149,7 @@ class SPConfig:
     def agreement(self) -> Agreement | None:
         return self.group.agreement
 
+    @unobserved
     def plan(
         self,
         seq_len: int,

@@ -17,6 +17,7 @@ from ringattn_nn.engine.calls import call_number
 from ringattn_nn.engine.placed import PlacedBatch
 from ringattn_nn.engine.reshard import Permutation, Resharding, head_shares
 from ringattn_nn.handles import handle_to
+from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.layouts import LAYOUTS
 from ringattn_nn.plan.masks import Masks, read_tokens
 
@@ -153,6 +154,7 @@ class SequencePlan:
 
         return self._index("gather", device, make)
 
+    @unobserved
     def _index(self, name: str, device: torch.device, make: Callable[[], Tensor]) -> Tensor:
         if (index := self._on_device.get((name, device))) is None:
             with torch.inference_mode(False):

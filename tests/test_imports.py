@@ -21,6 +21,7 @@ LAYERS = [
     "engine",
     "agreement arguments handles",
     "plan comm backends reference",
+    "modes",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 FILES = {

@@ -19,6 +19,7 @@ from ringattn_nn.agreement.threads import ThreadMarks
 from ringattn_nn.comm.errors import RankMismatchError
 from ringattn_nn.comm.exchange import is_capturing
 from ringattn_nn.comm.grid import Grid
+from ringattn_nn.modes import unobserved
 
 _Answer = TypeVar("_Answer")
 _MOST_CALLS_REMEMBERED = 1024
@@ -64,6 +65,7 @@ class Agreement:
     def calls(self) -> int:
         return self._history.calls
 
+    @unobserved
     def compare(
         self,
         operation: str,

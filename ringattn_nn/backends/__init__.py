@@ -18,6 +18,7 @@ from ringattn_nn.backends.self_check import why_wrong
 from ringattn_nn.backends.tiled import TorchBackend
 from ringattn_nn.backends.triton.backend import TritonBackend
 from ringattn_nn.backends.xmx import XmxBackend
+from ringattn_nn.modes import unobserved
 
 __all__ = ["BACKENDS", "Backend", "agree_on_backend", "check_backend", "choose_backend"]
 
@@ -57,6 +58,7 @@ def check_backend(backend: str | Backend) -> None:
         raise ValueError(f"backend is {backend!r}; choose from {', '.join(map(repr, ('auto', *BACKENDS)))}")
 
 
+@unobserved
 def choose_backend(backend: str | Backend, device: torch.device, dtype: torch.dtype, head_dim: int) -> Backend:
     """The backend for such tensors. One that is named and cannot run them is an error."""
     check_backend(backend)

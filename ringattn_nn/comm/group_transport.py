@@ -16,6 +16,7 @@ from ringattn_nn.comm.errors import CommunicationError
 from ringattn_nn.comm.exchange import Exchange, Purpose, Route
 from ringattn_nn.comm.transport import Done, Pending, Transport
 from ringattn_nn.comm.wire import Message, Request
+from ringattn_nn.modes import unobserved
 
 VERIFIED_ELEMENTS = 1 << 18  # enough to take the library's path for bulk data
 
@@ -122,11 +123,15 @@ class GroupTransport(Transport):
                 "group with their device's backend (gloo for cpu, nccl for cuda, xccl for xpu)"
             )
         if route.wire.needs_warm_up and device.type not in self._warmed_up:
-            self._sum(route, torch.zeros(1, dtype=torch.float32, device=device), "group's first all-reduce", label)
-            if route.wire.backend in one_ccl.BACKENDS:
-                self._verify_empty_pieces(route, device, label)
-            self._warmed_up.add(device.type)
+            self._warm_up(route, device, label)
         return route
+
+    @unobserved
+    def _warm_up(self, route: Route, device: torch.device, label: str) -> None:
+        self._sum(route, torch.zeros(1, dtype=torch.float32, device=device), "group's first all-reduce", label)
+        if route.wire.backend in one_ccl.BACKENDS:
+            self._verify_empty_pieces(route, device, label)
+        self._warmed_up.add(device.type)
 
     def _verify_empty_pieces(self, route: Route, device: torch.device, label: str) -> None:
         numbers = torch.arange(VERIFIED_ELEMENTS, dtype=torch.float32, device=device)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ringattn_nn.config import SPConfig
 from ringattn_nn.engine.placed import PlacedBatch
+from ringattn_nn.modes import unobserved
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.plan.layouts import lay_out_each
 from ringattn_nn.plan.masks import Masks, read_tokens
@@ -108,6 +109,7 @@ class Planner:
         _check_halves(layout, tokens * self.config.ulysses_size)
         return self.config.plan(tokens * self.config.size, layout=layout)
 
+    @unobserved
     def _of_sharded_documents(self, layout: str, lengths: tuple[int, ...]) -> SequencePlan:
         """`lengths` are those of a rank's shards."""
         ranks, rank = self.config.size, self.config.rank

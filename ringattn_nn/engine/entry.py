@@ -18,18 +18,18 @@ from ringattn_nn.engine.group import Group
 from ringattn_nn.engine.placed import PlacedBatch
 from ringattn_nn.engine.spec import Call, Spec, compare_call, resolve
 from ringattn_nn.engine.spec_cache import SpecCache
+from ringattn_nn.modes import has_tracing_mode
 from ringattn_nn.plan.masks import Masks
 
 Plans = tuple[PlacedBatch | None, PlacedBatch | None]
 Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # q, k, v, the slopes and the sinks, as given
-_TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 
 
 def is_traced(q: object) -> bool:
     """Whether the call must be an operator, since a tracer cannot see what a kernel does through a pointer."""
     if torch.compiler.is_compiling() or (isinstance(q, Tensor) and q.is_meta):
         return True
-    return bool(torch._C._len_torch_dispatch_stack()) and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+    return bool(torch._C._len_torch_dispatch_stack()) and has_tracing_mode()
 
 
 def attend(
@@ -57,7 +57,7 @@ def attend(
             call, spec = resolve(group, read, kept is None)
             seed = calls.shared_seed(group.grid, calls.draw_seed(q.device), kept) if call.options.dropout else None
             scores = calls.scores_of(spec, call.inputs, seed)
-            if known is not None and scores is spec.scores and call.inputs.q.dtype == q.dtype == k.dtype == v.dtype:
+            if known is not None and not call.options.dropout and call.inputs.q.dtype == q.dtype == k.dtype == v.dtype:
                 known.add_signature(signature, spec)
             (q, k, v, _, sinks, _), split = call.inputs, call.split
         apply = Attention.apply if torch._C._are_functorch_transforms_active() else apply_directly

@@ -14,6 +14,7 @@ from ringattn_nn.comm.grid import Grid
 from ringattn_nn.comm.solo import SoloTransport
 from ringattn_nn.engine.placed import PlacedBatch
 from ringattn_nn.engine.spec_cache import SpecCache
+from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.cost import Rates
 
 
@@ -30,6 +31,7 @@ class Group:
     specs: SpecCache = field(default_factory=SpecCache)  # of calls without a plan
     reordered: WeakSet[PlacedBatch] = field(default_factory=WeakSet)  # live plans whose shards are wrong without them
 
+    @unobserved
     def backend_for(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> Backend:
         """Under "auto", the first that works on every rank. All ranks must ask, after they have agreed on a call."""
         gather = functools.partial(self.grid.all_gather_bytes, label="choosing a backend")

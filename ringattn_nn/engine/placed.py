@@ -11,6 +11,7 @@ import torch
 from ringattn_nn.agreement import fingerprint, report_of
 from ringattn_nn.engine.spec_cache import SpecCache
 from ringattn_nn.engine.steps import Steps, single_step, upload
+from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.cost import Rates
 from ringattn_nn.plan.layouts import Placement, lay_out
 from ringattn_nn.plan.masks import Tokens, WindowSize
@@ -64,6 +65,7 @@ class PlacedBatch:
         return self._placement or lay_out("contiguous", ring_size, self.local_len * ulysses_size)
 
     @cached_property
+    @unobserved
     def description(self) -> dict[str, object]:
         """What must be the same on all ranks."""
         length, spans, _, holes, block_ends = self.tokens
@@ -76,6 +78,7 @@ class PlacedBatch:
         return bool((self.placement.starts != self.placement.first_slots).any())
 
     @cached_property
+    @unobserved
     def is_masked(self) -> bool:
         """Whether it has documents, padding, blocks or filler."""
         length, spans, _, holes, block_ends = self.tokens

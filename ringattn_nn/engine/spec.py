@@ -26,6 +26,7 @@ from ringattn_nn.engine.placed import PlacedBatch, Use
 from ringattn_nn.engine.planned import PlannedExchange
 from ringattn_nn.engine.relayed import RelayedRing
 from ringattn_nn.engine.remainder import keeps_remainder
+from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.limits import MAX_TOKENS
 from ringattn_nn.plan.masks import Tokens
 
@@ -120,6 +121,7 @@ def score_params(inputs: Inputs, options: Options) -> ScoreParams:
     return ScoreParams(*rules, None, slopes, None if sinks is None else sinks.detach())
 
 
+@unobserved
 def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, report: bytes) -> Spec:
     (q, k, v, slopes, _, _), options, plan, kv_plan, *_ = call
     assert plan is not None
@@ -163,6 +165,7 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
     )
 
 
+@unobserved
 def _with_plans(group: Group, call: Call) -> Call:
     grid, (q, k, *_) = group.grid, call.inputs
     place = grid.ring.size, grid.ulysses.size, grid.rank

@@ -8,6 +8,7 @@ import torch
 
 import ringattn_nn as ra
 from ringattn_nn.engine import entry
+from ringattn_nn.engine.tape import Tape
 
 
 @contextmanager
@@ -101,6 +102,17 @@ def test_heads_first_is_remembered_too(resolved):
     job = new_job(True)
     job.module.heads_first = job.module.causal = True
     assert torch.equal(attend(job), attend(job)) and len(resolved) == 1
+
+
+def test_a_replay_that_has_no_seed_does_not_switch_dropout_off():
+    job, tape = new_job(True), Tape()
+    job.module.config = ra.SPConfig(backend="torch")
+    with tape:
+        without = attend(job)
+    job.module.train()
+    with tape:
+        attend(job)
+    assert not torch.equal(attend(job), without)
 
 
 def test_a_subclass_may_have_options_of_its_own():

@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 import ringattn_nn as ra
 from ringattn_nn import hf
@@ -14,6 +15,7 @@ from tests.hf import references
 from tests.hf.models import assert_same, gradient_of
 from tests.hf.references import enabled_copy, sharded_loss_and_gradient, stock_loss_and_gradient, text
 from tests.hf.tiny import PAD, tiny_model
+from tests.support.operators import Operators, assert_same_operators
 from tests.support.ranks import config_of, group_of
 
 TOLERANCE = 5e-5  # a scan's chunks are summed in another order once documents are cut apart
@@ -48,6 +50,28 @@ def trains_and_generates_as_stock(kind, degrees):
 @pytest.mark.parametrize("mechanism", MECHANISMS)
 def test_padded_packed_and_generating(ranks, mechanism):
     ranks.run(trains_and_generates_as_stock, *MECHANISMS[mechanism])
+
+
+def recomputes_the_same_operators(kind, degrees):
+    def contexts():
+        regions.append((Operators(), Operators()))
+        return regions[-1]
+
+    if config := group_of(*degrees):
+        model, regions = enabled_copy(tiny_model(kind).train(), config), []
+        checkpoint = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        checkpoint({"use_reentrant": False, "context_fn": contexts})
+        for name in ("packed", "left-padded"):
+            with set_checkpoint_early_stop(False):
+                model(**hf.shard_batch(references.BATCHES[name]()[0], config)).loss.backward()
+        assert regions
+        for first, second in regions:
+            assert_same_operators(first, second)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "nemotron_h", "lfm2", "llama4_text", "gemma3"])
+def test_selective_checkpointing_finds_the_same_operators_in_a_recomputed_layer(pair, kind):
+    pair.run(recomputes_the_same_operators, kind, (2, 1))
 
 
 def hybrid_with_everything(kind, reentrant):

@@ -15,6 +15,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from ringattn_nn.modes import unobserved
+
 Tensors = dict[str, Tensor]
 # Enough for a convolution's taps, and for a state to carry over.
 TRIAL_TOKENS = 16
@@ -116,6 +118,7 @@ class Scan(ABC):
         assert self.BOUNDARIES is not None
         return self.run(flat, **{self.BOUNDARIES: getattr(documents, self.BOUNDARIES).to(flat[self.MAIN].device)})[0]
 
+    @unobserved
     @torch.no_grad()
     def takes_boundaries(self, flat: Tensors) -> bool:
         """transformers' PyTorch forms refuse them, or in older releases ignore them. So try it."""

@@ -18,6 +18,7 @@ from ringattn_nn.hf.models.padding import guarded
 from ringattn_nn.hf.models.patterns import Pattern
 from ringattn_nn.hf.models.positions import Numbering, count_in_documents
 from ringattn_nn.hf.models.scans import Documents, Scan
+from ringattn_nn.modes import unobserved
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.sequence_plan import SequencePlan
 
@@ -73,8 +74,7 @@ class ShardedCall(Call):
             output = scan.run(tensors)[0]
         else:
             if self.documents is None:
-                numbers = pad(documents.diff() != 0, (1, 0), value=True).flatten().cumsum(0)
-                self.documents = Documents(numbers.bincount()[1:].tolist(), self.real.device)
+                self.documents = _flattened(documents, self.real.device)
             output = scan.run_documents(tensors, self.documents, self.kernels)
         return self.plan.to_tokens(output, output.shape[2] * self.config.size)[:, :, : scan.heads]
 
@@ -125,6 +125,13 @@ class WholeCall(ShardedCall):
         return self.whole(value)
 
 
+@unobserved
+def _flattened(documents: Tensor, device: torch.device) -> Documents:
+    numbers = pad(documents.diff() != 0, (1, 0), value=True).flatten().cumsum(0)
+    return Documents(numbers.bincount()[1:].tolist(), device)
+
+
+@unobserved
 def plan_with(plan: SequencePlan, pattern: Pattern, real: Tensor, documents: Tensor | None) -> SequencePlan:
     """The same placement under a pattern's chunks, which are shorter documents, and its blocks."""
     if pattern.chunk is not None:
