@@ -13,12 +13,15 @@ from ringattn_nn import backends, compat
 from ringattn_nn.backends.tiled import TorchBackend
 from ringattn_nn.bench.stand_ins import Replay
 from ringattn_nn.comm import transport_for
+from tests.comm.jobs import results_of
 from tests.comm.stand_ins import group_of
+from tests.comm.test_nccl import gpu_ranks
 from tests.support.backends import target_of
 from tests.support.cases import Case
 from tests.support.operators import assert_same_operators_again
 from tests.support.ranks import config_of
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 PLAIN = Case(24, batch=2, key_heads=2, head_dim=8)
 CASES = [
     PLAIN,
@@ -68,11 +71,10 @@ def test_a_first_call_runs_the_operators_of_a_later_one(ranks, degrees):
     ranks.run(first_calls_look_like_later_ones, degrees)
 
 
+@needs_gpu
 @pytest.mark.parametrize("ring", [1, 4])
 @pytest.mark.parametrize("backend", ["hopper", "triton"])
 def test_so_does_one_on_a_gpu(backend, ring):
-    if not torch.cuda.is_available():
-        pytest.skip("needs an NVIDIA GPU")
     device, wire = target_of(backend).device, Replay(ring - 1, ring)
     wire._noise_for = torch.ones_like  # or else the stand-in fills a cache of its own
     for case in CASES:
@@ -80,6 +82,21 @@ def test_so_does_one_on_a_gpu(backend, ring):
         config = ra.SPConfig(wire if ring > 1 else None, backend=backend)
         attend, plan = ra.RingAttention(config, **case.options()), config.plan(24, **case.masks())
         assert_same_operators_again(partial(run_layer, attend, plan, case.inputs(device)))
+
+
+def first_calls_over_nccl():
+    device = ra.init_distributed()
+    for degrees in ((2, 1), (1, 2)):
+        config = ra.SPConfig.from_degrees(*degrees)
+        for case in CASES:
+            case = replace(case, head_dim=64, dtype=torch.bfloat16)
+            attend, plan = ra.HybridSPAttention(config, **case.options()), config.plan(24, **case.masks())
+            assert_same_operators_again(partial(run_layer, attend, plan, case.inputs(device)))
+
+
+@needs_gpu
+def test_so_does_one_over_nccl():
+    results_of(gpu_ranks(2), first_calls_over_nccl)
 
 
 def first_calls_of_compat_and_of_a_group():
