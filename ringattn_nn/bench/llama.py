@@ -85,16 +85,17 @@ def compare(model: Any, batch: dict[str, Tensor], repeats: int) -> dict[str, Any
     }
     steps: dict[str, list[Step]] = {name: [] for name in sides}
     gradients = {}
-    for turn in range(1 + repeats):  # the first warms up
+    for turn in range(repeats):
         for name, (switch, loss_of_batch) in sides.items():
             switch(model)
-            if len(steps[name]) == turn and (step := try_step(model, loss_of_batch)) is not None:
+            # The first step after `enable` also probes the model, which a job does only once.
+            is_warm = len(steps[name]) == turn and try_step(model, loss_of_batch) is not None
+            if is_warm and (step := try_step(model, loss_of_batch)) is not None:
                 steps[name].append(step)
                 gradients[name] = model.model.layers[0].self_attn.k_proj.weight.grad.to("cpu", torch.float32, copy=True)
 
     row: dict[str, Any] = {}
-    for name, taken in steps.items():
-        timed = taken[1:]
+    for name, timed in steps.items():
         row[f"{name}_seconds"] = statistics.median(step.seconds for step in timed) if timed else None
         row[f"{name}_activation_gib"] = timed[-1].activation_gib if timed else None
         row[f"{name}_loss"] = timed[-1].loss if timed else None
@@ -114,7 +115,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, help="default: 32768, or the suite's own")
     parser.add_argument("--layers", type=int, default=32, help="of a suite's model")
     parser.add_argument("--device", type=torch.device, default="cuda")
-    parser.add_argument("--repeats", type=int, default=2, help="timed steps per side, after one that warms up")
+    parser.add_argument("--repeats", type=int, default=2, help="timed steps per side, after a warm-up")
     parser.add_argument("--toy", action="store_true", help="a tiny model instead of Llama-3-8B's shape")
     parser.add_argument("--json", type=Path, help="write the rows here too")
     args = parser.parse_args()
