@@ -64,8 +64,9 @@ def recomputes_the_same_operators(kind, degrees):
         for name in ("packed", "left-padded"):
             with set_checkpoint_early_stop(False):
                 model(**hf.shard_batch(references.BATCHES[name]()[0], config)).loss.backward()
-        assert regions
-        for first, second in regions:
+        used = [pair for pair in regions if pair[0].counts]  # the probe's passes need no gradient, and enter none
+        assert len(used) == 2 * model.config.get_text_config().num_hidden_layers
+        for first, second in used:
             assert_same_operators(first, second)
 
 
