@@ -1,7 +1,7 @@
 """Exact attention over one long sequence that many devices share."""
 
-from ringattn_nn.agreement import RankMismatchError
 from ringattn_nn.comm import CommunicationError, init_distributed
+from ringattn_nn.comm.agreement import RankMismatchError
 from ringattn_nn.config import SPConfig
 from ringattn_nn.functional import attention
 from ringattn_nn.modules import HybridSPAttention, RingAttention, UlyssesAttention

@@ -15,16 +15,16 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ringattn_nn.agreement import Agreement
-from ringattn_nn.arguments import check_flag
+from ringattn_nn.attention.arguments import check_flag
+from ringattn_nn.attention.collectives import collective
+from ringattn_nn.attention.group import Group
+from ringattn_nn.attention.handles import handle_to
+from ringattn_nn.attention.placed import PlacedBatch
 from ringattn_nn.backends import Backend, check_backend
 from ringattn_nn.comm import Transport, make_groups, transport_for
+from ringattn_nn.comm.agreement import Agreement
 from ringattn_nn.comm.grid import Grid
 from ringattn_nn.comm.remote import RemoteTransport
-from ringattn_nn.engine.collectives import collective
-from ringattn_nn.engine.group import Group
-from ringattn_nn.engine.placed import PlacedBatch
-from ringattn_nn.handles import handle_to
 from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.cost import LINK_BANDWIDTH, Rates
 from ringattn_nn.plan.layouts import check_layout

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ringattn_nn.arguments import check_flag, read_options
+from ringattn_nn.attention import entry
+from ringattn_nn.attention.arguments import check_flag, read_options
+from ringattn_nn.attention.group import one_device
+from ringattn_nn.attention.handles import handle_to
+from ringattn_nn.attention.operators import Site
 from ringattn_nn.backends import Backend
-from ringattn_nn.engine import entry
-from ringattn_nn.engine.group import one_device
-from ringattn_nn.engine.operators import Site
-from ringattn_nn.handles import handle_to
 from ringattn_nn.plan.masks import Masks, Window
 
 

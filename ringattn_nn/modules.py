@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ringattn_nn.arguments import Inputs, Options, Settings, check_flag, read_options
+from ringattn_nn.attention import entry
+from ringattn_nn.attention.arguments import Inputs, Options, Settings, check_flag, read_options
+from ringattn_nn.attention.heads import most_stages
+from ringattn_nn.attention.operators import Site
+from ringattn_nn.attention.spec import check_shards
 from ringattn_nn.config import SPConfig
-from ringattn_nn.engine import entry
-from ringattn_nn.engine.heads import most_stages
-from ringattn_nn.engine.operators import Site
-from ringattn_nn.engine.spec import check_shards
 from ringattn_nn.plan.masks import Masks, Window
 from ringattn_nn.sequence_plan import SequencePlan
 

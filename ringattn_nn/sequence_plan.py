@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringattn_nn.agreement import fingerprint, wants_gradient
-from ringattn_nn.arguments import check_plain
-from ringattn_nn.engine import collectives
-from ringattn_nn.engine.calls import call_number
-from ringattn_nn.engine.placed import PlacedBatch
-from ringattn_nn.engine.reshard import Permutation, Resharding, head_shares
-from ringattn_nn.handles import handle_to
+from ringattn_nn.attention import collectives
+from ringattn_nn.attention.arguments import check_plain
+from ringattn_nn.attention.calls import call_number
+from ringattn_nn.attention.handles import handle_to
+from ringattn_nn.attention.placed import PlacedBatch
+from ringattn_nn.comm.agreement import fingerprint, wants_gradient
+from ringattn_nn.exchange.reshard import Permutation, Resharding, head_shares
 from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.layouts import LAYOUTS
 from ringattn_nn.plan.masks import Masks, read_tokens

@@ -18,11 +18,11 @@ from torch.distributed.tensor import DTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ringattn_nn as ra
+from ringattn_nn.attention import execute
+from ringattn_nn.attention.handles import target_of
+from ringattn_nn.attention.remainder import FEW_KEYS
 from ringattn_nn.backends.tiled import TorchBackend
 from ringattn_nn.bench.stand_ins import Replay
-from ringattn_nn.engine import execute
-from ringattn_nn.engine.remainder import FEW_KEYS
-from ringattn_nn.handles import target_of
 from tests.support.cases import Case, across_ranks, assert_exact, differentiate, on_one_device
 from tests.support.ranks import config_of
 

@@ -7,10 +7,10 @@ import time
 
 import torch
 
+from ringattn_nn.attention.placed import Use
 from ringattn_nn.bench.cases import K, drawn_documents
 from ringattn_nn.bench.stand_ins import Replay
 from ringattn_nn.config import SPConfig
-from ringattn_nn.engine.placed import Use
 from ringattn_nn.plan.masks import read_window
 
 # Ranks, tokens each, drawn batches, and the documents' mean lengths.

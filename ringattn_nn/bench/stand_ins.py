@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ringattn_nn.agreement.comparison import COMPARING
 from ringattn_nn.backends.contract import BackwardPass, Block, OutAndLse, ScoreParams, nothing_seen
 from ringattn_nn.backends.tiled import TorchBackend
 from ringattn_nn.bench.link import Link
+from ringattn_nn.comm.agreement.comparison import COMPARING
 from ringattn_nn.comm.transport import Deferred, Done, Pending, Transport
 
 _NOISE_PERIOD = 65537

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ringattn_nn.attention.heads import split_heads
 from ringattn_nn.cli import shapes
 from ringattn_nn.cli.options import positive_float, positive_int
 from ringattn_nn.config import read_bandwidth
-from ringattn_nn.engine.heads import split_heads
 from ringattn_nn.finetune.options import DEFAULT_LORA_RANK, flag
 from ringattn_nn.plan.cost import LINK_BANDWIDTH, Rates
 from ringattn_nn.plan.estimate import Shape, estimate

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ringattn_nn.attention.placed import PlacedBatch
 from ringattn_nn.config import SPConfig
-from ringattn_nn.engine.placed import PlacedBatch
 from ringattn_nn.modes import unobserved
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.plan.layouts import lay_out_each

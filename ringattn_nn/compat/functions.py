@@ -10,9 +10,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from ringattn_nn.attention.decode import merge
 from ringattn_nn.compat.call import Groups, attend, function_options, group_or_world, unpack
 from ringattn_nn.compat.varlen import llama3_flash_attn_varlen_func, ring_varlen
-from ringattn_nn.engine.decode import merge
 
 
 def _ring(layout: str, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -23,7 +23,7 @@ from ringattn_nn.finetune.options import EvaluateOptions
 from ringattn_nn.finetune.plots import Bin, write_losses_by_position
 from ringattn_nn.finetune.preparation import list_files, not_empty
 from ringattn_nn.finetune.world import World, is_first_rank, say
-from ringattn_nn.hf.models.batch import IGNORE_INDEX
+from ringattn_nn.hf.enable.batch import IGNORE_INDEX
 
 MOST_BINS = 32
 LARGEST_EXPONENT = math.log(sys.float_info.max)

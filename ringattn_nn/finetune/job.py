@@ -27,8 +27,8 @@ from ringattn_nn.finetune.progress import Progress
 from ringattn_nn.finetune.settings import check_same_run, resumed_settings, settings_of
 from ringattn_nn.finetune.trainer import RunTrainer, Supervisor, curves_of, training_arguments
 from ringattn_nn.finetune.world import World, is_first_rank, on_first_rank, say
+from ringattn_nn.hf.enable.batch import IGNORE_INDEX
 from ringattn_nn.hf.memory.liger import check_liger
-from ringattn_nn.hf.models.batch import IGNORE_INDEX
 
 # The unsharded side of --verify has to fit one rank.
 VERIFIED_TOKENS = 1024

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ringattn_nn as ra
-from ringattn_nn.arguments import read_inputs, read_options
+from ringattn_nn.attention.arguments import read_inputs, read_options
+from ringattn_nn.attention.calls import draw_seed, plans_of, scores_of
+from ringattn_nn.attention.group import one_device
+from ringattn_nn.attention.remainder import dlse_with_remainder, round_off
+from ringattn_nn.attention.spec import Call, resolve
 from ringattn_nn.backends.contract import Block, Intervals, ScoreParams, accumulator_dtype
-from ringattn_nn.engine.calls import draw_seed, plans_of, scores_of
-from ringattn_nn.engine.group import one_device
-from ringattn_nn.engine.remainder import dlse_with_remainder, round_off
-from ringattn_nn.engine.spec import Call, resolve
 from ringattn_nn.plan.layouts import LAYOUTS, lay_out
 from ringattn_nn.plan.masks import Masks
 from tests.support.backends import EVERY_BACKEND, target_of

@@ -17,7 +17,7 @@ from transformers import (
 
 import ringattn_nn as ra
 from ringattn_nn import hf
-from ringattn_nn.hf.models.head import PerToken
+from ringattn_nn.hf.loss.head import PerToken
 from tests.hf import references
 from tests.hf.models import assert_same, gradient_of, padded_batch, stock_result
 from tests.hf.references import enabled_copy, sharded_loss_and_gradient, stock_loss_and_gradient, text

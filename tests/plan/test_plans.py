@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from torch.nn.functional import pad
 
 import ringattn_nn as ra
+from ringattn_nn.attention.heads import split_heads
+from ringattn_nn.attention.placed import Use
 from ringattn_nn.bench.cases import random_documents
 from ringattn_nn.bench.stand_ins import Replay
-from ringattn_nn.engine.heads import split_heads
-from ringattn_nn.engine.placed import Use
 from ringattn_nn.plan.cost import Rates, rows_per_step
 from ringattn_nn.plan.estimate import Shape, estimate
 from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, lay_out

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ringattn_nn.finetune.data.packing import Piece
-from ringattn_nn.hf.models.batch import IGNORE_INDEX
+from ringattn_nn.hf.enable.batch import IGNORE_INDEX
 
 Packer = Callable[[Iterable[Piece], int], Iterator[list[Piece]]]
 Row = list[np.ndarray]  # the tokens of each piece

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringattn_nn.arguments import Inputs, read_inputs
+from ringattn_nn.attention import decode
+from ringattn_nn.attention.arguments import Inputs, read_inputs
+from ringattn_nn.attention.spec import score_params
 from ringattn_nn.backends.contract import Intervals
-from ringattn_nn.engine import decode
-from ringattn_nn.engine.spec import score_params
+from ringattn_nn.hf.enable.patterns import Pattern
+from ringattn_nn.hf.enable.sharded_call import plan_with
 from ringattn_nn.hf.generation.cache import NO_TOKEN, Placement, ShardedCache
-from ringattn_nn.hf.models.patterns import Pattern
-from ringattn_nn.hf.models.scans import Scan, Tensors
-from ringattn_nn.hf.models.sharded_call import plan_with
+from ringattn_nn.hf.layers.scans import Scan, Tensors
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.sequence_plan import SequencePlan
 

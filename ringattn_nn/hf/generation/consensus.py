@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor, MaxLengthCriteria, StoppingCriteria
 
-from ringattn_nn.agreement import RankMismatchError
+from ringattn_nn.comm.agreement import RankMismatchError
 from ringattn_nn.config import SPConfig
-from ringattn_nn.hf.models.noise import take_first_ranks_generator
+from ringattn_nn.hf.enable.noise import take_first_ranks_generator
 
 
 class FollowFirstRank(LogitsProcessor):

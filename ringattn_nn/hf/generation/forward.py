@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from ringattn_nn.hf.enable.adapter import Adapter
+from ringattn_nn.hf.enable.call import CallMask
+from ringattn_nn.hf.enable.support import CACHE_KEYWORDS
 from ringattn_nn.hf.generation.cache import ShardedCache
 from ringattn_nn.hf.generation.cached_call import CachedCall, MediaCall, PromptCall
-from ringattn_nn.hf.models.adapter import Adapter
-from ringattn_nn.hf.models.call import CallMask
-from ringattn_nn.hf.models.support import CACHE_KEYWORDS
 
 
 class CachedForward:

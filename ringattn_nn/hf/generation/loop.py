@@ -9,15 +9,15 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, MaxTimeCriteria, StoppingCriteriaList
 
-from ringattn_nn.agreement import agree, fingerprint
+from ringattn_nn.comm.agreement import agree, fingerprint
+from ringattn_nn.hf.enable.adapter import degrees, require_adapter
+from ringattn_nn.hf.enable.support import CACHE_KEYWORDS, check_model, transformers_model
+from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.generation.cache import ShardedCache
 from ringattn_nn.hf.generation.consensus import FollowFirstRank, own_generator_kept, shared_criteria
 from ringattn_nn.hf.generation.forward import CachedForward
 from ringattn_nn.hf.generation.origin import drop_if_stale, inputs_origin, model_origin
-from ringattn_nn.hf.models.adapter import degrees, require_adapter
-from ringattn_nn.hf.models.probe import Occasion
-from ringattn_nn.hf.models.support import CACHE_KEYWORDS, check_model, transformers_model
-from ringattn_nn.hf.models.swaps import replaced
+from ringattn_nn.hf.probe.probe import Occasion
 
 # Each with the values that leave it switched off.
 REFUSED_OPTIONS: dict[str, tuple[Any, ...]] = {

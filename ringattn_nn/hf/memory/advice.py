@@ -8,8 +8,8 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
+from ringattn_nn.hf.enable.support import decoder_of
 from ringattn_nn.hf.memory.estimate import Choices
-from ringattn_nn.hf.models.support import decoder_of
 
 SLICE = 4096
 # From the quickest step to the smallest. Slices cost little under checkpointing, and copies hide behind the compute.

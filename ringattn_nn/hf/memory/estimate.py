@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ringattn_nn.engine.execute import head_groups
+from ringattn_nn.attention.execute import head_groups
+from ringattn_nn.hf.loss.chunked import FEWEST_CHUNKS, GPU_CHUNK_TOKENS
 from ringattn_nn.hf.memory.offload import WINDOW_BYTES, WINDOW_TENSORS
-from ringattn_nn.hf.models.loss import FEWEST_CHUNKS, GPU_CHUNK_TOKENS
 
 FP32 = 4
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ringattn_nn.engine.tape import Hold, check_unchanged, hold_in_place
+from ringattn_nn.attention.tape import Hold, check_unchanged, hold_in_place
 from ringattn_nn.hf.memory.host import PAGE_BYTES, check_host_memory
 
 SMALLEST_BYTES = 1 << 20

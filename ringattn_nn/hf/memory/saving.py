@@ -11,13 +11,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
+from ringattn_nn.attention.entry import is_traced
+from ringattn_nn.attention.tape import Tape
 from ringattn_nn.config import SPConfig
-from ringattn_nn.engine.entry import is_traced
-from ringattn_nn.engine.tape import Tape
+from ringattn_nn.hf.layers.mlp import Slices
 from ringattn_nn.hf.memory import offload
 from ringattn_nn.hf.memory.estimate import FP32, Degrees, host_bytes, layer_shape
 from ringattn_nn.hf.memory.host import check_host_memory
-from ringattn_nn.hf.models.mlp import Slices
 
 # Where transformers' layers, and torch's CheckpointWrapper (FSDP's activation checkpointing), have their function.
 CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")

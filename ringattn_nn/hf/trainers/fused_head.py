@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from ringattn_nn.hf.models.router import switch_loss, wants_router_loss
+from ringattn_nn.hf.loss.router import switch_loss, wants_router_loss
 from ringattn_nn.hf.trainers.outputs import gather_tokens, group_sum
 
 SHIFTED_LIKE_LABELS = ("support_ids", "score_ids")

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ringattn_nn.backends.contract import accumulator_dtype
-from ringattn_nn.hf.models.adapter import require_adapter
-from ringattn_nn.hf.models.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, shard_batch
-from ringattn_nn.hf.models.forward import LOSS_KEYS
-from ringattn_nn.hf.models.head import PerToken
-from ringattn_nn.hf.models.support import head_kind, transformers_model
+from ringattn_nn.hf.enable.adapter import require_adapter
+from ringattn_nn.hf.enable.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, shard_batch
+from ringattn_nn.hf.enable.forward import LOSS_KEYS
+from ringattn_nn.hf.enable.support import head_kind, transformers_model
+from ringattn_nn.hf.loss.head import PerToken
 
 # Set on a model during a trainer's step, where results carry the whole gradient and not a share.
 STEP_SETTINGS = "ringattn_step_settings"

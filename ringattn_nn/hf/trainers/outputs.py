@@ -19,8 +19,8 @@ from transformers.trainer_pt_utils import LabelSmoother
 from transformers.utils import ModelOutput
 
 from ringattn_nn.config import SPConfig
-from ringattn_nn.hf.models.batch import IGNORE_INDEX
-from ringattn_nn.hf.models.padding import guarded
+from ringattn_nn.hf.enable.batch import IGNORE_INDEX
+from ringattn_nn.hf.enable.padding import guarded
 from ringattn_nn.sequence_plan import SequencePlan
 
 

@@ -14,7 +14,7 @@ from accelerate.data_loader import prepare_data_loader
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from ringattn_nn.hf.models.swaps import replaced
+from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.trainers.loader import seeding_by_replica
 from ringattn_nn.hf.trainers.replicas import Replicas
 

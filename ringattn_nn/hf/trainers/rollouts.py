@@ -10,7 +10,7 @@ import torch
 from transformers import set_seed
 
 from ringattn_nn.config import SPConfig
-from ringattn_nn.hf.models.noise import take_first_ranks_generator
+from ringattn_nn.hf.enable.noise import take_first_ranks_generator
 from ringattn_nn.hf.trainers.replicas import Replicas
 
 logger = logging.getLogger(__name__)

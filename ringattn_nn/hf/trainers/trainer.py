@@ -15,12 +15,12 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from ringattn_nn.config import SPConfig
+from ringattn_nn.hf.enable.adapter import adapter_of, enable, require_adapter
+from ringattn_nn.hf.enable.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, count_targets, loss_divisor
+from ringattn_nn.hf.enable.support import head_kind, transformers_model
+from ringattn_nn.hf.enable.swaps import replaced
+from ringattn_nn.hf.loss.head import check_chunkable
 from ringattn_nn.hf.memory.liger import leave_out_ligers_loss
-from ringattn_nn.hf.models.adapter import adapter_of, enable, require_adapter
-from ringattn_nn.hf.models.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, count_targets, loss_divisor
-from ringattn_nn.hf.models.head import check_chunkable
-from ringattn_nn.hf.models.support import head_kind, transformers_model
-from ringattn_nn.hf.models.swaps import replaced
 from ringattn_nn.hf.trainers import rollouts
 from ringattn_nn.hf.trainers.options import carrying_options, with_carried_options
 from ringattn_nn.hf.trainers.outputs import NextTokenSmoother

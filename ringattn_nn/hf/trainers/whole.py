@@ -13,21 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ringattn_nn.hf.generation.loop import generate
-from ringattn_nn.hf.models.adapter import require_adapter
-from ringattn_nn.hf.models.batch import shard_batch
-from ringattn_nn.hf.models.forward import plan_of
-from ringattn_nn.hf.models.mask import ShardedMask
-from ringattn_nn.hf.models.noise import take_first_ranks_generator
-from ringattn_nn.hf.models.padding import attend_at_padding, unspecified_tokens
-from ringattn_nn.hf.models.support import (
+from ringattn_nn.hf.enable.adapter import require_adapter
+from ringattn_nn.hf.enable.batch import shard_batch
+from ringattn_nn.hf.enable.forward import plan_of
+from ringattn_nn.hf.enable.mask import ShardedMask
+from ringattn_nn.hf.enable.noise import take_first_ranks_generator
+from ringattn_nn.hf.enable.padding import attend_at_padding, unspecified_tokens
+from ringattn_nn.hf.enable.support import (
     CACHE_KEYWORDS,
     has_stock_forward,
     head_kind,
     parameter_names,
     transformers_model,
 )
-from ringattn_nn.hf.models.swaps import replaced
+from ringattn_nn.hf.enable.swaps import replaced
+from ringattn_nn.hf.generation.loop import generate
 from ringattn_nn.hf.trainers.fused_head import fused_scores, with_shifted_ids
 from ringattn_nn.hf.trainers.logprobs import STEP_SETTINGS
 from ringattn_nn.hf.trainers.outputs import Shard, WholeOutput, group_sum, with_summed_gradient

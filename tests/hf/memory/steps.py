@@ -8,7 +8,8 @@ from unittest import mock
 import torch
 
 from ringattn_nn import hf
-from ringattn_nn.engine import execute, planned, relayed, ulysses
+from ringattn_nn.attention import execute
+from ringattn_nn.exchange import planned, relayed, ulysses
 from ringattn_nn.hf.memory import offload
 from tests.hf.models import gradient_of, make_model, padded_batch
 

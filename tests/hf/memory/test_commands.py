@@ -14,9 +14,9 @@ from ringattn_nn.bench import llama, llama_memory
 from ringattn_nn.cli import main
 from ringattn_nn.finetune import FinetuneOptions, finetune
 from ringattn_nn.finetune.models import with_new_adapter
+from ringattn_nn.hf.layers.mlp import SlicedForward
 from ringattn_nn.hf.memory import offload, saving
 from ringattn_nn.hf.memory.advice import count_parameters
-from ringattn_nn.hf.models.mlp import SlicedForward
 from ringattn_nn.hf.trainers.trainer import CHECKPOINTING
 from tests.finetune.tiny import sentence, write_model
 from tests.hf.memory.steps import checkpointed, counting, offloading_on_the_cpu

@@ -7,8 +7,8 @@ import torch
 
 import ringattn_nn as ra
 from ringattn_nn import hf
-from ringattn_nn.engine import execute
-from ringattn_nn.hf.models.adapter import adapter_of
+from ringattn_nn.attention import execute
+from ringattn_nn.hf.enable.adapter import adapter_of
 from tests.hf.memory.steps import checkpointed, forward_work, step
 from tests.hf.models import assert_same, plain_batch, relative_error, stock_result
 

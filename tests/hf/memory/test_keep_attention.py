@@ -11,8 +11,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import ringattn_nn as ra
 from ringattn_nn import hf
-from ringattn_nn.engine import execute
-from ringattn_nn.engine.tape import Tape
+from ringattn_nn.attention import execute
+from ringattn_nn.attention.tape import Tape
 from tests.hf.memory.steps import checkpointed, counting, forward_work, offloading_on_the_cpu, step
 from tests.hf.models import assert_same, gradient_of, make_model, padded_batch, plain_batch, stock_result
 from tests.support.ranks import config_of

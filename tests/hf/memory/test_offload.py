@@ -10,9 +10,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import ringattn_nn as ra
 from ringattn_nn import hf
-from ringattn_nn.engine import execute
+from ringattn_nn.attention import execute
+from ringattn_nn.hf.enable.adapter import adapter_of
 from ringattn_nn.hf.memory import host, offload
-from ringattn_nn.hf.models.adapter import adapter_of
 from tests.hf.memory.steps import checkpointed, counting, offloading_on_the_cpu, step
 from tests.hf.models import assert_same, make_model, plain_batch
 

@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import ringattn_nn as ra
 from ringattn_nn import hf
-from ringattn_nn.hf.models.adapter import adapter_of
-from ringattn_nn.hf.models.probe_call import ProbeCall
+from ringattn_nn.hf.enable.adapter import adapter_of
+from ringattn_nn.hf.probe.probe_call import ProbeCall
 from tests.hf.models import VOCABULARY, make_model, relative_error
 from tests.support.ranks import config_of
 

@@ -1,0 +1,101 @@
+"""What happens round the executor in either form of a call, the autograd Function and the operator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ringattn_nn.attention import execute
+from ringattn_nn.attention.arguments import Inputs
+from ringattn_nn.attention.group import Group
+from ringattn_nn.attention.placed import PlacedBatch
+from ringattn_nn.attention.repeats import run_pass
+from ringattn_nn.attention.spec import Spec
+from ringattn_nn.attention.tape import Kept
+from ringattn_nn.backends.contract import ScoreParams
+from ringattn_nn.comm.agreement import Agreement, report_of
+from ringattn_nn.comm.grid import Grid
+from ringattn_nn.plan.masks import Masks, Tokens, read_tokens
+
+_Result = TypeVar("_Result")
+_ANY_TIME = nullcontext()
+
+
+def turn(agreement: Agreement | None) -> AbstractContextManager[object]:
+    """Keeps another thread's messages out from between a comparison and the exchanges that it vouches for."""
+    return _ANY_TIME if agreement is None else agreement.turn
+
+
+@torch._disable_dynamo  # `torch.compiler.disable` would import the compiler with this package, which takes seconds
+def outside_graph(run: Callable[[], _Result]) -> _Result:
+    return run()
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    return torch.randint(1 << 62, (1,), device=device)
+
+
+def shared_seed(grid: Grid, seed: Tensor, kept: Kept | None) -> Tensor | None:
+    """The first rank's, without a visit to the host. A replay draws one too, so that later draws stay the same."""
+    if kept is not None:
+        return kept[0]
+    if grid.size > 1:
+        grid.all_reduce(seed := seed * (grid.rank == 0), "sharing the dropout seed")
+    return seed
+
+
+def scores_of(spec: Spec, inputs: Inputs, seed: Tensor | None) -> ScoreParams:
+    slopes, sinks = inputs.alibi_slopes, inputs.sinks
+    if seed is slopes is sinks is None:
+        return spec.scores
+    return spec.scores._replace(seed=seed, slopes=slopes, sinks=None if sinks is None else sinks.detach())
+
+
+def call_number(of: Spec | Group) -> int:
+    return 0 if of.agreement is None else of.agreement.calls
+
+
+def backward(spec: Spec, scores: ScoreParams, number: int, tensors: Sequence[Any]) -> Sequence[Any]:
+    """Takes the tensors of `execute.backward`, and returns its gradients."""
+    if torch.compiler.is_dynamo_compiling():  # the forward pass was eager, but compiled code has called `backward()`
+        return outside_graph(functools.partial(backward, spec, scores, number, tensors))
+    if spec.agreement is None:
+        return run_pass(execute.backward, spec, scores, tensors)
+    with spec.agreement.turn:
+        compare_backward(spec.agreement, "attention", number, tensors[0].device)
+        return run_pass(execute.backward, spec, scores, tensors)
+
+
+def compare_backward(agreement: Agreement, operation: str, number: int, device: torch.device) -> None:
+    """`number` is the forward call's. The ranks agreed on that call, so its number stands for all its fields."""
+    report = _backward_report(agreement.calls - number, device)
+    agreement.compare(f"{operation}'s backward pass", report, device, may_be_late=True)
+
+
+@functools.lru_cache(1024)
+def _backward_report(calls_since: int, device: torch.device) -> bytes:
+    """Counted back from now, so that every training step has the same reports."""
+    return report_of({"the number of calls since its forward call": calls_since, "device type": device.type})
+
+
+def plans_of(masks: Masks, q: Tensor, k: Tensor) -> tuple[PlacedBatch | None, PlacedBatch | None]:
+    """The plans of q and k on one device. With unequal lengths the masks describe the keys."""
+    if masks.are_absent:
+        return None, None
+    tokens = read_tokens(k.shape[1], masks, q.device)
+    if not tokens.length:
+        return None, None
+    if tokens.rows != q.shape[0]:
+        given = " and ".join(name for name, mask in masks._asdict().items() if mask is not None)
+        raise ValueError(f"{given} describes {tokens.rows} rows, but q has {q.shape[0]}; they must be the same")
+    if q.shape[1] == k.shape[1]:
+        return PlacedBatch(tokens, 1, 1, 0), None
+    if tokens.has_documents or tokens.block_ends is not None:
+        given = "document_ids and cu_seqlens" if tokens.has_documents else "block_ids"
+        raise ValueError(f"{given} need as many queries as keys, but q has {q.shape[1]} and k {k.shape[1]}")
+    return PlacedBatch(Tokens(q.shape[1]), 1, 1, 0), PlacedBatch(tokens, 1, 1, 0)

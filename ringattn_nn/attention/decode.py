@@ -1,0 +1,70 @@
+"""Attention to keys that stay where they are: every rank attends to its own, and the partial results are merged.
+
+A partial result is `[..., value_dim + 1]` in the accumulator's dtype: the output, then its log-sum-exp.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from ringattn_nn.attention.group import Group
+from ringattn_nn.backends import choose_backend
+from ringattn_nn.backends.adapters import adapted
+from ringattn_nn.backends.contract import Block, Intervals, ScoreParams, accumulator_dtype, nothing_seen
+from ringattn_nn.comm.grid import Grid
+
+
+def attend_to_own_keys(
+    group: Group, q: Tensor, k: Tensor, v: Tensor, keys: Intervals | None, scores: ScoreParams
+) -> Tensor:
+    """The partial result over this rank's keys. `keys` is None if no query sees any of them."""
+    scores = scores._replace(sinks=scores.sinks if group.grid.rank == 0 else None)  # a sink counts once
+    head_dim, value_dim = q.shape[3], v.shape[3]
+    if keys is None:
+        out, lse = nothing_seen(q, scores.sinks, accumulator_dtype(q.dtype), value_dim)
+    else:
+        backend = adapted(
+            choose_backend(group.backend, q.device, q.dtype, max(head_dim, value_dim)), head_dim, value_dim
+        )
+        out, lse = backend.forward(q, k, v, Block(keys), scores, None, final=False)
+    return torch.cat([out, lse.mT[..., None]], -1)
+
+
+def merge_shared_queries(grid: Grid, partial: Tensor) -> Tensor:
+    """The output, on every rank, of queries that every rank holds."""
+    for transport in (grid.ulysses, grid.ring):
+        if transport.size > 1:
+            partial = _merge(transport.all_gather(partial, "decoding"))
+    return partial[..., :-1]
+
+
+def attend_with_sharded_queries(grid: Grid, q: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+    """The output of this rank's queries, which were sharded round robin. `attend` gives the partial result of all."""
+    gathered = grid.all_gather(q.contiguous(), "prefill")
+    partial = rearrange(
+        attend(rearrange(gathered, "rank batch slot heads dim -> batch (slot rank) heads dim")),
+        "batch (slot ring ulysses) heads dim -> ring ulysses batch slot heads dim",
+        ring=grid.ring.size,
+        ulysses=grid.ulysses.size,
+    )
+    for transport in (grid.ring, grid.ulysses):
+        send = partial.contiguous()
+        received, counts = torch.empty_like(send), [send[0].numel()] * transport.size
+        transport.all_to_all(send.flatten(), counts, received.flatten(), counts, "prefill").wait()
+        partial = _merge(received)
+    return partial[..., :-1]
+
+
+def _merge(partials: Tensor) -> Tensor:
+    return torch.cat(merge(partials[..., :-1], partials[..., -1:]), -1)
+
+
+def merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and log-sum-exp over all keys, from those over disjoint sets of keys along the first dimension."""
+    total = lses.logsumexp(0)
+    weights = (lses - total.masked_fill(total == -torch.inf, 0)).exp()
+    return (outs * weights).sum(0), total

@@ -1,0 +1,230 @@
+"""Both passes of every strategy: one loop over key blocks, inside an all-to-all if heads are split."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringattn_nn.attention.heads import shares_key_heads
+from ringattn_nn.attention.remainder import dlse_with_remainder, round_off
+from ringattn_nn.attention.spec import Spec
+from ringattn_nn.backends.contract import OutAndLse, ScoreParams, accumulator_dtype, nothing_seen
+from ringattn_nn.exchange.tracing import traced
+from ringattn_nn.exchange.ulysses import Exchange
+
+# Elements of q in one group of heads: 128k tokens of Llama-3-8B.
+GROUP_ELEMENTS = 1 << 29
+
+
+class Saved(NamedTuple):
+    """What the backward pass needs of one stage, with the tokens and heads that the ring saw."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    lse: Tensor
+    last_block: Tensor | None = None  # the buffer of the last step's keys and values
+    remainder: Tensor | None = None  # what rounding took from `out`; see `keeps_remainder`
+
+
+class Gradients(NamedTuple):
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dsinks: Tensor | None  # this rank's share
+
+
+def unflatten(spec: Spec, tensors: Sequence[Tensor | None]) -> list[Saved]:
+    """More tensors may follow those of the stages."""
+    width = len(Saved._fields)
+    if not spec.stages:
+        return [Saved._make(tensors[:width])]
+    return [Saved._make(tensors[stage * width : (stage + 1) * width]) for stage in range(len(spec.stages))]
+
+
+def forward(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> list[Any]:
+    """The output, `lse`, and then the fields of each stage's `Saved`."""
+    if not spec.stages:
+        by_groups = len(spec.forward_blocks) > 1 and takes_groups(q, k)
+        saved = (_forward_by_groups if by_groups else _attend)(spec, scores, q, k, v)
+        return [saved.out, saved.lse, *saved]
+
+    def fetch(index: int) -> list[Callable[[], Tensor]]:
+        exchange, (query_heads, key_heads) = Exchange(spec.ulysses, "forward", index), spec.stages[index]
+        return [exchange.to_heads(*each) for each in ((q, query_heads), (k, key_heads), (v, key_heads))]
+
+    out = q.new_empty((*q.shape[:3], v.shape[3]))
+    lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=accumulator_dtype(q.dtype))
+    results: list[Tensor | None] = [out, lse]
+    returning = []
+    arriving = fetch(0)
+    for index, stage in enumerate(spec.stages):
+        inputs, arriving = arriving, fetch(index + 1) if index + 1 < len(spec.stages) else []
+        saved = _attend(
+            spec, _scores_of(scores, stage.query_heads[spec.ulysses.rank]), *(arrived() for arrived in inputs)
+        )
+        results += saved
+        exchange = Exchange(spec.ulysses, "output", index)
+        returning.append(exchange.to_tokens(saved.out, stage.query_heads, out))
+        returning.append(exchange.to_tokens(_as_tokens(saved.lse), stage.query_heads, _as_tokens(lse)))
+    for arrived in returning:
+        arrived()
+    return results
+
+
+def backward(spec: Spec, scores: ScoreParams, dout: Tensor, dlse: Tensor | None, *kept: Tensor | None) -> Gradients:
+    """`kept` is what `forward` returned after `lse`."""
+    stages = unflatten(spec, kept)
+    if not spec.stages:
+        if takes_groups(stages[0].q, stages[0].k):
+            return _backward_by_groups(spec, scores, stages[0], dout, dlse)
+        return _attend_backward(spec, scores, stages[0], dout, dlse, dout.dtype)
+
+    def fetch(index: int) -> list[Callable[[], Tensor]]:
+        exchange = Exchange(spec.ulysses, "backward", index)
+        upstream = [dout] if dlse is None else [dout, _as_tokens(dlse)]
+        return [exchange.to_heads(each, spec.stages[index].query_heads) for each in upstream]
+
+    # The copies of a shared KV head are summed before they are rounded.
+    query_shape, *kv_shapes = spec.shapes
+    shared = shares_key_heads(spec.stages, kv_shapes[0][2])
+    dtype = accumulator_dtype(dout.dtype) if shared else dout.dtype
+    dq = dout.new_empty(query_shape)
+    dk, dv = ((dout.new_zeros if shared else dout.new_empty)(shape, dtype=dtype) for shape in kv_shapes)
+    dsinks = None if scores.sinks is None else torch.zeros_like(scores.sinks)
+    returning = []
+    arriving = fetch(0)
+    for index, (stage, saved) in enumerate(zip(spec.stages, stages, strict=True)):
+        inputs, arriving = arriving, fetch(index + 1) if index + 1 < len(spec.stages) else []
+        dout_heads = inputs[0]()
+        dlse_heads = None if dlse is None else inputs[1]()[..., 0].mT
+        mine = stage.query_heads[spec.ulysses.rank]
+        part = _attend_backward(spec, _scores_of(scores, mine), saved, dout_heads, dlse_heads, dtype)
+        exchange = Exchange(spec.ulysses, "gradients", index)
+        returning.append(exchange.to_tokens(part.dq, stage.query_heads, dq))
+        returning += [
+            exchange.to_tokens(x, stage.key_heads, into, shared) for x, into in ((part.dk, dk), (part.dv, dv))
+        ]
+        if dsinks is not None and part.dsinks is not None:
+            dsinks[mine.start : mine.stop] = part.dsinks
+    for arrived in returning:
+        arrived()
+    return Gradients(dq, dk.to(dout.dtype), dv.to(dout.dtype), dsinks)
+
+
+def takes_groups(q: Tensor, k: Tensor) -> bool:
+    """Whether a call with no Ulysses stages goes through its heads in groups."""
+    return q.numel() > GROUP_ELEMENTS and k.shape[2] > 1
+
+
+def head_groups(elements: int, key_heads: int) -> list[range]:
+    """The KV heads of each group, for a q with that many elements."""
+    count = min(key_heads, -(-elements // GROUP_ELEMENTS))
+    return [range(*ends) for ends in pairwise(key_heads * cut // count for cut in range(count + 1))]
+
+
+def _groups_of(q: Tensor, k: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Each group's query heads and KV heads."""
+    per_key = q.shape[2] // k.shape[2]
+    for group in head_groups(q.numel(), k.shape[2]):
+        yield slice(group.start * per_key, group.stop * per_key), slice(group.start, group.stop)
+
+
+def _forward_by_groups(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> Saved:
+    """For a long shard of a ring: the fp32 output and the messages exist for a few heads, and no block is kept."""
+    out = q.new_empty((*q.shape[:3], v.shape[3]))
+    lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=accumulator_dtype(q.dtype))
+    remainder = torch.empty_like(out) if spec.keeps_remainder else None
+    for heads, keys in _groups_of(q, k):
+        mine = _scores_of(scores, range(heads.start, heads.stop))
+        part = _attend(spec, mine, q[:, :, heads], k[:, :, keys], v[:, :, keys])
+        out[:, :, heads], lse[:, heads] = part.out, part.lse
+        if remainder is not None and part.remainder is not None:
+            remainder[:, :, heads] = part.remainder
+        del part
+    return Saved(q, k, v, out, lse, None, remainder)
+
+
+def _backward_by_groups(spec: Spec, scores: ScoreParams, saved: Saved, dout: Tensor, dlse: Tensor | None) -> Gradients:
+    """For a long shard: dq's fp32 sum, twice the size of q, and the messages exist for a few heads."""
+    q, k, v, out, lse, _, remainder = saved
+    dq, dk, dv = (each.new_empty(each.shape) for each in (q, k, v))
+    dsinks = None if scores.sinks is None else torch.empty_like(scores.sinks)
+    for heads, keys in _groups_of(q, k):
+        rest = remainder[:, :, heads] if remainder is not None and remainder.numel() else None
+        inputs = q[:, :, heads], k[:, :, keys], v[:, :, keys]
+        some = Saved(*inputs, out[:, :, heads], lse[:, heads].contiguous(), None, rest)
+        upstream = dout[:, :, heads], None if dlse is None else dlse[:, heads].contiguous()
+        part = _attend_backward(spec, _scores_of(scores, range(heads.start, heads.stop)), some, *upstream, dout.dtype)
+        dq[:, :, heads], dk[:, :, keys], dv[:, :, keys] = part[:3]
+        if dsinks is not None and part.dsinks is not None:
+            dsinks[heads] = part.dsinks
+        del part
+    return Gradients(dq, dk, dv, dsinks)
+
+
+def _attend(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> Saved:
+    """Attend to every rank's keys."""
+    holes, result, buffer = spec.holes, None, None
+    if q.numel():  # or else it is empty all around this ring
+        own = (q, k, v) if holes is None else (holes.without(q), holes.in_key_order(k), holes.in_key_order(v))
+        for step, held in enumerate(spec.exchange.forward(own[1], own[2])):
+            keys, values, buffer = held
+            if (block := spec.forward_blocks[step]) is not None:
+                attend = traced(spec.backend.forward, "compute", "forward", step)
+                result = attend(own[0], keys, values, block, scores, result, step == spec.final_step)
+    if result is None:
+        dtype = accumulator_dtype(q.dtype) if spec.keeps_remainder else q.dtype
+        result = nothing_seen(q, scores.sinks, dtype, v.shape[3])
+    if holes is not None:
+        holes.blank(result, scores.sinks)
+    out, remainder = round_off(result.out, q.dtype)
+    return Saved(q, k, v, out, result.lse, buffer, remainder)
+
+
+def _attend_backward(
+    spec: Spec, scores: ScoreParams, saved: Saved, dout: Tensor, dlse: Tensor | None, key_dtype: torch.dtype
+) -> Gradients:
+    """Retraces the forward pass from its end, so that the last gradients come home during the rank's own step."""
+    q, k, v, out, lse, last_block, remainder = saved
+    if not q.numel():
+        dk, dv = (each.new_zeros(each.shape, dtype=key_dtype) for each in (k, v))
+        return Gradients(q.new_empty(q.shape), dk, dv, None if scores.sinks is None else torch.zeros_like(scores.sinks))
+    result = OutAndLse(out, lse)
+    if (holes := spec.holes) is not None:
+        q, k, v, dout = holes.without(q), holes.in_key_order(k), holes.in_key_order(v), holes.without(dout)
+        result = OutAndLse(out, holes.weightless(lse))
+    if remainder is not None:
+        dlse = dlse_with_remainder(dlse, remainder, dout)
+    queries = spec.backend.backward(q, result, dout, dlse, scores, spec.deterministic)
+    keys, step = spec.exchange.gradients(k, v, key_dtype), len(spec.backward_blocks)
+    for held in spec.exchange.backward(k, v, last_block):
+        step -= 1
+        if (block := spec.backward_blocks[step]) is not None:
+            traced(queries.add_block, "compute", "backward", step)(held[0], held[1], block, *keys.target(step))
+        keys.send(step)
+    dk, dv = keys.result() if holes is None else map(holes.in_token_order, keys.result())
+    del keys  # its fp32 sums, before dq takes memory
+    dsinks = None
+    if scores.sinks is not None:
+        sink_weights = (scores.sinks[:, None] - lse).exp()
+        dsinks = -torch.where(lse == -torch.inf, 0, sink_weights * queries.delta).sum((0, 2))
+    return Gradients(queries.finish(), dk, dv, dsinks)
+
+
+def _scores_of(scores: ScoreParams, mine: range) -> ScoreParams:
+    slopes, sinks = (
+        None if each is None else each[..., mine.start : mine.stop].contiguous()
+        for each in (scores.slopes, scores.sinks)
+    )
+    return scores._replace(first_head=scores.first_head + mine.start, slopes=slopes, sinks=sinks)
+
+
+def _as_tokens(lse: Tensor) -> Tensor:
+    """`[batch, heads, tokens]` viewed as `[batch, tokens, heads, 1]`."""
+    return lse.mT[..., None]

@@ -1,0 +1,250 @@
+"""A call resolved once: everything about it but the tensors' values. Every call but decoding's goes through here."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringattn_nn.attention.arguments import Inputs, Options
+from ringattn_nn.attention.dtensors import HeadSplit
+from ringattn_nn.attention.group import Group
+from ringattn_nn.attention.heads import Stage, most_stages, split_heads
+from ringattn_nn.attention.holes import Holes
+from ringattn_nn.attention.placed import PlacedBatch, Use
+from ringattn_nn.attention.remainder import keeps_remainder
+from ringattn_nn.backends import Backend, choose_backend
+from ringattn_nn.backends.adapters import adapted
+from ringattn_nn.backends.contract import Block, ScoreParams
+from ringattn_nn.backends.native import NativeBackend
+from ringattn_nn.comm import Transport
+from ringattn_nn.comm.agreement import Agreement, report_of
+from ringattn_nn.comm.agreement.reports import CHECKSUM
+from ringattn_nn.exchange.key_exchange import KeyExchange
+from ringattn_nn.exchange.planned import PlannedExchange
+from ringattn_nn.exchange.relayed import RelayedRing
+from ringattn_nn.modes import unobserved
+from ringattn_nn.plan.limits import MAX_TOKENS
+from ringattn_nn.plan.masks import Tokens
+
+_FRAMES_TO_CALLER = 7  # of a module
+
+
+class Call(NamedTuple):
+    """`plan` is None if rank r holds the r-th contiguous chunk, and `kv_plan` is None for self-attention."""
+
+    inputs: Inputs
+    options: Options
+    plan: PlacedBatch | None
+    kv_plan: PlacedBatch | None
+    backward_may_follow: bool
+    returns_lse: bool
+    split: HeadSplit | None = None  # of DTensors, whose local parts the inputs are
+
+
+class Spec(NamedTuple):
+    backend: Backend
+    exchange: KeyExchange
+    forward_blocks: tuple[Block | None, ...]  # by step
+    backward_blocks: tuple[Block | None, ...]
+    final_step: int | None  # whose kernel rounds the output
+    holes: Holes | None
+    scores: ScoreParams  # for all heads, without the seed, slopes and sinks
+    keeps_remainder: bool
+    deterministic: bool
+    ulysses: Transport
+    stages: tuple[Stage, ...]  # none if the heads are not split
+    shapes: tuple[torch.Size, torch.Size, torch.Size]  # of this rank's q, k and v
+    agreement: Agreement | None
+    report: bytes  # what the ranks compare
+    command_lists: dict[object, Any] | None  # by pass, or None if it can have none; see `attention/repeats.py`
+
+
+def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tuple[Call, Spec]:
+    """Run `read`, which checks this rank's arguments, and compare the call, or its error, across the group."""
+    agreement = group.agreement if compare else None
+    try:
+        call = read()
+        (q, k, v, slopes, sinks, first_head), options, plan, kv_plan, backward, returns_lse, _ = call
+        deterministic = group.deterministic or torch.are_deterministic_algorithms_enabled()
+        tensors = q.shape, k.shape, v.shape, q.dtype, q.device, slopes is not None and slopes.dim(), sinks is None
+        key = group, tensors, first_head, options, backward, returns_lse, deterministic
+        known = group.specs if plan is None else plan.cache(kv_plan).specs
+        spec = known.by_call.get(key)
+        if spec is None:
+            placed = _with_plans(group, call)
+            kind = q.device, q.dtype, max(q.shape[3], v.shape[3])
+            if group.backend != "auto":
+                choose_backend(group.backend, *kind)  # here, so that its refusal reaches all ranks
+            report = b"" if group.agreement is None else _describe(group, placed, deterministic)
+        else:
+            report = spec.report
+    except Exception as error:
+        if agreement is not None:
+            agreement.fail("attention", error)
+        raise
+    if agreement is not None:
+        per_head = [each for each in (slopes, sinks) if each is not None]
+        compare_call(agreement, report, filter(None, (plan, kv_plan)), q.device, per_head, spec is not None)
+    if plan is None and group.reordered:
+        _warn_of_forgotten_plan(group, call)
+    if spec is None:
+        spec = _new_spec(group, placed, group.backend_for(*kind), deterministic, report)
+        # A CUDA graph may go on reading a spec's tensors, so on one device only a plan may hold any.
+        if plan is not None or group.grid.size > 1 or not (slopes is not None or options.dropout):
+            known.add(key, spec)
+    return call, spec
+
+
+def compare_call(
+    agreement: Agreement,
+    report: bytes,
+    plans: Iterable[PlacedBatch],
+    device: torch.device,
+    per_head: Sequence[Tensor] = (),
+    repeated: bool = True,
+) -> None:
+    for each in plans:
+        report, repeated = report + each.addendum, repeated and not each.addendum_is_new
+        each.addendum_is_new = False
+    agreement.compare("attention", report, device, per_head, repeated)
+
+
+def score_params(inputs: Inputs, options: Options) -> ScoreParams:
+    """With the slopes and sinks, and no seed."""
+    q, k, _, slopes, sinks, first_head = inputs
+    scale = q.shape[3] ** -0.5 if options.scale is None else options.scale
+    rules = scale, q.shape[2] // k.shape[2], first_head, options.softcap, options.dropout
+    return ScoreParams(*rules, None, slopes, None if sinks is None else sinks.detach())
+
+
+@unobserved
+def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, report: bytes) -> Spec:
+    (q, k, v, slopes, _, _), options, plan, kv_plan, *_ = call
+    assert plan is not None
+    ring, ulysses, scores = group.grid.ring, group.grid.ulysses, score_params(call.inputs, options)
+    use = Use(options.window, len(q), group.rates, q.device, scores.needs_positions)
+    steps, relayed, key_order, hole_queries = plan.steps(kv_plan, use)
+    stages: tuple[Stage, ...] = ()
+    if ulysses.size > 1:
+        stages = split_heads(q.shape[2], k.shape[2], ulysses.size, most_stages(group.ulysses_stages, q))
+    busy = [number for number, step in enumerate(steps) if step.block is not None]
+
+    def blocks(beside_transfers: Callable[[int], bool]) -> tuple[Block | None, ...]:
+        return tuple(
+            step.block
+            and step.block._replace(beside_transfers=len(stages) > 1 or beside_transfers(number), only=len(busy) == 1)
+            for number, step in enumerate(steps)
+        )
+
+    last = len(steps) - 1
+    per_head = [slopes, *(step.block.key_positions for step in steps if step.block)]
+    per_row = any(each is not None and each.dim() == 2 for each in per_head)
+    remainder = keeps_remainder(q, v, options.scale, options.dropout, ulysses.size)
+    fitted = adapted(backend, q.shape[3], v.shape[3], per_row)
+    listable = isinstance(fitted, NativeBackend) and fitted.takes_command_lists
+    return Spec(
+        backend=fitted,
+        exchange=(RelayedRing if relayed else PlannedExchange)(ring, steps, backend),
+        forward_blocks=blocks(lambda step: step < last),
+        backward_blocks=blocks(lambda step: step < last or last > 1),
+        final_step=busy[-1] if busy and not remainder else None,
+        holes=None if key_order is None and hole_queries is None else Holes(hole_queries, key_order),
+        scores=scores._replace(slopes=None, sinks=None),
+        keeps_remainder=remainder,
+        deterministic=deterministic,
+        ulysses=ulysses,
+        stages=stages,
+        shapes=(q.shape, k.shape, v.shape),
+        agreement=group.agreement,
+        report=report,
+        command_lists={} if listable and not relayed and not stages else None,
+    )
+
+
+@unobserved
+def _with_plans(group: Group, call: Call) -> Call:
+    grid, (q, k, *_) = group.grid, call.inputs
+    place = grid.ring.size, grid.ulysses.size, grid.rank
+    check_shards(place, q, k, call.plan, call.kv_plan)
+    if call.plan is not None:
+        return call
+    plan, kv_plan = (PlacedBatch(Tokens(each.shape[1] * grid.size), *place) for each in (q, k))
+    return call._replace(plan=plan, kv_plan=None if q.shape[1] == k.shape[1] else kv_plan)
+
+
+def check_shards(
+    place: tuple[int, int, int], q: Tensor, k: Tensor, plan: PlacedBatch | None, kv_plan: PlacedBatch | None
+) -> None:
+    """Refuse tensors that are not the shards of the rank at `place` under the plans."""
+    if plan is None:
+        if kv_plan is not None:
+            raise ValueError("kv_plan came without plan; pass the plan that sharded q as well")
+        if (tokens := max(q.shape[1], k.shape[1]) * place[0] * place[1]) > MAX_TOKENS:
+            raise ValueError(f"the shards add up to {tokens} tokens; the limit is {MAX_TOKENS}")
+        return
+    key_side = ("plan", plan) if kv_plan is None else ("kv_plan", kv_plan)
+    for name, tensor, (plan_name, its_plan) in (("q", q, ("plan", plan)), ("k", k, key_side)):
+        if its_plan.place != place:
+            maker, user = ("SPConfig(ring={}, ulysses={}, rank={})".format(*each) for each in (its_plan.place, place))
+            raise ValueError(f"{plan_name} was made by {maker}, but this module has {user}; use the same config")
+        if tensor.shape[1] != its_plan.local_len:
+            raise ValueError(
+                f"{name} has {tensor.shape[1]} tokens, but {plan_name} gives each rank {its_plan.local_len} of "
+                f"{its_plan.tokens.length}; pass {plan_name}.shard({name}), and a kv_plan for keys of another length"
+            )
+        if (rows := its_plan.tokens.rows) not in (None, tensor.shape[0]):
+            raise ValueError(f"{name} has {tensor.shape[0]} rows, but the mask or documents of {plan_name} have {rows}")
+        if kv_plan is not None and its_plan.tokens.has_documents:
+            raise ValueError(f"{plan_name} has documents (document_ids or cu_seqlens), which kv_plan does not support")
+        if kv_plan is not None and its_plan.tokens.block_ends is not None:
+            raise ValueError(f"{plan_name} has block_ids, which kv_plan does not support")
+
+
+def _describe(group: Group, call: Call, deterministic: bool) -> bytes:
+    (q, k, v, slopes, sinks, first_head), options, plan, kv_plan, backward, returns_lse, _ = call
+    left, right = (None if side == MAX_TOKENS else side for side in options.window)
+    fields = {
+        "batch size": q.shape[0],
+        "length of q": q.shape[1],
+        "length of k": k.shape[1],
+        "number of heads": q.shape[2],
+        "number of KV heads": k.shape[2],
+        "first head": first_head,
+        "head size": q.shape[3],
+        "head size of v": v.shape[3],
+        "dtype": q.dtype,
+        "device type": q.device.type,
+        "causal": right == 0,
+        "window": (left, right or None),
+        "scale": options.scale,
+        "softcap": options.softcap,
+        "dropout": options.dropout,
+        "alibi_slopes": None if slopes is None else f"{list(slopes.shape)} with checksum {CHECKSUM}",
+        "sinks": None if sinks is None else f"{list(sinks.shape)} with checksum {CHECKSUM}",
+        "requires_grad": backward,
+        "return_lse": backward and returns_lse,
+        "deterministic": deterministic,
+        "ring_exchange": group.ring_exchange,
+        "ulysses_stages": group.ulysses_stages,
+        "link_bandwidth": group.rates.bandwidth,
+    }
+    for prefix, each in (("", plan), ("kv_plan's ", kv_plan)):
+        if each is not None:
+            fields |= {prefix + name: value for name, value in each.description.items()}
+    return report_of(fields)
+
+
+def _warn_of_forgotten_plan(group: Group, call: Call) -> None:
+    order_matters = min(call.options.window) < MAX_TOKENS or call.inputs.alibi_slopes is not None
+    for plan in group.reordered:
+        if plan.local_len == call.inputs.q.shape[1] and (plan.is_masked or order_matters):
+            warnings.warn(
+                "attention was called without a plan, so rank r is taken to hold the r-th contiguous chunk of one "
+                f"whole document. But {plan!r} has made shards of this length, for which that is wrong: pass the plan",
+                stacklevel=_FRAMES_TO_CALLER,
+            )
+            return

@@ -1,0 +1,198 @@
+"""Comparing a call across the group."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Protocol, TypeVar
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from torch import Tensor
+
+from ringattn_nn.comm.agreement import reports
+from ringattn_nn.comm.agreement.late import Carrier, Verdict
+from ringattn_nn.comm.agreement.reports import report_of
+from ringattn_nn.comm.agreement.threads import ThreadMarks
+from ringattn_nn.comm.errors import RankMismatchError
+from ringattn_nn.comm.exchange import is_capturing
+from ringattn_nn.comm.grid import Grid
+from ringattn_nn.modes import unobserved
+
+_Answer = TypeVar("_Answer")
+_MOST_CALLS_REMEMBERED = 1024
+COMPARING = "comparing the arguments"  # how the label of a comparison's exchange begins
+
+
+class _History:
+    """What the ranks of a grid have been through together, under any config."""
+
+    def __init__(self, threads: ThreadMarks | None) -> None:
+        self.turn, self.threads, self.calls = threading.RLock(), threads, 0
+        self.accelerator: torch.device | None = None
+        self.open: deque[Verdict] = deque()
+        self.settling: Callable[[], object] = lambda: None
+        self.lost: str | None = None
+        self.decisions: dict[object, Any] = {}
+
+
+# By ring and Ulysses group, since ranks that use different configs over the same groups must still meet.
+_histories: WeakKeyDictionary[object, WeakKeyDictionary[object, _History]] = WeakKeyDictionary()
+
+
+class Agreement:
+    """The comparisons of one config.
+
+    They run on the host, before any tensor moves, until the ranks have agreed on a call with tensors on an accelerator.
+    From then on they run there, and the host waits only for a call that is new to this rank.
+    """
+
+    def __init__(self, grid: Grid, groups: tuple[object, object] | None) -> None:
+        """`groups` is None for a custom transport, whose ranks might be threads."""
+        self.grid, self._history = grid, _History(None)
+        if groups is not None:
+            ring, ulysses = (Grid if each is None else each for each in groups)  # None takes no weak reference
+            self._history = _histories.setdefault(ring, WeakKeyDictionary()).setdefault(
+                ulysses, _History(ThreadMarks())
+            )
+        self.turn = self._history.turn  # held from a comparison to the end of the call's exchanges
+        self.agreed: set[tuple[str, bytes]] = set()  # the calls of `agree` that are no longer new
+        self._carrier: Carrier | None = None
+
+    @property
+    def calls(self) -> int:
+        return self._history.calls
+
+    @unobserved
+    def compare(
+        self,
+        operation: str,
+        report: bytes,
+        device: torch.device | None = None,
+        tensors: Sequence[Tensor] = (),
+        may_be_late: bool = False,
+    ) -> None:
+        """`report` must name the type of `device`, and has a `CHECKSUM` for each of `tensors`."""
+        history = self._history
+        if device is not None and is_capturing(device):
+            return
+        if history.open or history.lost:
+            self.settle(wait=False)
+        history.calls += 1
+        late = may_be_late and device is not None and device == history.accelerator
+        mark = b"" if history.threads is None else history.threads.of_this_thread()
+        heading, label = _heading(operation)
+        report = heading + mark + report
+        checksums = [*map(reports.checksum, tensors)]
+        if history.accelerator is None:
+            self._compare_on_host(reports.record_of(report, waits=True), checksums, label)
+            if device is not None and device.type != "cpu" and self.grid.carries(device):
+                history.accelerator = device
+            return
+        self._carrier = self._carrier or Carrier(self.grid, history.accelerator)
+        history.open.append(self._carrier.post(report, not late, checksums, label))
+        if late:
+            self._settle_after_backward()
+        else:
+            self.settle()
+
+    def once(self, question: object, decide: Callable[[], _Answer]) -> _Answer:
+        """For a decision that takes an exchange, which no rank may repeat alone."""
+        if question not in self._history.decisions:
+            self._history.decisions[question] = decide()
+        return self._history.decisions[question]
+
+    def fail(self, operation: str, error: Exception) -> NoReturn:
+        """Raise this rank's error on all ranks."""
+        try:
+            self.compare(operation, report_of({reports.ERROR: f"{type(error).__name__}: {error}"}))
+        except RankMismatchError as mismatch:
+            raise mismatch from error
+        raise error
+
+    def settle(self, wait: bool = True) -> None:
+        """Take the verdicts: all of them, or those that are there."""
+        history = self._history
+        while history.open and history.lost is None:
+            verdict = history.open[0]
+            if wait:
+                verdict.arrival.synchronize()
+            elif not verdict.arrival.query():
+                return
+            message, too_late = history.open.popleft().take()
+            if too_late:
+                history.lost = f"{message}. Tensors had already moved, so the group cannot be used any more"
+                for each in history.open:
+                    each.taken = True
+                verdict.carrier.abort()
+            elif message is not None:
+                raise RankMismatchError(message)
+        if history.lost is not None:
+            raise RankMismatchError(history.lost)
+
+    def _compare_on_host(self, record: bytearray, checksums: Sequence[Tensor], label: str) -> None:
+        joined = b"".join(bytes(each.tolist()) for each in checksums)
+        record[reports.TEXT_BYTES : reports.TEXT_BYTES + len(joined)] = joined
+        if message := reports.differences(self.grid.all_gather_bytes(bytes(record), label)):
+            raise RankMismatchError(message)
+
+    def _settle_after_backward(self) -> None:
+        """Once, however backward passes nest: the outermost holds the callback for as long as it runs."""
+        if self._history.settling() is None and torch._C._current_graph_task_id() != -1:
+
+            def settle() -> None:
+                self._history.settling = lambda: None
+                with self.turn:
+                    self.settle()
+
+            self._history.settling = ref(settle)
+            torch.autograd.Variable._execution_engine.queue_callback(settle)
+
+
+@functools.cache
+def _heading(operation: str) -> tuple[bytes, str]:
+    """The report's first field, and the label, in whose brackets ranks in different operations may differ."""
+    return report_of({"operation": operation}), f"{COMPARING} (of {operation})"
+
+
+class _Config(Protocol):
+    @property
+    def agreement(self) -> Agreement | None: ...
+
+
+def agree(
+    config: _Config, operation: str, describe: Callable[[], Mapping[str, object]], on: Tensor | None = None
+) -> None:
+    """Run `describe`, which checks this rank's arguments, and compare its fields or its error across the group.
+
+    `on` is the tensor of a call that every layer or token makes. If it is on an accelerator, the host waits only
+    for a call that is new.
+    """
+    if (agreement := config.agreement) is None:
+        describe()
+        return
+    with agreement.turn:
+        try:
+            fields = {**describe()}
+            device = None if on is None else on.device
+        except Exception as error:
+            agreement.fail(operation, error)
+        if device is None:
+            agreement.compare(operation, report_of(fields))
+        elif device.type != "meta":
+            report = report_of(fields | {"device type": device.type})
+            agreement.compare(operation, report, device, may_be_late=(operation, report) in agreement.agreed)
+            if len(agreement.agreed) >= _MOST_CALLS_REMEMBERED:
+                agreement.agreed.clear()
+            agreement.agreed.add((operation, report))
+
+
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    """Whether this rank will run the backward pass, in which the others would wait for it."""
+    if torch.is_grad_enabled():
+        for each in tensors:
+            if each is not None and each.requires_grad:
+                return True
+    return False

@@ -1,1 +1,0 @@
-"""From a call to the kernels: the spec, its execution, the exchanges, and the autograd and operator forms."""

@@ -1,0 +1,1 @@
+"""How keys and values travel between ranks: planned, relayed, or by Ulysses' all-to-all."""

@@ -1,0 +1,300 @@
+"""What a sharded call does round the model's own forward: its inputs, its positions, and its share of the loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.utils import ModelOutput
+
+from ringattn_nn.hf.enable.batch import IGNORE_INDEX, LABEL_KEYS, count_labels, loss_divisor, to_device
+from ringattn_nn.hf.enable.call import Call, CallMask
+from ringattn_nn.hf.enable.mask import ShardedMask
+from ringattn_nn.hf.enable.noise import independent_noise
+from ringattn_nn.hf.enable.padding import READS_PADDING, attend_at_padding, unspecified_tokens
+from ringattn_nn.hf.enable.positions import Numbering
+from ringattn_nn.hf.enable.sharded_call import ShardedCall, WholeCall
+from ringattn_nn.hf.enable.support import CACHE_KEYWORDS, TEXT_INPUTS, Entry, check_outputs, has_stock_forward, refusal
+from ringattn_nn.hf.enable.swaps import functions_swapped, replaced
+from ringattn_nn.hf.loss import router
+from ringattn_nn.hf.loss.chunked import token_losses
+from ringattn_nn.hf.loss.head import Wanted, run_in_chunks, unchunkable
+from ringattn_nn.hf.probe.probe import Findings
+from ringattn_nn.sequence_plan import SequencePlan
+
+LOSS_KEYS = (*LABEL_KEYS, "num_items_in_batch")
+CROSS_ATTENTION_KEYS = ("encoder_hidden_states", "cross_attention_states")
+
+
+def plan_of(arguments: Mapping[str, Any]) -> SequencePlan | None:
+    mask = arguments.get("attention_mask")
+    return mask.plan if isinstance(mask, ShardedMask) else arguments.get("sp_plan")
+
+
+def own_inputs(arguments: Mapping[str, Any]) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+    """The dtype, and the shape for one token, of each tensor that has an entry per token and is no usual input."""
+    shape = arguments["position_ids"].shape[-2:]
+    tensors = ((name, each) for name, each in arguments.items() if isinstance(each, Tensor) and name not in TEXT_INPUTS)
+    return {name: (each.dtype, tuple(each.shape[2:])) for name, each in tensors if each.shape[:2] == shape}
+
+
+def check_arguments(entry: Entry, arguments: Mapping[str, Any]) -> None:
+    if not isinstance(arguments.get("attention_mask"), (ShardedMask, type(None))):
+        raise ValueError(
+            "a sharded call takes no attention_mask of its own, 4D or 2D; put the [batch, tokens] mask in the "
+            "whole batch that goes to shard_batch"
+        )
+    if arguments.get("position_ids") is None:
+        raise ValueError("a sharded call needs the global position_ids that shard_batch makes")
+    if arguments.get("use_cache") or any(arguments.get(name) is not None for name in CACHE_KEYWORDS):
+        raise ValueError("use_cache and past_key_values would keep one shard's keys; use ringattn_nn.hf.generate")
+    for name in CROSS_ATTENTION_KEYS:
+        if arguments.get(name) is not None:
+            raise ValueError(f"{name} cannot be sharded, as cross-attention is not supported")
+    if arguments.get("ignore_index", IGNORE_INDEX) != IGNORE_INDEX:
+        raise ValueError(f"ignore_index cannot be sharded; give the labels that do not count as {IGNORE_INDEX}")
+    check_outputs(entry.module.config, arguments)
+
+
+class ShardedForward:
+    """One sharded call of `entry`'s module, whose own forward is `stock`."""
+
+    def __init__(
+        self,
+        entry: Entry,
+        stock: Callable[..., Any],
+        arguments: dict[str, Any],
+        plan: SequencePlan,
+        findings: Findings,
+        kernels: dict[Any, bool],
+    ) -> None:
+        self.entry, self.model, self.stock, self.plan, self.findings = entry, entry.module, stock, plan, findings
+        self.arguments, self.mask = dict(arguments), arguments.get("attention_mask")
+        tokens = arguments["inputs_embeds"] if arguments.get("input_ids") is None else arguments["input_ids"]
+        self.device, self.shape = tokens.device, (len(tokens), plan.local_len)
+        if self.mask is None:
+            real = torch.ones((), dtype=torch.bool, device=self.device).expand(len(tokens), plan.seq_len)
+        else:
+            real = self.mask.real.to(self.device)
+        extras = entry.extra_inputs(arguments)
+        self.is_whole = entry.head == "whole" or (entry.has_towers and bool(extras))
+        self.call = (WholeCall if self.is_whole else ShardedCall)(plan, self.mask, real, list(arguments), kernels)
+        if not self.is_whole:
+            self.call.sharded_inputs = extras
+            self.check_all_are_shards()
+
+    def check_all_are_shards(self) -> None:
+        for name, value in self.arguments.items():
+            if (
+                isinstance(value, Tensor)
+                and value.ndim > 1
+                and name != "position_ids"
+                and value.shape[:2] != self.shape
+            ):
+                raise ValueError(
+                    f"{name} cannot be sharded for {type(self.model).__name__}: it has shape {list(value.shape)}, "
+                    "and not one entry for each token"
+                )
+
+    def run(self, running: Callable[[Call], AbstractContextManager[None]], chunked_loss: bool) -> Any:
+        arguments = self.arguments
+        as_dict = arguments.pop("return_dict", None)
+        chunked = arguments.pop("chunked_loss", chunked_loss)
+        per_token = arguments.pop("per_token", None)
+        self.token_ids = arguments.get("input_ids")
+        self.own_inputs = [] if has_stock_forward(self.model) else list(own_inputs(arguments))
+        # A user's own forward is given no keyword that its caller did not give, if that can be helped.
+        arguments |= {} if as_dict is None and self.model.config.return_dict else {"return_dict": True}
+        arguments["attention_mask"] = CallMask(self.call)
+        if isinstance(self.call, WholeCall):
+            self.prepare_whole(self.call)
+        elif self.findings.numbering != Numbering() and self.is_default("position_ids"):
+            arguments["position_ids"] = self.plan.shard(self.default_positions())
+        elif self.shares_positions():
+            arguments["position_ids"] = arguments["position_ids"][:1]  # as in stock, the rows share one RoPE table
+        if self.mask is not None and self.mask.is_padded and self.findings.averages_unseen:
+            self.mask.eager_windows = []
+        if self.mask is not None and self.mask.is_padded and (self.entry.head == "whole" or self.entry.has_pooler):
+            self.call.unspecified = partial(unspecified_tokens, self.model, self.mask)
+            if not self.has_last_token_head():
+                attend_at_padding(self.mask)
+                self.call.query_plan = self.mask.query_plan
+        if per_token is not None and (self.entry.head == "whole" or self.model.get_output_embeddings() is None):
+            raise ValueError(f"per_token needs a language-model head, and {type(self.model).__name__} has none")
+
+        with running(self.call), nullcontext() if self.is_whole else self.noise():
+            if isinstance(self.call, WholeCall) and self.entry.head == "whole":
+                output = self.with_whole_head(self.call)
+            elif self.entry.head != "none" and router.wants_router_loss(self.model.config, arguments):
+                output = self.with_router_loss(chunked, per_token)
+            else:
+                output = self.with_loss(chunked, per_token)
+        if self.entry.has_pooler and output.get("pooler_output") is not None:
+            output["pooler_output"] = self.with_share_of_gradient(output["pooler_output"])
+        as_dict = self.model.config.return_dict if as_dict is None else as_dict
+        return output.to_tuple() if not as_dict and isinstance(output, ModelOutput) else output
+
+    def noise(self) -> AbstractContextManager[None]:
+        if torch.compiler.is_compiling() and not self.findings.draws_noise:  # it would break the graph
+            return nullcontext()
+        return independent_noise(self.plan.config, self.model, self.device)
+
+    def is_default(self, name: str) -> bool:
+        """Whether shard_batch made this argument for want of one in the batch."""
+        if self.mask is None or name not in self.mask.made_here:
+            return False
+        given, made = self.arguments[name], self.mask.made_here[name]
+        return given is made or torch.equal(torch.as_tensor(given).cpu(), torch.as_tensor(made).cpu())
+
+    def shares_positions(self) -> bool:
+        if self.shape[0] == 1 or not self.findings.shares_positions or torch.compiler.is_compiling():
+            return False  # comparing tensors would break the graph
+        return self.is_default("position_ids") and self.call.batch("this model").documents is None
+
+    def default_positions(self) -> Tensor:
+        if (numbering := self.findings.numbering) is None:
+            raise refusal(self.model, "it numbers tokens in a way of its own; put its position_ids in the batch")
+        mask = self.call.batch("this model")
+        if mask.is_padded and numbering.skips_masked and numbering.at_masked is None:
+            mask.exact_padding = "none"
+        return numbering.positions(mask.real, mask.token_ids, mask.documents).to(self.device)
+
+    def prepare_whole(self, call: WholeCall) -> None:
+        arguments, sharded = self.arguments, call.batch("a model with images or a pooling head").sharded
+        call.noise = self.noise
+        if self.is_default("position_ids"):
+            call.positions = self.default_positions
+            del arguments["position_ids"]
+        else:
+            arguments["position_ids"] = self.plan.gather(arguments["position_ids"], -1)
+        kept = LABEL_KEYS if self.entry.head != "whole" else ("shift_labels",)
+        for name in dict.fromkeys(("input_ids", "inputs_embeds", *sharded)):
+            if arguments.get(name) is not None and name not in kept:
+                arguments[name] = call.whole(arguments[name])
+        arguments.pop("sp_plan", None)
+
+    def with_whole_head(self, call: WholeCall) -> Any:
+        """Every rank computes the model's own loss, from the gathered output of the decoder."""
+        given = self.arguments.get("num_items_in_batch") is not None and not self.is_default("num_items_in_batch")
+        count = self.arguments.pop("num_items_in_batch", None)
+        self.arguments.pop("shift_labels", None)
+        if self.has_last_token_head():
+            output = self.with_last_token_head(call)
+        else:
+            call.gathers_output = True
+            output = self.stock(**self.arguments)
+        if call.decoded is None:
+            raise refusal(self.model, "it does not call its decoder through forward")
+        results = {name: self.with_share_of_gradient(each) for name, each in output.items()}
+        results |= {name: call.decoded[name] for name in ("hidden_states", "router_logits") if name in results}
+        if "loss" in output:
+            results["loss"] = output.loss / self.plan.config.size
+            if given and (labels := self.arguments.get("labels")) is not None:
+                results["loss"] = results["loss"] * count_labels(labels, call.real) / to_device(count, self.device)
+        return type(output)(**results)
+
+    def has_last_token_head(self) -> bool:
+        return type(self.model).forward is GenericForSequenceClassification.forward
+
+    def with_last_token_head(self, call: WholeCall) -> Any:
+        """It scores first, and then picks a token. So a NaN shows, in evaluation too, if it picks padding."""
+        gathered = []
+
+        def whole_scores(module: nn.Module, args: Any, local: Tensor) -> Tensor:
+            gathered.append(scores := call.whole(local))
+            if call.unspecified is None or (unspecified := call.unspecified()) is None:
+                return scores
+            return scores.masked_fill(unspecified[..., None].to(scores.device), torch.nan)
+
+        with self.model.get_submodule("score").register_forward_hook(whole_scores):
+            output = self.stock(**self.arguments)
+        if call.unspecified is not None and output.logits.isnan().any() and not gathered[0].isnan().any():
+            raise ValueError(READS_PADDING)
+        return output
+
+    def with_share_of_gradient(self, value: Any) -> Any:
+        """For a result that every rank has whole: if each takes the same loss from it, the gradients sum to that's."""
+        if not isinstance(value, Tensor) or not value.requires_grad:
+            return value
+        return ScaledGradient.apply(value, 1 / self.plan.config.size)
+
+    def with_router_loss(self, chunked: bool, per_token: Any) -> Any:
+        self.call.batch("the router loss")
+        router_loss = router.RouterLoss(self.plan, self.call.real)
+        with functions_swapped(self.model, {router.FUNCTION_NAME: router_loss}):
+            output = self.with_loss(chunked, per_token, adds_terms=True)
+        share = output.get("aux_loss")
+        if isinstance(share, Tensor):
+            if not router_loss.was_called:
+                raise refusal(self.model, "its router loss is of an unknown kind; set output_router_logits=False")
+            output["aux_loss"] = self.plan.config.all_reduce(share.detach().clone()) + (share - share.detach())
+        return output
+
+    def with_loss(self, chunked: bool, per_token: Any, adds_terms: bool = False) -> Any:
+        """With `adds_terms`, the model gets labels and a loss_function that gives 0, and so returns what it adds."""
+        arguments, head = self.arguments, self.entry.head
+        if head == "none" or (arguments.get("labels") is None and per_token is None):
+            return self.stock(**arguments)
+        # Such inputs, weights for instance, may change its loss or its logits in ways that the probe did not meet.
+        extras = self.own_inputs
+        if extras and (chunked or per_token is not None):
+            raise unchunkable(self.model, f"its forward is not transformers' own, and is given {', '.join(extras)}")
+        targets = count = None
+        if arguments.get("labels") is not None:
+            targets, count = self.targets_and_count()
+            if head == "next_token" and self.findings.loss_is_a_sum and not chunked and per_token is None:
+                return self.stock(**arguments)
+            if head == "next_token" and (extras or not self.findings.loss_is_plain):
+                if self.findings.loss_is_a_sum:
+                    raise unchunkable(self.model, "its loss is more than the cross entropy of its logits")
+                raise refusal(self.model, "its loss is not a sum over shift_labels; a z-loss, for one, is not")
+
+        adds_terms = adds_terms and targets is not None
+        inputs = {name: each for name, each in arguments.items() if name not in LOSS_KEYS}
+        inputs |= {"labels": arguments["labels"]} if adds_terms else {}
+        zero = torch.zeros((), device=self.device)
+        with replaced(self.model, loss_function=lambda *args, **kwargs: zero.clone()) if adds_terms else nullcontext():
+            if per_token is not None or (chunked and self.model.get_output_embeddings() is not None):
+                wanted, transform = Wanted(targets, per_token), self.findings.transform
+                output, summed, logits = run_in_chunks(
+                    self.model, self.stock, inputs, wanted, transform, self.token_ids
+                )
+            else:
+                output = self.stock(**inputs)
+                logits = output.logits
+                assert targets is not None
+                summed = token_losses(logits.flatten(0, 1), targets.flatten()).sum()
+        loss = None if summed is None else summed / to_device(count, summed.device)
+        if adds_terms:
+            loss = loss + output.loss
+        return type(output)(**{**output, "loss": loss, "logits": logits})
+
+    def targets_and_count(self) -> tuple[Tensor, Tensor | int]:
+        labels, targets, count = (self.arguments.get(name) for name in LOSS_KEYS)
+        if labels is None or labels.shape != self.shape:
+            raise ValueError(f"labels must have shape [batch, tokens] for {type(self.model).__name__}")
+        if count is None or (targets is None and self.entry.head == "next_token"):
+            raise ValueError("labels in a sharded call need the shift_labels and num_items_in_batch of shard_batch")
+        if self.entry.head == "next_token":
+            assert targets is not None
+            return targets, count
+        batch = self.call.batch("a head that labels each token")
+        if self.is_default("num_items_in_batch") and batch.labels is not None:
+            count = loss_divisor(count_labels(batch.labels.to(self.device), self.call.real))
+        return labels.masked_fill(~self.plan.shard(self.call.real), IGNORE_INDEX), count
+
+
+class ScaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * ctx.factor, None

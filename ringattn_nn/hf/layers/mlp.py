@@ -1,0 +1,135 @@
+"""MLPs and norms computed in slices of the sequence, so that their wide activations exist for one slice at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from ringattn_nn.hf.enable.swaps import WrappedForward
+
+
+def find_mlps(decoder: nn.Module) -> list[nn.Module]:
+    """By their names. Hybrids such as Nemotron-H give every kind of block one name, and so there by their classes."""
+    mlps = [module for name, module in decoder.named_modules() if name.rpartition(".")[2] in ("mlp", "feed_forward")]
+    if not (mlps := mlps or outermost_mlps(decoder)):
+        raise ValueError(
+            "mlp_slice needs layers named mlp or feed_forward, or classes whose names end in MLP or MoE, and "
+            f"{type(decoder).__name__} has none"
+        )
+    return mlps
+
+
+def outermost_mlps(module: nn.Module) -> list[nn.Module]:
+    if type(module).__name__.endswith(("MLP", "MoE")):
+        return [module]
+    return [mlp for child in module.children() for mlp in outermost_mlps(child)]
+
+
+def find_norms(decoder: nn.Module, mlps: list[nn.Module]) -> list[nn.Module]:
+    """Those in plain PyTorch, which save their input in fp32. A fused one has a `forward` of its own."""
+    inside = {each for mlp in mlps for each in mlp.modules()}
+    norms = (each for each in decoder.modules() if type(each).__name__.endswith("RMSNorm") and each not in inside)
+    return [each for each in norms if "forward" not in vars(each) and [p.ndim for p in each.parameters()] in ([], [1])]
+
+
+def join_router_logits(decoder: nn.Module, args: Any, output: Any) -> None:
+    """A hook for the decoder. transformers has recorded them once per slice, and expects them once per layer."""
+    logits = output.get("router_logits") if isinstance(output, dict) else None
+    if logits and all(isinstance(each, Tensor) and each.ndim == 2 for each in logits):
+        output["router_logits"] = torch.cat(logits).split(output[0].shape[:2].numel())
+
+
+class Slices:
+    """One of an adapter's changes."""
+
+    def __init__(self, decoder: nn.Module, mlps: list[nn.Module], tokens: int) -> None:
+        self.norms = [SlicedNorm(each, tokens) for each in find_norms(decoder, mlps)]
+        self.mlps = [SlicedForward(each, tokens) for each in mlps]
+        self.hooks = [decoder.register_forward_hook(join_router_logits)] if mlps else []
+
+    def renew(self) -> None:
+        """Liger, which a trainer applies after `enable`, overwrites a module's `forward`."""
+        self.mlps = [each if each.is_in_place() else SlicedForward(each.module, each.tokens) for each in self.mlps]
+
+    def remove(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+        for each in (*self.mlps, *self.norms):
+            if each.is_in_place():
+                each.remove()
+
+
+class SlicedForward(WrappedForward):
+    """Each slice is computed again in the backward pass."""
+
+    def __init__(self, module: nn.Module, tokens: int) -> None:
+        super().__init__(module)
+        self.tokens = tokens
+
+    def is_in_place(self) -> bool:
+        return vars(self.module).get("forward") is self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1:
+            raise ValueError("mlp_slice needs an MLP that takes the hidden states alone, by position; leave it off")
+        return in_slices(self.stock, args[0], self.tokens)
+
+
+class SlicedNorm(SlicedForward):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1 or args[0].ndim < 3 or torch.compiler.is_compiling():  # which fuses it
+            return self.stock(*args, **kwargs)
+        # A norm of q or k has a row per head.
+        return in_slices(self.stock, args[0], self.tokens * min(args[0].shape[1:-1]) ** (args[0].ndim > 3))
+
+
+def in_slices(function: Callable[[Tensor], Any], hidden: Tensor, size: int) -> Any:
+    if hidden.shape[:-1].numel() <= size:
+        return function(hidden)
+    rows = hidden.reshape(1, -1, hidden.shape[-1])
+    if torch.compiler.is_compiling() or not (rows.requires_grad and torch.is_grad_enabled()):
+        results = [checkpoint(function, piece, use_reentrant=False) for piece in rows.split(size, dim=1)]
+    else:
+        rows, results = SavedWhole.apply(rows, size), []
+        for index, piece in enumerate(rows.split(size, dim=1)):
+            with saved_tensors_hooks(partial(SavedWhole.pack, rows.grad_fn, index), lambda get: get()):
+                results.append(checkpoint(function, piece, use_reentrant=False))
+    if isinstance(results[0], Tensor):
+        return torch.cat(results, dim=1).view_as(hidden)
+    # A mixture of experts also returns its router's scores, a row per token.
+    output, *scores = (torch.cat(pieces, dim=-2) for pieces in zip(*results, strict=True))
+    return output.view_as(hidden), *scores
+
+
+class SavedWhole(torch.autograd.Function):
+    """Saves the input of all slices before the first one runs.
+
+    A checkpointed layer is recomputed up to the last tensor that it saves, so that ends here, and the MLP runs no more
+    often than it would unsliced.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, size: int) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.size, ctx.slices = size, {}
+        return rows.view_as(rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        ctx.slices = {}
+        return gradient, None
+
+    @staticmethod
+    def pack(ctx: Any, index: int, tensor: Tensor) -> Callable[[], Tensor]:
+        def get() -> Tensor:
+            if index not in ctx.slices:  # a checkpoint gives out its tensors only once
+                ctx.slices = dict(enumerate(ctx.saved_tensors[0].detach().split(ctx.size, dim=1)))
+            return ctx.slices.pop(index)
+
+        return get if tensor.numel() else tensor.detach  # older checkpoints also save an empty tensor

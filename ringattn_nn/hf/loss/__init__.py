@@ -1,0 +1,1 @@
+"""A rank's share of the language-model and router losses."""
