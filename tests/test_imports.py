@@ -15,7 +15,7 @@ LAYERS = [
     "bench",
     "finetune",
     "hf diffusion compat",
-    "modules functional",
+    "modules functional noise exactness",
     "config",
     "sequence_plan",
     "attention",

@@ -10,12 +10,13 @@ try:
 except ImportError as error:
     raise ImportError("ringattn_nn.hf needs transformers: pip install 'ringattn_nn[hf]'") from error
 
+from ringattn_nn.exactness import Verification
 from ringattn_nn.hf.enable.adapter import disable, enable
 from ringattn_nn.hf.enable.batch import count_targets, shard_batch
 from ringattn_nn.hf.generation.cache import ShardedCache
 from ringattn_nn.hf.generation.loop import generate
 from ringattn_nn.hf.loss.chunked import backward
-from ringattn_nn.hf.probe.verification import Verification, verify
+from ringattn_nn.hf.probe.verification import verify
 from ringattn_nn.hf.trainers.logprobs import token_logprobs
 
 if TYPE_CHECKING:

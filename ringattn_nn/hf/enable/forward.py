@@ -12,19 +12,20 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.utils import ModelOutput
 
+from ringattn_nn.exactness import refusal
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX, LABEL_KEYS, count_labels, loss_divisor, to_device
 from ringattn_nn.hf.enable.call import Call, CallMask
 from ringattn_nn.hf.enable.mask import ShardedMask
-from ringattn_nn.hf.enable.noise import independent_noise
 from ringattn_nn.hf.enable.padding import READS_PADDING, attend_at_padding, unspecified_tokens
 from ringattn_nn.hf.enable.positions import Numbering
 from ringattn_nn.hf.enable.sharded_call import ShardedCall, WholeCall
-from ringattn_nn.hf.enable.support import CACHE_KEYWORDS, TEXT_INPUTS, Entry, check_outputs, has_stock_forward, refusal
+from ringattn_nn.hf.enable.support import CACHE_KEYWORDS, TEXT_INPUTS, Entry, check_outputs, has_stock_forward
 from ringattn_nn.hf.enable.swaps import functions_swapped, replaced
 from ringattn_nn.hf.loss import router
 from ringattn_nn.hf.loss.chunked import token_losses
 from ringattn_nn.hf.loss.head import Wanted, run_in_chunks, unchunkable
 from ringattn_nn.hf.probe.probe import Findings
+from ringattn_nn.noise import independent_noise
 from ringattn_nn.sequence_plan import SequencePlan
 
 LOSS_KEYS = (*LABEL_KEYS, "num_items_in_batch")

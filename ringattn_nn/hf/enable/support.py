@@ -10,6 +10,8 @@ from typing import Any, Literal
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ringattn_nn.exactness import refusal
+
 HeadKind = Literal["next_token", "token", "whole", "none"]
 # transformers names its classes for their task.
 TOKEN_TASKS = ("ForTokenClassification", "ForMaskedLM")
@@ -123,10 +125,6 @@ def check_model(wrapped: nn.Module, model: PreTrainedModel) -> None:
     if reason is not None:
         raise refusal(model, reason)
     check_outputs(model.config, {})
-
-
-def refusal(model: nn.Module, reason: str) -> ValueError:
-    return ValueError(f"{type(model).__name__} cannot be sharded: {reason}")
 
 
 def check_outputs(config: Any, arguments: Mapping[str, Any]) -> None:

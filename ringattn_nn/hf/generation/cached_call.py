@@ -16,7 +16,6 @@ from torch.nn.utils.rnn import pad_sequence
 from ringattn_nn.hf.enable.adapter import Adapter
 from ringattn_nn.hf.enable.boundary import check_mask_is_ours, cut_arguments
 from ringattn_nn.hf.enable.call import Call, CallMask, LayerMask
-from ringattn_nn.hf.enable.noise import independent_noise
 from ringattn_nn.hf.enable.patterns import Pattern
 from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.generation.cache import NO_TOKEN, ShardedCache
@@ -24,6 +23,7 @@ from ringattn_nn.hf.generation.chunks import Chunk, FirstChunk, chunk_of
 from ringattn_nn.hf.layers.scans import Scan
 from ringattn_nn.hf.probe.probe_call import ProbeCall
 from ringattn_nn.modules import HybridSPAttention
+from ringattn_nn.noise import independent_noise
 
 
 class CachedCall(Call):

@@ -16,7 +16,7 @@ from transformers import LogitsProcessor, MaxLengthCriteria, StoppingCriteria
 
 from ringattn_nn.comm.agreement import RankMismatchError
 from ringattn_nn.config import SPConfig
-from ringattn_nn.hf.enable.noise import take_first_ranks_generator
+from ringattn_nn.noise import take_first_ranks_generator
 
 
 class FollowFirstRank(LogitsProcessor):

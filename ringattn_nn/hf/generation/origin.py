@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ringattn_nn.comm.agreement import fingerprint
+from ringattn_nn.exactness import tensors_in
 from ringattn_nn.hf.enable.adapter import Adapter
 from ringattn_nn.hf.enable.support import decoder_of, transformers_model
 from ringattn_nn.hf.generation.cache import ANOTHER_MODEL, ShardedCache
-from ringattn_nn.hf.probe.probe_call import tensors_in
 
 
 def drop_if_stale(cache: ShardedCache, model: nn.Module, inputs: Mapping[str, object]) -> None:

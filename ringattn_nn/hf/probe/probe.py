@@ -10,8 +10,8 @@ from __future__ import annotations
 import inspect
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -19,22 +19,23 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
+from ringattn_nn.exactness import buffers_kept, evaluating, refusal, tensors_in, tolerance_for, uncompiled
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX
 from ringattn_nn.hf.enable.call import Call, CallMask
-from ringattn_nn.hf.enable.noise import default_generator
 from ringattn_nn.hf.enable.positions import Numbering, known_numberings
-from ringattn_nn.hf.enable.support import decoder_of, has_stock_forward, head_kind, parameter_names, refusal
+from ringattn_nn.hf.enable.support import decoder_of, has_stock_forward, head_kind, parameter_names
 from ringattn_nn.hf.loss.chunked import LogitTransform, token_losses
 from ringattn_nn.hf.loss.head import fitted_transform, known_logits
 from ringattn_nn.hf.loss.router import wants_router_loss
-from ringattn_nn.hf.probe.probe_call import CountTracker, ProbeCall, RowsApart, tensors_in
+from ringattn_nn.hf.probe.probe_call import CountTracker, ProbeCall, RowsApart
+from ringattn_nn.noise import default_generator
 
 SHAPES = ((5, 7), (7, 5))
 NAN_AT, OTHER_AT = (0, 2), (1, 2)
 LONGEST = 256  # for a layer that reaches back further than the short passes are long
 POSITION = 3
 TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 1e-2}
-FULL_PRECISION_TOLERANCE, LOSS_TOLERANCE = 1e-4, 1e-5
+LOSS_TOLERANCE = 1e-5
 LEAP = 100
 # The ordinary tokens of each hidden state in turn, and the module that made it.
 Trace = list[tuple[nn.Module, Tensor]]
@@ -328,14 +329,6 @@ class Probe:
         return f"{name} ({type(module).__name__})" if name else "its forward"
 
 
-def tolerance_for(model: nn.Module, device: torch.device, by_dtype: Mapping[torch.dtype, float]) -> float:
-    """That of the coarsest dtype that it computes in."""
-    dtypes = {parameter.dtype for parameter in model.parameters()}
-    if torch.is_autocast_enabled(device.type):
-        dtypes.add(torch.get_autocast_dtype(device.type))
-    return max(by_dtype.get(dtype, FULL_PRECISION_TOLERANCE) for dtype in dtypes)
-
-
 def logits_in(output: Any) -> Tensor | None:
     return output.get("logits") if isinstance(output, Mapping) else None
 
@@ -348,34 +341,3 @@ def ordinary_tokens(tensor: Tensor) -> Tensor:
     ordinary = tensor.new_ones(tensor.shape[:2], dtype=torch.bool)
     ordinary[NAN_AT] = ordinary[OTHER_AT] = False
     return tensor[ordinary]
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    for module, _ in modes:  # not model.eval(), which may also exchange kernels
-        module.training = False
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-@contextmanager
-def buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Running statistics, such as a router's, must not see the probe."""
-    small = [each for each in model.buffers() if each.numel() <= 2**20 and not each.is_inference()]
-    kept = [(each, each._version, each.clone()) for each in small]
-    try:
-        yield
-    finally:
-        for buffer, version, values in kept:
-            if buffer._version != version or not torch.equal(buffer, values):
-                buffer.copy_(values)
-
-
-def uncompiled() -> AbstractContextManager[Any]:
-    """Layers that were compiled one by one would be compiled again for the probe."""
-    can_switch = hasattr(torch.compiler, "set_stance") and not torch.compiler.is_compiling()
-    return torch.compiler.set_stance("force_eager") if can_switch else nullcontext()

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from types import FrameType
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch.nn.functional import adaptive_avg_pool1d
 from torch.overrides import TorchFunctionMode
 
 from ringattn_nn.config import SPConfig
+from ringattn_nn.exactness import running_module, tensors_in
 from ringattn_nn.hf.enable.call import Call
 from ringattn_nn.hf.enable.patterns import Pattern
 from ringattn_nn.hf.layers.scans import Scan
@@ -152,18 +152,3 @@ class RowsApart(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         result = func(*args[:place], args[place].masked_fill(spoiled, 0), *args[place + 1 :], **(kwargs or {}))
         return result.masked_fill_(spoiled, torch.nan)
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (list, tuple, Mapping)):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(each)
-
-
-def running_module(frame: FrameType | None) -> nn.Module | None:
-    """The innermost module one of whose methods is on the stack."""
-    while frame is not None and not isinstance(frame.f_locals.get("self"), nn.Module):
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["self"]

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ringattn_nn.exactness import TOLERANCES, Outcome, Verification, compared, evaluating, gradients_of, tolerance_for
 from ringattn_nn.hf.enable.adapter import Adapter, require_adapter
 from ringattn_nn.hf.enable.batch import (
     IGNORE_INDEX,
@@ -28,41 +28,9 @@ from ringattn_nn.hf.enable.forward import LOSS_KEYS
 from ringattn_nn.hf.enable.support import head_kind, transformers_model
 from ringattn_nn.hf.loss.chunked import token_losses
 from ringattn_nn.hf.loss.router import wants_router_loss
-from ringattn_nn.hf.probe.probe import evaluating, tolerance_for
 
-# Relative errors. In 16 bits, two correct attention kernels differ by a few percent in a deep model's gradient.
-TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
 # An ill-conditioned model is allowed this multiple of what rounding does to the stock result, up to a limit.
 ROUNDING_MARGIN, LARGEST_TOLERANCE = 4, 5e-2
-
-
-@dataclass(frozen=True)
-class Verification:
-    """Errors are relative; the gradient's is over all trainable parameters together. True if both are small."""
-
-    loss: float
-    stock_loss: float
-    gradient_error: float
-    worst_parameter: str
-    tolerance: float
-
-    @property
-    def loss_error(self) -> float:
-        return abs(self.loss - self.stock_loss) / max(abs(self.stock_loss), torch.finfo().tiny)
-
-    @property
-    def ok(self) -> bool:
-        return self.loss_error <= self.tolerance and self.gradient_error <= self.tolerance
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __str__(self) -> str:
-        verdict = "match" if self.ok else f"MISMATCH, most of all in {self.worst_parameter}"
-        return (
-            f"{verdict}: loss {self.loss:.6f} sharded, {self.stock_loss:.6f} unsharded; relative error of the loss "
-            f"{self.loss_error:.1e}, of the gradient {self.gradient_error:.1e} (tolerance {self.tolerance:.0e})"
-        )
 
 
 def verify(
@@ -120,27 +88,10 @@ def verify(
         return second if second.ok else report
 
 
-class Outcome(NamedTuple):
-    loss: Tensor
-    gradients: Sequence[Tensor]
-
-
-def compared(found: Outcome, expected: Outcome, names: Iterable[str], tolerance: float) -> Verification:
-    pairs = zip(found.gradients, expected.gradients, strict=True)
-    errors = torch.stack([(one.float() - other).norm() for one, other in pairs])
-    norm = torch.stack([each.float().norm() for each in expected.gradients]).norm()
-    worst = list(names)[int(errors.argmax())]
-    return Verification(found.loss.item(), expected.loss.item(), (errors.norm() / norm).item(), worst, tolerance)
-
-
 def rounded_otherwise(module: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
     """Every other feature moves by its last bit."""
     odd = torch.arange(embeddings.shape[-1], device=embeddings.device) % 2
     return embeddings * (1 + odd.to(embeddings.dtype) * torch.finfo(embeddings.dtype).eps)
-
-
-def gradients_of(loss: Tensor, parameters: dict[str, nn.Parameter]) -> tuple[Tensor, ...]:
-    return torch.autograd.grad(loss, list(parameters.values()), allow_unused=True, materialize_grads=True)
 
 
 def loss_of_stock(model: nn.Module, whole: WholeBatch, count: int) -> Tensor:

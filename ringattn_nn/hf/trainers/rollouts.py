@@ -10,8 +10,8 @@ import torch
 from transformers import set_seed
 
 from ringattn_nn.config import SPConfig
-from ringattn_nn.hf.enable.noise import take_first_ranks_generator
 from ringattn_nn.hf.trainers.replicas import Replicas
+from ringattn_nn.noise import take_first_ranks_generator
 
 logger = logging.getLogger(__name__)
 

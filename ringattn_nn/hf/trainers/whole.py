@@ -17,7 +17,6 @@ from ringattn_nn.hf.enable.adapter import require_adapter
 from ringattn_nn.hf.enable.batch import shard_batch
 from ringattn_nn.hf.enable.forward import plan_of
 from ringattn_nn.hf.enable.mask import ShardedMask
-from ringattn_nn.hf.enable.noise import take_first_ranks_generator
 from ringattn_nn.hf.enable.padding import attend_at_padding, unspecified_tokens
 from ringattn_nn.hf.enable.support import (
     CACHE_KEYWORDS,
@@ -31,6 +30,7 @@ from ringattn_nn.hf.generation.loop import generate
 from ringattn_nn.hf.trainers.fused_head import fused_scores, with_shifted_ids
 from ringattn_nn.hf.trainers.logprobs import STEP_SETTINGS
 from ringattn_nn.hf.trainers.outputs import Shard, WholeOutput, group_sum, with_summed_gradient
+from ringattn_nn.noise import take_first_ranks_generator
 
 TOWERS = ("image", "video", "audio")  # their features are whole on every rank
 

@@ -1,0 +1,120 @@
+"""Holding a sharded model to its stock self: trial runs that leave no trace, their comparison, and the refusal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+# Relative errors. In 16 bits, two correct attention kernels differ by a few percent in a deep model's gradient.
+TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
+FULL_PRECISION_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Errors are relative; the gradient's is over all trainable parameters together. True if both are small."""
+
+    loss: float
+    stock_loss: float
+    gradient_error: float
+    worst_parameter: str
+    tolerance: float
+
+    @property
+    def loss_error(self) -> float:
+        return abs(self.loss - self.stock_loss) / max(abs(self.stock_loss), torch.finfo().tiny)
+
+    @property
+    def ok(self) -> bool:
+        return self.loss_error <= self.tolerance and self.gradient_error <= self.tolerance
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        verdict = "match" if self.ok else f"MISMATCH, most of all in {self.worst_parameter}"
+        return (
+            f"{verdict}: loss {self.loss:.6f} sharded, {self.stock_loss:.6f} unsharded; relative error of the loss "
+            f"{self.loss_error:.1e}, of the gradient {self.gradient_error:.1e} (tolerance {self.tolerance:.0e})"
+        )
+
+
+class Outcome(NamedTuple):
+    loss: Tensor
+    gradients: Sequence[Tensor]
+
+
+def compared(found: Outcome, expected: Outcome, names: Iterable[str], tolerance: float) -> Verification:
+    pairs = zip(found.gradients, expected.gradients, strict=True)
+    errors = torch.stack([(one.float() - other).norm() for one, other in pairs])
+    norm = torch.stack([each.float().norm() for each in expected.gradients]).norm()
+    worst = list(names)[int(errors.argmax())]
+    return Verification(found.loss.item(), expected.loss.item(), (errors.norm() / norm).item(), worst, tolerance)
+
+
+def gradients_of(loss: Tensor, parameters: dict[str, nn.Parameter]) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(loss, list(parameters.values()), allow_unused=True, materialize_grads=True)
+
+
+def tolerance_for(model: nn.Module, device: torch.device, by_dtype: Mapping[torch.dtype, float]) -> float:
+    """That of the coarsest dtype that it computes in."""
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    if torch.is_autocast_enabled(device.type):
+        dtypes.add(torch.get_autocast_dtype(device.type))
+    return max(by_dtype.get(dtype, FULL_PRECISION_TOLERANCE) for dtype in dtypes)
+
+
+def refusal(model: nn.Module, reason: str) -> ValueError:
+    return ValueError(f"{type(model).__name__} cannot be sharded: {reason}")
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    for module, _ in modes:  # not model.eval(), which may also exchange kernels
+        module.training = False
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def buffers_kept(model: nn.Module) -> Iterator[None]:
+    """Running statistics, such as a router's, must not see the probe."""
+    small = [each for each in model.buffers() if each.numel() <= 2**20 and not each.is_inference()]
+    kept = [(each, each._version, each.clone()) for each in small]
+    try:
+        yield
+    finally:
+        for buffer, version, values in kept:
+            if buffer._version != version or not torch.equal(buffer, values):
+                buffer.copy_(values)
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Layers that were compiled one by one would be compiled again for the probe."""
+    can_switch = hasattr(torch.compiler, "set_stance") and not torch.compiler.is_compiling()
+    return torch.compiler.set_stance("force_eager") if can_switch else nullcontext()
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (list, tuple, Mapping)):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(each)
+
+
+def running_module(frame: FrameType | None) -> nn.Module | None:
+    """The innermost module one of whose methods is on the stack."""
+    while frame is not None and not isinstance(frame.f_locals.get("self"), nn.Module):
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
