@@ -1,8 +1,8 @@
 // The C ABI of every native backend. ringattn_nn/backends/abi.py mirrors it field by field.
 //
 // A kernel attends a set of queries to one block of keys. It knows no rank, layout or causal flag: each query sees one
-// interval of the block. It allocates no memory that grows with the input, keeps no state between calls, may be called
-// from several threads at once, and lets no C++ exception out.
+// interval of the block, or what a tile mask says. It allocates no memory that grows with the input, keeps no state
+// between calls, may be called from several threads at once, and lets no C++ exception out.
 #pragma once
 
 #include <stdint.h>
@@ -16,6 +16,7 @@ extern "C" {
 enum { RA_ABI_VERSION = 3 };
 enum { RA_MAX_TOKENS = 1 << 28, RA_MAX_BATCH = 65535, RA_MAX_HEADS = 4096 };
 enum { RA_KEY_CHUNK = 128 };
+enum { RA_MASK_TILE = 128, RA_MASK_WORDS = RA_MASK_TILE / 32, RA_FULL_TILE = -1 };
 
 typedef enum { RA_FLOAT32, RA_BFLOAT16, RA_FLOAT16 } ra_dtype;
 typedef enum { RA_OK, RA_BAD_ARGUMENT, RA_OUT_OF_MEMORY, RA_FAILED } ra_status;
@@ -35,6 +36,17 @@ typedef struct {
   int64_t lo_shift, hi_shift;
   int64_t typical_size;  // of the tables' intervals that are not empty, or 0 if unknown. It only chooses tile sizes
 } ra_intervals;
+
+// Any mask, in tiles of RA_MASK_TILE rows and columns. Row tile t of batch row b has the entries from starts[b, t] to
+// starts[b, t + 1], by rising column tile; it may have none. Bits beyond the last row or column are 0, so a tile that
+// reaches there is never full. With a tile mask, the intervals are the band in which every row sees every column.
+typedef struct {
+  const int32_t* starts;    // [batch, row tiles + 1]; null if there is no tile mask
+  const int32_t* tiles;     // [entries]: the column tile
+  const int32_t* patterns;  // [entries]: RA_FULL_TILE, or an index into bits
+  const uint32_t* bits;     // [patterns, RA_MASK_TILE, RA_MASK_WORDS]: column c is bit c % 32 of a row's word c / 32
+  int64_t batch_stride;     // of starts; 0 when all batch rows share one mask
+} ra_tile_mask;
 
 // score = softcap * tanh(scale * q.k / softcap) - slope * |query position - key position|
 typedef struct {
@@ -70,6 +82,7 @@ typedef struct {
   ra_tensor previous;  // fp32 output so far. Null data starts a pass: then lse is written without being read
   ra_tensor out;       // fp32 (may be `previous` itself) or the dtype of q; holds every query's output afterwards
   float* lse;          // [batch, heads, queries], natural logarithm, updated in place
+  ra_tile_mask key_tiles;
 } ra_forward_args;
 
 // A backward pass is ra_backward_start, ra_backward once per block, then ra_backward_finish. The first and the last
@@ -87,6 +100,7 @@ typedef struct {
   int64_t accumulate;           // it adds to dk and dv instead, which must then be fp32
   ra_tensor dq;                 // contiguous, the dtype of q: ra_backward_finish writes it
   int64_t deterministic;        // the same bits on every run
+  ra_tile_mask key_tiles, query_tiles;  // the second is the transpose of the first
 } ra_backward_args;
 
 // Rows of one or two tensors, and a message that has such rows side by side. Row b * tokens + t is token t of batch row

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+
+from ringattn_nn import upstream
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
-_TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 
 
 def has_tracing_mode() -> bool:
-    return any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+    return bool(upstream.count_dispatch_modes()) and any(map(upstream.dispatch_mode, upstream.TRACING_MODES))
 
 
 def unobserved(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -29,11 +29,11 @@ def unobserved(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
     def run(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         if torch.compiler.is_compiling() or not _is_observed() or has_tracing_mode():
             return function(*args, **kwargs)
-        with _disable_current_modes(), torch._C._DisableFuncTorch():
+        with upstream.without_dispatch_modes(), upstream.without_transforms():
             return function(*args, **kwargs)
 
     return run
 
 
 def _is_observed() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._are_functorch_transforms_active()
+    return bool(upstream.count_dispatch_modes()) or upstream.are_transforms_active()

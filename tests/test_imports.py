@@ -22,6 +22,7 @@ LAYERS = [
     "exchange",
     "plan comm backends reference",
     "modes",
+    "upstream",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 FILES = {

@@ -30,6 +30,10 @@ class Intervals(ctypes.Structure):
     _fields_ = _fields(("lo hi", c_void_p), ("batch_stride lo_shift hi_shift typical_size", c_int64))
 
 
+class TileMask(ctypes.Structure):
+    _fields_ = _fields(("starts tiles patterns bits", c_void_p), ("batch_stride", c_int64))
+
+
 class Scores(ctypes.Structure):
     _fields_ = _fields(
         ("scale softcap dropout", c_double),
@@ -50,7 +54,7 @@ class Block(ctypes.Structure):
 
 
 class ForwardArgs(ctypes.Structure):
-    _fields_ = _fields(("block", Block), ("previous out", Tensor), ("lse", c_void_p))
+    _fields_ = _fields(("block", Block), ("previous out", Tensor), ("lse", c_void_p), ("key_tiles", TileMask))
 
 
 class BackwardArgs(ctypes.Structure):
@@ -64,6 +68,7 @@ class BackwardArgs(ctypes.Structure):
         ("accumulate", c_int64),
         ("dq", Tensor),
         ("deterministic", c_int64),
+        ("key_tiles query_tiles", TileMask),
     )
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ringattn_nn.backends.abi import KEY_CHUNK
+from ringattn_nn.backends.tile_mask import TileMask
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,10 @@ class Intervals:
     table: Tensor | None = None
     band: tuple[int, int] = (0, 0)
     typical_size: int = 0  # of the table's intervals that are not empty, if the host knows it
+
+    @staticmethod
+    def everything(rows: int, columns: int) -> Intervals:
+        return Intervals(rows, columns, band=(-rows, columns))
 
     def bounds(self, device: torch.device) -> Tensor:
         """The table, written out if this is a band."""
@@ -77,6 +82,8 @@ class Block(NamedTuple):
     key_positions: Tensor | None = None
     beside_transfers: bool = False  # messages travel meanwhile, and on a GPU their kernels need room
     only: bool = False  # no other block comes for these queries in this pass
+    # If given, it says which keys each query sees, and the intervals hold all keys; see `Backend.takes_tile_masks`.
+    tiles: TileMask | None = None
 
 
 class ScoreParams(NamedTuple):
@@ -157,6 +164,7 @@ class Backend(ABC):
     name: str
     # Whether it reads slopes and key positions that have a batch dimension. If not, it gets such rows one by one.
     takes_per_row = False
+    takes_tile_masks = False  # whether it reads `Block.tiles`. If not, a call with a general mask is refused
 
     def takes_value_dim(self, head_dim: int, value_dim: int) -> bool:
         """Whether v, the output and their gradients may have this head size of their own. If not, they are padded."""

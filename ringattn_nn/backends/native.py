@@ -139,6 +139,8 @@ class NativeBackend(Backend):
             *(_tensor(so_far.out) if so_far else _NO_TENSOR), *_tensor(out), lse.data_ptr(),
         )
         # fmt: on
+        if block.tiles is not None:
+            args.key_tiles = block.tiles.abi_fields
         if size := self.library.ra_forward_scratch_bytes(args):
             scratch = q.new_empty(size, dtype=torch.uint8)
             args.block.scratch = scratch.data_ptr()
@@ -199,6 +201,8 @@ class _NativeBackward(BackwardPass):
         order = backend.key_order(queries_of_key, batch)
         _write_transposed(args, _TRANSPOSED_AT, *queries_of_key.abi_fields, _address(order))
         _write_key_gradients(args, _KEY_GRADIENTS_AT, *_tensor(dk), *_tensor(dv), accumulate)
+        tiles = block.tiles
+        args.key_tiles, args.query_tiles = (tiles.abi_fields, tiles.transposed.abi_fields) if tiles else ((), ())
         fields.beside_transfers = block.beside_transfers
         if size := backend.library.ra_backward_scratch_bytes(args):
             scratch = k.new_empty(size, dtype=torch.uint8)

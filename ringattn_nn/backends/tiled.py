@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -15,11 +17,13 @@ from ringattn_nn.backends.contract import (
     Backend,
     BackwardPass,
     Block,
+    Intervals,
     OutAndLse,
     ScoreParams,
     accumulator_dtype,
     nothing_seen,
 )
+from ringattn_nn.backends.tile_mask import FULL, TILE, TileMask, unpack_bits
 
 QUERY_TILE, KEY_TILE = 256, 512
 
@@ -42,37 +46,58 @@ def _heads_first(tensor: Tensor, tokens: slice) -> Tensor:
     return tensor[:, tokens].transpose(1, 2).to(accumulator_dtype(tensor.dtype))
 
 
+def _hidden_by_intervals(intervals: Intervals, device: torch.device) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Queries and keys of which some may see each other, and the pairs that do not: `[batch or 1, queries, keys]`."""
+    lo, hi = intervals.bounds(device)
+    host_lo, host_hi = intervals.bounds(torch.device("cpu")).cpu()
+    for first in range(0, intervals.rows, QUERY_TILE):
+        rows = slice(first, min(first + QUERY_TILE, intervals.rows))
+        begin, end = int(host_lo[:, first].min()), int(host_hi[:, rows.stop - 1].max())
+        for first_key in range(begin, end, KEY_TILE):
+            key = torch.arange(first_key, last := min(first_key + KEY_TILE, end), device=device)
+            yield rows, slice(first_key, last), (key < lo[:, rows, None]) | (key >= hi[:, rows, None])
+
+
+def _hidden_by_tiles(mask: TileMask) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Likewise."""
+    tiles, patterns = mask.tiles.tolist(), mask.patterns.tolist()
+    seen: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
+    for batch_row, starts in enumerate(mask.starts.tolist()):
+        for row_tile, (begin, end) in enumerate(pairwise(starts)):
+            for entry in range(begin, end):
+                seen[row_tile * TILE, tiles[entry] * TILE][batch_row] = patterns[entry]
+    for (row, column), by_batch_row in sorted(seen.items()):
+        hidden = mask.bits.new_ones((len(mask.starts), TILE, TILE), dtype=torch.bool)
+        for batch_row, pattern in by_batch_row.items():
+            hidden[batch_row] = False if pattern == FULL else ~unpack_bits(mask.bits[pattern])
+        within = hidden[:, : mask.rows - row, : mask.columns - column]
+        yield slice(row, row + TILE), slice(column, column + TILE), within
+
+
 def _tiles(q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams) -> Iterator[_Tile]:
     """The tiles in which some query may see some key."""
-    batch, queries, heads, _ = q.shape
+    batch, _, heads, _ = q.shape
     key_head = (torch.arange(heads, device=q.device) + scores.first_head % scores.group) // scores.group
-    lo, hi = block.keys_of_query.bounds(q.device)
-    host_lo, host_hi = block.keys_of_query.bounds(torch.device("cpu")).cpu()
-    for first in range(0, queries, QUERY_TILE):
-        rows = slice(first, min(first + QUERY_TILE, queries))
-        begin, end = int(host_lo[:, first].min()), int(host_hi[:, rows.stop - 1].max())
+    masks = _hidden_by_tiles(block.tiles) if block.tiles else _hidden_by_intervals(block.keys_of_query, q.device)
+    for rows, columns, hidden in masks:
         q_tile = _heads_first(q, rows)
-        for first_key in range(begin, end, KEY_TILE):
-            columns = slice(first_key, min(first_key + KEY_TILE, end))
-            k_tile, v_tile = _heads_first(k, columns)[:, key_head], _heads_first(v, columns)[:, key_head]
-            key = torch.arange(columns.start, columns.stop, device=q.device)
-            hidden = (key < lo[:, None, rows, None]) | (key >= hi[:, None, rows, None])
-            score = q_tile @ k_tile.mT * scores.scale
-            slope: Tensor | float = scores.scale
-            factor: Tensor | float = 1.0
-            if scores.softcap is not None:
-                squashed = torch.tanh(score / scores.softcap)
-                score, slope = squashed * scores.softcap, (1 - squashed * squashed) * scores.scale
-            if block.query_positions is not None and block.key_positions is not None:
-                query_at, key_at = block.query_positions[rows], block.key_positions[..., None, None, columns]
-                if scores.slopes is not None:
-                    score = score - scores.slopes[..., None, None] * (query_at[:, None] - key_at).abs()
-                if scores.seed is not None:
-                    global_heads = range(scores.first_head, scores.first_head + heads)
-                    kept = dropout.kept(scores.seed, scores.dropout, batch, global_heads, query_at, key_at)
-                    factor = kept.to(score.dtype) / (1 - scores.dropout)
-            score = score.masked_fill_(hidden, -torch.inf)
-            yield _Tile(rows, columns, q_tile, k_tile, v_tile, hidden, score, slope, factor)
+        k_tile, v_tile = _heads_first(k, columns)[:, key_head], _heads_first(v, columns)[:, key_head]
+        score = q_tile @ k_tile.mT * scores.scale
+        slope: Tensor | float = scores.scale
+        factor: Tensor | float = 1.0
+        if scores.softcap is not None:
+            squashed = torch.tanh(score / scores.softcap)
+            score, slope = squashed * scores.softcap, (1 - squashed * squashed) * scores.scale
+        if block.query_positions is not None and block.key_positions is not None:
+            query_at, key_at = block.query_positions[rows], block.key_positions[..., None, None, columns]
+            if scores.slopes is not None:
+                score = score - scores.slopes[..., None, None] * (query_at[:, None] - key_at).abs()
+            if scores.seed is not None:
+                global_heads = range(scores.first_head, scores.first_head + heads)
+                kept = dropout.kept(scores.seed, scores.dropout, batch, global_heads, query_at, key_at)
+                factor = kept.to(score.dtype) / (1 - scores.dropout)
+        score = score.masked_fill_(hidden[:, None], -torch.inf)
+        yield _Tile(rows, columns, q_tile, k_tile, v_tile, hidden[:, None], score, slope, factor)
 
 
 def _no_autocast(device: torch.device) -> AbstractContextManager[object]:
@@ -83,6 +108,7 @@ def _no_autocast(device: torch.device) -> AbstractContextManager[object]:
 class TorchBackend(Backend):
     name = "torch"
     takes_per_row = True
+    takes_tile_masks = True
 
     def takes_value_dim(self, head_dim: int, value_dim: int) -> bool:
         return True

@@ -1,0 +1,34 @@
+"""Every private name of torch that the core uses. `hf/upstream.py` has those of the adapters."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import pkgutil
+from typing import Any
+
+
+def find(name: str) -> Any:
+    """The object at `"module:attribute.attribute"`. If it is gone, the error names the library's version."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        library = name.partition(":")[0].partition(".")[0]
+        version = importlib.metadata.version(library)
+        raise ImportError(f"ringattn_nn needs {name}, which {library} {version} does not have") from error
+
+
+count_dispatch_modes = find("torch._C:_len_torch_dispatch_stack")
+dispatch_mode = find("torch._C:_get_dispatch_mode")
+TRACING_MODES = find("torch._C:_TorchDispatchModeKey.PROXY"), find("torch._C:_TorchDispatchModeKey.FAKE")
+without_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes")
+are_transforms_active = find("torch._C:_are_functorch_transforms_active")
+without_transforms = find("torch._C:_DisableFuncTorch")
+# `torch.compiler.disable` would import the compiler with this package, which takes seconds.
+disable_dynamo = find("torch:_disable_dynamo")
+version_of = find("torch:Tensor._version").__get__
+profiler = find("torch.autograd:profiler")
+find("torch.autograd.profiler:_is_profiler_enabled")
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
