@@ -1,0 +1,50 @@
+"""Every private or patched name of transformers, accelerate, TRL and torch that `hf` uses.
+
+None is looked up before it is needed, so TRL stays optional. One that is gone then raises an error that names the
+library's version.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ringattn_nn.upstream import find
+
+
+class Name(NamedTuple):
+    """Something at `"module:attribute.attribute"` that we call, override or replace."""
+
+    path: str
+
+    def get(self) -> Any:
+        """The object."""
+        return find(self.path)
+
+    def checked(self) -> str:
+        """The last attribute's name, for `getattr` and `setattr`, once it is known to exist."""
+        self.get()
+        return self.path.rpartition(":")[2].rpartition(".")[2]
+
+
+# transformers: models
+
+ATTENTION_NAME = Name("transformers:PreTrainedConfig._attn_implementation")  # it has a public setter, and no getter
+RECURRENT_MASK = Name("transformers.masking_utils:create_recurrent_attention_mask")
+
+# transformers: Trainer
+
+# accelerate
+
+# TRL
+
+# torch
+
+VIEW_BASE = Name("torch:Tensor._base")
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """The functions that are registered as its forward and backward hooks."""
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in tables for hook in table.values()]

@@ -1,0 +1,29 @@
+"""The other libraries' private names that `hf` relies on."""
+
+import pytest
+import transformers
+from torch import nn
+
+from ringattn_nn.hf import upstream
+
+NAMES = {label: name for label, name in vars(upstream).items() if isinstance(name, upstream.Name)}
+
+
+@pytest.mark.parametrize("label", NAMES)
+def test_each_name_exists(label):
+    pytest.importorskip(NAMES[label].path.partition(":")[0].partition(".")[0])
+    assert NAMES[label].path.endswith(NAMES[label].checked())
+
+
+def test_a_name_that_is_gone_is_an_error_with_the_librarys_version():
+    with pytest.raises(ImportError, match=f"_gone, which transformers {transformers.__version__} does not have"):
+        upstream.Name("transformers:PreTrainedModel._gone").checked()
+
+
+def test_every_kind_of_hook_is_found():
+    module = nn.Identity()
+    module.register_forward_pre_hook(print)
+    module.register_forward_hook(print)
+    module.register_full_backward_pre_hook(print)
+    module.register_full_backward_hook(print)
+    assert upstream.hooks_of(module) == [print] * 4
