@@ -28,7 +28,8 @@ def report(error: Exception, with_traceback: bool) -> int:
     else:
         message = "".join(traceback.format_exception(error))
     if path := os.environ.get(REPORT_FILE):
-        Path(path).write_text(message, errors="backslashreplace")
+        (partial := Path(f"{path}.partial")).write_text(message, errors="backslashreplace")
+        partial.replace(path)
         return FAILED
     launcher = find_launcher(os.environ)
     if launcher and os.environ.get(launcher.rank, "0") != "0" and not isinstance(error, CommunicationError):

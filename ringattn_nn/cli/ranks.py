@@ -1,14 +1,13 @@
 """`--nproc`: running a command as several local ranks, none of which outlives it.
 
-torch's launcher (as of 2.13) cannot do this job. Its ranks go on if it is killed. After SIGTERM it kills them at a
-deadline, even in the middle of a checkpoint. It waits for a rank to exit, so it misses one that has failed and then
-hangs on its way out. And it gives all ranks one environment, where those that share a GPU each need their own.
+torch elastic starts and ends the ranks. This adds what its launcher lacks: ranks die with a parent that is killed, a
+checkpoint after SIGTERM takes as long as it takes, ranks may share a GPU, and only the cause of a failure is shown.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
+import logging
 import os
 import signal
 import socket
@@ -17,29 +16,22 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
 from ringattn_nn.cli.failures import FAILED, REPORT_FILE, SIGNAL_BASE
 from ringattn_nn.cli.options import positive_int
 from ringattn_nn.comm.launchers import LOOPBACK, detect_launch
 
-# The descriptor of a pipe whose other end only the parent holds, so that it closes however the parent dies.
-LIFELINE = "RINGATTN_PARENT_PIPE"
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+PARENT_PID = "RINGATTN_PARENT_PID"
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 MOST_LOCAL_RANKS = 256
 POLL_SECONDS = 0.05
-GRACE_SECONDS = 5.0
-
-
-class Rank(NamedTuple):
-    number: int
-    process: subprocess.Popen[bytes]
-    report_file: Path
+GRACE_SECONDS = 5
 
 
 def add_nproc(parser: argparse.ArgumentParser) -> None:
@@ -72,12 +64,13 @@ def is_local_rank() -> bool:
 def follow_parent() -> None:
     """In a rank of `--nproc`: die with the parent, and take this rank's own children along."""
 
-    def wait_for_parent(descriptor: int) -> None:
-        os.read(descriptor, 1)
+    def wait_for_parent(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
         os.killpg(0, signal.SIGKILL)
 
-    if descriptor := os.environ.pop(LIFELINE, None):
-        threading.Thread(target=wait_for_parent, args=(int(descriptor),), daemon=True).start()
+    if parent := os.environ.pop(PARENT_PID, None):
+        threading.Thread(target=wait_for_parent, args=(int(parent),), daemon=True).start()
 
 
 def leave_world() -> None:
@@ -86,7 +79,7 @@ def leave_world() -> None:
 
 
 def run_local_ranks(count: int, words: list[str], on_cpu: bool) -> int:
-    """Run `ringattn-nn <words>` as `count` ranks. The first to fail ends the others, and only it is reported."""
+    """Run `ringattn-nn <words>` as `count` ranks, and return the exit status. The first to fail ends the others."""
     # Like torchrun, the parent holds the store, so no other job can take its port first.
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
@@ -97,37 +90,39 @@ def run_local_ranks(count: int, words: list[str], on_cpu: bool) -> int:
     devices = [{}] * count if on_cpu else shared_gpu_variables(count)
     # `-m` would prefer a source tree in the working folder to the installed package that the parent runs.
     program = f"import sys; sys.path[:] = {sys.path!r}; from {__package__} import main; sys.exit(main())"
-    ranks: list[Rank] = []
-    with tempfile.TemporaryDirectory(prefix="ringattn-nn-") as folder, _lifeline() as pipe, _caught_signals() as caught:
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    caught: list[int] = []
+    with tempfile.TemporaryDirectory(prefix="ringattn-nn-") as folder:
+        reports = [Path(folder, f"failure-{rank}") for rank in range(count)]
+        variables = {rank: _variables(rank, count, store.port, reports[rank]) | devices[rank] for rank in range(count)}
+        arguments = dict.fromkeys(range(count), ("-c", program, *words))
+        context: Any = start_processes("ringattn-nn", sys.executable, arguments, variables, DefaultLogsSpecs(folder))
         try:
-            for number in range(count):
-                report_file = Path(folder, str(number))
-                variables = _rank_variables(number, count, store.port) | devices[number]
-                process = subprocess.Popen(
-                    [sys.executable, "-c", program, *words],
-                    env=variables | {LIFELINE: str(pipe), REPORT_FILE: str(report_file)},
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[pipe],
-                    start_new_session=True,
-                )
-                ranks.append(Rank(number, process, report_file))
-            return _supervise(ranks, caught)
+            # In the place of elastic's handlers, which ignore nohup and let a second Ctrl-C break into the clean-up.
+            for number, handler in handlers.items():
+                signal.signal(number, handler if handler == signal.SIG_IGN else lambda got, _: caught.append(got))
+            return _supervise([rank.proc for rank in context.subprocess_handlers.values()], reports, caught)
         finally:
-            _end(ranks, signal.SIGINT if signal.SIGINT in caught else signal.SIGTERM)
+            context.close(signal.SIGINT if signal.SIGINT in caught else signal.SIGTERM, GRACE_SECONDS)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
 
-def _rank_variables(number: int, count: int, port: int) -> dict[str, str]:
+def _variables(rank: int, count: int, port: int, report: Path) -> dict[str, str]:
     defaults = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     defaults["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // count))
-    place = dict.fromkeys(("RANK", "LOCAL_RANK"), str(number))
+    place = dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
     place |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count))
-    store = {
+    parent = {
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "TORCHELASTIC_RESTART_COUNT": "0",
+        PARENT_PID: str(os.getpid()),
+        REPORT_FILE: str(report),
     }
-    return defaults | dict(os.environ) | place | store
+    return defaults | dict(os.environ) | place | parent
 
 
 def shared_gpu_variables(count: int) -> list[dict[str, str]]:
@@ -145,86 +140,35 @@ def shared_gpu_variables(count: int) -> list[dict[str, str]]:
     ]
 
 
-def _supervise(ranks: list[Rank], caught: list[int]) -> int:
-    while not caught:
-        statuses = [rank.process.poll() for rank in ranks]
-        # A rank that has reported may still be stuck on its way out.
-        if any(statuses) or any(_last_words(rank) for rank in ranks):
-            return _report_cause(ranks)
+def _supervise(ranks: list[subprocess.Popen[bytes]], reports: list[Path], caught: list[int]) -> int:
+    is_saving = False  # after SIGTERM, with no limit: its sender has SIGKILL for that
+    while set(caught) <= {signal.SIGTERM}:
+        statuses = [rank.poll() for rank in ranks]
+        if caught and not is_saving:
+            is_saving = True
+            for rank in ranks:
+                rank.terminate()
+        if is_saving and {-signal.SIGTERM, SIGNAL_BASE + signal.SIGTERM} & set(statuses):
+            break
+        if any(statuses) or any(map(Path.exists, reports)):  # a rank that has reported may hang on its way out
+            return _report_cause(ranks, reports)
         if None not in statuses:
             return 0
         time.sleep(POLL_SECONDS)
-    if caught[0] == signal.SIGTERM:
-        # The ranks may save a checkpoint, which takes as long as it takes. The sender has SIGKILL for its own limit.
-        _signal(ranks, signal.SIGTERM)
-        while set(caught) == {signal.SIGTERM} and all(rank.process.poll() is None for rank in ranks):
-            if any(map(_last_words, ranks)):
-                break
-            time.sleep(POLL_SECONDS)
-        if all(rank.process.poll() != -signal.SIGTERM for rank in ranks) and any(map(_last_words, ranks)):
-            return _report_cause(ranks)
     print("ringattn-nn: interrupted", file=sys.stderr)
     return SIGNAL_BASE + caught[0]
 
 
-def _last_words(rank: Rank) -> str:
-    return rank.report_file.read_text() if rank.report_file.exists() else ""
-
-
-def _report_cause(ranks: list[Rank]) -> int:
+def _report_cause(ranks: list[subprocess.Popen[bytes]], reports: list[Path]) -> int:
     """A rank that died without a word made the others fail; otherwise the first to report did."""
     time.sleep(POLL_SECONDS)  # a dying rank's sockets close just before its status can be read
-    silent = [rank for rank in ranks if rank.process.poll() and not _last_words(rank)]
-    if silent:
-        number, process, _ = min(silent, key=lambda rank: rank.process.returncode)
-        if process.returncode > 0:
-            return process.returncode  # the command has printed its own verdict
-        hint = " (out of memory?)" if -process.returncode == signal.SIGKILL else ""
-        cause = signal.strsignal(-process.returncode)
-        print(f"ringattn-nn: error: rank {number} died of signal {-process.returncode}, {cause}{hint}", file=sys.stderr)
+    ended = ((process.returncode, rank) for rank, process in enumerate(ranks) if process.poll())
+    status, rank = min(((status, rank) for status, rank in ended if not reports[rank].exists()), default=(0, 0))
+    if status > 0:
+        return status  # the command has printed its own verdict
+    if status < 0:
+        cause = f"{signal.strsignal(-status)}{' (out of memory?)' * (status == -signal.SIGKILL)}"
+        print(f"ringattn-nn: error: rank {rank} died of signal {-status}, {cause}", file=sys.stderr)
     else:
-        first = min(filter(_last_words, ranks), key=lambda rank: rank.report_file.stat().st_mtime_ns)
-        sys.stderr.write(_last_words(first))
+        sys.stderr.write(min(filter(Path.exists, reports), key=lambda report: report.stat().st_mtime_ns).read_text())
     return FAILED
-
-
-def _signal(ranks: list[Rank], number: int) -> None:
-    # Each rank leads a process group, which holds its data loader's workers too.
-    for rank in ranks:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(rank.process.pid, number)
-            os.killpg(rank.process.pid, signal.SIGCONT)
-
-
-def _end(ranks: list[Rank], first_signal: int) -> None:
-    for stop_signal, seconds in ((first_signal, GRACE_SECONDS), (signal.SIGKILL, None)):
-        _signal(ranks, stop_signal)
-        start = time.monotonic()
-        for rank in ranks:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                rank.process.wait(seconds and max(0, start + seconds - time.monotonic()))
-
-
-@contextlib.contextmanager
-def _lifeline() -> Iterator[int]:
-    read_end, write_end = os.pipe()
-    try:
-        yield read_end
-    finally:
-        os.close(read_end)
-        os.close(write_end)
-
-
-@contextlib.contextmanager
-def _caught_signals() -> Iterator[list[int]]:
-    """Note the signals that stop a job, so that a second Ctrl-C cannot break into the clean-up. Respects nohup."""
-    caught: list[int] = []
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    for number, handler in handlers.items():
-        if handler != signal.SIG_IGN:
-            signal.signal(number, lambda received, _frame: caught.append(received))
-    try:
-        yield caught
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)

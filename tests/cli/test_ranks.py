@@ -152,15 +152,3 @@ def test_no_rank_outlives_the_job(victim, how, status, message):
     assert message in err
     assert "Traceback" not in err
     assert "checks passed" not in out
-
-
-@reads_proc
-def test_a_rank_that_ignores_the_signal_is_killed_with_its_workers(monkeypatch, tmp_path):
-    monkeypatch.setattr(ranks, "GRACE_SECONDS", 0.1)
-    script = "trap '' TERM; sleep 100 & echo $!; wait"
-    with subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE, start_new_session=True) as rank:
-        worker = int(rank.stdout.readline())
-        with killed_afterwards(rank.pid, worker):
-            ranks._end([ranks.Rank(0, rank, tmp_path / "report")], signal.SIGTERM)
-            assert rank.returncode == -signal.SIGKILL
-            assert ends_soon(worker)
