@@ -74,6 +74,12 @@ inline void intervals(const char* name, const ra_intervals& given) {
   if (!given.lo && given.lo_shift > given.hi_shift) refuse(std::string(name) + " is a band with lo above hi");
 }
 
+// A mask with no entries, or with none that is partial, has nothing for its other pointers to lead to.
+inline void tile_mask(const char* name, const ra_tile_mask& given) {
+  if (given.starts) require_pointer(name, given.starts, sizeof(int32_t));
+  if (given.batch_stride < 0) refuse(std::string(name) + " has a negative stride");
+}
+
 inline void scores(const ra_scores& given) {
   constexpr double kLargest = std::numeric_limits<float>::max();
   require(std::fabs(given.scale) <= kLargest, "scale must be finite in float32");
@@ -122,6 +128,7 @@ inline void check_block(const ra_block& block, HeadLimits limits) {
 // One check per entry point. Scratch is left to check_scratch(), since only the backend knows its size.
 inline void check_forward(const ra_forward_args& args, HeadLimits limits) {
   check_block(args.block, limits);
+  checks::tile_mask("key_tiles", args.key_tiles);
   if (args.previous.data) checks::tensor("previous", args.previous, RA_FLOAT32);
   checks::tensor("out", args.out, args.block.q.dtype, true);
   require_pointer("lse", args.lse, sizeof(float));
@@ -149,6 +156,9 @@ inline void check_backward(const ra_backward_args& args, HeadLimits limits) {
   check_block(block, limits);
   checks::backward_state(args);
   checks::intervals("queries_of_key", args.queries_of_key);
+  checks::tile_mask("key_tiles", args.key_tiles);
+  checks::tile_mask("query_tiles", args.query_tiles);
+  require(!args.key_tiles.starts == !args.query_tiles.starts, "a tile mask must come with its transpose");
   checks::tensor("dk", args.dk, args.accumulate ? int64_t(RA_FLOAT32) : block.q.dtype, true);
   checks::tensor("dv", args.dv, args.dk.dtype);
   checks::contiguous("dk", args.dk, block, block.keys, block.kv_heads, block.head_dim);

@@ -1,8 +1,8 @@
 // The backward pass. A task owns a tile of keys, which lie along the vector lanes, and walks over their queries.
 //
 // The tiles of one KV head all add to the same dq. Each walks from the last queries to the first, at least one step
-// behind the tile before it. So the sums have one order on every run, and need no atomics and no copy per thread.
-// Tasks are taken in order, so the one that is waited for has always been started.
+// behind all tiles before it. So the sums have one order on every run, and need no atomics and no copy per thread.
+// Tasks are taken in order, so one that is waited for has always been started.
 #pragma once
 
 #include "query_gradient.h"
@@ -11,7 +11,7 @@
 namespace ra::cpu {
 
 struct BackwardTasks : Problem {
-  Intervals queries_of_key;
+  Visibility queries_of_key;
   Tensor dout, dk, dv;
   const float *lse, *delta;
   QueryGradient dq;
@@ -20,7 +20,7 @@ struct BackwardTasks : Problem {
 
   explicit BackwardTasks(const ra_backward_args& args)
       : Problem(args.block),
-        queries_of_key(args.queries_of_key, keys, queries),
+        queries_of_key{{args.queries_of_key, keys, queries}, TileMask(args.query_tiles)},
         dout(args.dout, head_dim),
         dk(args.dk, head_dim),
         dv(args.dv, head_dim),
@@ -35,19 +35,15 @@ struct BackwardTasks : Problem {
 
 class Backward {
  public:
-  struct KeyLanes {
-    LaneIntervals seen_by;
-    Words position;
-  };
-
   struct Workspace {
     Storage<kMaxKeyTile, kRowStride> key_rows;
     Storage<kKeyTileFloats / kPanel, kPanel> keys, values, dk, dv;  // panel after panel, each [padded head_dim, kPanel]
-    Storage<kQueryBlock, kRowStride> queries, dout;
-    Storage<kQueryBlock, kPanel> weights;
-    Storage<kQueryBlock, kMaxKeyTile + kLineFloats> dscores;
-    KeyLanes lanes[kMaxKeyTile / kPanel][kPanelVectors];
-    TileSpan spans[kMaxKeyTile / kPanel];
+    Storage<kQueryBlockOfTiles, kRowStride> queries, dout;
+    Storage<kQueryBlockOfTiles, kPanel> weights;
+    Storage<kQueryBlockOfTiles, kMaxKeyTile + kLineFloats> dscores;
+    Words positions[kMaxKeyTile / kPanel][kPanelVectors];
+    PanelRows rows[kMaxKeyTile / kPanel];
+    BlockView view;
   };
 
   // `steps_done` is one zero per task.
@@ -57,33 +53,43 @@ class Backward {
   RA_INLINE void operator()(int64_t task, int worker) const {
     Workspace& space = workspaces_[worker];
     // Neighbouring tasks have different KV heads where they can, and then nobody waits.
-    const int64_t key_row = task % call_.key_rows(), task_before = task - call_.key_rows();
+    const int64_t key_row = task % call_.key_rows();
     const Token first_key{int(key_row / call_.kv_heads), int(task / call_.key_rows()) * call_.tile_keys,
                           int(key_row % call_.kv_heads)};
     const int keys = least(call_.tile_keys, call_.keys - first_key.index), panels = ceil_div(keys, kPanel);
     const Range heads = call_.groups.heads_of(first_key.head);
-    const Range visible = call_.queries_of_key.of_tile(first_key.batch, first_key.index, keys).visible;
-    const int end_block = ceil_div(visible.end, kQueryBlock);
-    int64_t step = int64_t(ceil_div(call_.queries, kQueryBlock) - end_block) * heads.size();
-    publish(steps_done_[task], step);
+    const Range rows{first_key.index, first_key.index + keys};
+    const Range visible = call_.queries_of_key.extent(first_key.batch, rows);
+    const int block_queries = call_.queries_of_key.tiles.present() ? kQueryBlockOfTiles : kQueryBlock;
+    const auto block_before = [&](int end) RA_INLINE_LAMBDA {
+      end = call_.queries_of_key.skip_back(first_key.batch, rows, end);
+      return Range{most(visible.begin, (end - 1) / block_queries * block_queries), end};
+    };
+    const auto first_step = [&](Range block) RA_INLINE_LAMBDA {
+      return block.empty() ? kAllSteps
+                           : int64_t((call_.queries - 1) / block_queries - block.begin / block_queries) * heads.size();
+    };
+    Range block = block_before(visible.end);
+    publish(steps_done_[task], first_step(block));
 
     for (int panel = 0; panel < panels; ++panel) start_panel(space, first_key, keys, panel);
-    for (int block = end_block - 1; block >= visible.begin / kQueryBlock; --block) {
-      const Range queries = queries_of(block, visible);
+    for (int64_t oldest = key_row; !block.empty();) {
+      const Range next_block = block_before(block.begin);
+      int64_t step = first_step(block);
       for (int head = heads.begin; head < heads.end; ++head) {
-        const Token first_query{first_key.batch, queries.begin, head};
+        const Token first_query{first_key.batch, block.begin, head};
         const bool last_head = head + 1 == heads.end;
-        const Range next_queries = queries_of(block - last_head, visible);
+        const Range next_queries = last_head ? next_block : block;
         const Token next{first_key.batch, next_queries.begin, last_head ? heads.begin : head + 1};
-        Lookahead ahead(call_.dq.memory(first_query, queries.size()), call_.q.memory(next, next_queries.size()),
+        Lookahead ahead(call_.dq.memory(first_query, block.size()), call_.q.memory(next, next_queries.size()),
                         call_.dout.memory(next, next_queries.size()));
-        const Range seen_keys = add_key_gradients(space, first_query, queries, panels, ahead);
-        if (task_before >= 0) wait_until_above(steps_done_[task_before], step);
-        add_query_gradient(space, first_query, queries.size(), intersect(seen_keys, {0, keys}), ahead);
-        publish(steps_done_[task], ++step);
+        const Range seen_keys = add_key_gradients(space, first_query, block, panels, ahead);
+        wait_for_turn(oldest, task, step);
+        add_query_gradient(space, first_query, block.size(), intersect(seen_keys, {0, keys}), ahead);
+        publish(steps_done_[task], last_head ? first_step(next_block) : ++step);
       }
+      block = next_block;
     }
-    publish(steps_done_[task], INT64_MAX);
     for (int panel = 0; panel < panels; ++panel) finish_panel(space, first_key, keys, panel);
   }
 
@@ -91,8 +97,12 @@ class Backward {
   static_assert(kQueryBlock >= kPanel, "the block of queries doubles as room for transposing a panel");
   using ScoreGradients = Matrix<kMaxKeyTile + kLineFloats>;
 
-  RA_INLINE static Range queries_of(int block, Range visible) {
-    return intersect(visible, {block * kQueryBlock, (block + 1) * kQueryBlock});
+  static constexpr int64_t kAllSteps = INT64_MAX;
+
+  // `oldest` is the first task of this KV head that is not known to have finished.
+  RA_INLINE void wait_for_turn(int64_t& oldest, int64_t task, int64_t step) const {
+    for (int64_t earlier = oldest; earlier < task; earlier += call_.key_rows())
+      if (wait_until_above(steps_done_[earlier], step) == kAllSteps && earlier == oldest) oldest += call_.key_rows();
   }
 
   RA_INLINE Panel panel_of(Panel all, int panel) const { return all.from(panel * padded(call_.head_dim)); }
@@ -109,13 +119,11 @@ class Backward {
     transpose(values, panel_of(space.values.view(), panel), kPanel, width);
     clear_panel(panel_of(space.dk.view(), panel), {0, width});
     clear_panel(panel_of(space.dv.view(), panel), {0, width});
-    space.spans[panel] = call_.queries_of_key.of_tile(first_key.batch, first_key.index, count);
-    for (KeyLanes& lanes : space.lanes[panel]) lanes = KeyLanes();
-    for (int key = 0; key < count; ++key) {
-      KeyLanes& lanes = space.lanes[panel][key / kLanes];
-      lanes.seen_by.set(key % kLanes, call_.queries_of_key.of_row(first_key.batch, first_key.index + key));
-      lanes.position[key % kLanes] = call_.rule.key_position(first_key.batch, first_key.index + key);
-    }
+    space.rows[panel].start(call_.queries_of_key, first_key.batch, count,
+                            [&](int key) RA_INLINE_LAMBDA { return first_key.index + key; });
+    for (int key = 0; key < kPanel; ++key)
+      space.positions[panel][key / kLanes][key % kLanes] =
+          key < count ? call_.rule.key_position(first_key.batch, first_key.index + key) : 0;
   }
 
   // Adds to dk and dv, and leaves the gradient of the scores for the keys of the tile that it returns.
@@ -125,7 +133,8 @@ class Backward {
     call_.dout.read(first_query, block.size(), space.dout.view());
     Range seen_keys{panels * kPanel, 0};
     for (int panel = 0; panel < panels; ++panel) {
-      const Range queries = intersect(block, space.spans[panel].visible);
+      space.rows[panel].look_at(call_.queries_of_key, block, space.view);
+      const Range queries = space.view.columns;
       const ScoreGradients of_block = space.dscores.view().from(0, panel * kPanel);
       if (queries.empty()) {
         if (!seen_keys.empty()) clear_panel(of_block, {0, block.size()});
@@ -143,11 +152,10 @@ class Backward {
       multiply(weights, q, panel_of(space.keys.view(), panel), count, head_dim, call_.rule.product_scale, ahead);
       multiply(dscores, dout, panel_of(space.values.view(), panel), count, head_dim, 1.f, ahead);
       if (call_.rule.plain)
-        differentiate<true>(weights, dscores, space.lanes[panel], query, count);
+        differentiate<true>(weights, dscores, space.positions[panel], query, count);
       else
-        differentiate<false>(weights, dscores, space.lanes[panel], query, count);
-      if (space.spans[panel].needs_mask(queries.begin, queries.end))
-        mask(weights, dscores, space.lanes[panel], queries);
+        differentiate<false>(weights, dscores, space.positions[panel], query, count);
+      if (space.view.masked) mask(weights, dscores, space.view, queries);
       multiply_add(panel_of(space.dv.view(), panel), dout.transposed(), weights, head_dim, count, ahead);
       multiply_add(panel_of(space.dk.view(), panel), q.transposed(), dscores, head_dim, count, ahead);
     }
@@ -156,7 +164,7 @@ class Backward {
 
   // Turns scaled q.k into the weights of v, and dout.v into the gradient of scale * q.k.
   template <bool kPlain>
-  RA_INLINE void differentiate(Panel weights, ScoreGradients dscores, const KeyLanes* lanes, Token query,
+  RA_INLINE void differentiate(Panel weights, ScoreGradients dscores, const Words* positions, Token query,
                                int count) const {
     const float *lse = call_.lse + call_.row_of(query), *delta = call_.delta + call_.row_of(query);
     for (int row = 0; row < count; ++row, ++query.index) {
@@ -170,9 +178,9 @@ class Backward {
           dscore = probability * (dscore - row_delta);
           weight = probability;
         } else {
-          const LaneRules::Score score = call_.rule.score(weight, traits, lanes[part].position);
+          const LaneRules::Score score = call_.rule.score(weight, traits, positions[part]);
           const Floats probability = exp(score.value - row_lse);
-          const Floats keep = call_.rule.drops() ? call_.rule.keep(traits, lanes[part].position) : splat(1.f);
+          const Floats keep = call_.rule.drops() ? call_.rule.keep(traits, positions[part]) : splat(1.f);
           dscore = probability * (dscore * keep - row_delta) * score.derivative;
           weight = probability * keep;
         }
@@ -181,14 +189,12 @@ class Backward {
   }
 
   // A selection and not a factor, since a masked pair's products may have overflowed.
-  RA_INLINE static void mask(Panel weights, ScoreGradients dscores, const KeyLanes* lanes, Range queries) {
-    for (int part = 0; part < kPanelVectors; ++part) {
-      const LaneIntervals seen_by = lanes[part].seen_by;
+  RA_INLINE static void mask(Panel weights, ScoreGradients dscores, const BlockView& view, Range queries) {
+    for (int part = 0; part < kPanelVectors; ++part)
       for (int row = 0; row < queries.size(); ++row) {
-        weights.vector(row, part) = seen_by.select(queries.begin + row, weights.vector(row, part), Floats{});
-        dscores.vector(row, part) = seen_by.select(queries.begin + row, dscores.vector(row, part), Floats{});
+        weights.vector(row, part) = view.select(part, queries.begin + row, weights.vector(row, part), Floats{});
+        dscores.vector(row, part) = view.select(part, queries.begin + row, dscores.vector(row, part), Floats{});
       }
-    }
   }
 
   RA_INLINE void add_query_gradient(Workspace& space, Token first_query, int queries, Range keys,

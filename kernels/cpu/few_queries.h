@@ -9,7 +9,6 @@ class FewQueries {
  public:
   struct Query {
     OnlineSoftmax softmax;  // the same in all lanes
-    LaneIntervals sees;
     QueryTraits traits;
     Floats shrink;
   };
@@ -20,6 +19,8 @@ class FewQueries {
     Storage<kFewRows, kRowStride> queries, sums;
     Storage<kFewRows, kFewRowsKeyBlock> weights;
     Query rows[kFewRows];
+    PanelRows panel;
+    BlockView view;
   };
 
   FewQueries(const ForwardTasks& call, Workspace* workspaces) : call_(call), workspaces_(workspaces) {}
@@ -28,12 +29,15 @@ class FewQueries {
     Workspace& space = workspaces_[worker];
     const QueryTile tile = call_.tile(task);
     const Rows block = space.block.view(), sums = space.sums.view();
+    if (tile.rows == 0) return;
     start(space, tile);
-    for (int first_key = tile.keys.begin; first_key < tile.keys.end; first_key += kFewRowsKeyBlock) {
-      const Range keys{first_key, least(first_key + kFewRowsKeyBlock, tile.keys.end)};
-      const Token first{tile.batch, first_key, tile.kv_head}, next{tile.batch, keys.end, tile.kv_head};
+    for (Range keys = call_.block_from(tile, tile.keys.begin, kFewRowsKeyBlock), next; !keys.empty(); keys = next) {
+      next = call_.block_from(tile, keys.end, kFewRowsKeyBlock);
+      space.panel.look_at(call_.keys_of_query, keys, space.view);
+      if (space.view.columns.empty()) continue;
+      const Token first{tile.batch, keys.begin, tile.kv_head};
       Lookahead ahead(call_.v.memory(first, keys.size()),
-                      call_.k.memory(next, least(kFewRowsKeyBlock, tile.keys.end - keys.end)));
+                      call_.k.memory({tile.batch, next.begin, tile.kv_head}, next.size()));
       pack(call_.k, first, keys.size(), block, ahead);
       clear_rows(block, {keys.size(), kFewRowsKeyBlock}, call_.head_dim);
       multiply_keys(space, tile.rows, ahead);
@@ -53,6 +57,7 @@ class FewQueries {
   }
 
  private:
+  static_assert(kFewRows <= kPanel && kFewRowsKeyBlock == kWordBits, "a row sees a block by one word of a panel");
   static constexpr int kParts = kFewRowsKeyBlock / kLanes;
 
   RA_INLINE void start(Workspace& space, const QueryTile& tile) const {
@@ -61,12 +66,10 @@ class FewQueries {
       const Token query = tile.query(row);
       call_.q.read(query, space.queries.view().row(row));
       if (call_.state.previous.present()) call_.state.previous.read(query, space.sums.view().row(row));
-      const Range sees = intersect(tile.keys, call_.keys_of_query.of_row(tile.batch, query.index));
-      space.rows[row] = {{splat(call_.state.first_lse(call_, query)), splat(1.f)},
-                         {splat(sees.begin), splat(sees.end)},
-                         call_.rule.traits(query),
-                         Floats{}};
+      space.rows[row] = {{splat(call_.state.first_lse(call_, query)), splat(1.f)}, call_.rule.traits(query), Floats{}};
     }
+    space.panel.start(call_.keys_of_query, tile.batch, tile.rows,
+                      [&](int row) RA_INLINE_LAMBDA { return tile.query(row).index; });
   }
 
   // The products are too short to hide the memory's latency, so the packing fetches ahead too.
@@ -87,9 +90,11 @@ class FewQueries {
 
   RA_INLINE void update_softmax(Workspace& space, const QueryTile& tile, Range keys) const {
     const LaneRules& rule = call_.rule;
-    Ints lane_index{};
+    const BlockView& view = space.view;
+    const uint32_t in_block = ~0u >> (kWordBits - keys.size());
+    Words lane_bit{};
     RA_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) lane_index[lane] = lane;
+    for (int lane = 0; lane < kLanes; ++lane) lane_bit[lane] = 1u << lane;
     Words positions[kParts] = {};
     for (int key = 0; !rule.plain && key < keys.size(); ++key)
       positions[key / kLanes][key % kLanes] = rule.key_position(tile.batch, keys.begin + key);
@@ -97,10 +102,11 @@ class FewQueries {
     for (int row = 0; row < tile.rows; ++row) {
       Query& query = space.rows[row];
       const auto weights = space.weights.view().from(row);
+      const uint32_t seen = view.masked ? view.bits[row / kLanes][0][row % kLanes] & in_block : in_block;
       Floats highest = query.softmax.maximum, total{};
       for (int part = 0; part < kParts; ++part) {
         const Floats score = rule.score(weights.vector(0, part), query.traits, positions[part]).value;
-        weights.vector(0, part) = query.sees.select(lane_index + keys.begin + part * kLanes, score, splat(-kInfinity));
+        weights.vector(0, part) = (lane_bit & seen >> part * kLanes) != 0 ? score : splat(-kInfinity);
         highest = most(highest, weights.vector(0, part));
       }
       query.shrink = query.softmax.raise_to(most_of_lanes(highest));

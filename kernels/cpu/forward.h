@@ -9,16 +9,16 @@ class Forward {
  public:
   struct QueryLanes {
     OnlineSoftmax softmax;
-    LaneIntervals sees;
     QueryTraits traits;
   };
 
   struct Workspace {
-    Storage<kKeyBlock, kRowStride> keys, values;
-    Storage<kKeyBlock, kPanel> scores;
+    Storage<kKeyBlockOfTiles, kRowStride> keys, values;
+    Storage<kKeyBlockOfTiles, kPanel> scores;
     Storage<kQueryTileFloats / kPanel, kPanel> queries, sums;  // panel after panel, each [padded head_dim, kPanel]
     QueryLanes lanes[kMaxQueryTile / kPanel][kPanelVectors];
-    TileSpan spans[kMaxQueryTile / kPanel];
+    PanelRows rows[kMaxQueryTile / kPanel];
+    BlockView view;
   };
 
   Forward(const ForwardTasks& call, Workspace* workspaces) : call_(call), workspaces_(workspaces) {}
@@ -26,18 +26,19 @@ class Forward {
   RA_INLINE void operator()(int64_t task, int worker) const {
     Workspace& space = workspaces_[worker];
     const QueryTile tile = call_.tile(task);
+    if (tile.rows == 0) return;
     const int panels = ceil_div(tile.rows, kPanel);
+    const int block_keys = call_.keys_of_query.tiles.present() ? kKeyBlockOfTiles : kKeyBlock;
     for (int panel = 0; panel < panels; ++panel) start_panel(space, tile, panel);
-    for (int first_key = tile.keys.begin; first_key < tile.keys.end; first_key += kKeyBlock) {
-      const Range block{first_key, least(first_key + kKeyBlock, tile.keys.end)};
-      call_.k.read({tile.batch, first_key, tile.kv_head}, block.size(), space.keys.view());
-      call_.v.read({tile.batch, first_key, tile.kv_head}, block.size(), space.values.view());
-      const Token next{tile.batch, block.end, tile.kv_head};
-      const int next_keys = least(kKeyBlock, tile.keys.end - block.end);
-      Lookahead ahead(call_.k.memory(next, next_keys), call_.v.memory(next, next_keys));
+    for (Range block = call_.block_from(tile, tile.keys.begin, block_keys), next; !block.empty(); block = next) {
+      next = call_.block_from(tile, block.end, block_keys);
+      const Token first_key{tile.batch, block.begin, tile.kv_head}, next_key{tile.batch, next.begin, tile.kv_head};
+      call_.k.read(first_key, block.size(), space.keys.view());
+      call_.v.read(first_key, block.size(), space.values.view());
+      Lookahead ahead(call_.k.memory(next_key, next.size()), call_.v.memory(next_key, next.size()));
       for (int panel = 0; panel < panels; ++panel) {
-        const Range keys = intersect(block, space.spans[panel].visible);
-        if (!keys.empty()) attend(space, tile.batch, panel, keys, keys.begin - first_key, ahead);
+        space.rows[panel].look_at(call_.keys_of_query, block, space.view);
+        if (!space.view.columns.empty()) attend(space, tile.batch, panel, ahead);
       }
     }
     for (int panel = 0; panel < panels; ++panel) finish_panel(space, tile, panel);
@@ -52,7 +53,7 @@ class Forward {
     const int first_row = panel * kPanel, rows = least(kPanel, tile.rows - first_row), width = padded(call_.head_dim);
     const Rows queries = space.keys.view(), previous = space.values.view();
     const bool resumes = call_.state.previous.present();
-    for (QueryLanes& lanes : space.lanes[panel]) lanes = {{Floats{}, splat(1.f)}, LaneIntervals(), QueryTraits()};
+    for (QueryLanes& lanes : space.lanes[panel]) lanes = {{Floats{}, splat(1.f)}, QueryTraits()};
     for (int row = 0; row < rows; ++row) {
       const Token query = tile.query(first_row + row);
       call_.q.read(query, queries.row(row));
@@ -60,14 +61,14 @@ class Forward {
       QueryLanes& lanes = space.lanes[panel][row / kLanes];
       const int lane = row % kLanes;
       lanes.softmax.maximum[lane] = call_.state.first_lse(call_, query);
-      lanes.sees.set(lane, call_.keys_of_query.of_row(tile.batch, query.index));
       if (call_.rule.plain) continue;
       const QueryTraits traits = call_.rule.traits(query);
       lanes.traits.slope[lane] = traits.slope[0];
       lanes.traits.position[lane] = traits.position[0];
       lanes.traits.stream[lane] = traits.stream[0];
     }
-    space.spans[panel] = tile.span(call_.keys_of_query, first_row, rows);
+    space.rows[panel].start(call_.keys_of_query, tile.batch, rows,
+                            [&](int row) RA_INLINE_LAMBDA { return tile.query(first_row + row).index; });
     clear_rows(queries, {rows, kPanel}, call_.head_dim);
     transpose(queries, panel_of(space.queries.view(), panel), kPanel, width);
     if (resumes) {
@@ -78,8 +79,9 @@ class Forward {
     }
   }
 
-  // `keys` start at row `packed_row` of the packed block.
-  RA_INLINE void attend(Workspace& space, int batch, int panel, Range keys, int packed_row, Lookahead& ahead) const {
+  RA_INLINE void attend(Workspace& space, int batch, int panel, Lookahead& ahead) const {
+    const Range keys = space.view.columns;
+    const int packed_row = keys.begin - space.view.first;
     const Panel scores = space.scores.view(), sums = panel_of(space.sums.view(), panel);
     multiply(scores, space.keys.view().from(packed_row), panel_of(space.queries.view(), panel), keys.size(),
              call_.head_dim, call_.rule.product_scale, ahead);
@@ -88,7 +90,7 @@ class Forward {
       QueryLanes& lanes = space.lanes[panel][part];
       const Panel column = scores.from(0, part * kLanes);
       if (!call_.rule.plain) adjust(column, lanes.traits, batch, keys);
-      if (space.spans[panel].needs_mask(keys.begin, keys.end)) mask(column, lanes.sees, keys);
+      if (space.view.masked) mask(column, space.view, part, keys);
       shrink[part] = to_weights(column, lanes.softmax, keys.size());
       if (call_.rule.drops()) drop(column, lanes.traits, batch, keys);
     }
@@ -104,10 +106,10 @@ class Forward {
     }
   }
 
-  RA_INLINE static void mask(Panel scores, const LaneIntervals sees, Range keys) {
+  RA_INLINE static void mask(Panel scores, const BlockView& view, int part, Range keys) {
     for (int key = keys.begin; key < keys.end; ++key) {
       Floats& score = scores.vector(key - keys.begin, 0);
-      score = sees.select(key, score, splat(-kInfinity));
+      score = view.select(part, key, score, splat(-kInfinity));
     }
   }
 

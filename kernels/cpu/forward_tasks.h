@@ -27,14 +27,11 @@ struct QueryTile {
     return {batch, first_query + offset / heads.size(), heads.begin + offset % heads.size()};
   }
 
-  RA_INLINE TileSpan span(const Intervals& intervals, int first_row, int count) const {
-    const int first = query(first_row).index;
-    return intervals.of_tile(batch, first, query(first_row + count - 1).index - first + 1);
-  }
+  RA_INLINE Range queries() const { return {first_query, query(rows - 1).index + 1}; }
 };
 
 struct ForwardTasks : Problem {
-  Intervals keys_of_query;
+  Visibility keys_of_query;
   SoftmaxState state;
   bool few_rows;
   int tile_rows, splits;
@@ -42,7 +39,7 @@ struct ForwardTasks : Problem {
 
   explicit ForwardTasks(const ra_forward_args& args)
       : Problem(args.block),
-        keys_of_query(args.block.keys_of_query, queries, keys),
+        keys_of_query{{args.block.keys_of_query, queries, keys}, TileMask(args.key_tiles)},
         state{{args.previous, head_dim}, {args.out, head_dim}, args.lse, args.block.scores.sinks} {
     const int64_t group_rows = int64_t(queries) * largest_group(), threads = args.block.threads;
     few_rows = group_rows <= kFewRows;
@@ -65,10 +62,17 @@ struct ForwardTasks : Problem {
     tile.rows = int(clamp<int64_t>(int64_t(queries) * tile.heads.size() - first_row, 0, tile_rows));
     if (tile.rows == 0) return tile;
     tile.first_query = int(first_row / tile.heads.size()), tile.skipped_heads = int(first_row % tile.heads.size());
-    const Range visible = tile.span(keys_of_query, 0, tile.rows).visible;
-    const int share = ceil_div(visible.size(), splits), begin = visible.begin + tile.split * share;
+    const Range visible = keys_of_query.extent(tile.batch, tile.queries());
+    const int share = round_up(ceil_div(visible.size(), splits), keys_of_query.tiles.present() ? kMaskTile : 1);
+    const int begin = visible.begin + tile.split * share;
     tile.keys = intersect(visible, {begin, begin + share});
     return tile;
+  }
+
+  // The tile's next block of up to `size` keys, from `key` on. It is empty after the last.
+  RA_INLINE Range block_from(const QueryTile& tile, int key, int size) const {
+    const int first = keys_of_query.skip_ahead(tile.batch, tile.queries(), key);
+    return {first, least(first + size, tile.keys.end)};
   }
 
   // Each split has `batch` rows of its own in the state.

@@ -1,8 +1,8 @@
 // What all passes know about a call: its sizes, its tensors, and how a product of q and k becomes a weight.
 #pragma once
 
-#include "../common/intervals.h"
 #include "tensor.h"
+#include "visibility.h"
 
 namespace ra::cpu {
 
@@ -49,18 +49,6 @@ class LaneRules : public ScoreRules {
   // What dropout multiplies a weight by.
   RA_INLINE Floats keep(const QueryTraits& query, Words key_position) const {
     return dropout::draw(query.stream, key_position) >= drop_threshold ? splat(kept_scale) : Floats{};
-  }
-};
-
-// The intervals of one token per lane.
-struct LaneIntervals {
-  Ints lo, hi;
-
-  RA_INLINE void set(int lane, Range range) { lo[lane] = range.begin, hi[lane] = range.end; }
-
-  template <class Index>
-  RA_INLINE Floats select(Index index, Floats inside, Floats outside) const {
-    return Words(index - lo) < Words(most(lo, hi) - lo) ? inside : outside;
   }
 };
 

@@ -24,12 +24,12 @@ constexpr int kL2Floats = (kLanes == 16 ? 256 : 128) * 1024;
 // Forward. A tile's queries and outputs fill half of L2; a panel's scores for a block of keys stay in L1.
 constexpr int kQueryTileFloats = kL2Floats / 4;
 constexpr int kMaxQueryTile = 768;
-constexpr int kKeyBlock = 96;
+constexpr int kKeyBlock = 96, kKeyBlockOfTiles = 128;  // the second with a tile mask
 
 // Backward. A tile's keys (twice), values and both gradients fill five eighths of L2.
 constexpr int kKeyTileFloats = kL2Floats / 8;
 constexpr int kMaxKeyTile = 384;
-constexpr int kQueryBlock = 48;
+constexpr int kQueryBlock = 48, kQueryBlockOfTiles = 64;
 constexpr int kKeysPerQueryGradient = 128;  // one panel of their columns fills at most half of L1
 
 // Up to this many rows (queries times the heads of a group), a panel would be mostly empty.

@@ -24,16 +24,20 @@ using SharedCount = sycl::atomic_ref<int64_t, sycl::memory_order::acq_rel, sycl:
 
 RA_INLINE int64_t take_next(int64_t& count) { return SharedCount(count).fetch_add(1); }
 RA_INLINE void publish(int64_t& count, int64_t value) { SharedCount(count).store(value); }
-RA_INLINE void wait_until_above(int64_t& count, int64_t value) {
-  while (SharedCount(count).load() <= value) asm volatile("pause");
+RA_INLINE int64_t wait_until_above(int64_t& count, int64_t value) {
+  int64_t found;
+  while ((found = SharedCount(count).load()) <= value) asm volatile("pause");
+  return found;
 }
 
 #else
 
 RA_INLINE int64_t take_next(int64_t& count) { return __atomic_fetch_add(&count, 1, __ATOMIC_RELAXED); }
 RA_INLINE void publish(int64_t& count, int64_t value) { __atomic_store_n(&count, value, __ATOMIC_RELEASE); }
-RA_INLINE void wait_until_above(int64_t& count, int64_t value) {
-  while (__atomic_load_n(&count, __ATOMIC_ACQUIRE) <= value) sched_yield();
+RA_INLINE int64_t wait_until_above(int64_t& count, int64_t value) {
+  int64_t found;
+  while ((found = __atomic_load_n(&count, __ATOMIC_ACQUIRE)) <= value) sched_yield();
+  return found;
 }
 
 #endif

@@ -23,6 +23,8 @@ def usable_instruction_sets() -> tuple[str, ...]:
 
 
 class _CpuBackend(NativeBackend):
+    takes_tile_masks = True
+
     def __init__(self, isa: str | None = None) -> None:
         super().__init__()
         self._isa = isa

@@ -13,6 +13,7 @@ from ringattn_nn.backends import abi
 from ringattn_nn.backends.contract import Block, Intervals, OutAndLse, ScoreParams
 from ringattn_nn.backends.cpu import INSTRUCTION_SETS, OpenMpBackend, SyclCpuBackend, usable_instruction_sets
 from tests.backends.test_kernels import GENERAL, block_by_block
+from tests.backends.test_tile_masks import TiledCase, both_passes
 from tests.comm.jobs import results_of
 from tests.support.cases import Case, assert_exact, on_one_device, oracle, padding_mask
 from tests.support.strategies import HEAD_DIMS, cases, examples
@@ -50,6 +51,15 @@ def check_split_keys(build, queries, variant):
     assert_exact(case, with_threads(8, block_by_block, case, build, CPU, "zigzag", 2, 1))
 
 
+def check_tile_masks(build):
+    """Few rows and one panel with split keys, and then many tiles of one KV head, which take turns at dq."""
+    for queries, keys, heads in ((2, 2200, 3), (9, 2200, 3), (520, 1100, 1)):
+        case = TiledCase(queries, keys, heads=heads, key_heads=1, head_dim=8, seed=queries)
+        first, second = (with_threads(8, both_passes, case, build, CPU) for _ in range(2))
+        assert_exact(case, first)
+        assert all(torch.equal(first[name], second[name]) for name in first)
+
+
 def check_conversions_on_every_value(build, dtype):
     every = torch.arange(-(2**15), 2**15).short().view(dtype).view(1, 1, -1, 64)
     zeros, scores = torch.zeros_like(every), ScoreParams(1.0, 1)
@@ -67,6 +77,7 @@ def check_conversions_on_every_value(build, dtype):
 def check_build(kind, isa):
     build = kind(isa)
     check_drawn_cases(build)
+    check_tile_masks(build)
     for queries, variant in itertools.product((1, 9), ({}, GENERAL | {"dropout": 0.0})):  # few rows, and one panel
         check_split_keys(build, queries, variant)
     for dtype in (torch.bfloat16, torch.float16):
@@ -217,6 +228,8 @@ def call_with_spoiled_fields(backend, entry, fields, value, dtype=torch.float32)
         ("ra_forward", "out.data", None, "out is null"),
         ("ra_forward", "block.scratch", None, "scratch is null"),
         ("ra_forward", "lse", None, "lse is null"),
+        ("ra_forward", "key_tiles.batch_stride", -1, "key_tiles has a negative stride"),
+        ("ra_backward", "key_tiles.starts", 64, "a tile mask must come with its transpose"),
         ("ra_backward_start", "block.batch", 0, "batch is 0"),
         ("ra_backward_start", "block.threads", 0, "threads is 0"),
         ("ra_backward_start", "dout.data", None, "dout is null"),
