@@ -11,6 +11,7 @@ namespace ra::xmx {
 struct BackwardProblem {
   Operand q, k, v, dout;
   Intervals keys_of_query, queries_of_key;
+  TileMask key_tiles, query_tiles;
   ScoreRules rule;
   HeadGroups groups;
   PerQuery lse, delta;
@@ -59,7 +60,7 @@ struct QueryGradientKernel : BackwardProblem {
     const int tiles = ceil_div(queries, kShape.rows), tile = tiles - 1 - task.tile;
     const Placement rows(tile * kShape.rows, kShape.rows, queries);
     const Ints query = tokens_from(rows.first, queries);
-    const Sweep<kShape> sweep(keys_of_query, task.batch, query, rows.fresh_in_tile(), Share(tile, tiles));
+    const Sweep<kShape> sweep(keys_of_query, key_tiles, task.batch, query, rows.fresh_in_tile(), Share(tile, tiles));
     if (sweep.empty()) return;
     const FinishedQueries<kPlain> query_lanes(*this, task.batch, task.head, query);
     const int kv_head = groups.kv_head_of(task.head);
@@ -68,7 +69,7 @@ struct QueryGradientKernel : BackwardProblem {
 
     for (int first_dimension = 0; first_dimension < head_dim; first_dimension += kShape.width) {
       WeightedSum<kDtype, kShape> dq(first_dimension);
-      sweep.run(its_k, its_v, [&](Placement columns) RA_LAMBDA {
+      sweep.run(its_k, its_v, [&](const Columns<kShape>& columns) RA_LAMBDA {
         Tile<Fragment, kShape.rows, kShape.columns> weights, gradients;
         mma_transposed<kDtype, kShape>(weights, its_q, rows.first, its_k, columns.first);
         mma_transposed<kDtype, kShape>(gradients, its_dout, rows.first, its_v, columns.first);
@@ -79,9 +80,9 @@ struct QueryGradientKernel : BackwardProblem {
                                                   key_lanes, down);
           });
         });
-        if (sweep.needs_mask(columns))
+        if (columns.masked)
           each_fragment<kShape.rows, kShape.columns>(
-              [&](int down, int across) RA_LAMBDA { sweep.mask(gradients[down][across], columns, down, across, 0); });
+              [&](int down, int across) RA_LAMBDA { columns.mask(gradients[down][across], down, across, 0); });
         dq.add(gradients, its_k, columns.first);
       });
       dq.store_rows(rows.fresh_in_tile(), [&](int row) RA_LAMBDA {
@@ -103,7 +104,7 @@ struct KeyGradientsKernel : BackwardProblem {
   RA_INLINE void operator()(Task task) const {
     const Placement rows(task.tile * kShape.rows, kShape.rows, keys);
     const Ints key = tokens_from(rows.first, keys);
-    const Sweep<kShape> sweep(queries_of_key, task.batch, key, rows.fresh_in_tile(),
+    const Sweep<kShape> sweep(queries_of_key, query_tiles, task.batch, key, rows.fresh_in_tile(),
                               Share(task.tile, ceil_div(keys, kShape.rows)));
     const KeyLanes<kPlain> key_lanes(rule, task.batch, key);
     const Range heads = groups.heads_of(task.head);
@@ -113,7 +114,7 @@ struct KeyGradientsKernel : BackwardProblem {
       Sum dk_sum(first_dimension), dv_sum(first_dimension);
       for (int head = heads.begin; head < heads.end; ++head) {
         const Matrix its_q = q.of(task.batch, head), its_dout = dout.of(task.batch, head);
-        sweep.run(its_q, its_dout, [&](Placement columns) RA_LAMBDA {
+        sweep.run(its_q, its_dout, [&](const Columns<kShape>& columns) RA_LAMBDA {
           Tile<Fragment, kShape.rows, kShape.columns> weights, gradients;
           mma_transposed<kDtype, kShape>(weights, its_k, rows.first, its_q, columns.first);
           mma_transposed<kDtype, kShape>(gradients, its_v, rows.first, its_dout, columns.first);
@@ -125,10 +126,10 @@ struct KeyGradientsKernel : BackwardProblem {
                                                  key_lanes, down);
             });
           });
-          if (sweep.needs_mask(columns))
+          if (columns.masked)
             each_fragment<kShape.rows, kShape.columns>([&](int down, int across) RA_LAMBDA {
-              sweep.mask(weights[down][across], columns, down, across, 0);
-              sweep.mask(gradients[down][across], columns, down, across, 0);
+              columns.mask(weights[down][across], down, across, 0);
+              columns.mask(gradients[down][across], down, across, 0);
             });
           dv_sum.add(weights, its_dout, columns.first);
           dk_sum.add(gradients, its_q, columns.first);

@@ -15,6 +15,7 @@ struct OutAndLse {
 struct ForwardProblem {
   Operand q, k, v;
   Intervals keys_of_query;
+  TileMask key_tiles;
   ScoreRules rule;
   Folding folding;
   OutAndLse previous;  // without an output, a pass starts from the sinks
@@ -34,7 +35,7 @@ struct ForwardKernel : ForwardProblem {
     const Ints query = folding.query(row_of_lane), head = folding.head(task.head, row_of_lane);
     const Ints safe_head = per_lane([&](int, int any) RA_LAMBDA { return folding.has(any) ? any : 0; }, head);
 
-    Sweep<kShape> sweep(keys_of_query, task.batch, query, rows.fresh_in_tile(), Share(row_tile, row_tiles));
+    Sweep<kShape> sweep(keys_of_query, key_tiles, task.batch, query, rows.fresh_in_tile(), Share(row_tile, row_tiles));
     sweep.keep_part(split, splits);
     const QueryLanes<kPlain> query_lanes(rule, task.batch, safe_head, query);
     const auto is_mine = [&](int lane, int its_head)
@@ -84,7 +85,7 @@ struct ForwardKernel : ForwardProblem {
     const int kv_head = folding.kv_head(task.head);
     const Matrix its_q = q.of(task.batch, task.head);
     const Matrix its_k = k.of(task.batch, kv_head), its_v = v.of(task.batch, kv_head);
-    sweep.run(its_k, its_v, [&](Placement columns) RA_LAMBDA {
+    sweep.run(its_k, its_v, [&](const Columns<kShape>& columns) RA_LAMBDA {
       Tile<Fragment, kShape.rows, kShape.columns> scores;
       const auto each_of_scores = [&](auto&& body) RA_LAMBDA {
         unrolled<kShape.columns / kLanes>([&](int across) RA_LAMBDA {
@@ -99,10 +100,9 @@ struct ForwardKernel : ForwardProblem {
       mma_transposed<kDtype, kShape>(scores, its_q, rows.first, its_k, columns.first);
       each_of_scores([](Fragment& products, const auto& pairs)
                          RA_LAMBDA { pairs.score(products, [](int, Floats) {}); });
-      if (sweep.needs_mask(columns))
-        each_fragment<kShape.rows, kShape.columns>([&](int down, int across) RA_LAMBDA {
-          sweep.mask(scores[down][across], columns, down, across, -kInfinity);
-        });
+      if (columns.masked)
+        each_fragment<kShape.rows, kShape.columns>(
+            [&](int down, int across) RA_LAMBDA { columns.mask(scores[down][across], down, across, -kInfinity); });
       softmax.update(scores, [&](Floats factors) RA_LAMBDA { out.scale_rows(factors); });
       if (!kPlain && rule.drops())
         each_of_scores([](Fragment& weights, const auto& pairs) RA_LAMBDA {

@@ -27,6 +27,7 @@ _AFTER_SYCL_CPU = (
 
 class XmxBackend(NativeBackend):
     name = "xmx"
+    takes_tile_masks = True
 
     def __init__(self) -> None:
         super().__init__()

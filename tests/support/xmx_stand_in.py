@@ -10,6 +10,7 @@ from ringattn_nn.backends.xmx import MAX_HEAD_DIM
 
 class XmxStandIn(NativeBackend):
     name = "xmx-stand-in"
+    takes_tile_masks = True
 
     def load(self):
         return open_library(library_path("xmx_stand_in", "xmx"))
