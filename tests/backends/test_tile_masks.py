@@ -137,4 +137,4 @@ def test_huge_values_that_nothing_sees_reach_no_token(target):
     for names, unseen in ((("q", "dout"), ~visible.any(2)), (("k", "v"), ~visible.any(1))):
         for name in names:
             inputs[name][unseen] = inputs[name][unseen].sign() * torch.finfo(case.dtype).max
-    assert_exact(case, both_passes(case, *target, inputs=inputs), inputs)
+    assert_exact(case, both_passes(case, *target, inputs=inputs))
