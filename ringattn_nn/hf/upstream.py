@@ -35,9 +35,21 @@ RECURRENT_MASK = Name("transformers.masking_utils:create_recurrent_attention_mas
 
 # transformers: Trainer
 
+TRAINER_STEPS = tuple(
+    Name(f"transformers:Trainer.{method}")
+    for method in ("training_step", "prediction_step", "compute_loss", "get_batch_samples")
+)
+TRAINER_LOADERS = tuple(Name(f"transformers:Trainer.get_{split}_dataloader") for split in ("train", "eval", "test"))
+
 # accelerate
 
+ACCELERATOR_GATHER = Name("accelerate:Accelerator.gather")
+ACCELERATOR_PREPARE_LOADER = Name("accelerate:Accelerator.prepare_data_loader")
+COLLECTIVES = tuple(Name(f"accelerate.utils:{function}") for function in ("gather", "gather_object", "reduce"))
+
 # TRL
+
+PRECOMPUTE = {name: Name(f"trl:{name}._precompute_ref_logps") for name in ("DPOTrainer", "KTOTrainer")}
 
 # torch
 

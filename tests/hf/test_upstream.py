@@ -3,10 +3,20 @@
 import pytest
 import transformers
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from ringattn_nn.hf import upstream
 
-NAMES = {label: name for label, name in vars(upstream).items() if isinstance(name, upstream.Name)}
+
+def is_name(value):
+    return isinstance(value, upstream.Name)
+
+
+NAMES = {
+    name.path: name
+    for name in tree_leaves([value for label, value in vars(upstream).items() if label.isupper()], is_name)
+    if is_name(name)
+}
 
 
 @pytest.mark.parametrize("label", NAMES)

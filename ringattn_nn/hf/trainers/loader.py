@@ -113,8 +113,8 @@ class GroupLoader(DataLoaderStateMixin):
         )
 
     def set_epoch(self, epoch: int) -> None:
-        for each in (self.dataset, self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None)):
-            if (set_epoch := getattr(each, "set_epoch", None)) is not None:
+        for part in (self.dataset, self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None)):
+            if (set_epoch := getattr(part, "set_epoch", None)) is not None:
                 set_epoch(epoch)
 
 

@@ -13,7 +13,7 @@ CARRIED = "_carried_options"
 
 def carrying_options(stock_init: Init, own_init: Callable[..., None]) -> Init:
     """`stock_init`, which also takes the keyword-only parameters of `own_init`."""
-    names = [each.name for each in inspect.signature(own_init).parameters.values() if each.kind is each.KEYWORD_ONLY]
+    names = inspect.getfullargspec(inspect.unwrap(own_init)).kwonlyargs
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         vars(self).setdefault(CARRIED, {}).update({name: kwargs.pop(name) for name in names if name in kwargs})

@@ -14,11 +14,10 @@ from accelerate.data_loader import prepare_data_loader
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.trainers.loader import seeding_by_replica
 from ringattn_nn.hf.trainers.replicas import Replicas
-
-COLLECTIVES = ("gather", "gather_object", "reduce")
 
 
 class Processes:
@@ -29,8 +28,9 @@ class Processes:
 
     def __init__(self, accelerator: Accelerator, replicas: Replicas) -> None:
         self.accelerator, self.replicas = accelerator, replicas
-        accelerator.gather = self.gather_results
-        accelerator.prepare_data_loader = self.prepare_data_loader
+        self.collectives = {name.checked(): name.get() for name in upstream.COLLECTIVES}
+        setattr(accelerator, upstream.ACCELERATOR_GATHER.checked(), self.gather_results)
+        setattr(accelerator, upstream.ACCELERATOR_PREPARE_LOADER.checked(), self.prepare_data_loader)
 
     @contextmanager
     def shown_to(self, trainer: Any) -> Iterator[None]:
@@ -39,12 +39,14 @@ class Processes:
         This holds only for a step, as saving needs the true ranks. GRPO, among others, calls accelerate's collectives
         by the names that its module imported, and so those are exchanged too.
         """
-        modules = {sys.modules.get(each.__module__) for each in (*type(trainer).__mro__, Accelerator)}
+        modules = {sys.modules.get(base.__module__) for base in (*type(trainer).__mro__, Accelerator)}
         with ExitStack() as stack:
             for module in filter(None, modules):
-                imported = [name for name in COLLECTIVES if vars(module).get(name) is getattr(utils, name)]
+                imported = [name for name, stock in self.collectives.items() if vars(module).get(name) is stock]
                 stack.enter_context(replaced(module, **{name: getattr(self, name) for name in imported}))
-            shown = Seen(self.accelerator, num_processes=self.replicas.count, process_index=self.replicas.index)
+            shown = AcceleratorView(
+                self.accelerator, num_processes=self.replicas.count, process_index=self.replicas.index
+            )
             stack.enter_context(replaced(trainer, accelerator=shown))
             yield
 
@@ -111,7 +113,7 @@ class Processes:
         return min(rows, max(0, loading.remainder - self.replicas.index * rows))
 
 
-class Seen:
+class AcceleratorView:
     """An accelerator with some properties replaced. Its own methods still read the true ones."""
 
     def __init__(self, accelerator: Any, **properties: Any) -> None:

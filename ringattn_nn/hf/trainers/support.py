@@ -14,10 +14,9 @@ from ringattn_nn.config import SPConfig
 AFTER_TORCHS_OWN_DEVICES = 917  # a priority among torch.load's handlers; no two may be equal
 
 
-def refuse_unsupported_class(trainer_class: type) -> None:
-    for each in trainer_class.__mro__:
-        if each.__module__.startswith("trl.") and each.__name__.startswith("Async"):
-            raise ValueError(f"{each.__name__} cannot be sequence-parallel: it shards vLLM's rollouts by rank")
+def trl_bases(trainer_class: type) -> set[str]:
+    """The names of TRL's classes from which it derives."""
+    return {base.__name__ for base in trainer_class.__mro__ if base.__module__.startswith("trl.")}
 
 
 def refuse_unsupported(args: Any, config: SPConfig) -> None:

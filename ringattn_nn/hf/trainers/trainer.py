@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from ringattn_nn.config import SPConfig
+from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.adapter import adapter_of, enable, require_adapter
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, count_targets, loss_divisor
 from ringattn_nn.hf.enable.support import head_kind, transformers_model
@@ -24,16 +25,11 @@ from ringattn_nn.hf.memory.liger import leave_out_ligers_loss
 from ringattn_nn.hf.trainers import rollouts
 from ringattn_nn.hf.trainers.options import carrying_options, with_carried_options
 from ringattn_nn.hf.trainers.outputs import NextTokenSmoother
-from ringattn_nn.hf.trainers.processes import Processes, Seen
+from ringattn_nn.hf.trainers.processes import AcceleratorView, Processes
 from ringattn_nn.hf.trainers.replicas import Replicas
-from ringattn_nn.hf.trainers.support import complete_accelerator, refuse_unsupported, refuse_unsupported_class
+from ringattn_nn.hf.trainers.support import complete_accelerator, refuse_unsupported, trl_bases
 from ringattn_nn.hf.trainers.whole import CallSettings, WholeBatchModel
 
-# Within these, models take whole batches and a group counts as one process. Elsewhere, as in a callback that
-# generates on rank 0 alone, both are stock.
-STEPS = ("training_step", "prediction_step", "compute_loss")
-LOADERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")  # their samplers count processes
-PRECOMPUTING = "_precompute_ref_logps"  # of DPO and KTO
 MODELS = ("model", "ref_model", "teacher_model", "teacher_models")
 CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the argument's new name, and its old one
 
@@ -44,7 +40,8 @@ def sequence_parallel(trainer_class: type[Trainer]) -> type[Any]:
         raise TypeError(f"trainer_class must be transformers.Trainer or a subclass of it, got {trainer_class!r:.80}")
     if issubclass(trainer_class, SPTrainer):
         return trainer_class
-    refuse_unsupported_class(trainer_class)
+    if asynchronous := [name for name in trl_bases(trainer_class) if name.startswith("Async")]:
+        raise ValueError(f"{asynchronous[0]} cannot be sequence-parallel: it shards vLLM's rollouts by rank")
     if trainer_class is Trainer:
         return SPTrainer
     return type(trainer_class.__name__, (trainer_class, SPTrainer), {"__doc__": trainer_class.__doc__})
@@ -84,10 +81,14 @@ class SPTrainer(Trainer):
         }
         self._enabled: WeakSet[nn.Module] = WeakSet()
         self._calls = CallSettings(self.layout)
-        # On the instance, since a subclass may override a step and never call ours.
-        vars(self).update({name: self.as_one_process()(getattr(self, name)) for name in (*STEPS, *LOADERS)})
-        if hasattr(self, PRECOMPUTING):
-            vars(self)[PRECOMPUTING] = functools.partial(self.precompute, getattr(self, PRECOMPUTING))
+        # Within these, models take whole batches and a group counts as one process. Elsewhere, as in a callback that
+        # generates on rank 0 alone, both are stock. On the instance, since a subclass need not call our methods.
+        for name in (method.checked() for method in (*upstream.TRAINER_STEPS, *upstream.TRAINER_LOADERS)):
+            vars(self)[name] = self.as_one_process()(getattr(self, name))
+        for name in (
+            upstream.PRECOMPUTE[base].checked() for base in trl_bases(type(self)) & upstream.PRECOMPUTE.keys()
+        ):
+            vars(self)[name] = functools.partial(self.precompute, getattr(self, name))
         super().__init__(*args, **kwargs)
 
         self.enable_model(self.model)
@@ -96,7 +97,10 @@ class SPTrainer(Trainer):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if not issubclass(next(each for each in cls.__mro__ if "__init__" in vars(each)), SPTrainer):
+        following = cls.__mro__[cls.__mro__.index(SPTrainer) + 1]
+        if following is not Trainer and issubclass(following, Trainer):
+            raise TypeError(f"derive {cls.__name__} from hf.sequence_parallel({following.__name__}), not from both")
+        if not issubclass(next(base for base in cls.__mro__ if "__init__" in vars(base)), SPTrainer):
             cls.__init__ = carrying_options(cls.__init__, SPTrainer.__init__)  # type: ignore[method-assign]
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -130,22 +134,18 @@ class SPTrainer(Trainer):
 
     def sharded_models(self) -> list[nn.Module]:
         """The policy, its reference or teacher, and any other model of the trainer's that the caller has enabled."""
-        for model in (each for name in MODELS for each in models_in(getattr(self, name, None))):
+        for model in (model for name in MODELS for model in models_in(getattr(self, name, None))):
             if transformers_model(model) not in self._enabled or adapter_of(model) is None:
                 self.enable_model(model)
-        models = dict.fromkeys(transformers_model(each) for value in vars(self).values() for each in models_in(value))
+        models = dict.fromkeys(transformers_model(held) for value in vars(self).values() for held in models_in(value))
         return [model for model in models if adapter_of(model) is not None]
 
     def is_language_model(self, model: nn.Module | None = None) -> bool:
         return head_kind(self.model if model is None else model) == "next_token"
 
-    def is_stock(self, method: str) -> bool:
-        """Whether `super()` leads from here to transformers' own method."""
-        return getattr(super(), method).__func__ is getattr(Trainer, method)
-
     def takes_models_loss(self, model: nn.Module) -> bool:
         own_loss = self.compute_loss_func is not None or self.label_smoother is not None
-        return self.is_stock("compute_loss") and not own_loss and self.is_language_model(model)
+        return not own_loss and self.is_language_model(model)
 
     @contextmanager
     def as_one_process(self) -> Iterator[None]:
@@ -163,7 +163,10 @@ class SPTrainer(Trainer):
     def precompute(self, stock: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL's main process writes the results beside the dataset. One in memory has such a folder per process."""
         writes = self.accelerator.is_main_process or not getattr(dataset, "cache_files", True)
-        with self.as_one_process(), replaced(self, accelerator=Seen(self.accelerator, is_main_process=writes)):
+        with (
+            self.as_one_process(),
+            replaced(self, accelerator=AcceleratorView(self.accelerator, is_main_process=writes)),
+        ):
             return stock(dataset, *args, **kwargs)
 
     # Batches and counts
@@ -238,8 +241,6 @@ class SPTrainer(Trainer):
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         """Trainer's own. It reads no logits, so the model need not form them."""
-        if not self.is_stock("compute_loss"):
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         takes_models_loss = self.takes_models_loss(self.model)
         if self.has_targets(inputs):
             if num_items_in_batch is None and self.model_accepts_loss_kwargs:
@@ -264,8 +265,6 @@ class SPTrainer(Trainer):
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Any, Any, Any]:
         """Unlike Trainer's, it asks for logits only if they are wanted, and leaves repeated samples out of the loss."""
-        if not self.is_stock("prediction_step"):
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         if not self.has_targets(inputs):
             with replaced(self._calls, gathers_at_once=True):
                 return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
@@ -294,8 +293,8 @@ def models_in(attribute: Any) -> list[nn.Module]:
     held = list(attribute.values()) if type(attribute) is dict else attribute
     if not isinstance(held, (list, tuple)) or not held or not callable(held[0]):  # a dataset may be a long list
         held = [attribute]
-    modules = (each for each in held if isinstance(each, nn.Module))
-    return [each for each in modules if any(isinstance(part, PreTrainedModel) for part in each.modules())]
+    modules = (value for value in held if isinstance(value, nn.Module))
+    return [module for module in modules if any(isinstance(part, PreTrainedModel) for part in module.modules())]
 
 
 def without_labels_at_padding(batch: Any) -> Any:

@@ -69,13 +69,9 @@ class OwnLoss(Trainer):
         return (loss, {}) if return_outputs else loss
 
 
-class ReleasedStyle(hf.SPTrainer, OwnLoss):
-    compute_loss = OwnLoss.compute_loss
-
-
-def train(folder, degrees, loss, parallel_class=None, **arguments):
+def train(folder, degrees, loss, **arguments):
     config = degrees and config_of(*degrees)
-    trainer_class = (parallel_class or hf.sequence_parallel(OwnLoss)) if config else OwnLoss
+    trainer_class = hf.sequence_parallel(OwnLoss) if config else OwnLoss
     extra = {"loss": loss, "train_dataset": SAMPLES}
     trainer = make_trainer(folder, config, 4, trainer_class=trainer_class, extra=extra, **arguments)
     widths, gathered = [], []
@@ -98,7 +94,7 @@ def train(folder, degrees, loss, parallel_class=None, **arguments):
 @pytest.mark.parametrize(
     ("loss", "options"),
     [
-        (models_loss, {"parallel_class": ReleasedStyle}),
+        (models_loss, {}),
         (loss_and_logits, {}),
         *(
             pytest.param(loss, options, marks=pytest.mark.sweep)
@@ -279,4 +275,6 @@ def test_bad_arguments(tmp_path):
         hf.sequence_parallel(dict)
     with pytest.raises(TypeError, match="sp_config"):
         hf.sequence_parallel(OwnLoss)(make_model(), loss=models_loss, train_dataset=EVEN_SAMPLES)
+    with pytest.raises(TypeError, match=r"from hf.sequence_parallel\(OwnLoss\)"):
+        type("Both", (hf.SPTrainer, OwnLoss), {})
     assert hf.sequence_parallel(hf.sequence_parallel(Trainer)) is hf.SPTrainer

@@ -55,10 +55,6 @@ class FocalSFT(trl.SFTTrainer):
         return focal / (num_items_in_batch or 50) * self.accelerator.num_processes + decay
 
 
-class OursFirst(hf.SPTrainer, trl.SFTTrainer):
-    pass
-
-
 class TrlFirst(trl.SFTTrainer, hf.SPTrainer):
     pass
 
@@ -78,7 +74,6 @@ RUNS = {
     "SFT, router": Run("SFT", ROUTER, MOE),
     "SFT, packed, router": Run("SFT", ROUTER | PACKING, MOE, data="chats"),
     "SFT, a subclass": Run("SFT", stock_class=FocalSFT),
-    "class T(SPTrainer, SFTTrainer)": Run("SFT", ROUTER, MOE, parallel_class=OursFirst),
     "class T(SFTTrainer, SPTrainer)": Run("SFT", ROUTER, MOE, parallel_class=TrlFirst),
     "DPO": Run("DPO"),
     "DPO, a given reference": Run("DPO", {CHECKPOINTING: True}, keywords={"ref_model": True}),
