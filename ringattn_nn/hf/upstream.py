@@ -50,6 +50,8 @@ COLLECTIVES = tuple(Name(f"accelerate.utils:{function}") for function in ("gathe
 # TRL
 
 PRECOMPUTE = {name: Name(f"trl:{name}._precompute_ref_logps") for name in ("DPOTrainer", "KTOTrainer")}
+VLLM_GENERATION = Name("trl.generation.vllm_generation:VLLMGeneration")
+VLLM_GENERATE = Name(f"{VLLM_GENERATION.path}.generate")
 
 # torch
 

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import set_seed
 
 from ringattn_nn.config import SPConfig
+from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.trainers.replicas import Replicas
+from ringattn_nn.hf.trainers.vllm import GroupSampler
 from ringattn_nn.noise import take_first_ranks_generator
 
 logger = logging.getLogger(__name__)
+SAMPLER = "ringattn_sampler"
 
 
 def samples_completions(args: Any) -> bool:
+    """Whether they are the arguments of a trainer that generates."""
     return hasattr(args, "max_completion_length")
 
 
@@ -57,6 +63,7 @@ def count_generations_by_replica(args: Any, replicas: Replicas) -> None:
 
 
 def check_eval_generations(args: Any, replicas: Replicas) -> None:
+    """TRL's config has checked this too, but counting ranks."""
     generations = getattr(args, "num_generations_eval", None) or getattr(args, "num_generations", 1)
     if samples_completions(args) and (args.per_device_eval_batch_size * replicas.count) % generations:
         raise ValueError(
@@ -66,10 +73,33 @@ def check_eval_generations(args: Any, replicas: Replicas) -> None:
 
 
 def seed_by_replica(args: Any, replicas: Replicas) -> None:
-    """Undoes `set_seed(device_specific=True)`, after which the ranks of a group would shuffle differently."""
-    seeds = replicas.from_all_ranks(torch.initial_seed())
-    if replicas.count < replicas.world and seeds == [args.seed + rank for rank in range(replicas.world)]:
+    """Undoes TRL's seed for each rank, or after it a colocated vLLM's, with which a group would shuffle differently."""
+    seeds, ranks = replicas.from_all_ranks(torch.initial_seed()), range(replicas.world)
+    if replicas.count == replicas.world:
+        return
+    if seeds == [args.seed + rank for rank in ranks]:
         set_seed(args.seed + replicas.index)
+    elif uses_vllm(args) and seeds == [rank // args.vllm_tensor_parallel_size for rank in ranks]:
+        set_seed(sorted({seeds[leader] for leader in replicas.leaders}).index(seeds[replicas.leader]))
+
+
+def uses_vllm(args: Any) -> bool:
+    """Whether they are those of a trainer that samples from vLLM."""
+    return getattr(args, "use_vllm", False)
+
+
+@contextmanager
+def sampling_by_group(trainer: Any) -> Iterator[None]:
+    """Inside, all ranks of a group get the same from vLLM and from the user's `rollout_func`."""
+    with ExitStack() as stack:
+        if (rollout_func := getattr(trainer, "rollout_func", None)) is not None:
+            shared = partial(shared_rollout, rollout_func, trainer.sp_config, trainer.replicas)
+            stack.enter_context(replaced(trainer, rollout_func=shared))
+        if uses_vllm(trainer.args) and trainer.sp_config.size > 1:
+            if SAMPLER not in vars(trainer):  # TRL makes its backend after our __init__ has run
+                vars(trainer)[SAMPLER] = GroupSampler(trainer, trainer.sp_config)
+            stack.enter_context(vars(trainer)[SAMPLER].in_place())
+        yield
 
 
 def shared_rollout(rollout_func: Callable[..., Any], config: SPConfig, replicas: Replicas, /, *args: Any) -> Any:

@@ -37,7 +37,6 @@ def refuse_unsupported(args: Any, config: SPConfig) -> None:
             args.train_sampling_strategy == "batch_rebalance"
         ),
         "eval_use_gather_object (it would count each sample once per rank)": args.eval_use_gather_object,
-        "use_vllm (it shards prompts and completions by rank)": getattr(args, "use_vllm", False),
         "use_transformers_continuous_batching (its paged cache cannot be sharded)": (
             getattr(args, "use_transformers_continuous_batching", False)
         ),

@@ -155,9 +155,7 @@ class SPTrainer(Trainer):
                     stack.enter_context(WholeBatchModel(model, self._calls).in_place())
                 stack.enter_context(self._processes.shown_to(self))
                 stack.enter_context(replaced(self, _in_step=True))
-                if (rollout_func := getattr(self, "rollout_func", None)) is not None:
-                    shared = functools.partial(rollouts.shared_rollout, rollout_func, self.sp_config, self.replicas)
-                    stack.enter_context(replaced(self, rollout_func=shared))
+                stack.enter_context(rollouts.sampling_by_group(self))
             yield
 
     def precompute(self, stock: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:

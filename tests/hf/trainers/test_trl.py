@@ -280,10 +280,9 @@ def test_a_given_generation_size_is_honoured_or_refused(ranks, tmp_path):
     ranks.run(generation_sizes, str(tmp_path))
 
 
-@pytest.mark.parametrize("option", ["use_vllm", "use_transformers_continuous_batching"])
-def test_other_samplers_are_refused_by_name(paths, option):
-    run = Run("GRPO", {option: True})
-    with pytest.raises(ValueError, match=option):
+def test_continuous_batching_is_refused_by_name(paths):
+    run = Run("GRPO", {"use_transformers_continuous_batching": True})
+    with pytest.raises(ValueError, match="use_transformers_continuous_batching"):
         run.trainer(*paths(run), (1, 1))
 
 
