@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from ringattn_nn.attention import entry
-from ringattn_nn.attention.arguments import check_flag, read_options
+from ringattn_nn.attention.arguments import check_flag
 from ringattn_nn.attention.group import one_device
 from ringattn_nn.attention.handles import handle_to
-from ringattn_nn.attention.operators import Site
+from ringattn_nn.attention.operators import OneDevice
 from ringattn_nn.backends import Backend
 from ringattn_nn.plan.masks import Masks, Window
 
@@ -36,7 +35,7 @@ def attention(
     backend: str | Backend = "auto",
     deterministic: bool = False,
     heads_first: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over `[batch, tokens, heads, head_dim]` tensors. Returns the output, or `(output, lse)`.
 
     The options are those of `HybridSPAttention` and `SPConfig.plan`. With unequal lengths the last query stands at the
@@ -44,13 +43,11 @@ def attention(
     """
     check_flag("deterministic", deterministic)
     check_flag("heads_first", heads_first)
-    options, tensors = read_options(causal, window, scale, softcap, dropout), (q, k, v, alibi_slopes, sinks)
+    options = causal, window, scale, softcap, dropout, heads_first, return_lse
     masks = Masks(attention_mask, document_ids, cu_seqlens, block_ids)
+    given = entry.Arguments(q, k, v, alibi_slopes, sinks, *options, masks=masks)
     if not entry.is_traced(q):
-        group, given = one_device(backend, deterministic), None if masks.are_absent else masks
-        return entry.attend(group, tensors, options, (None, None), given, heads_first, return_lse)
+        return entry.attend(one_device(backend, deterministic), given)
     if isinstance(backend, str):
-        site = Site(backend=backend, deterministic=deterministic)
-    else:
-        site = Site(handle_to(one_device(backend, deterministic)))
-    return entry.attend_as_operator(lambda _: site, tensors, options, masks, heads_first, return_lse)
+        return entry.attend_as_operator(OneDevice(backend, deterministic), given)
+    return entry.attend_as_operator(OneDevice("", deterministic, handle_to(one_device(backend, deterministic))), given)

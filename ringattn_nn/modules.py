@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
-
-import torch
 from torch import Tensor, nn
 
 from ringattn_nn.attention import entry
-from ringattn_nn.attention.arguments import Inputs, Options, Settings, check_flag, read_options
-from ringattn_nn.attention.heads import most_stages
-from ringattn_nn.attention.operators import Site
-from ringattn_nn.attention.spec import check_shards
+from ringattn_nn.attention.arguments import Options, check_flag, read_options
 from ringattn_nn.config import SPConfig
-from ringattn_nn.plan.masks import Masks, Window
+from ringattn_nn.plan.masks import Window
 from ringattn_nn.sequence_plan import SequencePlan
 
 
@@ -32,8 +25,6 @@ class HybridSPAttention(nn.Module):
         dropout: the share of weights that is dropped in training mode.
         heads_first: take and return `[batch, heads, tokens, head_dim]`, as SDPA does.
     """
-
-    heads_first = False  # for a module that was pickled before it had this option
 
     def __init__(
         self,
@@ -70,7 +61,7 @@ class HybridSPAttention(nn.Module):
         alibi_slopes: Tensor | None = None,
         sinks: Tensor | None = None,
         return_lse: bool = False,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """Takes this rank's `[batch, tokens, heads, head_dim]` shards. Returns its output, or `(output, lse)`.
 
         Args:
@@ -80,28 +71,16 @@ class HybridSPAttention(nn.Module):
             sinks: `[heads]`, the same on all ranks. Their gradient is this rank's share.
             return_lse: also return the natural log of the softmax's denominator, fp32 `[batch, heads, tokens]`.
         """
-        tensors, plans = (q, k, v, alibi_slopes, sinks), (plan, None if kv_plan is plan else kv_plan)
+        options = self.causal, self.window, self.scale, self.softcap, self.dropout if self.training else 0.0
+        plans = plan, None if kv_plan is plan else kv_plan
+        given = entry.Arguments(q, k, v, alibi_slopes, sinks, *options, self.heads_first, return_lse, *plans)
         if entry.is_traced(q):
-            site = partial(self._site, plans)
-            return entry.attend_as_operator(site, tensors, self.options(), Masks(), self.heads_first, return_lse)
-        options = self._settings() if type(self).options is HybridSPAttention.options else self.options()
-        return entry.attend(self.config.group, tensors, options, plans, None, self.heads_first, return_lse)
+            return entry.attend_as_operator(self.config, given)
+        return entry.attend(self.config.group, given)
 
     def options(self) -> Options:
         """The attributes as they are now, checked."""
-        return read_options(*self._settings())
-
-    def _settings(self) -> Settings:
-        return self.causal, self.window, self.scale, self.softcap, self.dropout if self.training else 0.0
-
-    def _site(self, plans: tuple[SequencePlan | None, SequencePlan | None], inputs: Inputs) -> Site:
-        config, placed = self.config, entry.placed_of(*plans)
-        place = config.ring_size, config.ulysses_size, config.rank
-        if not torch.compiler.is_compiling():  # a graph must not depend on the plans, so there the operator checks
-            check_shards(place, inputs.q, inputs.k, *placed)
-        handles = [None if each is None else each.handle for each in (config, *plans)]
-        stages = most_stages(config.ulysses_stages, inputs.q) if config.ulysses_size > 1 else 1
-        return Site(handles[0], handles[1], handles[2], "", False, *place[:2], config.ulysses_rank, stages)
+        return read_options(self.causal, self.window, self.scale, self.softcap, self.dropout if self.training else 0.0)
 
     def extra_repr(self) -> str:
         defaults = {"window": None, "scale": None, "softcap": None, "dropout": 0.0, "heads_first": False}

@@ -68,8 +68,8 @@ class SequencePlan:
         """This rank's part of a whole tensor, with `fill` in the spare slots. Never communicates."""
         dim = _sequence_dim(x, dim, self.seq_len, "the plan's seq_len")
         real = x.index_select(dim, self._index("shard", x.device, lambda: self.indices[: self._real_count]))
-        if not torch.compiler.is_compiling() and (self.placed.is_reordered or self.placed.is_masked):
-            self.config.group.reordered.add(self.placed)
+        if not torch.compiler.is_compiling():
+            self.config.group.last_to_shard[self.local_len] = self.placed
         if self._real_count == self.local_len:
             return real
         spare = (*x.shape[:dim], self.local_len - self._real_count, *x.shape[dim + 1 :])
@@ -196,4 +196,4 @@ class _Gather(torch.autograd.Function):
 
         if ctx.summed:
             return collectives.backward(group, "plan.gather", ctx.number, grad, run), None, None, None, None
-        return collectives.first_order_only("plan.gather", grad, run), None, None, None, None
+        return collectives.locally("plan.gather", grad, run), None, None, None, None

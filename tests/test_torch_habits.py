@@ -105,7 +105,7 @@ def test_a_repeated_call_gives_what_the_first_did(options):
         return out, *torch.autograd.grad(out.square().sum(), qkv, create_graph=True)
 
     first, second = results(), results()
-    assert first[0].grad_fn.call[0] is second[0].grad_fn.call[0], "the spec is made once"
+    assert first[0].grad_fn.spec is second[0].grad_fn.spec, "the spec is made once"
     torch.testing.assert_close(second, first)
     with pytest.raises(RuntimeError, match="no second derivative"):
         second[1].sum().backward()

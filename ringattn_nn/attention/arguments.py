@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from numbers import Real
 from typing import NamedTuple
@@ -15,8 +14,6 @@ from ringattn_nn.plan.limits import MAX_BATCH, MAX_HEADS, MAX_TOKENS
 from ringattn_nn.plan.masks import Window, WindowSize, read_window
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-Settings = tuple[bool, Window | None, float | None, float | None, float]  # what `read_options` takes
-_Kind = tuple[torch.Size, torch.dtype, torch.device, torch.layout]
 
 
 class Options(NamedTuple):
@@ -52,16 +49,10 @@ def read_inputs(
     q: Tensor, k: Tensor, v: Tensor, alibi_slopes: Tensor | None, sinks: Tensor | None, heads_first: bool = False
 ) -> Inputs:
     """As the kernels take them: tokens first, in autocast's dtype; slopes and sinks in the accumulator's."""
-    plain = type(q) is type(k) is type(v) is Tensor and not (q.is_nested or k.is_nested or v.is_nested)
-    if not plain:
-        for name, tensor in (("q", q), ("k", k), ("v", v)):
-            _check_tensor(name, tensor, heads_first)
-    compiling = torch.compiler.is_compiling()
-    if compiling or torch._C._is_any_autocast_enabled():  # which is quicker to ask
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    kinds = [(each.shape, each.dtype, each.device, each.layout) for each in (q, k, v)]
-    # Every layer asks, so kinds that have passed are remembered. Symbolic sizes cannot be.
-    (_check_kinds if compiling or not plain else _check_kinds_once)(heads_first, *kinds)
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        _check_tensor(name, tensor, heads_first)
+    q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    _check_together(q, k, v, heads_first)
     if heads_first:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if alibi_slopes is not None:
@@ -69,12 +60,6 @@ def read_inputs(
             raise ValueError("alibi_slopes requires a gradient, which is not computed; pass alibi_slopes.detach()")
         alibi_slopes = _read_per_head("alibi_slopes", alibi_slopes, q, per_row=True)
     return Inputs(q, k, v, alibi_slopes, None if sinks is None else _read_per_head("sinks", sinks, q, per_row=False))
-
-
-def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    kind = tensor.device.type
-    applies = kind != "meta" and tensor.dtype in _DTYPES[:3] and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if applies else None
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -105,63 +90,58 @@ def _number(name: str, value: float) -> float:
 
 
 def _check_tensor(name: str, tensor: Tensor, heads_first: bool) -> None:
+    order = dimensions(heads_first)
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a {dimensions(heads_first)} tensor")
+        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a {order} tensor")
     _check_dense(name, tensor)
+    if tensor.dim() != 4:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {order}")
+    if tensor.dtype not in _DTYPES:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be float32, bfloat16, float16 or float64")
+    batch, tokens, heads, head_dim = tensor.shape
+    if heads_first:
+        tokens, heads = heads, tokens
+    if batch > MAX_BATCH or tokens > MAX_TOKENS or not 1 <= heads <= MAX_HEADS or head_dim < 1:
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)} as {order}; the limits are a batch of {MAX_BATCH}, "
+            f"{MAX_TOKENS} tokens, 1 to {MAX_HEADS} heads and a head size from 1"
+        )
 
 
 def _check_dense(name: str, tensor: Tensor) -> None:
-    _check_layout(name, None if tensor.is_nested else tensor.layout)
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(f"{name} is a nested or sparse tensor; it must be a dense one")
     if is_dtensor(tensor):
         raise TypeError(f"{name} is a DTensor, but q is not; pass q, k and v as DTensors, or {name}.to_local()")
 
 
-def _check_layout(name: str, layout: torch.layout | None) -> None:
-    if layout != torch.strided:
-        raise TypeError(f"{name} is a nested or sparse tensor; it must be a dense one")
-
-
-def _check_device(name: str, device: torch.device, of_q: torch.device) -> None:
-    if device != of_q:
-        raise ValueError(f"{name} is on {device}, but q is on {of_q}; they must be on one device")
+def _check_device(name: str, tensor: Tensor, q: Tensor) -> None:
+    if tensor.device != q.device:
+        raise ValueError(f"{name} is on {tensor.device}, but q is on {q.device}; they must be on one device")
 
 
 def _autocast(tensor: Tensor) -> Tensor:
-    return tensor if (dtype := autocast_dtype(tensor)) is None else tensor.to(dtype)
+    kind = tensor.device.type
+    applies = kind != "meta" and tensor.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    return tensor.to(torch.get_autocast_dtype(kind)) if applies else tensor
 
 
-def _check_kinds(heads_first: bool, *kinds: _Kind) -> None:
-    """Of q, k and v."""
-    order, (_, dtype_of_q, device_of_q, _), sizes = dimensions(heads_first), kinds[0], []
-    for name, (shape, dtype, device, layout) in zip("qkv", kinds, strict=True):
-        _check_layout(name, layout)
-        if len(shape) != 4:
-            raise ValueError(f"{name} has shape {list(shape)}; it must be {order}")
-        if dtype not in _DTYPES:
-            raise TypeError(f"{name} has dtype {dtype}; it must be float32, bfloat16, float16 or float64")
-        batch, tokens, heads, head_dim = (shape[0], shape[2], shape[1], shape[3]) if heads_first else shape
-        if batch > MAX_BATCH or tokens > MAX_TOKENS or not 1 <= heads <= MAX_HEADS or head_dim < 1:
-            raise ValueError(
-                f"{name} has shape {list(shape)} as {order}; the limits are a batch of {MAX_BATCH}, "
-                f"{MAX_TOKENS} tokens, 1 to {MAX_HEADS} heads and a head size from 1"
-            )
-        _check_device(name, device, device_of_q)
-        if dtype != dtype_of_q:
-            raise TypeError(f"{name} has dtype {dtype}, but q has {dtype_of_q}; they must be the same")
-        sizes.append((batch, tokens, heads, head_dim))
-    q, k, v = sizes
-    if v[:3] != k[:3]:
-        raise ValueError(
-            f"v has shape {list(kinds[2][0])}, but k has {list(kinds[1][0])}; only their head sizes may differ"
-        )
+def _check_together(q: Tensor, k: Tensor, v: Tensor, heads_first: bool) -> None:
+    for name, tensor in (("k", k), ("v", v)):
+        _check_device(name, tensor, q)
+        if tensor.dtype != q.dtype:
+            raise TypeError(f"{name} has dtype {tensor.dtype}, but q has {q.dtype}; they must be the same")
+    if v.shape[:3] != k.shape[:3]:
+        raise ValueError(f"v has shape {list(v.shape)}, but k has {list(k.shape)}; only their head sizes may differ")
     for dim, meaning in ((0, "batch size"), (3, "head size")):
-        if k[dim] != q[dim]:
-            raise ValueError(f"k has {meaning} {k[dim]}, but q has {q[dim]}; they must be the same")
-    if q[2] % k[2]:
-        raise ValueError(f"q has {q[2]} heads, which is not a multiple of the {k[2]} heads of k; tensors are {order}")
-
-
-_check_kinds_once = functools.lru_cache(256)(_check_kinds)
+        if k.shape[dim] != q.shape[dim]:
+            raise ValueError(f"k has {meaning} {k.shape[dim]}, but q has {q.shape[dim]}; they must be the same")
+    heads, kv_heads = (q.shape[1], k.shape[1]) if heads_first else (q.shape[2], k.shape[2])
+    if heads % kv_heads:
+        raise ValueError(
+            f"q has {heads} heads, which is not a multiple of the {kv_heads} heads of k; "
+            f"tensors are {dimensions(heads_first)}"
+        )
 
 
 def _read_per_head(name: str, values: Tensor, q: Tensor, per_row: bool) -> Tensor:
@@ -175,6 +155,6 @@ def _read_per_head(name: str, values: Tensor, q: Tensor, per_row: bool) -> Tenso
         raise ValueError(
             f"{name} has shape {list(values.shape)}; it must be [{heads}], one for each query head{or_rows}"
         )
-    _check_device(name, values.device, q.device)
+    _check_device(name, values, q)
     values = values.to(accumulator_dtype(q.dtype)).contiguous()
     return values if type(values) is Tensor else values.clone()  # a subclass may only wrap its memory

@@ -8,57 +8,60 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ringattn_nn.attention import calls, execute
-from ringattn_nn.attention.repeats import run_pass
+from ringattn_nn.attention import calls, execute, tape
 from ringattn_nn.attention.spec import Spec
-from ringattn_nn.attention.tape import Kept, Tape
 from ringattn_nn.backends.contract import ScoreParams
 
 _Gradients = Sequence[Tensor | None]
-_Call = tuple[Spec, ScoreParams, bool, Tape | None, Kept | None]
 
 
 class Attention(torch.autograd.Function):
-    """Returns `(out, lse)` if `returns_lse` or the heads are split, and else the output alone, which is quicker."""
+    """Returns the output, and `lse` or None. The sinks are an argument only so that they get their gradient."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Any:
-        spec, scores, returns_lse, tape, kept = call
-        if tape is None:
-            out, lse, *saved = run_pass(execute.forward, spec, scores, (q, k, v))
-        else:
-            out, lse, *saved = tape.forward(kept, spec, scores, (q, k, v))
-        ctx.call = spec, scores, calls.call_number(spec), returns_lse
-        if scores is not spec.scores or spec.stages:
-            # The scores hold the slopes and sinks too; saving them lets autograd notice a change in place.
-            # `lse` ties a second derivative to the inputs where no other saved tensor is an output.
-            saved += [scores.slopes, sinks, lse if spec.stages else None]
-        ctx.save_for_backward(*saved)
-        return (out, lse) if returns_lse or spec.stages else out
+    def forward(
+        ctx: Any,
+        spec: Spec,
+        scores: ScoreParams,
+        returns_lse: bool,
+        replayed: tape.Recording | None,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        results = replayed.results(spec, q, k, v) if replayed else execute.forward_pass(spec)(spec, scores, q, k, v)
+        tape.record(spec, scores, results)
+        out, lse, *saved = results
+        ctx.spec, ctx.number, ctx.returns_lse = spec, calls.call_number(spec), returns_lse
+        # A saved output ties a second derivative to the inputs. Under Ulysses only `lse` is one.
+        ctx.save_for_backward(scores.seed, scores.slopes, sinks, *saved, lse if spec.stages else None)
+        return out, lse if returns_lse or spec.stages else None
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None) -> _Gradients:
-        (spec, scores, number, returns_lse), tensors = ctx.call, ctx.saved_tensors
-        # Whether a loss uses lse may differ from rank to rank, but all must send the same messages.
-        arguments = spec, scores, number, (dout, dlse if returns_lse else None, *tensors)
-        if torch.is_grad_enabled():
-            gradients = FirstOrderOnly.apply("attention", lambda: calls.backward(*arguments), dout, dlse, *tensors)
-        else:
-            gradients = calls.backward(*arguments)
-        return None, *gradients
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor | None) -> _Gradients:
+        seed, slopes, sinks, *saved = ctx.saved_tensors
+        scores = ctx.spec.scores._replace(seed=seed, slopes=slopes, sinks=None if sinks is None else sinks.detach())
+
+        def compute() -> _Gradients:
+            # Whether a loss uses lse may differ from rank to rank, but all must send the same messages.
+            return calls.backward(ctx.spec, scores, ctx.number, (dout, dlse if ctx.returns_lse else None, *saved))
+
+        return None, None, None, None, *first_order_only("attention", compute, dout, dlse, sinks, *saved)
 
 
-# `Function.apply` spends as long on functorch's wrappers as a launch takes. Under a transform it must run, to refuse.
-apply_directly = super(torch.autograd.Function, Attention).apply
+def first_order_only(operation: str, compute: Callable[[], _Gradients], *sources: Tensor | None) -> _Gradients:
+    """`compute()`, whose results depend on `sources` and raise if they are differentiated."""
+    return _FirstOrderOnly.apply(operation, compute, *sources) if torch.is_grad_enabled() else compute()
 
 
-class FirstOrderOnly(torch.autograd.Function):
-    """Gradients that raise when differentiated. `once_differentiable` would take them for constants of the inputs."""
+class _FirstOrderOnly(torch.autograd.Function):
+    """`once_differentiable` would take the gradients for constants of the inputs."""
 
     @staticmethod
     def forward(ctx: Any, name: str, compute: Callable[[], _Gradients], *sources: Tensor | None) -> _Gradients:
         ctx.operation = name
-        return tuple(None if each is None else each.clone() for each in compute())
+        return tuple(None if gradient is None else gradient.clone() for gradient in compute())
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> NoReturn:

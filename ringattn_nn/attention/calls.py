@@ -10,16 +10,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ringattn_nn import upstream
 from ringattn_nn.attention import execute
 from ringattn_nn.attention.arguments import Inputs
 from ringattn_nn.attention.group import Group
 from ringattn_nn.attention.placed import PlacedBatch
-from ringattn_nn.attention.repeats import run_pass
-from ringattn_nn.attention.spec import Spec
-from ringattn_nn.attention.tape import Kept
+from ringattn_nn.attention.spec import Call, Spec
+from ringattn_nn.attention.tape import Recording
 from ringattn_nn.backends.contract import ScoreParams
 from ringattn_nn.comm.agreement import Agreement, report_of
-from ringattn_nn.comm.grid import Grid
 from ringattn_nn.plan.masks import Masks, Tokens, read_tokens
 
 _Result = TypeVar("_Result")
@@ -31,7 +30,7 @@ def turn(agreement: Agreement | None) -> AbstractContextManager[object]:
     return _ANY_TIME if agreement is None else agreement.turn
 
 
-@torch._disable_dynamo  # `torch.compiler.disable` would import the compiler with this package, which takes seconds
+@upstream.disable_dynamo
 def outside_graph(run: Callable[[], _Result]) -> _Result:
     return run()
 
@@ -40,20 +39,14 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(1 << 62, (1,), device=device)
 
 
-def shared_seed(grid: Grid, seed: Tensor, kept: Kept | None) -> Tensor | None:
-    """The first rank's, without a visit to the host. A replay draws one too, so that later draws stay the same."""
-    if kept is not None:
-        return kept[0]
-    if grid.size > 1:
-        grid.all_reduce(seed := seed * (grid.rank == 0), "sharing the dropout seed")
-    return seed
-
-
-def scores_of(spec: Spec, inputs: Inputs, seed: Tensor | None) -> ScoreParams:
-    slopes, sinks = inputs.alibi_slopes, inputs.sinks
-    if seed is slopes is sinks is None:
-        return spec.scores
-    return spec.scores._replace(seed=seed, slopes=slopes, sinks=None if sinks is None else sinks.detach())
+def scores_of(spec: Spec, inputs: Inputs, seed: Tensor | None, replayed: Recording | None = None) -> ScoreParams:
+    """With this call's tensors. The seed becomes the first rank's, without a visit to the host."""
+    if replayed is not None:
+        seed = replayed.seed
+    elif seed is not None and spec.grid.size > 1:
+        spec.grid.all_reduce(seed := seed * (spec.grid.rank == 0), "sharing the dropout seed")
+    sinks = None if inputs.sinks is None else inputs.sinks.detach()
+    return spec.scores._replace(seed=seed, slopes=inputs.alibi_slopes, sinks=sinks)
 
 
 def call_number(of: Spec | Group) -> int:
@@ -64,29 +57,29 @@ def backward(spec: Spec, scores: ScoreParams, number: int, tensors: Sequence[Any
     """Takes the tensors of `execute.backward`, and returns its gradients."""
     if torch.compiler.is_dynamo_compiling():  # the forward pass was eager, but compiled code has called `backward()`
         return outside_graph(functools.partial(backward, spec, scores, number, tensors))
-    if spec.agreement is None:
-        return run_pass(execute.backward, spec, scores, tensors)
-    with spec.agreement.turn:
-        compare_backward(spec.agreement, "attention", number, tensors[0].device)
-        return run_pass(execute.backward, spec, scores, tensors)
+    with turn(spec.agreement):
+        if spec.agreement is not None:
+            compare_backward(spec.agreement, "attention", number, tensors[0].device)
+        return execute.backward(spec, scores, *tensors)
 
 
 def compare_backward(agreement: Agreement, operation: str, number: int, device: torch.device) -> None:
     """`number` is the forward call's. The ranks agreed on that call, so its number stands for all its fields."""
-    report = _backward_report(agreement.calls - number, device)
-    agreement.compare(f"{operation}'s backward pass", report, device, may_be_late=True)
+    # Counted back from now, so that every training step has the same reports.
+    fields = {"the number of calls since its forward call": agreement.calls - number, "device type": device.type}
+    agreement.compare(f"{operation}'s backward pass", report_of(fields), device, may_be_late=True)
 
 
-@functools.lru_cache(1024)
-def _backward_report(calls_since: int, device: torch.device) -> bytes:
-    """Counted back from now, so that every training step has the same reports."""
-    return report_of({"the number of calls since its forward call": calls_since, "device type": device.type})
+def with_masks(call: Call, masks: Masks) -> Call:
+    """A call of `ra.attention`, with plans for its masks."""
+    if masks.are_absent:
+        return call
+    plan, kv_plan = plans_of(masks, call.inputs.q, call.inputs.k)
+    return call._replace(plan=plan, kv_plan=kv_plan)
 
 
 def plans_of(masks: Masks, q: Tensor, k: Tensor) -> tuple[PlacedBatch | None, PlacedBatch | None]:
     """The plans of q and k on one device. With unequal lengths the masks describe the keys."""
-    if masks.are_absent:
-        return None, None
     tokens = read_tokens(k.shape[1], masks, q.device)
     if not tokens.length:
         return None, None

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from ringattn_nn.attention import calls
 from ringattn_nn.attention.arguments import check_plain
-from ringattn_nn.attention.autograd import FirstOrderOnly
+from ringattn_nn.attention.autograd import first_order_only
 from ringattn_nn.attention.entry import is_traced
 from ringattn_nn.attention.group import Group
 from ringattn_nn.comm.agreement import agree
@@ -48,12 +48,13 @@ def backward(group: Group, operation: str, number: int, grad: Tensor, run: Calla
         with calls.turn(agreement := group.agreement):
             if agreement is not None and not grad.is_meta:
                 calls.compare_backward(agreement, operation, number, grad.device)
-            return first_order_only(operation, grad, run)
+            return locally(operation, grad, run)
 
     if group.grid.size == 1:
-        return first_order_only(operation, grad, run)
+        return locally(operation, grad, run)
     return calls.outside_graph(communicate) if torch.compiler.is_compiling() else communicate()
 
 
-def first_order_only(operation: str, grad: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
-    return FirstOrderOnly.apply(operation, lambda: (run(grad),), grad)[0] if torch.is_grad_enabled() else run(grad)
+def locally(operation: str, grad: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
+    """A backward pass with no comparison."""
+    return cast(Tensor, first_order_only(operation, lambda: (run(grad),), grad)[0])

@@ -2,154 +2,98 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ringattn_nn.attention import calls, operators, tape
-from ringattn_nn.attention.arguments import (
-    Inputs,
-    Options,
-    Settings,
-    autocast_dtype,
-    is_dtensor,
-    read_inputs,
-    read_options,
-)
-from ringattn_nn.attention.autograd import Attention, apply_directly
+from ringattn_nn.attention.arguments import is_dtensor, read_inputs, read_options
+from ringattn_nn.attention.autograd import Attention
 from ringattn_nn.attention.dtensors import HeadSplit, read_dtensors
 from ringattn_nn.attention.group import Group
 from ringattn_nn.attention.placed import PlacedBatch
-from ringattn_nn.attention.spec import Call, Spec, compare_call, resolve
-from ringattn_nn.attention.spec_cache import SpecCache
+from ringattn_nn.attention.spec import Call, check_shards, resolve
 from ringattn_nn.comm.agreement import wants_gradient
 from ringattn_nn.modes import has_tracing_mode
-from ringattn_nn.plan.masks import Masks
+from ringattn_nn.plan.masks import Masks, Window
 
-Plans = tuple[PlacedBatch | None, PlacedBatch | None]
-Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # q, k, v, the slopes and the sinks, as given
+
+class Arguments(NamedTuple):
+    """A call as the user made it, not yet checked. A module gives plans, and `ra.attention` masks."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    causal: bool
+    window: Window | None
+    scale: float | None
+    softcap: float | None
+    dropout: float
+    heads_first: bool
+    return_lse: bool
+    plan: Any = None
+    kv_plan: Any = None
+    masks: Masks = Masks()
 
 
 def is_traced(q: object) -> bool:
     """Whether the call must be an operator, since a tracer cannot see what a kernel does through a pointer."""
-    if torch.compiler.is_compiling() or (isinstance(q, Tensor) and q.is_meta):
-        return True
-    return bool(torch._C._len_torch_dispatch_stack()) and has_tracing_mode()
+    return torch.compiler.is_compiling() or (isinstance(q, Tensor) and q.is_meta) or has_tracing_mode()
 
 
-def attend(
-    group: Group,
-    tensors: Tensors,
-    options: Options | Settings,
-    plans: tuple[Any, Any],
-    masks: Masks | None,
-    heads_first: bool,
-    returns_lse: bool,
-) -> Any:
-    """A module gives its `plan` and `kv_plan`, and `ra.attention` any masks. A bad argument raises on all ranks."""
-    (q, k, v, _, sinks), split = tensors, None
-    with calls.turn(agreement := group.agreement):
-        kept = None if (running := tape.running.get()) is None else running.take()
-        known, signature, spec = _recall(group, tensors, plans, masks, (options, heads_first, returns_lse))
-        if spec is not None:
-            scores = spec.scores
-            if heads_first:
-                q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-            if agreement is not None and kept is None:
-                compare_call(agreement, spec.report, [] if plans[0] is None else [plans[0].placed], q.device)
-        else:
-            read = partial(_read_call, tensors, options, plans, masks, heads_first, returns_lse)
-            call, spec = resolve(group, read, kept is None)
-            seed = calls.shared_seed(group.grid, calls.draw_seed(q.device), kept) if call.options.dropout else None
-            scores = calls.scores_of(spec, call.inputs, seed)
-            if known is not None and not call.options.dropout and call.inputs.q.dtype == q.dtype == k.dtype == v.dtype:
-                known.add_signature(signature, spec)
-            (q, k, v, _, sinks, _), split = call.inputs, call.split
-        apply = Attention.apply if torch._C._are_functorch_transforms_active() else apply_directly
-        results = apply((spec, scores, returns_lse, running, kept), q, k, v, sinks)
-    if type(results) is not tuple and split is None:
-        return results.transpose(1, 2) if heads_first else results
-    out, lse = results if type(results) is tuple else (results, None)
-    return _as_asked(out, lse if returns_lse else None, heads_first, split)
+def attend(group: Group, given: Arguments) -> Tensor | tuple[Tensor, Tensor]:
+    """An eager call. A bad argument raises on all ranks."""
+    with calls.turn(group.agreement):
+        replayed = tape.replay()
+        call, spec = resolve(group, partial(_read_with_masks, given), compare=replayed is None)
+        q, k, v, _, sinks, _ = call.inputs
+        seed = calls.draw_seed(q.device) if call.options.dropout else None  # in a replay too, for the draws that follow
+        scores = calls.scores_of(spec, call.inputs, seed, replayed)
+        out, lse = Attention.apply(spec, scores, call.returns_lse, replayed, q, k, v, sinks)
+    return _as_asked(out, lse, given, call.split)
 
 
-def _read_call(
-    tensors: Tensors,
-    options: Options | Settings,
-    plans: tuple[Any, Any],
-    masks: Masks | None,
-    heads_first: bool,
-    returns_lse: bool,
-) -> Call:
-    options = options if isinstance(options, Options) else read_options(*options)
-    inputs, split = _read(tensors, heads_first)
-    placed = placed_of(*plans) if masks is None else calls.plans_of(masks, inputs.q, inputs.k)
+def attend_as_operator(config: Any, given: Arguments) -> Tensor | tuple[Tensor, Tensor]:
+    """A traced call. `config` is an `SPConfig`, or an `operators.OneDevice`."""
+    call = _read(given)
+    if not torch.compiler.is_compiling():  # a graph must not depend on the plans, so there the operator checks
+        place = config.ring_size, config.ulysses_size, config.ring_rank * config.ulysses_size + config.ulysses_rank
+        check_shards(place, call.inputs.q, call.inputs.k, call.plan, call.kv_plan)
+    out, lse = operators.attend(config, call, given.plan, given.kv_plan, given.masks)
+    return _as_asked(out, lse, given, call.split)
+
+
+def _read(given: Arguments) -> Call:
+    options = read_options(given.causal, given.window, given.scale, given.softcap, given.dropout)
+    tensors = given.q, given.k, given.v, given.alibi_slopes, given.sinks
+    if is_dtensor(given.q):
+        inputs, split = read_dtensors(*tensors, given.heads_first)
+    else:
+        inputs, split = read_inputs(*tensors, given.heads_first), None
     backward = wants_gradient(inputs.q, inputs.k, inputs.v, inputs.sinks)
-    return Call(inputs, options, *placed, backward, bool(returns_lse), split)
+    plan, kv_plan = _placed("plan", given.plan), _placed("kv_plan", given.kv_plan)
+    return Call(inputs, options, plan, kv_plan, backward, bool(given.return_lse), split)
 
 
-def _recall(
-    group: Group, tensors: Tensors, plans: tuple[Any, Any], masks: Masks | None, options: object
-) -> tuple[SpecCache | None, Any, Spec | None]:
-    """Where a call's spec is kept, the signature of its arguments, and the spec if such a call has come before.
-
-    Then its arguments have passed their checks, and need no cast.
-    """
-    (q, k, v, slopes, sinks), (plan, kv_plan) = tensors, plans
-    if not (type(q) is type(k) is type(v) is Tensor and slopes is sinks is kv_plan is masks is None):
-        return None, None, None
-    if plan is None and group.reordered:  # which may call for a warning
-        return None, None, None
-    try:
-        known = group.specs if plan is None else plan.placed.cache(None).specs
-        # fmt: off
-        signature = (
-            group, options, torch.are_deterministic_algorithms_enabled(),
-            q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype,
-            q.device, k.device, v.device, q.layout, k.layout, v.layout,
-            torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad),
-            torch._C._is_any_autocast_enabled() and autocast_dtype(q),
-        )
-        # fmt: on
-        return known, signature, known.by_signature.get(signature)
-    except (AttributeError, TypeError, RuntimeError):  # reading the arguments will say what is wrong with them
-        return None, None, None
+def _read_with_masks(given: Arguments) -> Call:
+    return calls.with_masks(_read(given), given.masks)
 
 
-def placed_of(plan: Any, kv_plan: Any) -> Plans:
-    for name, each in (("plan", plan), ("kv_plan", kv_plan)):
-        if each is not None and not isinstance(getattr(each, "placed", None), PlacedBatch):
-            raise TypeError(f"{name} is a {type(each).__name__}; it must come from config.plan(...)")
-    return None if plan is None else plan.placed, None if kv_plan is None else kv_plan.placed
+def _placed(name: str, plan: Any) -> PlacedBatch | None:
+    if plan is not None and not isinstance(getattr(plan, "placed", None), PlacedBatch):
+        raise TypeError(f"{name} is a {type(plan).__name__}; it must come from config.plan(...)")
+    return None if plan is None else plan.placed
 
 
-def attend_as_operator(
-    site: Callable[[Inputs], operators.Site],
-    tensors: Tensors,
-    options: Options,
-    masks: Masks,
-    heads_first: bool,
-    returns_lse: bool,
-) -> Any:
-    inputs, split = _read(tensors, heads_first)
-    out, lse = operators.attend(inputs, options, masks, site(inputs))
-    return _as_asked(out, lse if returns_lse else None, heads_first, split)
-
-
-def _read(tensors: Tensors, heads_first: bool) -> tuple[Inputs, HeadSplit | None]:
-    return (
-        read_dtensors(*tensors, heads_first) if is_dtensor(tensors[0]) else (read_inputs(*tensors, heads_first), None)
-    )
-
-
-def _as_asked(out: Tensor, lse: Tensor | None, heads_first: bool, split: HeadSplit | None) -> Any:
-    if heads_first:
+def _as_asked(out: Tensor, lse: Tensor, given: Arguments, split: HeadSplit | None) -> Tensor | tuple[Tensor, Tensor]:
+    if given.heads_first:
         out = out.transpose(1, 2)
     if split is not None:
-        out = split.wrap(out, 1 if heads_first else 2)
-    if lse is None:
+        out = split.wrap(out, 1 if given.heads_first else 2)
+    if not given.return_lse:
         return out
     return out, lse.float() if split is None else split.wrap(lse.float(), 1)

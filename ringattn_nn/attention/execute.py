@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -47,15 +48,33 @@ def unflatten(spec: Spec, tensors: Sequence[Tensor | None]) -> list[Saved]:
     return [Saved._make(tensors[stage * width : (stage + 1) * width]) for stage in range(len(spec.stages))]
 
 
-def forward(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> list[Any]:
-    """The output, `lse`, and then the fields of each stage's `Saved`."""
-    if not spec.stages:
-        by_groups = len(spec.forward_blocks) > 1 and takes_groups(q, k)
-        saved = (_forward_by_groups if by_groups else _attend)(spec, scores, q, k, v)
-        return [saved.out, saved.lse, *saved]
+def forward_pass(spec: Spec) -> Callable[[Spec, ScoreParams, Tensor, Tensor, Tensor], list[Any]]:
+    """The function that takes q, k and v, and returns the output, `lse`, and then each stage's `Saved`, flat."""
+    if spec.stages:
+        return _forward_by_stages
+    return _forward_by_groups if len(spec.forward_blocks) > 1 and takes_groups(*spec.shapes[:2]) else _forward_at_once
+
+
+def backward(spec: Spec, scores: ScoreParams, dout: Tensor, dlse: Tensor | None, *kept: Tensor | None) -> Gradients:
+    """`kept` is what the forward pass returned after `lse`."""
+    stages = unflatten(spec, kept)
+    if spec.stages:
+        return _backward_by_stages(spec, scores, stages, dout, dlse)
+    if takes_groups(*spec.shapes[:2]):
+        return _backward_by_groups(spec, scores, stages[0], dout, dlse)
+    return _attend_backward(spec, scores, stages[0], dout, dlse, dout.dtype)
+
+
+def _forward_at_once(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> list[Any]:
+    saved = _attend(spec, scores, q, k, v)
+    return [saved.out, saved.lse, *saved]
+
+
+def _forward_by_stages(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> list[Any]:
+    """Under Ulysses: the next stage's heads arrive while this stage computes."""
 
     def fetch(index: int) -> list[Callable[[], Tensor]]:
-        exchange, (query_heads, key_heads) = Exchange(spec.ulysses, "forward", index), spec.stages[index]
+        exchange, (query_heads, key_heads) = Exchange(spec.grid.ulysses, "forward", index), spec.stages[index]
         return [exchange.to_heads(*each) for each in ((q, query_heads), (k, key_heads), (v, key_heads))]
 
     out = q.new_empty((*q.shape[:3], v.shape[3]))
@@ -66,10 +85,10 @@ def forward(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) ->
     for index, stage in enumerate(spec.stages):
         inputs, arriving = arriving, fetch(index + 1) if index + 1 < len(spec.stages) else []
         saved = _attend(
-            spec, _scores_of(scores, stage.query_heads[spec.ulysses.rank]), *(arrived() for arrived in inputs)
+            spec, _scores_of(scores, stage.query_heads[spec.grid.ulysses.rank]), *(arrived() for arrived in inputs)
         )
         results += saved
-        exchange = Exchange(spec.ulysses, "output", index)
+        exchange = Exchange(spec.grid.ulysses, "output", index)
         returning.append(exchange.to_tokens(saved.out, stage.query_heads, out))
         returning.append(exchange.to_tokens(_as_tokens(saved.lse), stage.query_heads, _as_tokens(lse)))
     for arrived in returning:
@@ -77,16 +96,11 @@ def forward(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) ->
     return results
 
 
-def backward(spec: Spec, scores: ScoreParams, dout: Tensor, dlse: Tensor | None, *kept: Tensor | None) -> Gradients:
-    """`kept` is what `forward` returned after `lse`."""
-    stages = unflatten(spec, kept)
-    if not spec.stages:
-        if takes_groups(stages[0].q, stages[0].k):
-            return _backward_by_groups(spec, scores, stages[0], dout, dlse)
-        return _attend_backward(spec, scores, stages[0], dout, dlse, dout.dtype)
-
+def _backward_by_stages(
+    spec: Spec, scores: ScoreParams, stages: list[Saved], dout: Tensor, dlse: Tensor | None
+) -> Gradients:
     def fetch(index: int) -> list[Callable[[], Tensor]]:
-        exchange = Exchange(spec.ulysses, "backward", index)
+        exchange = Exchange(spec.grid.ulysses, "backward", index)
         upstream = [dout] if dlse is None else [dout, _as_tokens(dlse)]
         return [exchange.to_heads(each, spec.stages[index].query_heads) for each in upstream]
 
@@ -103,9 +117,9 @@ def backward(spec: Spec, scores: ScoreParams, dout: Tensor, dlse: Tensor | None,
         inputs, arriving = arriving, fetch(index + 1) if index + 1 < len(spec.stages) else []
         dout_heads = inputs[0]()
         dlse_heads = None if dlse is None else inputs[1]()[..., 0].mT
-        mine = stage.query_heads[spec.ulysses.rank]
+        mine = stage.query_heads[spec.grid.ulysses.rank]
         part = _attend_backward(spec, _scores_of(scores, mine), saved, dout_heads, dlse_heads, dtype)
-        exchange = Exchange(spec.ulysses, "gradients", index)
+        exchange = Exchange(spec.grid.ulysses, "gradients", index)
         returning.append(exchange.to_tokens(part.dq, stage.query_heads, dq))
         returning += [
             exchange.to_tokens(x, stage.key_heads, into, shared) for x, into in ((part.dk, dk), (part.dv, dv))
@@ -117,9 +131,9 @@ def backward(spec: Spec, scores: ScoreParams, dout: Tensor, dlse: Tensor | None,
     return Gradients(dq, dk.to(dout.dtype), dv.to(dout.dtype), dsinks)
 
 
-def takes_groups(q: Tensor, k: Tensor) -> bool:
+def takes_groups(of_q: torch.Size, of_k: torch.Size) -> bool:
     """Whether a call with no Ulysses stages goes through its heads in groups."""
-    return q.numel() > GROUP_ELEMENTS and k.shape[2] > 1
+    return math.prod(of_q) > GROUP_ELEMENTS and of_k[2] > 1
 
 
 def head_groups(elements: int, key_heads: int) -> list[range]:
@@ -135,7 +149,7 @@ def _groups_of(q: Tensor, k: Tensor) -> Iterator[tuple[slice, slice]]:
         yield slice(group.start * per_key, group.stop * per_key), slice(group.start, group.stop)
 
 
-def _forward_by_groups(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> Saved:
+def _forward_by_groups(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> list[Any]:
     """For a long shard of a ring: the fp32 output and the messages exist for a few heads, and no block is kept."""
     out = q.new_empty((*q.shape[:3], v.shape[3]))
     lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=accumulator_dtype(q.dtype))
@@ -147,7 +161,7 @@ def _forward_by_groups(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v:
         if remainder is not None and part.remainder is not None:
             remainder[:, :, heads] = part.remainder
         del part
-    return Saved(q, k, v, out, lse, None, remainder)
+    return [out, lse, *Saved(q, k, v, out, lse, None, remainder)]
 
 
 def _backward_by_groups(spec: Spec, scores: ScoreParams, saved: Saved, dout: Tensor, dlse: Tensor | None) -> Gradients:

@@ -1,15 +1,15 @@
-"""A config as the engine sees it."""
+"""What an `SPConfig` holds: its ranks, its options, and what it has learnt from earlier calls."""
 
 from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from weakref import WeakSet
+from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
 from ringattn_nn.attention.placed import PlacedBatch
-from ringattn_nn.attention.spec_cache import SpecCache
 from ringattn_nn.backends import Backend, agree_on_backend, check_backend, choose_backend
 from ringattn_nn.comm.agreement import Agreement
 from ringattn_nn.comm.grid import Grid
@@ -28,8 +28,8 @@ class Group:
     ulysses_stages: int | None = None
     rates: Rates = field(default_factory=Rates)
     # What it learns as it is used.
-    specs: SpecCache = field(default_factory=SpecCache)  # of calls without a plan
-    reordered: WeakSet[PlacedBatch] = field(default_factory=WeakSet)  # live plans whose shards are wrong without them
+    specs: dict[object, Any] = field(default_factory=dict)  # of calls without a plan
+    last_to_shard: WeakValueDictionary[int, PlacedBatch] = field(default_factory=WeakValueDictionary)  # by local length
 
     @unobserved
     def backend_for(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> Backend:

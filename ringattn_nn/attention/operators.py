@@ -12,28 +12,25 @@ from ringattn_nn.attention import calls, execute, tape
 from ringattn_nn.attention.arguments import Inputs, Options
 from ringattn_nn.attention.group import Group, one_device
 from ringattn_nn.attention.handles import target_of
-from ringattn_nn.attention.heads import split_heads
+from ringattn_nn.attention.heads import most_stages, split_heads
 from ringattn_nn.attention.remainder import keeps_remainder
-from ringattn_nn.attention.repeats import run_pass
 from ringattn_nn.attention.spec import Call, Spec, resolve
 from ringattn_nn.backends.contract import accumulator_dtype
-from ringattn_nn.comm.agreement import wants_gradient
 from ringattn_nn.plan.cost import STEP_ROWS, STEP_SHARDS
 from ringattn_nn.plan.masks import Masks, WindowSize
 
 
-class Site(NamedTuple):
-    """Where a call runs, in the only kinds of value that an operator takes. The tensors are handles."""
+class OneDevice(NamedTuple):
+    """In the place of a config for `ra.attention`, since a graph cannot make one."""
 
-    group: Tensor | None = None  # None is one device, with `backend` and `deterministic`
-    plan: Tensor | None = None
-    kv_plan: Tensor | None = None
-    backend: str = ""
-    deterministic: bool = False
+    backend: str
+    deterministic: bool
+    handle: Tensor | None = None  # of a `Group`, if the backend is an object
     ring_size: int = 1
+    ring_rank: int = 0
     ulysses_size: int = 1
     ulysses_rank: int = 0
-    most_stages: int = 1
+    ulysses_stages: int = 1
 
 
 class _Counts(NamedTuple):
@@ -70,14 +67,26 @@ _TENSOR_SETTINGS = _Settings._fields[:-3]
 _SETTINGS = "".join(f"Tensor? {name}, " for name in _TENSOR_SETTINGS) + "int[] counts, float[] numbers, str backend"
 
 
-def attend(inputs: Inputs, options: Options, masks: Masks, site: Site) -> tuple[Tensor, Tensor]:
-    q, k, v, slopes, sinks, first_head = inputs
+def attend(config: Any, call: Call, plan: Any, kv_plan: Any, masks: Masks) -> tuple[Tensor, Tensor]:
+    """Spell a call out in tensors, numbers and strings, which are all that an operator takes."""
+    (q, k, v, slopes, sinks, first_head), options = call.inputs, call.options
     seed = torch.ops.ringattn_nn.draw_seed(torch.empty(1, device=q.device)) if options.dropout else None
     cu_seqlens = None if masks.cu_seqlens is None else torch.as_tensor(masks.cu_seqlens)
-    tensors = slopes, sinks, seed, masks.attention_mask, masks.document_ids, cu_seqlens, masks.block_ids, *site[:3]
-    counts = [*options.window, first_head, int(wants_gradient(q, k, v, sinks)), int(site.deterministic), *site[5:]]
+    handles = [None if owner is None else owner.handle for owner in (config, plan, kv_plan)]
+    tensors = slopes, sinks, seed, masks.attention_mask, masks.document_ids, cu_seqlens, masks.block_ids, *handles
+    counts = _Counts(
+        *options.window,
+        first_head=first_head,
+        backward_may_follow=int(call.backward_may_follow),
+        deterministic=int(config.deterministic),
+        ring_size=config.ring_size,
+        ulysses_size=config.ulysses_size,
+        ulysses_rank=config.ulysses_rank,
+        most_stages=most_stages(config.ulysses_stages, q) if config.ulysses_size > 1 else 1,
+    )
     numbers = [math.inf if options.scale is None else options.scale, options.softcap or 0.0, options.dropout]
-    out, lse, _ = torch.ops.ringattn_nn.attention(q, k, v, *tensors, counts, numbers, site.backend)
+    backend = config.backend if config.handle is None else ""
+    out, lse, _ = torch.ops.ringattn_nn.attention(q, k, v, *tensors, list(counts), numbers, backend)
     return out, lse
 
 
@@ -104,9 +113,8 @@ def _resolve(group: Group, q: Tensor, k: Tensor, v: Tensor, settings: _Settings,
 
     def read() -> Call:
         plans = target_of(settings.plan), target_of(settings.kv_plan)
-        if settings.plan is settings.kv_plan is None:
-            plans = calls.plans_of(Masks(*(getattr(settings, name) for name in Masks._fields)), q, k)
-        return Call(inputs, options, *plans, bool(counts.backward_may_follow), True)
+        masks = Masks(settings.attention_mask, settings.document_ids, settings.cu_seqlens, settings.block_ids)
+        return calls.with_masks(Call(inputs, options, *plans, bool(counts.backward_may_follow), True), masks)
 
     return resolve(group, read, compare)
 
@@ -124,16 +132,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor,
     settings = _Settings(*arguments)
     group = _group(settings)
     with calls.turn(group.agreement):
-        replayed = None if (running := tape.running.get()) is None else running.take()
+        replayed = tape.replay()
         call, spec = _resolve(group, q, k, v, settings, compare=replayed is None)
-        seed = None if settings.seed is None else calls.shared_seed(group.grid, settings.seed.clone(), replayed)
-        scores = calls.scores_of(spec, call.inputs, seed)
-        if running is None:
-            out, lse, *of_stages = run_pass(execute.forward, spec, scores, (q, k, v))
-        else:
-            out, lse, *of_stages = running.forward(replayed, spec, scores, (q, k, v), copy=True)
+        scores = calls.scores_of(spec, call.inputs, None if settings.seed is None else settings.seed.clone(), replayed)
+        results = replayed.results(spec, q, k, v) if replayed else execute.forward_pass(spec)(spec, scores, q, k, v)
+        tape.record(spec, scores, results, copy=True)
+        out, lse, *of_stages = results
         number = _room_for_number(q, settings).fill_(calls.call_number(spec))
-        kept = [number, q.new_empty(0, dtype=torch.int64) if seed is None else seed]
+        kept = [number, q.new_empty(0, dtype=torch.int64) if scores.seed is None else scores.seed]
     for saved in execute.unflatten(spec, of_stages):
         if spec.stages:
             kept += [tensor.contiguous() for tensor in saved[:5]]
@@ -193,7 +199,7 @@ def _optional_shapes(q: Tensor, k: Tensor, v: Tensor, settings: _Settings) -> tu
     rows = torch.sym_max(batch * shard, torch.sym_min(STEP_SHARDS * batch * shard, STEP_ROWS)) + batch * ranks
     options = _options(settings)
     remainder = (*q.shape[:3], v.shape[3]) if keeps_remainder(q, v, options.scale, options.dropout) else (0,)
-    keeps_block = ranks > 1 and (ulysses_size > 1 or not execute.takes_groups(q, k))
+    keeps_block = ranks > 1 and (ulysses_size > 1 or not execute.takes_groups(q.shape, k.shape))
     return rows * heads * (head_dim + v.shape[3]) if keeps_block else 0, remainder
 
 
@@ -211,8 +217,8 @@ def attention_backward(
     """Returns dq, dk, dv and the sinks' gradient, which is empty if there are none."""
     settings, nothing = _Settings(*arguments), dout.new_empty(())
     q, k, v = (nothing.expand(shape) for shape in _input_shapes(dout, key_shape))
-    call, spec = _resolve(_group(settings), q, k, v, settings, compare=False)
-    scores = calls.scores_of(spec, call.inputs, settings.seed)
+    _, spec = _resolve(_group(settings), q, k, v, settings, compare=False)
+    scores = spec.scores._replace(seed=settings.seed, slopes=settings.alibi_slopes, sinks=settings.sinks)
     forward_call = int(number) if number.numel() else 0
     dq, dk, dv, dsinks = calls.backward(spec, scores, forward_call, (dout, dlse, *saved))
     return dq, dk, dv, dlse.new_empty(0) if dsinks is None else dsinks

@@ -1,4 +1,4 @@
-"""A plan as the engine sees it."""
+"""What a `SequencePlan` holds: masks, placement, and the steps and specs that were worked out for them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ringattn_nn.attention.spec_cache import SpecCache
 from ringattn_nn.comm.agreement import fingerprint, report_of
 from ringattn_nn.exchange.steps import Steps, single_step, upload
 from ringattn_nn.modes import unobserved
@@ -32,7 +31,7 @@ class Use(NamedTuple):
 
 
 class Cache(NamedTuple):
-    specs: SpecCache
+    specs: dict[object, Any]
     steps: dict[Use, Steps]  # never dropped, since a CUDA graph may go on reading their tensors
 
 
@@ -48,7 +47,7 @@ class PlacedBatch:
         self.also_compared: dict[str, str] = {}
         self.addendum, self.addendum_is_new = b"", False  # those, as a report
         self._placement = placement
-        self._alone = Cache(SpecCache(), {})
+        self._alone = Cache({}, {})
         self._with_keys: WeakKeyDictionary[PlacedBatch, Cache] | None = None
 
     def __repr__(self) -> str:
@@ -57,7 +56,7 @@ class PlacedBatch:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_alone": Cache(SpecCache(), {}), "_with_keys": None}
+        return vars(self) | {"_alone": Cache({}, {}), "_with_keys": None}
 
     @cached_property
     def placement(self) -> Placement:
@@ -96,7 +95,7 @@ class PlacedBatch:
             return self._alone
         if self._with_keys is None:
             self._with_keys = WeakKeyDictionary()
-        return self._with_keys.setdefault(keys, Cache(SpecCache(), {}))
+        return self._with_keys.setdefault(keys, Cache({}, {}))
 
     def steps(self, keys: PlacedBatch | None, use: Use) -> Steps:
         known = self.cache(keys).steps

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+import gc
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +19,9 @@ from ringattn_nn.attention.remainder import keeps_remainder
 from ringattn_nn.backends import Backend, choose_backend
 from ringattn_nn.backends.adapters import adapted
 from ringattn_nn.backends.contract import Block, ScoreParams
-from ringattn_nn.backends.native import NativeBackend
-from ringattn_nn.comm import Transport
 from ringattn_nn.comm.agreement import Agreement, report_of
 from ringattn_nn.comm.agreement.reports import CHECKSUM
+from ringattn_nn.comm.grid import Grid
 from ringattn_nn.exchange.key_exchange import KeyExchange
 from ringattn_nn.exchange.planned import PlannedExchange
 from ringattn_nn.exchange.relayed import RelayedRing
@@ -30,7 +29,7 @@ from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.limits import MAX_TOKENS
 from ringattn_nn.plan.masks import Tokens
 
-_FRAMES_TO_CALLER = 7  # of a module
+_MOST_SPECS = 64  # of one plan. An option may change at every step, as an annealed scale does
 
 
 class Call(NamedTuple):
@@ -55,12 +54,11 @@ class Spec(NamedTuple):
     scores: ScoreParams  # for all heads, without the seed, slopes and sinks
     keeps_remainder: bool
     deterministic: bool
-    ulysses: Transport
+    grid: Grid
     stages: tuple[Stage, ...]  # none if the heads are not split
     shapes: tuple[torch.Size, torch.Size, torch.Size]  # of this rank's q, k and v
     agreement: Agreement | None
     report: bytes  # what the ranks compare
-    command_lists: dict[object, Any] | None  # by pass, or None if it can have none; see `attention/repeats.py`
 
 
 def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tuple[Call, Spec]:
@@ -72,8 +70,10 @@ def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tup
         deterministic = group.deterministic or torch.are_deterministic_algorithms_enabled()
         tensors = q.shape, k.shape, v.shape, q.dtype, q.device, slopes is not None and slopes.dim(), sinks is None
         key = group, tensors, first_head, options, backward, returns_lse, deterministic
+        if plan is None and group.grid.size > 1:
+            _refuse_forgotten_plan(group, call)
         known = group.specs if plan is None else plan.cache(kv_plan).specs
-        spec = known.by_call.get(key)
+        spec = known.get(key)
         if spec is None:
             placed = _with_plans(group, call)
             kind = q.device, q.dtype, max(q.shape[3], v.shape[3])
@@ -87,30 +87,21 @@ def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tup
             agreement.fail("attention", error)
         raise
     if agreement is not None:
-        per_head = [each for each in (slopes, sinks) if each is not None]
-        compare_call(agreement, report, filter(None, (plan, kv_plan)), q.device, per_head, spec is not None)
-    if plan is None and group.reordered:
-        _warn_of_forgotten_plan(group, call)
+        plans = [side for side in (plan, kv_plan) if side is not None]
+        # `compare_also` may have added to a plan since its spec was made.
+        addenda, repeated = (side.addendum for side in plans), not any(side.addendum_is_new for side in plans)
+        for side in plans:
+            side.addendum_is_new = False
+        per_head = [values for values in (slopes, sinks) if values is not None]
+        agreement.compare("attention", report + b"".join(addenda), q.device, per_head, repeated and spec is not None)
     if spec is None:
         spec = _new_spec(group, placed, group.backend_for(*kind), deterministic, report)
         # A CUDA graph may go on reading a spec's tensors, so on one device only a plan may hold any.
         if plan is not None or group.grid.size > 1 or not (slopes is not None or options.dropout):
-            known.add(key, spec)
+            if len(known) >= _MOST_SPECS:
+                known.clear()
+            known[key] = spec
     return call, spec
-
-
-def compare_call(
-    agreement: Agreement,
-    report: bytes,
-    plans: Iterable[PlacedBatch],
-    device: torch.device,
-    per_head: Sequence[Tensor] = (),
-    repeated: bool = True,
-) -> None:
-    for each in plans:
-        report, repeated = report + each.addendum, repeated and not each.addendum_is_new
-        each.addendum_is_new = False
-    agreement.compare("attention", report, device, per_head, repeated)
 
 
 def score_params(inputs: Inputs, options: Options) -> ScoreParams:
@@ -123,7 +114,7 @@ def score_params(inputs: Inputs, options: Options) -> ScoreParams:
 
 @unobserved
 def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, report: bytes) -> Spec:
-    (q, k, v, slopes, _, _), options, plan, kv_plan, *_ = call
+    (q, k, v, *_), options, plan, kv_plan, *_ = call
     assert plan is not None
     ring, ulysses, scores = group.grid.ring, group.grid.ulysses, score_params(call.inputs, options)
     use = Use(options.window, len(q), group.rates, q.device, scores.needs_positions)
@@ -141,13 +132,9 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
         )
 
     last = len(steps) - 1
-    per_head = [slopes, *(step.block.key_positions for step in steps if step.block)]
-    per_row = any(each is not None and each.dim() == 2 for each in per_head)
     remainder = keeps_remainder(q, v, options.scale, options.dropout, ulysses.size)
-    fitted = adapted(backend, q.shape[3], v.shape[3], per_row)
-    listable = isinstance(fitted, NativeBackend) and fitted.takes_command_lists
     return Spec(
-        backend=fitted,
+        backend=adapted(backend, q.shape[3], v.shape[3]),
         exchange=(RelayedRing if relayed else PlannedExchange)(ring, steps, backend),
         forward_blocks=blocks(lambda step: step < last),
         backward_blocks=blocks(lambda step: step < last or last > 1),
@@ -156,12 +143,11 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
         scores=scores._replace(slopes=None, sinks=None),
         keeps_remainder=remainder,
         deterministic=deterministic,
-        ulysses=ulysses,
+        grid=group.grid,
         stages=stages,
         shapes=(q.shape, k.shape, v.shape),
         agreement=group.agreement,
         report=report,
-        command_lists={} if listable and not relayed and not stages else None,
     )
 
 
@@ -238,13 +224,18 @@ def _describe(group: Group, call: Call, deterministic: bool) -> bytes:
     return report_of(fields)
 
 
-def _warn_of_forgotten_plan(group: Group, call: Call) -> None:
+def _refuse_forgotten_plan(group: Group, call: Call) -> None:
+    """Without a plan, the shards are taken for contiguous chunks. That is wrong for most plans' shards."""
     order_matters = min(call.options.window) < MAX_TOKENS or call.inputs.alibi_slopes is not None
-    for plan in group.reordered:
-        if plan.local_len == call.inputs.q.shape[1] and (plan.is_masked or order_matters):
-            warnings.warn(
-                "attention was called without a plan, so rank r is taken to hold the r-th contiguous chunk of one "
-                f"whole document. But {plan!r} has made shards of this length, for which that is wrong: pass the plan",
-                stacklevel=_FRAMES_TO_CALLER,
+
+    def suspect() -> str | None:
+        plan = group.last_to_shard.get(call.inputs.q.shape[1])
+        return repr(plan) if plan is not None and (plan.is_masked or (plan.is_reordered and order_matters)) else None
+
+    if suspect():
+        gc.collect()  # so that a plan that the caller has dropped never counts
+        if plan := suspect():
+            raise ValueError(
+                f"attention was called without a plan, but {plan} has made shards of this length. Pass that plan; or, "
+                'if rank r does hold the r-th chunk of one document, pass config.plan(seq_len, layout="contiguous")'
             )
-            return

@@ -5,23 +5,33 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, Token
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ringattn_nn.attention import execute
-from ringattn_nn.attention.repeats import run_pass
+from ringattn_nn import upstream
 from ringattn_nn.attention.spec import Spec
 from ringattn_nn.backends.contract import ScoreParams
 
-Kept = list[Tensor | None]  # the seed, the output, `lse`, and what else the backward pass needs but q, k and v
 Hold = Callable[[Tensor], Callable[[], Tensor]]  # puts a tensor away, and returns the function that brings it back
 
 running: ContextVar[Tape | None] = ContextVar("tape", default=None)
 
 
+class Recording(NamedTuple):
+    """One call."""
+
+    seed: Tensor | None
+    tensors: list[Any]  # the output, `lse`, and what else the backward pass needs but the call's own q, k and v
+
+    def results(self, spec: Spec, q: Tensor, k: Tensor, v: Tensor) -> list[Any]:
+        """As the forward pass returned them."""
+        out, lse, *rest = self.tensors
+        return self.tensors if spec.stages else [out, lse, q, k, v, out, lse, *rest]
+
+
 def hold_in_place(tensor: Tensor) -> Callable[[], Tensor]:
-    held, version = tensor.detach(), tensor._version
+    held, version = tensor.detach(), upstream.version_of(tensor)
 
     def get() -> Tensor:
         check_unchanged(held, version)
@@ -31,7 +41,7 @@ def hold_in_place(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 def check_unchanged(tensor: Tensor, version: int) -> None:
-    if tensor._version != version:
+    if upstream.version_of(tensor) != version:
         raise RuntimeError(f"a tensor of shape {list(tensor.shape)} that the backward pass needs was changed in place")
 
 
@@ -42,8 +52,8 @@ class Tape:
     """
 
     def __init__(self, hold: Hold = hold_in_place) -> None:
-        self._hold: Hold | None = hold  # None once the recording has ended
-        self._calls: deque[list[Callable[[], Tensor] | None]] = deque()
+        self.hold: Hold | None = hold  # None once the recording has ended
+        self.calls: deque[list[Callable[[], Tensor] | None]] = deque()
         self._tokens: list[Token[Tape | None]] = []
 
     def __enter__(self) -> None:
@@ -51,26 +61,26 @@ class Tape:
 
     def __exit__(self, *_: object) -> None:
         running.reset(self._tokens.pop())
-        if self._hold is None:
-            self._calls.clear()  # a recomputation may stop early
-        self._hold = None
+        if self.hold is None:
+            self.calls.clear()  # a recomputation may stop early
+        self.hold = None
 
-    def take(self) -> Kept | None:
-        """The next call's results, in a replay."""
-        if self._hold is not None or not self._calls:
-            return None
-        return [None if get is None else get() for get in self._calls.popleft()]
 
-    def forward(
-        self, kept: Kept | None, spec: Spec, scores: ScoreParams, qkv: Sequence[Tensor], copy: bool = False
-    ) -> Sequence[Any]:
-        """`execute.forward`, given what `take` returned. `copy` is for compiled code, which reuses our buffers."""
-        if kept is not None:
-            _, out, lse, *rest = kept
-            return [out, lse, *rest] if spec.stages else [out, lse, *qkv, out, lse, *rest]
-        out, lse, *saved = results = run_pass(execute.forward, spec, scores, qkv)
-        if (hold := self._hold) is not None:
-            # With split heads, q, k and v are those that the all-to-all brought.
-            tensors = scores.seed, out, lse, *(saved if spec.stages else saved[5:])
-            self._calls.append([None if each is None else hold(each.clone() if copy else each) for each in tensors])
-        return results
+def replay() -> Recording | None:
+    """The next call, if a tape is replaying."""
+    tape = running.get()
+    if tape is None or tape.hold is not None or not tape.calls:
+        return None
+    seed, *tensors = (None if get is None else get() for get in tape.calls.popleft())
+    return Recording(seed, tensors)
+
+
+def record(spec: Spec, scores: ScoreParams, results: Sequence[Any], copy: bool = False) -> None:
+    """Keep a forward pass's results, if a tape is recording. `copy` is for compiled code, which reuses our buffers."""
+    tape = running.get()
+    if tape is None or (hold := tape.hold) is None:
+        return
+    out, lse, *saved = results
+    # Under Ulysses, q, k and v are those that the all-to-all brought.
+    tensors = scores.seed, out, lse, *(saved if spec.stages else saved[5:])
+    tape.calls.append([None if x is None else hold(x.clone() if copy else x) for x in tensors])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import struct
 from collections.abc import Callable
 from ctypes import c_double, c_int64, c_void_p
@@ -85,12 +84,6 @@ def _codes(kind: type) -> str:
     if issubclass(kind, ctypes.Structure):
         return "".join(_codes(field[1]) for field in kind._fields_)
     return _STRUCT_CODES[kind]
-
-
-@functools.cache
-def pointer_words(kind: type[ctypes.Structure]) -> list[int]:
-    """The places of its pointers. Every field is one word of 8 bytes."""
-    return [word for word, code in enumerate(_codes(kind)) if code == "P"]
 
 
 def writer(kind: type[ctypes.Structure], first: str, last: str) -> tuple[Callable[..., None], int]:

@@ -77,7 +77,7 @@ class Block(NamedTuple):
 
     keys_of_query: Intervals
     # Global positions, contiguous int32 `[queries]` and `[keys]`. Present when `ScoreParams.needs_positions`.
-    # The keys' are `[batch, keys]` where the rows hold different keys; see `Backend.takes_per_row`.
+    # The keys' are `[batch, keys]` where the rows hold different keys.
     query_positions: Tensor | None = None
     key_positions: Tensor | None = None
     beside_transfers: bool = False  # messages travel meanwhile, and on a GPU their kernels need room
@@ -89,8 +89,7 @@ class Block(NamedTuple):
 class ScoreParams(NamedTuple):
     """How a query and a key become a weight.
 
-    Slopes and sinks are contiguous `[local heads]`, in the accumulator's dtype. Slopes may be `[batch, local heads]`;
-    see `Backend.takes_per_row`.
+    Slopes and sinks are contiguous `[local heads]`, in the accumulator's dtype. Slopes may be `[batch, local heads]`.
     """
 
     scale: float
@@ -112,9 +111,6 @@ class OutAndLse(NamedTuple):
 
     out: Tensor
     lse: Tensor  # `[batch, heads, queries]`
-
-
-Scores, Softmax = ScoreParams, OutAndLse  # the names that backends written for 0.1 import
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -162,8 +158,6 @@ class BackwardPass(ABC):
 
 class Backend(ABC):
     name: str
-    # Whether it reads slopes and key positions that have a batch dimension. If not, it gets such rows one by one.
-    takes_per_row = False
     takes_tile_masks = False  # whether it reads `Block.tiles`. If not, a call with a general mask is refused
 
     def takes_value_dim(self, head_dim: int, value_dim: int) -> bool:

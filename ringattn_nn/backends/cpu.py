@@ -49,14 +49,14 @@ class _CpuBackend(NativeBackend):
         return f"{self._isa} build, threads: {torch.get_num_threads()}"
 
 
-class OpenMpBackend(_CpuBackend, takes_command_lists=True):
+class OpenMpBackend(_CpuBackend):
     name = "openmp"
 
     def load(self) -> ctypes.CDLL:
         return self.open_build("openmp")
 
 
-class SyclCpuBackend(_CpuBackend, takes_command_lists=True):
+class SyclCpuBackend(_CpuBackend):
     name = "sycl-cpu"
 
     def load(self) -> ctypes.CDLL:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ringattn_nn.backends import abi
 from ringattn_nn.backends.contract import Intervals, RowGroups
 from ringattn_nn.backends.library import Unavailable, library_path, open_library
-from ringattn_nn.backends.native import Allocator, NativeBackend
+from ringattn_nn.backends.native import NativeBackend
 
 CAPABILITY = (9, 0)
 MAX_HEAD_DIM = 256
@@ -22,9 +22,8 @@ ALIGNMENT_ELEMENTS = 8
 _write_rows, _ = abi.writer(abi.RowsArgs, "batch", "device")
 
 
-class HopperBackend(NativeBackend, takes_command_lists=True):
+class HopperBackend(NativeBackend):
     name = "hopper"
-    alignment = ALIGNMENT_ELEMENTS
 
     def load(self) -> ctypes.CDLL:
         if torch.version.cuda is None or not torch.cuda.is_available():
@@ -51,18 +50,7 @@ class HopperBackend(NativeBackend, takes_command_lists=True):
         return torch.cuda.get_device_name(_hopper_devices()[0])
 
     def place(self, q: Tensor) -> tuple[int, int, int]:
-        # torch.cuda.current_stream builds an object, which takes longer than the launch itself.
-        index = q.get_device()
-        return torch._C._cuda_getCurrentRawStream(index), index, 1
-
-    def context(self, q: Tensor) -> object:
-        return torch._C._cuda_getCurrentRawStream(q.get_device()), torch._C._cuda_getDevice()
-
-    def allocator(self, device: torch.device) -> Allocator:
-        # Inductor's skips the dispatcher, but knows only the current device.
-        if device.index == torch._C._cuda_getDevice():
-            return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-        return super().allocator(device)
+        return torch.cuda.current_stream(q.device).cuda_stream, q.get_device(), 1
 
     def key_order(self, queries_of_key: Intervals, batch: int) -> Tensor | None:
         table = queries_of_key.table
@@ -87,7 +75,7 @@ class HopperBackend(NativeBackend, takes_command_lists=True):
                 *_message(message, heads, first_dim + second_dim), _indices(rows), 0, 0, stream, device,
             )
             # fmt: on
-            self.launch("ra_gather_rows", args)
+            self.check(self.library.ra_gather_rows(args), args)
         return message
 
     def add_rows(self, dk: Tensor, dv: Tensor, terms: Tensor, groups: RowGroups) -> None:
@@ -103,7 +91,7 @@ class HopperBackend(NativeBackend, takes_command_lists=True):
                 *key_fields, *value_fields, *_message(terms, heads, width), *map(_indices, groups), stream, device,
             )
             # fmt: on
-            self.launch("ra_add_rows", args)
+            self.check(self.library.ra_add_rows(args), args)
 
 
 def _message(flat: Tensor, heads: int, width: int) -> tuple[int, ...]:

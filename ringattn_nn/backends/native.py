@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import ctypes
 import threading
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -27,20 +25,9 @@ _NO_TENSOR, _NO_INTERVALS = (0,) * 5, (0,) * 6
 _NO_KEYS = (*_NO_TENSOR, *_NO_TENSOR, *_NO_INTERVALS)
 _NO_GRADIENTS = (*_NO_TENSOR, *_NO_TENSOR, False, *_NO_TENSOR)
 _NO_BLOCK = Block(Intervals(0, 0))
-_BY_ADDRESS = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
-Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]  # from a shape and strides
 
 
 class NativeBackend(Backend):
-    takes_per_row = True
-    takes_command_lists: bool
-    alignment = 1  # of the addresses and strides that the kernels read in place, in 16-bit elements
-
-    def __init_subclass__(cls, takes_command_lists: bool = False) -> None:
-        """A command list calls the library, not the methods, so a subclass does not inherit the claim."""
-        super().__init_subclass__()
-        cls.takes_command_lists = takes_command_lists
-
     def __init__(self) -> None:
         self._loaded: ctypes.CDLL | str | None = None
         self._loading = threading.Lock()
@@ -65,21 +52,10 @@ class NativeBackend(Backend):
         device = q.device
         return self.stream(device) or 0, device.index or 0, torch.get_num_threads()
 
-    def context(self, q: Tensor) -> object:
-        """The state on which `place` and `allocator` depend, and so a command list."""
-        return self.place(q)
-
-    def allocator(self, device: torch.device) -> Allocator:
-        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
     def operand(self, tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
         """The tensor or its readable copy, which must outlive the launch, and its fields in the ABI."""
-        address, (batch, token, head, element) = tensor.data_ptr(), tensor.stride()
-        aligned = not (address >> 1 | batch | token | head) % self.alignment
-        if aligned and element == 1 and address and batch and token and head:  # quicker than `readable`
-            return tensor, (address, batch, token, head, abi.DTYPES[tensor.dtype])
         # The result of an asynchronous collective has no memory of its own until an operator reads it.
-        tensor = self.readable(tensor if address else tensor.clone())
+        tensor = self.readable(tensor if tensor.data_ptr() else tensor.clone())
         return tensor, _tensor(tensor)
 
     def _library_or_reason(self) -> ctypes.CDLL | str:
@@ -102,22 +78,10 @@ class NativeBackend(Backend):
         loaded = self._library_or_reason()
         return loaded if isinstance(loaded, str) else None
 
-    def launch(self, entry: str, args: ctypes.Structure) -> None:
-        if status := getattr(self.library, entry)(args):
-            raise self.error(status)
-
-    def error(self, status: int) -> Exception:
-        return abi.ERRORS[status](f'backend "{self.name}": {self.library.ra_last_error().decode()}')
-
-    def by_address(self, entry: str) -> Callable[[int], int]:
-        """An entry point that takes the address of its arguments."""
-        return _BY_ADDRESS(ctypes.cast(getattr(self.library, entry), ctypes.c_void_p).value or 0)
-
-    def without_kernels(self, place: tuple[int, int, int], launch: Callable[[str, ctypes.Structure], None]) -> Backend:
-        """A copy that hands its launches over, so that it can be given meta tensors."""
-        dry = copy.copy(self)
-        vars(dry).update(place=lambda _: place, launch=launch)
-        return dry
+    def check(self, status: int, args: ctypes.Structure) -> None:
+        """Follows every launch."""
+        if status:
+            raise abi.ERRORS[status](f'backend "{self.name}": {self.library.ra_last_error().decode()}')
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams, so_far: OutAndLse | None, final: bool
@@ -144,7 +108,7 @@ class NativeBackend(Backend):
         if size := self.library.ra_forward_scratch_bytes(args):
             scratch = q.new_empty(size, dtype=torch.uint8)
             args.block.scratch = scratch.data_ptr()
-        self.launch("ra_forward", args)
+        self.check(self.library.ra_forward(args), args)
         return OutAndLse(out, lse)
 
     def backward(
@@ -182,7 +146,7 @@ class _NativeBackward(BackwardPass):
         args.query_state = address = self._memory.data_ptr()
         args.delta = address + state_floats * _FLOAT_BYTES
         self._pointed_to = out, dout, dlse, scores
-        backend.launch("ra_backward_start", args)
+        backend.check(backend.library.ra_backward_start(args), args)
 
     @cached_property
     def delta(self) -> Tensor:  # type: ignore[override]
@@ -207,13 +171,12 @@ class _NativeBackward(BackwardPass):
         if size := backend.library.ra_backward_scratch_bytes(args):
             scratch = k.new_empty(size, dtype=torch.uint8)
             fields.scratch = scratch.data_ptr()
-        backend.launch("ra_backward", args)
-        fields.scratch = None  # or else a command list would keep it for the later launches
+        backend.check(backend.library.ra_backward(args), args)
 
     def finish(self) -> Tensor:
         dq = self._q.new_empty(*self._q.shape)
         _write_dq(self._args, _DQ_AT, *_tensor(dq))
-        self._backend.launch("ra_backward_finish", self._args)
+        self._backend.check(self._backend.library.ra_backward_finish(self._args), self._args)
         return dq
 
 

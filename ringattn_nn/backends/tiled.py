@@ -107,7 +107,6 @@ def _no_autocast(device: torch.device) -> AbstractContextManager[object]:
 
 class TorchBackend(Backend):
     name = "torch"
-    takes_per_row = True
     takes_tile_masks = True
 
     def takes_value_dim(self, head_dim: int, value_dim: int) -> bool:

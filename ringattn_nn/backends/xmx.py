@@ -91,10 +91,10 @@ class XmxBackend(NativeBackend):
             raise ValueError(f'backend "{self.name}": {reason}')
         return super().place(q)
 
-    def launch(self, entry: str, args: ctypes.Structure) -> None:
-        """On a GPU this only submits. Nothing else orders the CPU's queue with torch, so there it also waits."""
+    def check(self, status: int, args: ctypes.Structure) -> None:
+        """On a GPU a launch only submits. Nothing else orders the CPU's queue with torch, so there this waits."""
         try:
-            super().launch(entry, args)
+            super().check(status, args)
         finally:
             if args.block.stream == self._cpu_queue and self.library.ra_xmx_wait(self._cpu_queue):
                 raise RuntimeError(f'backend "{self.name}": {self.library.ra_last_error().decode()}')

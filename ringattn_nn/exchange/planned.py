@@ -23,7 +23,6 @@ class PlannedExchange(KeyExchange):
     def __init__(self, transport: Transport, steps: tuple[Step, ...], backend: Backend) -> None:
         super().__init__(transport, steps, backend)
         self.transfers = {number: step.transfer for number, step in enumerate(steps) if step.transfer is not None}
-        self._messages: dict[tuple[int, str, int], tuple[list[int], list[int], str]] = {}
 
     def forward(self, k: Tensor, v: Tensor) -> Iterable[KvBlock]:
         own = k, v, None
@@ -42,13 +41,12 @@ class PlannedExchange(KeyExchange):
 
     def swap(self, send: Tensor, receive: Tensor, width: int, phase: str, step: int) -> Pending:
         """`width` counts a row's elements. Gradients go the way that their keys came."""
-        if (message := self._messages.get((width, phase, step))) is None:
-            transfer = self.transfers[step]
-            out, back = ([rows * width for rows in each] for each in (transfer.send_counts, transfer.receive_counts))
-            counts = (back, out) if phase == "gradients" else (out, back)
-            message = self._messages[width, phase, step] = *counts, f"ring {phase}, step {step}"
+        transfer = self.transfers[step]
+        out, back = ([rows * width for rows in counts] for counts in (transfer.send_counts, transfer.receive_counts))
+        if phase == "gradients":
+            out, back = back, out
         post = traced(self.transport.all_to_all, "exchange", phase, step)
-        return post(send, message[0], receive, message[1], message[2])
+        return post(send, out, receive, back, f"ring {phase}, step {step}")
 
     def _fetch_ahead(self, held: KvBlock, k: Tensor, v: Tensor, steps: range, phase: str) -> Iterator[KvBlock]:
         for step in steps:

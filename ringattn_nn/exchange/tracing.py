@@ -7,12 +7,10 @@ from typing import Any, TypeVar
 
 from torch.autograd import profiler
 
+from ringattn_nn.upstream import is_profiling
+
 PREFIX = "ringattn_nn"
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def is_profiling() -> bool:
-    return getattr(profiler, "_is_profiler_enabled", True)
 
 
 def traced(function: _Function, activity: str, phase: str, step: int) -> _Function:

@@ -1,7 +1,6 @@
 """Ranks that were given different jobs all say so, before any tensor moves."""
 
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -309,17 +308,19 @@ def test_a_lone_worker_thread_stands_in_for_the_main_one(ranks):
     ranks.run(a_worker_thread_on_the_first_rank)
 
 
-def test_shards_without_their_plan_get_a_warning():
+def test_shards_without_their_plan_are_refused():
     config, whole = ra.SPConfig(Replay(0, 2)), torch.ones(1, 1024, 1, 8)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        plan = config.plan(1024, layout="contiguous")
-        ra.RingAttention(config, causal=True)(*map(plan.shard, [whole] * 3))
-        plan = config.plan(1024)
-        ra.RingAttention(config)(*map(plan.shard, [whole] * 3))  # with no mask, the order does not matter
-    with pytest.warns(UserWarning, match=r"SequencePlan\(seq_len=1024, local_len=512, layout='zigzag'\)") as caught:
-        ra.RingAttention(config, causal=True)(*map(plan.shard, [whole] * 3))
-    assert caught[0].filename == __file__
+    plan = config.plan(1024, layout="contiguous")
+    ra.RingAttention(config, causal=True)(*map(plan.shard, [whole] * 3))
+    plan = config.plan(1024)
+    shards = [*map(plan.shard, [whole] * 3)]
+    ra.RingAttention(config)(*shards)  # with no mask, the order does not matter
+    with pytest.raises(ValueError, match=r"without a plan, but SequencePlan\(seq_len=1024, local_len=512"):
+        ra.RingAttention(config, causal=True)(*shards)
+    ra.RingAttention(config, causal=True)(*shards, config.plan(1024, layout="contiguous"))
+    plan.cycle = plan
+    del plan
+    ra.RingAttention(config, causal=True)(*shards)
 
 
 def test_a_plan_that_is_used_again_and_again_keeps_few_specs():
@@ -329,8 +330,7 @@ def test_a_plan_that_is_used_again_and_again_keeps_few_specs():
     for step in range(1, 101):
         plan.compare_also(ids=torch.tensor([step]))
         ra.RingAttention(config)(x, x, x, plan)
-    assert len(specs.by_call) == len(specs.by_signature) == 1
+    assert len(specs) == 1
     for step in range(1, 101):
-        slopes = torch.ones(1) if step > 50 else None  # such a call has no signature
-        ra.RingAttention(config, scale=step)(x, x, x, plan, alibi_slopes=slopes)
-        assert len({*map(id, (*specs.by_call.values(), *specs.by_signature.values()))}) <= 64
+        ra.RingAttention(config, scale=step)(x, x, x, plan)
+        assert len(specs) <= 64

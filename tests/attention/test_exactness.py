@@ -16,13 +16,11 @@ from ringattn_nn.plan import cost
 from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS
 from tests.support.backends import EVERY_BACKEND, Target
 from tests.support.cases import Case, across_ranks, assert_exact, differentiate, on_one_device, oracle
-from tests.support.native_rows import OpenMpWithRows
 from tests.support.ranks import RankPool, config_of, group_of, relaying
 from tests.support.strategies import examples, full_cases
 
 DEGREES = [(2, 2), (4, 1), (3, 1), (2, 1), (1, 4), (1, 3), (1, 2), (1, 1)]
 CPU = torch.device("cpu")
-DRAWN_BACKENDS = EVERY_BACKEND | {OpenMpWithRows.name: OpenMpWithRows()}
 
 
 def is_exact(
@@ -38,7 +36,7 @@ def is_exact(
     earlier_layers=0,
     **options,
 ):
-    if config := group_of(*degrees, backend=DRAWN_BACKENDS.get(backend, backend), **options):
+    if config := group_of(*degrees, backend=EVERY_BACKEND.get(backend, backend), **options):
         with (
             relaying(relay),
             mock.patch.object(cost, "STEP_SHARDS", step_shards),
@@ -51,7 +49,7 @@ def is_exact(
 
 def cpu_targets():
     """The backend "xmx" comes as its stand-in alone: on AMX it cannot run once "sycl-cpu" has started."""
-    targets = {name: Target(backend, CPU) for name, backend in DRAWN_BACKENDS.items() if name != "xmx"}
+    targets = {name: Target(backend, CPU) for name, backend in EVERY_BACKEND.items() if name != "xmx"}
     return {name: each for name, each in targets.items() if each.dtypes and not each.backend.why_unavailable()}
 
 
@@ -62,7 +60,6 @@ def test_everything_at_once(ranks, data):
     backend = data.draw(st.sampled_from(list(targets)))
     case = data.draw(full_cases(targets[backend].dtypes, (1, 8, 24, 64), longest=140, pad_cross_queries=True))
     layouts = st.sampled_from([*LAYOUTS, BY_WORK, "auto"])
-    has_lists = getattr(targets[backend].backend, "takes_command_lists", False)
     options = {
         "backend": backend,
         "deterministic": data.draw(st.booleans()),
@@ -72,7 +69,7 @@ def test_everything_at_once(ranks, data):
         "step_shards": data.draw(st.sampled_from([1, cost.STEP_SHARDS])),  # 1 makes several steps of a short ring
         "group_elements": data.draw(st.sampled_from([execute.GROUP_ELEMENTS, 2000, 1])),  # as if shards were long
         "relay": data.draw(st.booleans()),
-        "earlier_layers": data.draw(st.sampled_from([0, 2])) if has_lists else 0,
+        "earlier_layers": data.draw(st.sampled_from([0, 0, 1])),
     }
     ranks.run(is_exact, case, data.draw(st.sampled_from(DEGREES)), data.draw(layouts), data.draw(layouts), **options)
 
@@ -269,7 +266,7 @@ def test_over_nccl():
             deterministic=True,
         )
         one_row = Case(1024, heads=4, key_heads=2, dtype=torch.bfloat16)
-        for case in (one_row, replace(one_row, documents=((700, 24, 300),))):  # the third layer runs from command lists
+        for case in (one_row, replace(one_row, documents=((700, 24, 300),))):
             pool.run(is_exact, case, (4, 1), "auto", backend="hopper", device="cuda", earlier_layers=2)
         window = Case(**shapes, window=(100, 0))
         pool.run(is_exact, window, (4, 1), "contiguous", backend="hopper", device="cuda", ring_exchange="all_to_all")

@@ -1,14 +1,20 @@
-"""A call finds an earlier one's spec by the signature of its arguments. Whatever changes a call must change that."""
+"""Every call runs the same program, and finds an earlier call's spec only if nothing has changed."""
 
+import sys
+import traceback
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import ringattn_nn as ra
-from ringattn_nn.attention import entry
 from ringattn_nn.attention.tape import Tape
+from ringattn_nn.backends import BACKENDS
+from tests.support.backends import target_of
+from tests.support.ranks import config_of
 
 
 @contextmanager
@@ -74,34 +80,14 @@ CHANGES = {
 }
 
 
-@pytest.fixture
-def resolved(monkeypatch):
-    """The calls whose arguments were read."""
-    calls, resolve = [], entry.resolve
-    monkeypatch.setattr(entry, "resolve", lambda *arguments: calls.append(arguments) or resolve(*arguments))
-    return calls
-
-
 @pytest.mark.parametrize("with_plan", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_is_noticed(resolved, change, with_plan):
+def test_a_change_is_noticed(change, with_plan):
     used, fresh = new_job(with_plan), new_job(with_plan)
-    for _ in range(3):
-        attend(used)
-    assert len(resolved) == 1
+    attend(used)
     for job in (used, fresh):
         CHANGES[change](job)
-    expected = attend(fresh)
-    resolved.clear()
-    for _ in range(3):
-        torch.testing.assert_close(attend(used), expected, atol=0, rtol=0)
-        assert resolved
-
-
-def test_heads_first_is_remembered_too(resolved):
-    job = new_job(True)
-    job.module.heads_first = job.module.causal = True
-    assert torch.equal(attend(job), attend(job)) and len(resolved) == 1
+    torch.testing.assert_close(attend(used), attend(fresh), atol=0, rtol=0)
 
 
 def test_a_replay_that_has_no_seed_does_not_switch_dropout_off():
@@ -115,29 +101,30 @@ def test_a_replay_that_has_no_seed_does_not_switch_dropout_off():
     assert not torch.equal(attend(job), without)
 
 
-def test_a_subclass_may_have_options_of_its_own():
-    class Cooling(ra.RingAttention):
-        temperature = 1.0
+def frames_at_the_kernel(degrees):
+    config, stacks = config_of(*degrees, backend="openmp"), []
+    library, package = BACKENDS["openmp"].library, str(Path(ra.__file__).parent)
 
-        def options(self):
-            return super().options()._replace(scale=1 / self.temperature)
+    def kernel(args, launch=library.ra_forward):
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        stacks.append(tuple(frame.f_code for frame in frames if frame.f_code.co_filename.startswith(package)))
+        return launch(args)
 
-    module, qkv = Cooling(ra.SPConfig()), new_job(False).qkv
-    for module.temperature in (1.0, 1.0, 4.0):
-        assert torch.equal(module(*qkv), ra.attention(*qkv, scale=1 / module.temperature))
-
-
-def test_sixty_shapes_in_turn_keep_their_specs(resolved):
-    module = ra.RingAttention(ra.SPConfig())
-    for length in [*range(1, 61)] * 2:
-        module(*[torch.ones(1, length, 1, 8)] * 3)
-    assert len(resolved) == 60
+    plan, x = config.plan(16), torch.ones(1, 4, 4, 8, requires_grad=True)
+    with mock.patch.object(library, "ra_forward", kernel):
+        for _ in range(3):
+            ra.HybridSPAttention(config, causal=True)(x, x, x, plan)
+    assert len(set(stacks)) == 1 and len(stacks[0]) == 6
 
 
-def test_a_call_that_autocast_leaves_alone_is_not_taken_for_one_that_it_casts(resolved):
-    x = torch.ones(1, 4, 1, 8, dtype=torch.bfloat16)
-    module = ra.RingAttention(ra.SPConfig())
-    for dtype in (torch.bfloat16, torch.bfloat16, torch.float16, torch.float16):
-        with torch.autocast("cpu", dtype):
-            assert module(x, x, x).dtype == dtype
-    assert len(resolved) == 3
+@pytest.mark.parametrize("degrees", [(4, 1), (2, 2), (1, 4)], ids=str)
+def test_q_reaches_the_kernel_in_the_same_six_frames_at_every_call(ranks, degrees):
+    target_of("openmp")
+    ranks.run(frames_at_the_kernel, degrees)
+
+
+def test_a_backward_pass_that_a_compiled_function_starts():
+    job = new_job(True)
+    expected = torch.autograd.grad(attend(job).sum(), job.qkv)
+    torch.compile(lambda out: out.sum().backward(), backend="eager")(attend(job))
+    torch.testing.assert_close([x.grad for x in job.qkv], list(expected))

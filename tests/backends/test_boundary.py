@@ -50,7 +50,7 @@ def failing(tmp_path_factory):
 )
 def test_every_exception_becomes_a_python_one(failing, kind, error, message):
     with pytest.raises(error, match=message):
-        failing.launch("fail", kind)
+        failing.check(failing.library.fail(kind), None)
 
 
 def test_each_thread_reads_its_own_error(failing):

@@ -269,4 +269,4 @@ def check_sizes_of_empty_arguments(library):
 def test_null_or_empty_arguments_are_an_error(backend):
     check_sizes_of_empty_arguments(backend.library)
     with pytest.raises(ValueError, match="args is null"):
-        backend.launch("ra_backward", None)
+        backend.check(backend.library.ra_backward(None), None)

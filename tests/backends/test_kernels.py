@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ringattn_nn as ra
 from ringattn_nn.attention.arguments import read_inputs, read_options
-from ringattn_nn.attention.calls import draw_seed, plans_of, scores_of
+from ringattn_nn.attention.calls import draw_seed, scores_of, with_masks
 from ringattn_nn.attention.group import one_device
 from ringattn_nn.attention.remainder import dlse_with_remainder, round_off
 from ringattn_nn.attention.spec import Call, resolve
@@ -50,8 +50,8 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
     masks = case.masks(device) if case.keys is None else {"attention_mask": padding_mask(case.key_padding, case.keys)}
     torch.manual_seed(case.seed)
     checked, options = read_inputs(q, k, v, inputs["alibi_slopes"], inputs["sinks"]), read_options(**case.options())
-    plans = plans_of(Masks(**masks), q, k)
-    _, spec = resolve(one_device(backend, False), lambda: Call(checked, options, *plans, True, True))
+    call = with_masks(Call(checked, options, None, None, True, True), Masks(**masks))
+    _, spec = resolve(one_device(backend, False), lambda: call)
     all_scores = scores_of(spec, checked, draw_seed(device) if case.dropout else None)
     whole, steps = spec.forward_blocks[0], []
     slots = -(-case.key_count // blocks)

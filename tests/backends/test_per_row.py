@@ -1,4 +1,4 @@
-"""Slopes and key positions that differ from one batch row to the next, on the backends that read them."""
+"""Slopes and key positions that differ from one batch row to the next."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ def both_passes(backend, q, k, v, dout, block, scores):
     return *result, gradients.finish(), dk, dv
 
 
-@pytest.mark.parametrize("name", [name for name, backend in EVERY_BACKEND.items() if backend.takes_per_row])
+@pytest.mark.parametrize("name", EVERY_BACKEND)
 @pytest.mark.parametrize("queries", [2, 70])
 @pytest.mark.parametrize("dropout", [0.0, 0.25])
 def test_each_row_gets_what_it_would_if_all_rows_shared_its_values(name, queries, dropout):

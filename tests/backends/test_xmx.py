@@ -79,7 +79,8 @@ def test_a_gpu_launch_takes_the_current_queue_and_does_not_wait(gpu):
     backend = xmx.XmxBackend()
     q = SimpleNamespace(device=GPU, dtype=torch.float16)
     for gpu.queue_of[1] in (101, 202):
-        backend.launch("ra_forward", xmx.abi.ForwardArgs(xmx.abi.Block(stream=backend.place(q)[0])))
+        args = xmx.abi.ForwardArgs(xmx.abi.Block(stream=backend.place(q)[0]))
+        backend.check(backend.library.ra_forward(args), args)
     assert gpu.calls == ["check", 101, 202]
 
 

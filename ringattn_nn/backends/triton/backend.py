@@ -21,7 +21,6 @@ TESTED_TRITON, TESTED_CAPABILITY = (3, 6), (9, 0)
 
 class TritonBackend(Backend):
     name = "triton"
-    takes_per_row = True
 
     def takes_value_dim(self, head_dim: int, value_dim: int) -> bool:
         return True

@@ -34,8 +34,6 @@ def counting():
         return counted
 
     with ExitStack() as stack:
-        # Or else a pass from a command list would go uncounted.
-        stack.enter_context(mock.patch.object(torch.autograd.profiler, "_is_profiler_enabled", True))
         for module in (execute, planned, relayed, ulysses):
             stack.enter_context(mock.patch.object(module, "traced", counter(module.traced)))
         yield counts

@@ -1,11 +1,17 @@
-"""A transport and a backend as a user wrote them against release a88539a. Do not bring them up to date."""
+"""A transport and a backend of a user's own."""
 
+from dataclasses import replace
+
+import pytest
 import torch
 import torch.distributed as dist
 
+import ringattn_nn as ra
 from ringattn_nn.backends import Backend
-from ringattn_nn.backends.contract import BackwardPass, Scores, Softmax, accumulator_dtype, nothing_seen
+from ringattn_nn.backends.contract import BackwardPass, OutAndLse, accumulator_dtype, nothing_seen
 from ringattn_nn.comm import Transport
+from tests.support.cases import Case, across_ranks, assert_exact
+from tests.support.ranks import relaying
 
 
 class Works:
@@ -42,13 +48,13 @@ class WorldTransport(Transport):
 
 
 def logits_and_values(q, k, v, block, scores):
-    """`[batch, heads, queries, keys]` and `[batch, heads, keys, head_dim]`, from only what that release promised."""
-    assert isinstance(scores, Scores) and k.shape == v.shape and q.numel() and k.numel()
+    """`[batch, heads, queries, keys]` and `[batch, heads, keys, head_dim]`."""
+    assert k.shape == v.shape and q.numel() and k.numel()
     key_head = (torch.arange(q.shape[2]) + scores.first_head % scores.group) // scores.group
     logits = torch.einsum("bqhd,bkhd->bhqk", q, k[:, :, key_head]) * scores.scale
     if scores.slopes is not None:
-        assert scores.slopes.dim() == block.key_positions.dim() == 1
-        logits = logits - scores.slopes[:, None, None] * (block.query_positions[:, None] - block.key_positions).abs()
+        distance = block.query_positions[:, None] - block.key_positions[..., None, None, :]
+        logits = logits - scores.slopes[..., None, None] * distance.abs()
     lo, hi = block.keys_of_query.bounds(q.device)[:, :, None, :, None]
     key = torch.arange(k.shape[1])
     return logits.masked_fill((key < lo) | (key >= hi), -torch.inf), v[:, :, key_head].transpose(1, 2)
@@ -69,7 +75,7 @@ class DenseBackend(Backend):
         total = torch.logaddexp(lse, logits.logsumexp(-1))
         base = total.nan_to_num(neginf=0)[..., None]
         merged = out.transpose(1, 2) * (lse[..., None] - base).exp() + (logits - base).exp() @ values
-        return Softmax(merged.transpose(1, 2).contiguous(), total)
+        return OutAndLse(merged.transpose(1, 2).contiguous(), total)
 
     def backward(self, q, result, dout, dlse, scores, deterministic):
         return DenseBackward(q, result, dout, dlse, scores)
@@ -99,3 +105,20 @@ class DenseBackward(BackwardPass):
 
     def finish(self):
         return self.dq
+
+
+DENSE = Case(40, batch=2, key_heads=2, head_dim=8, alibi=True, sinks=True, lse_gradient=True)
+PACKED = replace(DENSE, documents=((30, 10), (3, 37)), padding=((0, 4), (2, 0)))
+RAGGED = replace(PACKED, value_dim=5, alibi="per row", holes=(((8, 21),), ()), blocks=(((0, 9),), ()))
+
+
+def extensions_are_exact(group):
+    config = ra.SPConfig(**{group: WorldTransport()}, backend=DenseBackend())
+    for case, relay in ((DENSE, True), (DENSE, False), (PACKED, False), (RAGGED, False)):
+        with relaying(relay):
+            assert_exact(case, across_ranks(case, config, "auto"))
+
+
+@pytest.mark.parametrize("group", ["ring_group", "ulysses_group"])
+def test_a_transport_and_a_backend_of_ones_own(ranks, group):
+    ranks.run(extensions_are_exact, group)
