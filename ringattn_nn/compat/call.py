@@ -7,6 +7,7 @@ from enum import Enum
 from functools import cache, lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,8 @@ from ringattn_nn.sequence_plan import SequencePlan
 PLANS_KEPT = 32
 UNBOUNDED = -1
 SOFTCAP_POSITION = 4
+# Rings on which this rank has cut its shard by its world rank, though its place in the sequence is another.
+misplaced_shards: WeakSet[Any] = WeakSet()
 
 
 class AttnType(Enum):
@@ -134,6 +137,10 @@ def attend(groups: Groups, layout: str, q: Tensor, k: Tensor, v: Tensor, options
     if q.ndim != 4 or k.ndim != 4:
         raise ValueError(f"want [batch, tokens, heads, head_dim], got q {tuple(q.shape)} and k {tuple(k.shape)}")
     plans = planner(groups, options.deterministic)
+    order_matters = options.causal or max(options.window_size) != UNBOUNDED or options.alibi_slopes is not None
+    if order_matters and groups.ring in misplaced_shards and (agreement := plans.config.agreement) is not None:
+        advice = f"cut it with rank={plans.config.rank}, its place in the sequence"
+        agreement.fail("attention", ValueError(f"with use_ulysses_low=False this rank has the wrong shard: {advice}"))
     return attend_with(plans.of_shards(layout, q.shape[1]), plans.of_shards(layout, k.shape[1]), q, k, v, options)
 
 

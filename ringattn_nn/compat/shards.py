@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import warnings
-
 import torch
 import torch.distributed as dist
 from einops import rearrange
 from torch import Tensor
 
+from ringattn_nn.compat.call import misplaced_shards
 from ringattn_nn.compat.groups import PROCESS_GROUP, current_groups
 from ringattn_nn.config import SPConfig
 
 
 def basic_extract_local(value: Tensor, rank: int, world_size: int, rd: int = 1, ud: int = 1) -> Tensor:
     """The degrees do not change this order."""
-    _warn_of_misplaced_shard(rank, world_size)
+    _note_misplaced_shard(rank, world_size)
     return _pieces(value, world_size, 1)[rank].detach().clone()
 
 
 def stripe_extract_local(value: Tensor, rank: int, world_size: int, rd: int, ud: int) -> Tensor:
     _check_degrees(world_size, rd, ud)
-    _warn_of_misplaced_shard(rank, world_size)
+    _note_misplaced_shard(rank, world_size)
     _check_length(value, world_size, 1)
     by_ring_rank = rearrange(value, "batch (turn ring) ... -> batch (ring turn) ...", ring=rd)
     return by_ring_rank.chunk(world_size, 1)[rank].contiguous()
@@ -55,16 +54,14 @@ def _check_degrees(world_size: int, rd: int, ud: int) -> None:
         raise ValueError(f"got world_size={world_size}, rd={rd}, ud={ud}, but the groups are {ring} x {ulysses} ranks")
 
 
-def _warn_of_misplaced_shard(rank: int, world_size: int) -> None:
+def _note_misplaced_shard(rank: int, world_size: int) -> None:
     if PROCESS_GROUP.RING_PG is None or not dist.is_initialized():
         return
     config = SPConfig(*current_groups())
     if world_size == config.size and rank == dist.get_rank() % world_size != config.rank:
-        warnings.warn(
-            f"with use_ulysses_low=False, attention takes this rank's shard for number {config.rank} of the sequence, "
-            f"but rank={rank} cuts another: causal masks and windows will be wrong",
-            stacklevel=3,
-        )
+        misplaced_shards.add(PROCESS_GROUP.RING_PG)
+    elif rank == config.rank:
+        misplaced_shards.discard(PROCESS_GROUP.RING_PG)
 
 
 EXTRACT_FUNC_DICT = {

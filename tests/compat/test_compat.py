@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ringattn_nn import compat
+from ringattn_nn import RankMismatchError, compat
 from ringattn_nn.compat import EXTRACT_FUNC_DICT, AttnType, LongContextAttention, set_seq_parallel_pg
 from ringattn_nn.reference import dense_attention, visible_pairs
 from tests.comm.jobs import results_of, torchrun_variables
@@ -77,9 +77,10 @@ def ring_ranks_as_neighbours(rank, world_size):
     assert dist.get_process_group_ranks(compat.PROCESS_GROUP.RING_PG) == [rank // 2 * 2, rank // 2 * 2 + 1]
     for order in SHARD_ORDERS:
         hybrid_module(order, [0, 2, 1, 3][rank], world_size, 2, 2)
-    if rank == 1:
-        with pytest.warns(UserWarning, match="use_ulysses_low=False"):
-            compat.basic_extract_local(torch.zeros(1, TOKENS), rank, world_size)
+    x = compat.basic_extract_local(torch.zeros(1, TOKENS, 2, 8), rank, world_size)
+    compat.LongContextAttention()(x, x, x)  # with no mask, the order does not matter
+    with pytest.raises(RankMismatchError, match="use_ulysses_low=False this rank has the wrong shard"):
+        compat.LongContextAttention()(x, x, x, causal=True)
 
 
 def test_yunchangs_modules_and_shard_orders():
