@@ -32,3 +32,19 @@ find("torch.autograd.profiler:_is_profiler_enabled")
 
 def is_profiling() -> bool:
     return profiler._is_profiler_enabled
+
+
+def backend_of(group: Any, device_type: str) -> Any:
+    """The library's own object behind a process group, or None if it has none for such devices."""
+    devices = [device for device in group._device_types if device.type == device_type]
+    return group._get_backend(devices[0]) if devices else None
+
+
+def store_of(group: Any) -> Any:
+    """A process group's own part of the job's store, or None if the group has been destroyed."""
+    return find("torch.distributed.distributed_c10d:_world").pg_map.get(group, (None, None))[1]
+
+
+def uses_torchcomms() -> bool:
+    """Whether new process groups wrap torchcomms. An older torch has no such switch."""
+    return getattr(find("torch.distributed:distributed_c10d"), "_use_torchcomms_enabled", bool)()

@@ -6,8 +6,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
+from ringattn_nn import upstream
 from ringattn_nn.comm.wire import Message, Request, Wire
 
 
@@ -16,12 +18,23 @@ def is_communicator(group: object) -> bool:
     return isinstance(group, getattr(sys.modules.get("torchcomms"), "TorchComm", ()))
 
 
-class CommunicatorWire(Wire):
-    chains_all_to_all = True
+def wrapped_communicator(group: dist.ProcessGroup, device_type: str) -> Any:
+    """Under TORCH_DISTRIBUTED_USE_TORCHCOMMS=1, the communicator that a process group wraps; else None.
 
+    The wrapper goes by the library's name, but ignores tags and timed waits.
+    """
+    get_comm = getattr(upstream.backend_of(group, device_type), "get_comm", None)
+    return get_comm and get_comm()
+
+
+class CommunicatorWire(Wire):
     def __init__(self, communicator: Any) -> None:
         self._communicator = communicator
         self.backend = communicator.get_backend()
+        if self.backend == "gloo":  # which tags each batch from one counter
+            self.why_no_sends = "torchcomms' gloo hangs if a rank has nothing to send"
+        self.shifts_by_collective = self.backend == "gloo"
+        self.chains_all_to_all = not self.shifts_by_collective
 
     def send_and_receive(self, send: Message, receive: Message, label: str) -> list[Request]:
         batch = self._communicator.batch_op_create()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ringattn_nn.comm.errors import CommunicationError
+from ringattn_nn.comm.health import GroupHealth
 from ringattn_nn.comm.watchdog import WATCHDOG, Watch
 from ringattn_nn.comm.wire import PeerLost, Request, Wire
 
@@ -26,6 +27,7 @@ class Route(NamedTuple):
     rank: int
     rank_names: Sequence[int]  # the number by which the user knows each rank of the group
     timeout: float | None
+    health: GroupHealth
 
 
 class Purpose(NamedTuple):
@@ -49,14 +51,17 @@ class Exchange:
             self._status.peer = error.peer if isinstance(error, PeerLost) else None
             raise CommunicationError(self._status.explain(str(error))) from error
         finally:
-            self._stop_watch()
+            self.stop_watch()
+        route.health.posted += 1
+        route.health.under_way[self] = None
         if not route.wire.waits_on_host:
             self._watch = self._start_watch(lambda: all(request.work.is_completed() for request in requests))
 
     def wait(self) -> None:
+        self._route.health.under_way.pop(self, None)
         if not self._requests:
-            return
-        self._stop_watch()
+            return self.stop_watch()
+        self.stop_watch()
         self._watch = self._start_watch()
         try:
             self._wait_for_requests()
@@ -65,7 +70,7 @@ class Exchange:
                 # An event, unlike the library's handle, keeps no tensor alive while the device catches up.
                 self._start_watch(torch.get_device_module(device).current_stream(device).record_event().query)
         finally:
-            self._stop_watch()
+            self.stop_watch()
             self._requests, self._tensors = [], ()
 
     def _wait_for_requests(self) -> None:
@@ -88,25 +93,28 @@ class Exchange:
         if is_capturing(device):
             return None
         timeout = None if wire.waits_on_host else self._route.timeout
-        return WATCHDOG.add(Watch(timeout, status.explain, wire.has_failed, has_ended, status.describe, device))
+        watch = Watch(timeout, status.explain, wire.has_failed, has_ended, status.describe, device)
+        if not wire.waits_on_host:  # or else the wait itself raises, when the other rank closes its connections
+            watch.reported_loss = self._route.health.reported_loss
+        return WATCHDOG.add(watch)
 
-    def _stop_watch(self) -> None:
-        if self._watch:
-            self._watch.cancel()
+    def stop_watch(self) -> None:
+        if watch := self._watch:
+            watch.cancel()
             self._watch = None
 
 
 class _Status:
     """What an exchange waits for. It is apart so that a watch keeps no tensor alive."""
 
-    _WHY = "That rank has died, has stalled, is making another call, or is itself waiting for such a rank."
+    _WHY = "That rank has died, failed or stalled, is making another call, or is itself waiting for such a rank."
 
     def __init__(self, route: Route, purpose: Purpose) -> None:
         self._route, self._purpose = route, purpose
         self.peer: int | None = None
 
     def explain(self, cause: str) -> str:
-        wire, rank, names, _ = self._route
+        wire, rank, names, *_ = self._route
         operation, label, _ = self._purpose
         return (
             f"{label}: the {operation} over {wire.backend} failed on rank {names[rank]}, waiting for "
@@ -114,7 +122,7 @@ class _Status:
         )
 
     def describe(self) -> str:
-        wire, rank, names, _ = self._route
+        wire, rank, names, *_ = self._route
         operation, label, _ = self._purpose
         return (
             f"rank {names[rank]} is still waiting for {self._suspects()} in {label}, the {operation} over "
@@ -122,7 +130,7 @@ class _Status:
         )
 
     def _suspects(self) -> str:
-        _, rank, names, _ = self._route
+        _, rank, names, *_ = self._route
         peers = self._purpose.peers if self.peer is None else [self.peer]
         return _one_of(sorted({names[other] for other in peers if other != rank}))
 

@@ -6,10 +6,12 @@ thread blocked, and so the process alive, until the group's own timeout.
 
 from __future__ import annotations
 
+import contextlib
 import zlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -45,6 +47,12 @@ class GlooWire(Wire):
             lambda: self._swap(pieces, terms.unbind(), label),
             lambda: self._swap([terms.sum(0, dtype=tensor.dtype)] * self._size, pieces, label),
         ]
+
+    def abort(self) -> None:
+        """gloo has no call for it, but closes its connections when a wait times out. The other ranks then raise."""
+        for peer in {*range(self._size)} - {self._rank}:
+            with contextlib.suppress(RuntimeError):
+                self._group.recv([torch.empty(1, device="cpu")], peer, LARGEST_TAG).wait(timedelta(milliseconds=1))
 
     def _swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], label: str) -> list[Request]:
         peers = [(self._rank + distance) % self._size for distance in range(1, self._size)]

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import textwrap
+import time
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from ringattn_nn.comm.errors import RankMismatchError
+from ringattn_nn.comm.errors import CommunicationError, RankMismatchError
+from ringattn_nn.comm.health import GroupHealth
 from ringattn_nn.comm.transport import Transport
+
+# How long a rank that fails inside a call waits to see whether all fail there, as when a batch is too large for all.
+SECONDS_TO_FAIL_ALIKE = 3.0
+_REMEDY = "so the group cannot be used any more. To go on, call SPConfig.from_degrees on all ranks, or make new groups"
 
 
 class Grid:
@@ -16,6 +26,7 @@ class Grid:
         self.ring, self.ulysses = ring, ulysses
         self.size, self.rank = ring.size * ulysses.size, ring.rank * ulysses.size + ulysses.rank
         self._hops = [each for each in (ulysses, ring) if each.size > 1]
+        self._healths = [transport.health or GroupHealth() for transport in self._hops]
 
     def all_reduce(self, tensor: Tensor, label: str) -> None:
         for transport in self._hops:
@@ -44,6 +55,56 @@ class Grid:
     def carries(self, device: torch.device) -> bool:
         return all(transport.carries(device) for transport in self._hops)
 
+    @property
+    def is_lost(self) -> bool:
+        return any(health.loss for health in self._healths)
+
+    def check(self) -> None:
+        """Raise if either group is lost."""
+        for health in self._healths:
+            health.check()
+
+    def lose(self, error: type[Exception], cause: str) -> None:
+        """Have every further use of either group raise that error."""
+        for health in self._healths:
+            health.loss = health.loss or (error, f"{cause}, {_REMEDY}")
+
+    @contextlib.contextmanager
+    def guard(self, operation: str) -> Iterator[None]:
+        """Around messages that the other ranks count on. If this rank alone fails inside, they are not left waiting."""
+        self.check()
+        try:
+            yield
+        except RankMismatchError:  # all ranks raise it
+            raise
+        except CommunicationError as error:
+            self.lose(CommunicationError, f"{error} It happened in an earlier call")
+            self.abort()
+            raise
+        except BaseException as error:
+            if not (isinstance(error, Exception) and self._all_stop_here()):
+                summary = textwrap.shorten(f"{type(error).__name__}: {error}", 200)
+                cause = f"rank {self.rank} of the group failed inside {operation} ({summary})"
+                self.lose(CommunicationError, f"{cause}. Messages were left unanswered")
+                for health in self._healths:
+                    health.report_loss(cause)
+                self.abort()
+            raise
+
+    def _all_stop_here(self) -> bool:
+        deadline = time.monotonic() + SECONDS_TO_FAIL_ALIKE
+        try:
+            for health in self._healths:
+                health.report_stop()
+            if not all(health.all_stop_here(deadline) for health in self._healths):
+                return False
+            for health in self._healths:
+                health.resume()
+        except RuntimeError:  # of the store, or of an exchange
+            return False
+        return True
+
     def abort(self) -> None:
+        """Give up the exchanges that are under way."""
         for transport in self._hops:
             transport.abort()

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -14,24 +13,23 @@ from torch import Tensor
 from ringattn_nn.comm import one_ccl
 from ringattn_nn.comm.errors import CommunicationError
 from ringattn_nn.comm.exchange import Exchange, Purpose, Route
+from ringattn_nn.comm.health import GroupHealth
 from ringattn_nn.comm.transport import Done, Pending, Transport
 from ringattn_nn.comm.wire import Message, Request
 from ringattn_nn.modes import unobserved
 
 VERIFIED_ELEMENTS = 1 << 18  # enough to take the library's path for bulk data
 
-# The device types on which each group has made its first collective. Many configs may share a group.
-_warmed_up: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
-
 
 class GroupTransport(Transport):
-    def __init__(
-        self, group: object, routes: Mapping[str, Route], home: torch.device, ring_exchange: str, is_ring: bool
-    ) -> None:
+    health: GroupHealth
+
+    def __init__(self, routes: Mapping[str, Route], home: torch.device, ring_exchange: str, is_ring: bool) -> None:
         """`routes` is keyed by device type. `home` carries what starts on the host."""
         self.rank, self.size = routes[home.type].rank, len(routes[home.type].rank_names)
         self._routes, self._home, self._ring_exchange, self._is_ring = routes, home, ring_exchange, is_ring
-        self._warmed_up = _warmed_up.setdefault(group, set())
+        self.health = routes[home.type].health
+        self._home = self._own_device()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> GroupTransport:
         return self
@@ -50,6 +48,7 @@ class GroupTransport(Transport):
         elif len(send) or len(receive):
             post = partial(route.wire.send_and_receive, Message(send, destination), Message(receive, source), label)
         else:
+            self.health.posted += 1
             return Done()
         return Exchange(route, Purpose("ring shift", label, (source, destination)), (send, receive), post)
 
@@ -66,7 +65,10 @@ class GroupTransport(Transport):
         post: Callable[[], list[Request]] = partial(
             route.wire.all_to_all, send, send_counts, receive, receive_counts, label
         )
-        if self._sends_pieces(route, send.device):
+        if not self._is_ring and len({*send_counts, *receive_counts}) == 1:
+            # Ulysses' ranks all send alike or all receive alike, so what is equal here is equal everywhere.
+            post = partial(route.wire.even_all_to_all, send, receive, self.size, label)
+        elif self._sends_pieces(route, send.device):
             post = partial(
                 self._shift_pieces, route, send.split(list(send_counts)), receive.split(list(receive_counts)), label
             )
@@ -87,15 +89,24 @@ class GroupTransport(Transport):
             self._sum(self._route(tensor.device, label), tensor, "all-reduce", label)
 
     def all_gather_bytes(self, message: bytes, label: str) -> list[bytes]:
-        mine = torch.from_numpy(np.frombuffer(message, np.uint8).copy()).to(self._home)
+        mine = torch.from_numpy(np.frombuffer(message, np.uint8).copy()).to(self._own_device())
         return [row.tobytes() for row in self.all_gather(mine, label).cpu().numpy()]
 
     def carries(self, device: torch.device) -> bool:
         return device.type in self._routes
 
     def abort(self) -> None:
+        for pending in list(self.health.under_way):  # first, or else the watchdog would take the abort for a failure
+            pending.stop_watch()
         for route in self._routes.values():
             route.wire.abort()
+        self.health.under_way.clear()
+
+    def _own_device(self) -> torch.device:
+        """A new thread starts on device 0, as does a program that has chosen none yet. So any other one is kept."""
+        if self._home.type == "cpu" or self._home.index:
+            return self._home
+        return torch.device(self._home.type, torch.get_device_module(self._home).current_device())
 
     def _shift_pieces(
         self, route: Route, sends: Sequence[Tensor], receives: Sequence[Tensor], label: str
@@ -115,6 +126,7 @@ class GroupTransport(Transport):
             Exchange(route, Purpose(operation, label, range(self.size)), (tensor,), post).wait()
 
     def _route(self, device: torch.device, label: str) -> Route:
+        self.health.check()
         route = self._routes.get(device.type)
         if route is None:
             carried = " and ".join(f"{kind} tensors ({route.wire.backend})" for kind, route in self._routes.items())
@@ -122,25 +134,30 @@ class GroupTransport(Transport):
                 f"{label}: the tensors are on {device}, but the group carries only {carried}. Move them, or make the "
                 "group with their device's backend (gloo for cpu, nccl for cuda, xccl for xpu)"
             )
-        if route.wire.needs_warm_up and device.type not in self._warmed_up:
+        if route.wire.needs_warm_up and device.type not in self.health.warmed_up:
             self._warm_up(route, device, label)
         return route
 
     @unobserved
     def _warm_up(self, route: Route, device: torch.device, label: str) -> None:
+        self.health.forget_reported_loss()
         self._sum(route, torch.zeros(1, dtype=torch.float32, device=device), "group's first all-reduce", label)
         if route.wire.backend in one_ccl.BACKENDS:
             self._verify_empty_pieces(route, device, label)
-        self._warmed_up.add(device.type)
+        self.health.warmed_up.add(device.type)
 
     def _verify_empty_pieces(self, route: Route, device: torch.device, label: str) -> None:
+        """A shift, and then one message from the first rank to the last, with none coming back."""
         numbers = torch.arange(VERIFIED_ELEMENTS, dtype=torch.float32, device=device)
-        send, receive, source = numbers + self.rank, torch.zeros_like(numbers), (self.rank - 1) % self.size
-        post = self._shift_by_collective(
-            route, Message(send, (self.rank + 1) % self.size), Message(receive, source), label
-        )
-        Exchange(route, Purpose("group's first all-to-all", label, range(self.size)), (send, receive), post).wait()
-        wrong = (receive != numbers + source).sum(0, keepdim=True).float()
+        wrong = numbers.new_zeros(1)
+        for distance, senders in ((1, range(self.size)), (-1, range(1))):
+            destination, source = (self.rank + distance) % self.size, (self.rank - distance) % self.size
+            send = (numbers + self.rank)[: VERIFIED_ELEMENTS * (self.rank in senders)]
+            expected = (numbers + source)[: VERIFIED_ELEMENTS * (source in senders)]
+            receive = torch.zeros_like(expected)
+            post = self._shift_by_collective(route, Message(send, destination), Message(receive, source), label)
+            Exchange(route, Purpose("group's first all-to-all", label, range(self.size)), (send, receive), post).wait()
+            wrong += (receive != expected).sum()
         self._sum(route, wrong, "group's first all-to-all", label)
         if wrong.item():
             raise CommunicationError(one_ccl.WRONG_ALL_TO_ALL)
@@ -160,8 +177,8 @@ class GroupTransport(Transport):
     def _shifts_by_collective(self, route: Route, device: torch.device) -> bool:
         if self._ring_exchange == "auto":
             return route.wire.shifts_by_collective
-        if self._ring_exchange == "send_recv" and route.wire.backend == "ccl" and device.type == "cpu":
-            raise ValueError('ring_exchange="send_recv": ccl cannot send CPU tensors; use "auto" or "all_to_all"')
+        if self._ring_exchange == "send_recv" and route.wire.why_no_sends and device.type == "cpu":
+            raise ValueError(f'ring_exchange="send_recv": {route.wire.why_no_sends}; use "auto" or "all_to_all"')
         return self._ring_exchange == "all_to_all"
 
 

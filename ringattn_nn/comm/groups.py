@@ -6,15 +6,18 @@ import math
 from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
+from ringattn_nn import upstream
 from ringattn_nn.comm import one_ccl
-from ringattn_nn.comm.communicator import CommunicatorWire, is_communicator
+from ringattn_nn.comm.communicator import CommunicatorWire, is_communicator, wrapped_communicator
 from ringattn_nn.comm.exchange import Route
 from ringattn_nn.comm.gloo import GlooCollectivesWire, GlooWire
 from ringattn_nn.comm.group_transport import GroupTransport
+from ringattn_nn.comm.health import GroupHealth
 from ringattn_nn.comm.process_group import BatchedWire, CclWire, NcclWire
 from ringattn_nn.comm.solo import SoloTransport
 from ringattn_nn.comm.transport import Transport
@@ -23,6 +26,11 @@ from ringattn_nn.comm.wire import Wire
 RING_EXCHANGES = ("auto", "send_recv", "all_to_all")
 LONGEST_TIMEOUT_SECONDS = 20 * 24 * 3600  # the libraries count milliseconds in 32 bits
 RING_CTAS = 4  # the multiprocessors that kernels/hopper/host/schedule.h leaves for transfers
+
+_Groups = tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]
+_healths: WeakKeyDictionary[object, GroupHealth] = WeakKeyDictionary()
+# By world, and then by the arguments of `make_groups`. torch keeps a group's threads and sockets until the world ends.
+_made_groups: WeakKeyDictionary[object, dict[object, _Groups]] = WeakKeyDictionary()
 
 
 def check_timeout(timeout: float | None) -> None:
@@ -44,16 +52,18 @@ def transport_for(group: Any, *, timeout: float | None, ring_exchange: str = "au
     if group is None:
         return SoloTransport()
     if is_communicator(group):
-        home = torch.device(group.get_device())
-        routes = {home.type: Route(CommunicatorWire(group), group.get_rank(), range(group.get_size()), timeout)}
+        home, health = torch.device(group.get_device()), _healths.setdefault(group, GroupHealth())
+        routes = {home.type: Route(CommunicatorWire(group), group.get_rank(), range(group.get_size()), timeout, health)}
     elif isinstance(group, dist.ProcessGroup):
         rank_names = dist.get_process_group_ranks(group)
+        health = _healths.setdefault(group, GroupHealth(upstream.store_of(group), group.rank(), group.size()))
         routes = {
             device_type: Route(
-                _wire(group, backend, timeout, ring_exchange),
+                _wire(group, device_type, backend, timeout, ring_exchange),
                 group.rank(),
                 rank_names,
                 _watched_for(group, backend, timeout),
+                health,
             )
             for device_type, backend in backends_of(group).items()
         }
@@ -67,7 +77,7 @@ def transport_for(group: Any, *, timeout: float | None, ring_exchange: str = "au
         )
     if any(route.wire.backend in one_ccl.BACKENDS for route in routes.values()):
         one_ccl.choose_safe_all_to_all()
-    transport = GroupTransport(group, routes, home, ring_exchange, is_ring)
+    transport = GroupTransport(routes, home, ring_exchange, is_ring)
     return transport if transport.size > 1 else SoloTransport()
 
 
@@ -80,7 +90,9 @@ def backends_of(group: Any) -> dict[str, str]:
     return backends
 
 
-def _wire(group: dist.ProcessGroup, backend: str, timeout: float | None, ring_exchange: str) -> Wire:
+def _wire(group: dist.ProcessGroup, device_type: str, backend: str, timeout: float | None, ring_exchange: str) -> Wire:
+    if (communicator := wrapped_communicator(group, device_type)) is not None:
+        return CommunicatorWire(communicator)
     if backend == "gloo":
         return GlooCollectivesWire(group, timeout) if ring_exchange == "all_to_all" else GlooWire(group)
     return {"nccl": NcclWire, "ccl": CclWire}.get(backend, BatchedWire)(group, backend)
@@ -93,13 +105,11 @@ def _watched_for(group: dist.ProcessGroup, backend: str, timeout: float | None) 
     return timeout
 
 
-def make_groups(
-    ring: int, ulysses: int, timeout: float | None, *, ulysses_neighbours: bool = True
-) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
+def make_groups(ring: int, ulysses: int, timeout: float | None, *, ulysses_neighbours: bool = True) -> _Groups:
     """This rank's ring and Ulysses groups, None for a degree of 1. Every rank of the world must call it.
 
     Ulysses ranks are neighbours (or else the ring's are), and what is left of the world is data parallel. Without
-    `timeout` the groups take the world's.
+    `timeout` the groups take the world's. The same arguments give the same groups, unless a rank has lost its own.
     """
     check_timeout(timeout)
     for name, degree in (("ring", ring), ("ulysses", ulysses)):
@@ -115,7 +125,27 @@ def make_groups(
     world_size = dist.get_world_size()
     if world_size % (ring * ulysses):
         raise ValueError(f"{needs} or a multiple of that, but the world has {world_size}")
-    ranks = torch.arange(world_size, device="cpu")
+    made, arguments = _made_groups.setdefault(dist.group.WORLD, {}), (ring, ulysses, timeout, ulysses_neighbours)
+    if arguments not in made or not _are_usable_on_all_ranks(made[arguments]):
+        made[arguments] = _new_groups(*arguments)
+    return made[arguments]
+
+
+def _are_usable_on_all_ranks(groups: _Groups) -> bool:
+    def is_usable(group: dist.ProcessGroup) -> bool:
+        is_destroyed = upstream.store_of(group) is None
+        return not is_destroyed and not _healths.get(group, GroupHealth()).loss
+
+    world: Any = dist.group.WORLD
+    device_types = backends_of(world)
+    device = "cpu" if "cpu" in device_types else world.bound_device_id or next(iter(device_types))
+    unusable = torch.tensor([sum(not is_usable(group) for group in groups if group is not None)], device=device)
+    dist.all_reduce(unusable)
+    return not unusable.item()
+
+
+def _new_groups(ring: int, ulysses: int, timeout: float | None, ulysses_neighbours: bool) -> _Groups:
+    ranks = torch.arange(dist.get_world_size(), device="cpu")
     ranks = ranks.view(-1, ring, ulysses) if ulysses_neighbours else ranks.view(-1, ulysses, ring).mT
     # torch gives a new group its default, however short the world's timeout is.
     limit = _timeout_of(dist.group.WORLD) if timeout is None else timedelta(seconds=timeout)
@@ -129,7 +159,9 @@ def make_groups(
 def _own_group(members: torch.Tensor, timeout: timedelta | None, max_ctas: int | None) -> dist.ProcessGroup | None:
     if members.shape[1] == 1:
         return None
-    on_nccl = "nccl" in backends_of(dist.group.WORLD).values() and not torch.version.hip  # RCCL goes by that name too
+    world: Any = dist.group.WORLD
+    on_nccl = "nccl" in backends_of(world).values() and not torch.version.hip  # RCCL goes by that name too
+    on_nccl = on_nccl and wrapped_communicator(world, "cuda") is None
     options = _nccl_options(timeout, max_ctas) if on_nccl else None
     own, _ = dist.new_subgroups_by_enumeration(members.tolist(), timeout=timeout, pg_options=options)
     return own

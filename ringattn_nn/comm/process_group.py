@@ -37,6 +37,10 @@ class BatchedWire(Wire):
         work = dist.all_to_all_single(receive, send, list(receive_counts), list(send_counts), self.group, async_op=True)
         return [Request(work)]
 
+    def even_all_to_all(self, send: Tensor, receive: Tensor, size: int, label: str) -> list[Request]:
+        # With counts, oneCCL would take the algorithm that is safe for empty pieces, which stages through the host.
+        return [Request(dist.all_to_all_single(receive, send, group=self.group, async_op=True))]
+
     def all_gather(self, send: Tensor, receive: Tensor, label: str) -> list[Request]:
         gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
         return [Request(gather(receive, send, self.group, async_op=True))]
@@ -57,6 +61,8 @@ class NcclWire(BatchedWire):
 
 class CclWire(BatchedWire):
     """The older oneCCL bindings, which run operations one by one: a send blocks until it is matched."""
+
+    why_no_sends = "ccl cannot send CPU tensors"
 
     def send_and_receive(self, send: Message, receive: Message, label: str) -> list[Request]:
         operations = [(self.group.send, send), (self.group.recv, receive)]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ringattn_nn import upstream
 from ringattn_nn.comm import intel_extensions, one_ccl
 from ringattn_nn.comm.errors import LaunchError
 from ringattn_nn.comm.groups import backends_of, check_timeout
@@ -46,8 +47,12 @@ def init_distributed(
     _share_cores(launch)
     store = dist.HashStore() if launch.size == 1 else _meet(launch, timeout or MEETING_SECONDS)
     limit = None if timeout is None else timedelta(seconds=timeout)
+    # Under torchcomms, subgroups are split off the world, which on an accelerator needs its device for that.
+    device_id = chosen if chosen.type != "cpu" and upstream.uses_torchcomms() else None
     try:
-        dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size, timeout=limit)
+        dist.init_process_group(
+            backend, store=store, rank=launch.rank, world_size=launch.size, timeout=limit, device_id=device_id
+        )
     except RuntimeError as error:
         # gloo offers the address of the host's name, which many systems map to loopback.
         hint = " Set GLOO_SOCKET_IFNAME to the network interface that joins the hosts." * ("gloo" in _names(backend))

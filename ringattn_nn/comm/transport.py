@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ringattn_nn.comm.health import GroupHealth
+
 
 class Pending(Protocol):
     """An exchange under way. It keeps its tensors alive, and must be waited for exactly once."""
@@ -39,6 +41,7 @@ class Transport(ABC):
 
     rank: int
     size: int
+    health: GroupHealth | None = None  # of the package's own transports
 
     @abstractmethod
     def shift(self, send: Tensor, receive: Tensor, distance: int, label: str) -> Pending:

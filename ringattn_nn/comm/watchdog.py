@@ -21,6 +21,7 @@ import torch
 
 POLL_SECONDS = 0.05
 NOTICE_SECONDS = 60.0
+SECONDS_BEFORE_ASKING = 1.0  # whether another rank has reported a failure
 SECONDS_AFTER_EXIT = 5.0  # for which a watch without a timeout keeps a finished program alive
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
@@ -35,6 +36,7 @@ class Watch:
     has_ended: Callable[[], bool] = lambda: False
     describe: Callable[[], str] | None = None  # what is waited for and from whom, to be said after a minute
     device: torch.device | None = None  # on which `has_ended` asks
+    reported_loss: Callable[[], str | None] = lambda: None  # another rank's word that it will not answer
 
     def cancel(self) -> None:
         self.has_ended, self.device = lambda: True, None
@@ -90,6 +92,8 @@ def _see_out(watch: Watch) -> None:
     try:
         while not watch.has_ended():
             now = time.monotonic()
+            if now > start + SECONDS_BEFORE_ASKING and (loss := watch.reported_loss()) and not watch.has_ended():
+                end_process("CommunicationError", watch.explain(loss))
             if watch.timeout is not None:
                 if watch.has_failed():
                     end_process("CommunicationError", watch.explain("the library reported an error"))

@@ -40,6 +40,7 @@ class Wire(ABC):
     # These libraries connect at a group's first call, which must be a collective.
     needs_warm_up = True
     shifts_by_collective = False  # under `ring_exchange="auto"`
+    why_no_sends: str | None = None  # if it cannot honour `ring_exchange="send_recv"` for CPU tensors
     # Its uneven all-to-all is sends and receives in rank order, so that posting becomes a chain round the ring.
     chains_all_to_all = False
 
@@ -51,6 +52,10 @@ class Wire(ABC):
     def all_to_all(
         self, send: Tensor, send_counts: Sequence[int], receive: Tensor, receive_counts: Sequence[int], label: str
     ) -> list[Request]: ...
+
+    def even_all_to_all(self, send: Tensor, receive: Tensor, size: int, label: str) -> list[Request]:
+        """Where all ranks know that all pieces are equal."""
+        return self.all_to_all(send, [len(send) // size] * size, receive, [len(receive) // size] * size, label)
 
     @abstractmethod
     def all_gather(self, send: Tensor, receive: Tensor, label: str) -> list[Request]: ...

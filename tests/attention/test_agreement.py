@@ -157,7 +157,7 @@ def gather(seq_len=8, layout="zigzag", dtype=torch.float32, **options):
 
 
 def another_call_on_rank_2():
-    config, x = config_of(4, timeout=10), torch.zeros(1, 2, 1, 8)
+    config, x = ra.SPConfig.from_degrees(4, timeout=10), torch.zeros(1, 2, 1, 8)
     with pytest.raises(ra.RankMismatchError) as caught:
         config.plan(8).gather(x) if config.rank == 2 else ra.RingAttention(config)(x, x, x)
     return str(caught.value)
@@ -222,7 +222,7 @@ def test_a_difference_after_a_plans_first_use(ranks, change, expected):
 
 
 def backward_passes_differ(instead):
-    config, x = config_of(2, 2), torch.ones(1, 2, 2, 8, requires_grad=True)
+    config, x = ra.SPConfig.from_degrees(2, 2, timeout=10), torch.ones(1, 2, 2, 8, requires_grad=True)
     attend, plan = ra.HybridSPAttention(config), config.plan(8)
     first, second = attend(x, x, x, plan), attend(x, x, x, plan)
     skips = {

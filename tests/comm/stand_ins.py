@@ -1,10 +1,11 @@
-"""Stand-ins for xccl, ccl and torchcomms. They keep each library's documented rules, and move real data over gloo.
+"""Stand-ins for xccl, ccl and torchcomms. They keep the real libraries' rules and faults, and move real data over gloo.
 
 Like a device's stream, each runs its operations late, in order, one at a time, and a send blocks until it is matched.
-Tags are ignored, and what was received shows only after `wait()`.
+The caller's tags are ignored, and what was received shows only after `wait()`.
 """
 
 import contextlib
+import itertools
 import os
 import sys
 import time
@@ -20,7 +21,9 @@ import torch.distributed as dist
 from ringattn_nn.comm import one_ccl, transport_for
 from ringattn_nn.comm.exchange import Route
 from ringattn_nn.comm.group_transport import GroupTransport
+from ringattn_nn.comm.health import GroupHealth
 from ringattn_nn.comm.process_group import CclWire
+from ringattn_nn.upstream import store_of
 
 LATENESS_SECONDS = 0.001
 UNTIL_DEADLOCK = timedelta(seconds=20)
@@ -34,7 +37,7 @@ class Work:
     def is_completed(self):
         return self._future.done()
 
-    def wait(self):
+    def wait(self, timeout=None):
         self._future.result()
         with torch.no_grad():
             for target, landed in self._deliveries:
@@ -46,7 +49,7 @@ class Stream:
         self._gloo = dist.new_group(backend="gloo", timeout=patience)
         self._thread = ThreadPoolExecutor(1)
         self.rank, self.size = self._gloo.rank(), self._gloo.size()
-        self.calls = []
+        self.calls, self.store = [], store_of(self._gloo)
 
     def _post(self, name, inputs, outputs, run):
         assert all(tensor.is_contiguous() for tensor in (*inputs, *outputs))
@@ -61,20 +64,32 @@ class Stream:
 
         return Work(self._thread.submit(run_late), list(zip(outputs, landing, strict=True)))
 
-    def batch(self, sends, receives):
+    def batch(self, sends, receives, tag=0):
         """Lists of (tensor, rank in the group)."""
         assert self.calls, "a group's first call must be a collective"
         assert sends or receives, "an empty batch"
 
         def run(*landing):
-            works = [self._gloo.send([tensor], peer, 0) for tensor, peer in sends]
-            return works + [self._gloo.recv([got], peer, 0) for got, (_, peer) in zip(landing, receives, strict=True)]
+            works = [self._gloo.send([tensor], peer, tag) for tensor, peer in sends]
+            return works + [self._gloo.recv([got], peer, tag) for got, (_, peer) in zip(landing, receives, strict=True)]
 
         return self._post("batch", [tensor for tensor, _ in sends], [tensor for tensor, _ in receives], run)
 
     def all_to_all(self, receive, send, receive_counts, send_counts):
         def run(got):
             return [dist.all_to_all_single(got, send, receive_counts, send_counts, self._gloo, async_op=True)]
+
+        return self._post("all_to_all" if send_counts else "even all_to_all", [send], [receive], run)
+
+    def all_to_all_of_two_way_pairs(self, receive, send, receive_counts, send_counts):
+        """What is skipped arrives as zeros."""
+        pairs = [peer for peer in range(self.size) if receive_counts[peer] and send_counts[peer] and peer != self.rank]
+
+        def run(got):
+            sent, landing = send.split(send_counts), got.zero_().split(receive_counts)
+            landing[self.rank].copy_(sent[self.rank])
+            works = [self._gloo.send([sent[peer]], peer, 0) for peer in pairs]
+            return works + [self._gloo.recv([landing[peer]], peer, 0) for peer in pairs]
 
         return self._post("all_to_all", [send], [receive], run)
 
@@ -97,7 +112,9 @@ class OneCclGroup(dist.ProcessGroup):
     def __init__(self, backend, stream):
         super().__init__(stream.rank, stream.size)
         self.stream = stream
+        self.algorithm = None
         world = dist.distributed_c10d._world
+        world.pg_map[self] = backend, stream.store
         world.pg_backend_config[self] = f"cpu:{backend}"
         world.pg_group_ranks[self] = {rank: rank for rank in range(stream.size)}
 
@@ -108,15 +125,17 @@ class OneCclGroup(dist.ProcessGroup):
         return self.stream.batch([], [(tensors[0], peer)])
 
     def all_to_all_single(self, receive, send, receive_counts, send_counts, options):
-        # oneCCL's default algorithm, with each rank as a node.
-        if os.environ.get("CCL_ALLTOALLV") != "naive" and 0 in send_counts:
-            send = torch.zeros_like(send) if self.rank() == 0 else send
+        if self.algorithm == "naive" and send_counts:  # skips a pair of ranks if either of its counts is 0
+            return self.stream.all_to_all_of_two_way_pairs(receive, send, receive_counts, send_counts)
+        if self.algorithm == "topo" and 0 in send_counts and self.rank() == 0:  # with each rank as a node
+            send = torch.zeros_like(send)
         return self.stream.all_to_all(receive, send, receive_counts, send_counts)
 
     def all_gather_single(self, receive, send, options):
         return self.stream.all_gather(receive, send)
 
     def allreduce(self, tensors, options):
+        self.algorithm = self.algorithm or os.environ.get("CCL_ALLTOALLV", "topo")  # read once, at the start
         return self.stream.all_reduce(tensors[0])
 
     alltoall_base, _allgather_base = all_to_all_single, all_gather_single  # their names before torch 2.13
@@ -132,8 +151,10 @@ def _xccl_batch(operations):
 class TorchComm:
     """`async_op` has no default anywhere."""
 
-    def __init__(self, stream):
-        self.stream = stream
+    def __init__(self, stream, backend):
+        self.stream, self._backend = stream, backend
+        # Its gloo backend tags each batch from one counter, so a rank that skips a batch meets no later one.
+        self._tags = itertools.count() if backend == "gloo" else itertools.repeat(0)
 
     def get_rank(self):
         return self.stream.rank
@@ -145,14 +166,14 @@ class TorchComm:
         return torch.device("cpu")
 
     def get_backend(self):
-        return "nccl"
+        return self._backend
 
     def batch_op_create(self):
         sends, receives = [], []
         return SimpleNamespace(
             send=lambda tensor, peer: sends.append((tensor, peer)),
             recv=lambda tensor, peer: receives.append((tensor, peer)),
-            issue=lambda async_op: self.stream.batch(sends, receives),
+            issue=lambda async_op: self.stream.batch(sends, receives, next(self._tags)),
         )
 
     def all_to_all_v_single(self, output, input, output_split_sizes, input_split_sizes, async_op):
@@ -164,6 +185,19 @@ class TorchComm:
     def all_reduce(self, tensor, op, async_op):
         assert op == "sum"
         return self.stream.all_reduce(tensor)
+
+
+class WrappedTorchComm(OneCclGroup):
+    """A process group under TORCH_DISTRIBUTED_USE_TORCHCOMMS=1. It calls itself gloo, but ignores tags and timeouts."""
+
+    _device_types = (torch.device("cpu"),)
+
+    def __init__(self, stream):
+        super().__init__("gloo", stream)
+        self._communicator, stream.calls = TorchComm(stream, "gloo"), ["connected at once"]
+
+    def _get_backend(self, device):
+        return SimpleNamespace(get_comm=lambda: self._communicator)
 
 
 @dataclass(slots=True)
@@ -205,21 +239,25 @@ def nccl_settings(options):
 
 @contextlib.contextmanager
 def group_of(library, timeout=None):
-    """All ranks as a group of "gloo", "xccl", "ccl", "ccl on a GPU" or "torchcomms"."""
+    """All ranks as a group of one of the libraries in `ROUTES`."""
     if library == "gloo":
         yield dist.new_group(backend="gloo")
-    elif library == "torchcomms":
+    elif library.startswith("torchcomms"):
         sys.modules["torchcomms"] = SimpleNamespace(TorchComm=TorchComm, ReduceOp=SimpleNamespace(SUM="sum"))
         try:
-            yield TorchComm(Stream())
+            if library == "torchcomms in a process group":
+                yield WrappedTorchComm(Stream())
+            else:
+                yield TorchComm(Stream(), "gloo" if library == "torchcomms on gloo" else "nccl")
         finally:
             del sys.modules["torchcomms"]
     elif library == "ccl on a GPU":
-        # Only there does ccl send and receive. Another name keeps the transport from refusing these CPU tensors.
+        # Only there does ccl send and receive. These CPU tensors must not be refused.
         group = OneCclGroup("ccl", Stream())
-        route = Route(CclWire(group, library), group.rank(), range(group.size()), timeout)
+        route = Route(CclWire(group, library), group.rank(), range(group.size()), timeout, GroupHealth())
+        route.wire.why_no_sends = None
         one_ccl.choose_safe_all_to_all()
-        yield GroupTransport(group, {"cpu": route}, torch.device("cpu"), "send_recv", is_ring=True)
+        yield GroupTransport({"cpu": route}, torch.device("cpu"), "send_recv", is_ring=True)
     else:
         with mock.patch.object(dist, "batch_isend_irecv", _xccl_batch):
             yield OneCclGroup(library, Stream())
@@ -241,4 +279,6 @@ ROUTES = [
     ("ccl on a GPU", "send_recv"),
     ("torchcomms", "send_recv"),
     ("torchcomms", "all_to_all"),
+    ("torchcomms on gloo", "auto"),
+    ("torchcomms in a process group", "auto"),
 ]

@@ -164,7 +164,7 @@ def test_running_out_of_memory_in_an_exchange_is_not_blamed_on_a_peer():
     def post():
         raise torch.OutOfMemoryError
 
-    route = Route(wire=SimpleNamespace(waits_on_host=True), rank=0, rank_names=[0, 1], timeout=None)
+    route = Route(wire=SimpleNamespace(waits_on_host=True), rank=0, rank_names=[0, 1], timeout=None, health=None)
     with pytest.raises(torch.OutOfMemoryError):
         Exchange(route, Purpose("all-reduce", "sum", [1]), [torch.zeros(1)], post)
 

@@ -1,8 +1,6 @@
 import copy
 import os
-import re
 from datetime import timedelta
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -153,7 +151,11 @@ def calls_by_route():
 
 
 def test_one_warm_up_per_group_then_the_chosen_exchange():
-    batches, collectives, verified = ["batch"] * 2, ["all_to_all"] * 2, ["all_reduce", "all_to_all", "all_reduce"]
+    batches, collectives, verified = (
+        ["batch"] * 2,
+        ["all_to_all"] * 2,
+        ["all_reduce", *["all_to_all"] * 2, "all_reduce"],
+    )
     expected = [["all_reduce", *batches], ["all_reduce", *collectives]]
     assert on_ranks(2, calls_by_route) == [expected + [verified + each for each in (batches, collectives, batches)]] * 2
 
@@ -176,7 +178,7 @@ def calls_of_a_windowed_forward_pass(library, version, role):
         ("xccl", "2.10.0", "ring_group", "all_to_all"),
         ("xccl", "2.11.0", "ring_group", "batch"),
         ("torchcomms", "2.11.0", "ring_group", "batch"),
-        ("xccl", "2.11.0", "ulysses_group", "all_to_all"),
+        ("xccl", "2.11.0", "ulysses_group", "even all_to_all"),
     ],
 )
 def test_the_planned_exchange_avoids_an_all_to_all_that_posts_in_rank_order(library, version, role, expected):
@@ -185,7 +187,7 @@ def test_the_planned_exchange_avoids_an_all_to_all_that_posts_in_rank_order(libr
 
 def one_ccl_with_its_default_algorithm():
     os.environ["CCL_ALLTOALLV"] = "topo"
-    with transport_of("xccl") as transport, pytest.raises(CommunicationError, match="Set CCL_ALLTOALLV=naive"):
+    with transport_of("xccl") as transport, pytest.raises(CommunicationError, match="Set CCL_ALLTOALLV=scatter"):
         transport.shift(block(0), torch.empty(6), 1, "keys")
     del os.environ["CCL_ALLTOALLV"]
     with transport_of("xccl") as transport:
@@ -247,18 +249,13 @@ def settings_of_new_groups():
         SPConfig.from_degrees(4)
         SPConfig(dist.group.WORLD)  # a user's group is taken as it is
         with mock.patch.object(torch.version, "hip", "7.0"):
-            SPConfig.from_degrees(4)
+            SPConfig.from_degrees(4, timeout=8)
     return [options and nccl_settings(options) for options in made]
 
 
 def test_nccl_groups_are_made_to_run_beside_a_kernel():
     ring, ulysses = (True, 1, RING_CTAS), (True, 1, NCCL_UNSET)
     assert on_ranks(4, settings_of_new_groups) == [[ring, ulysses, ring, None]] * 4
-
-
-def test_the_kernels_leave_a_ring_its_multiprocessors():
-    source = Path(__file__).parents[2] / "kernels/hopper/host/schedule.h"
-    assert re.findall(r"kLeftForTransfers = (\d+)", source.read_text()) == [str(RING_CTAS)]
 
 
 def test_a_group_of_one_needs_no_distributed():

@@ -34,7 +34,6 @@ class _History:
         self.accelerator: torch.device | None = None
         self.open: deque[Verdict] = deque()
         self.settling: Callable[[], object] = lambda: None
-        self.lost: str | None = None
         self.decisions: dict[object, Any] = {}
 
 
@@ -78,8 +77,7 @@ class Agreement:
         history = self._history
         if device is not None and is_capturing(device):
             return
-        if history.open or history.lost:
-            self.settle(wait=False)
+        self.settle(wait=False)
         history.calls += 1
         late = may_be_late and device is not None and device == history.accelerator
         mark = b"" if history.threads is None else history.threads.of_this_thread()
@@ -92,7 +90,8 @@ class Agreement:
                 history.accelerator = device
             return
         self._carrier = self._carrier or Carrier(self.grid, history.accelerator)
-        history.open.append(self._carrier.post(report, not late, checksums, label))
+        with self.grid.guard(label):
+            history.open.append(self._carrier.post(report, not late, checksums, label))
         if late:
             self._settle_after_backward()
         else:
@@ -115,28 +114,33 @@ class Agreement:
     def settle(self, wait: bool = True) -> None:
         """Take the verdicts: all of them, or those that are there."""
         history = self._history
-        while history.open and history.lost is None:
+        self.grid.check()
+        while history.open:
             verdict = history.open[0]
             if wait:
                 verdict.arrival.synchronize()
             elif not verdict.arrival.query():
                 return
-            message, too_late = history.open.popleft().take()
-            if too_late:
-                history.lost = f"{message}. Tensors had already moved, so the group cannot be used any more"
-                for each in history.open:
-                    each.taken = True
-                verdict.carrier.abort()
-            elif message is not None:
-                raise RankMismatchError(message)
-        if history.lost is not None:
-            raise RankMismatchError(history.lost)
+            if records := history.open.popleft().take():
+                self._judge(records, verdict.carrier.abort)
+
+    def _judge(self, records: Sequence[bytes], abort: Callable[[], None]) -> None:
+        if (message := reports.differences(records)) is None:
+            return
+        if not reports.all_waited(records):
+            self.grid.lose(RankMismatchError, f"{message}. Tensors had already moved")
+            abort()
+        elif reports.are_out_of_step(records):
+            self.grid.lose(RankMismatchError, f"{message}. The ranks are out of step, and would mix their batches")
+        self.grid.check()
+        raise RankMismatchError(message)
 
     def _compare_on_host(self, record: bytearray, checksums: Sequence[Tensor], label: str) -> None:
         joined = b"".join(bytes(each.tolist()) for each in checksums)
         record[reports.TEXT_BYTES : reports.TEXT_BYTES + len(joined)] = joined
-        if message := reports.differences(self.grid.all_gather_bytes(bytes(record), label)):
-            raise RankMismatchError(message)
+        with self.grid.guard(label):
+            records = self.grid.all_gather_bytes(bytes(record), label)
+        self._judge(records, self.grid.abort)
 
     def _settle_after_backward(self) -> None:
         """Once, however backward passes nest: the outermost holds the callback for as long as it runs."""

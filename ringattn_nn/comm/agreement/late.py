@@ -17,6 +17,7 @@ from ringattn_nn.comm.agreement.reports import (
     CHECKSUM_BYTES,
     RECORD_BYTES,
     TEXT_BYTES,
+    all_waited,
     differences,
     record_of,
     telltales,
@@ -119,28 +120,26 @@ class Verdict:
         self._checksums = checksums  # kept alive, since another stream reads them
         self.taken = False  # by the program, which raises the error if there is one
 
-    def take(self) -> tuple[str | None, bool]:
-        """Once it has arrived: the differences, and whether a rank has gone on to send without them."""
+    def take(self) -> list[bytes]:
+        """Once it has arrived: all ranks' records, or none if they are alike."""
         self.taken, outcome = True, self._read()
         self.carrier.mailboxes.append(self._mailbox)
         return outcome
 
-    def _read(self) -> tuple[str | None, bool]:
+    def _read(self) -> list[bytes]:
         for words in self._mailbox.telltales[: 1 + len(self._checksums)]:
             if words[1:] != words[:-1]:
                 break
         else:
-            return None, False
-        records = [each.tobytes() for each in self._mailbox.records.numpy()]
-        message = differences(records)
-        return message, message is not None and not all(each[-1] for each in records)
+            return []
+        return [each.tobytes() for each in self._mailbox.records.numpy()]
 
     def see_to(self) -> bool:
         """From the watchdog's thread, since the program may be stuck behind the device. True when that is done."""
-        if self.taken or not self.arrival.query():
-            return self.taken
-        message, too_late = self._read()
-        if message is not None and too_late and not self.taken:
+        if not self.arrival.query():
+            return self.taken or self.carrier.grid.is_lost
+        records = [] if self.taken or self.carrier.grid.is_lost else self._read()
+        if not all_waited(records) and not self.taken and (message := differences(records)):
             print(f"ringattn_nn.RankMismatchError: {message}", file=sys.stderr, flush=True)
             self.carrier.abort()
             deadline = time.monotonic() + SECONDS_TO_NOTICE

@@ -20,6 +20,8 @@ COMPARED_BYTES = TEXT_BYTES + 2 * CHECKSUM_BYTES
 CHECKSUM = "\x01"  # in a field, stands for the next checksum
 ERROR = "error"
 THREAD = "the calling thread"  # compared only among the ranks that give it
+CALLS_SINCE = "the number of calls since its forward call"
+_PLACE = "operation", CALLS_SINCE, THREAD
 _FIELD_END, _NAME_END = "\x1e", "\x1f"
 
 
@@ -85,6 +87,17 @@ def differences(records: Sequence[bytes]) -> str | None:
         if len(values.keys() - {"absent"} if name == THREAD else values) > 1:
             found.append(f"{name} is " + " but ".join(f"{value} on {ranks}" for value, ranks in values.items()))
     return f"the ranks of the group disagree in {operation}: {'; '.join(found)}{hint}" if found else None
+
+
+def all_waited(records: Sequence[bytes]) -> bool:
+    """Whether no rank has gone on to send without the verdict."""
+    return all(record[-1] for record in records)
+
+
+def are_out_of_step(records: Sequence[bytes]) -> bool:
+    """Whether the ranks are at different places in their program, so that later calls may agree only by chance."""
+    reports = [_fields(record) for record in records]
+    return any(len({report[name] for report in reports if name in report}) > 1 for name in _PLACE)
 
 
 def _fields(record: bytes) -> dict[str, str]:
