@@ -75,6 +75,21 @@ def refusal(model: nn.Module, reason: str) -> ValueError:
 
 
 @contextmanager
+def replaced(module: object, /, **attributes: object) -> Iterator[None]:
+    """Set attributes for a while. Whatever a property's setter adds goes too."""
+    before = dict(vars(module))
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    changed = [name for name, value in vars(module).items() if name not in before or before[name] is not value]
+    try:
+        yield
+    finally:
+        for name in changed:
+            del vars(module)[name]
+        vars(module).update({name: before[name] for name in changed if name in before})
+
+
+@contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     for module, _ in modes:  # not model.eval(), which may also exchange kernels

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ringattn_nn.exactness import replaced as replaced
+
 Function = Callable[..., Any]
 
 _stand_ins: ContextVar[Mapping[str, Function]] = ContextVar("stand_ins")
@@ -45,21 +47,6 @@ class WrappedForward:
         del self.module.forward
         if self.replaced is not None:
             self.module.forward = self.replaced
-
-
-@contextmanager
-def replaced(module: object, /, **attributes: object) -> Iterator[None]:
-    """Set attributes for a while. Whatever a property's setter adds goes too."""
-    before = dict(vars(module))
-    for name, value in attributes.items():
-        setattr(module, name, value)
-    changed = [name for name, value in vars(module).items() if name not in before or before[name] is not value]
-    try:
-        yield
-    finally:
-        for name in changed:
-            del vars(module)[name]
-        vars(module).update({name: before[name] for name in changed if name in before})
 
 
 def namespaces_of(module: nn.Module) -> list[dict[str, Any]]:
