@@ -21,7 +21,7 @@ def shard():
 
 
 def backward_passes_in_another_order(name):
-    plan = config_of(2).plan(4)
+    plan = ra.SPConfig.from_degrees(2, timeout=10).plan(4)  # whose groups are lost afterwards
     losses = [MOVES[name](plan, shard()).sum() for _ in range(2)]
     with pytest.raises(ra.RankMismatchError, match=f"{name}'s backward pass: the number of calls since its forward"):
         losses[plan.config.rank].backward()
