@@ -28,6 +28,12 @@ disable_dynamo = find("torch:_disable_dynamo")
 version_of = find("torch:Tensor._version").__get__
 profiler = find("torch.autograd:profiler")
 find("torch.autograd.profiler:_is_profiler_enabled")
+_graph_task_id = find("torch._C:_current_graph_task_id")
+call_after_backward = find("torch.autograd:Variable._execution_engine.queue_callback")
+
+
+def is_in_backward() -> bool:
+    return _graph_task_id() != -1
 
 
 def is_profiling() -> bool:
@@ -38,6 +44,16 @@ def backend_of(group: Any, device_type: str) -> Any:
     """The library's own object behind a process group, or None if it has none for such devices."""
     devices = [device for device in group._device_types if device.type == device_type]
     return group._get_backend(devices[0]) if devices else None
+
+
+def timeout_of(group: Any) -> Any:
+    """A process group's own timeout as a `timedelta`, or None if its library does not tell."""
+    backend = group._get_backend(group._device_types[0]) if group._device_types else None
+    return getattr(getattr(backend, "options", None), "_timeout", None)
+
+
+def set_timeout(options: Any, timeout: Any) -> None:
+    options._timeout = timeout
 
 
 def store_of(group: Any) -> Any:

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringattn_nn.bench.llama_steps import Setting, Step, make_batch, make_model, ratio, try_step
+from ringattn_nn.bench.llama_steps import Measurement, Setting, make_batch, make_model, ratio, try_step
 from ringattn_nn.config import SPConfig
 
 LLAMA_3_8B = {
@@ -42,19 +42,6 @@ DOCUMENTS = 16
 SETTINGS = (Setting(layers=4, checkpointing=True), Setting(layers=2, checkpointing=False))
 
 
-def run(
-    tokens: int = 32768,
-    *,
-    device: str | torch.device = "cuda",
-    shape: dict[str, Any] = LLAMA_3_8B,
-    settings: Sequence[Setting] = SETTINGS,
-    dtype: torch.dtype = torch.bfloat16,
-    repeats: int = 2,
-) -> list[dict[str, Any]]:
-    """A row per setting, for one document and for packed ones. Figures of a side that ran out of memory are None."""
-    return list(rows(tokens, torch.device(device), shape, settings, dtype, repeats))
-
-
 def rows(
     tokens: int,
     device: torch.device,
@@ -63,6 +50,7 @@ def rows(
     dtype: torch.dtype,
     repeats: int,
 ) -> Iterator[dict[str, Any]]:
+    """A row per setting, for one document and for packed ones. Figures of a side that ran out of memory are None."""
     for setting in settings:
         model = make_model(shape, setting, tokens, device, dtype)
         for documents in (1, min(DOCUMENTS, tokens)):
@@ -73,6 +61,7 @@ def rows(
 
 
 def compare(model: Any, batch: dict[str, Tensor], repeats: int) -> dict[str, Any]:
+    """Both sides' time, memory and loss on one batch, and how far their gradients differ."""
     from ringattn_nn import hf
 
     config = SPConfig()
@@ -83,7 +72,7 @@ def compare(model: Any, batch: dict[str, Tensor], repeats: int) -> dict[str, Any
             lambda: model(**hf.shard_batch(batch, config)).loss,
         ),
     }
-    steps: dict[str, list[Step]] = {name: [] for name in sides}
+    steps: dict[str, list[Measurement]] = {name: [] for name in sides}
     gradients = {}
     for turn in range(repeats):
         for name, (switch, loss_of_batch) in sides.items():
@@ -108,6 +97,7 @@ def compare(model: Any, batch: dict[str, Tensor], repeats: int) -> dict[str, Any
 
 
 def main() -> None:
+    """Read the flags, and print a line for each row."""
     from ringattn_nn.bench import llama_memory  # it needs transformers
 
     parser = argparse.ArgumentParser(prog="python -m ringattn_nn.bench.llama", description=__doc__)

@@ -27,6 +27,8 @@ REPLACED_BY_LIGER = ("apply_rotary_pos_emb", "LlamaRMSNorm", "LlamaMLP")
 
 
 class Bench(NamedTuple):
+    """The model and the sizes that a suite measures."""
+
     shape: dict[str, Any]
     device: torch.device
     repeats: int
@@ -35,6 +37,7 @@ class Bench(NamedTuple):
 
     @contextmanager
     def model(self, liger: bool = False, ligers_loss: bool = False) -> Iterator[Any]:
+        """A new model. Liger's changes to transformers are undone afterwards."""
         gc.collect()  # an enabled model refers to itself
         model = make_model(self.shape, Setting(self.layers, checkpointing=True), 1 << 20, self.device, torch.bfloat16)
         with replaced(modeling_llama, **dict.fromkeys(REPLACED_BY_LIGER if liger else ())):
@@ -46,6 +49,7 @@ class Bench(NamedTuple):
 
     @property
     def runs_liger(self) -> bool:
+        """Liger's kernels need an accelerator."""
         return self.device.type != "cpu"
 
     def ours(self, tokens: int, choices: Choices, layers: int | None = None, warm: bool = True) -> dict[str, Any]:
@@ -62,11 +66,12 @@ class Bench(NamedTuple):
             row = {"side": "ours", "tokens": tokens, "layers": layers, "options": flags_of(choices)}
             measured = self.measure(model, lambda: model(**hf.shard_batch(batch, config)).loss, layers, warm)
         step = activation_bytes(shape, self.shape["vocab_size"], tokens, Degrees(), choices, 2)
-        estimated = (step + 2 * sum(each.nbytes for each in model.parameters())) / GIB
+        estimated = (step + 2 * sum(weight.nbytes for weight in model.parameters())) / GIB
         memory = {"pinned_gib": sum(pool.bytes for pool in pools.values()) / GIB, "estimated_gib": estimated}
         return row | measured | memory | {"of_peak": ratio(estimated, measured["peak_gib"])}
 
     def stock_with_liger(self, tokens: int) -> dict[str, Any]:
+        """The row of stock transformers, with all of Liger."""
         batch = make_batch(tokens, 1, self.shape["vocab_size"], self.device)
         row = {"side": "stock", "tokens": tokens, "layers": self.layers, "options": "Liger, with its loss"}
         with self.model(liger=True, ligers_loss=True) as model:
@@ -79,11 +84,11 @@ class Bench(NamedTuple):
             try_step(model, loss_of_batch)
         model.model.config.num_hidden_layers = layers
         tried = [try_step(model, loss_of_batch) for _ in range(self.repeats if warm else 1)]
-        if not (steps := [each for each in tried if each is not None]):
+        if not (steps := [step for step in tried if step is not None]):
             return dict.fromkeys(("seconds", "loss", "gradient_norm", "peak_gib"))
         peak = None if self.device.type == "cpu" else torch.get_device_module(self.device).max_memory_allocated() / GIB
         return {
-            "seconds": statistics.median(each.seconds for each in steps),
+            "seconds": statistics.median(step.seconds for step in steps),
             "loss": steps[-1].loss,
             "gradient_norm": model.model.layers[0].self_attn.k_proj.weight.grad.float().norm().item(),
             "peak_gib": peak,

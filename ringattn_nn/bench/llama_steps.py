@@ -13,17 +13,22 @@ GIB = 2**30
 
 
 class Setting(NamedTuple):
+    """How a model is built."""
+
     layers: int
     checkpointing: bool
 
 
-class Step(NamedTuple):
+class Measurement(NamedTuple):
+    """Of one training step."""
+
     seconds: float
     loss: float
     activation_gib: float | None  # the peak above the weights and their gradients; not measured on a CPU
 
 
 def make_model(shape: dict[str, Any], setting: Setting, tokens: int, device: torch.device, dtype: torch.dtype) -> Any:
+    """A stock `LlamaForCausalLM` in training mode. `shape` goes to its config."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     torch.manual_seed(0)
@@ -36,6 +41,7 @@ def make_model(shape: dict[str, Any], setting: Setting, tokens: int, device: tor
 
 
 def make_batch(tokens: int, documents: int, vocab_size: int, device: torch.device) -> dict[str, Tensor]:
+    """One row of random tokens with labels, and with positions that restart if there are several documents."""
     generator = torch.Generator().manual_seed(0)
     input_ids = torch.randint(vocab_size, (1, tokens), generator=generator)
     batch = {"input_ids": input_ids, "labels": input_ids}
@@ -47,7 +53,7 @@ def make_batch(tokens: int, documents: int, vocab_size: int, device: torch.devic
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
-def try_step(model: Any, loss_of_batch: Callable[[], Tensor]) -> Step | None:
+def try_step(model: Any, loss_of_batch: Callable[[], Tensor]) -> Measurement | None:
     """None if it runs out of memory. Gradients stay allocated between steps, so that they are not counted."""
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
@@ -63,10 +69,11 @@ def try_step(model: Any, loss_of_batch: Callable[[], Tensor]) -> Step | None:
     except torch.OutOfMemoryError:
         return None
     if runtime is None:
-        return Step(time.perf_counter() - start, loss.item(), None)
+        return Measurement(time.perf_counter() - start, loss.item(), None)
     runtime.synchronize()
-    return Step(time.perf_counter() - start, loss.item(), (runtime.max_memory_allocated() - resident) / GIB)
+    return Measurement(time.perf_counter() - start, loss.item(), (runtime.max_memory_allocated() - resident) / GIB)
 
 
 def ratio(top: float | None, bottom: float | None) -> float | None:
+    """None if either is missing."""
     return top / bottom if top and bottom else None

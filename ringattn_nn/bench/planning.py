@@ -32,13 +32,14 @@ def planning_seconds(ranks: int, lengths: tuple[int, ...]) -> float:
 
 
 def main() -> None:
+    """Print a line for each job."""
     torch.set_num_threads(1)
     planning_seconds(2, (5, 3))  # the first call loads code
-    for ranks, each, batches, means in JOBS:
+    for ranks, shard, batches, means in JOBS:
         for mean in means:
-            times = [planning_seconds(ranks, drawn_documents(mean, ranks * each, seed)) for seed in range(batches)]
+            times = [planning_seconds(ranks, drawn_documents(mean, ranks * shard, seed)) for seed in range(batches)]
             figures = f"{statistics.median(times) * 1e3:.0f} ms, at most {max(times) * 1e3:.0f}"
-            print(f"{ranks} ranks x {each} tokens, documents of mean {mean}: {figures}", flush=True)
+            print(f"{ranks} ranks x {shard} tokens, documents of mean {mean}: {figures}", flush=True)
 
 
 if __name__ == "__main__":

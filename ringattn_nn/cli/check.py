@@ -40,6 +40,7 @@ Case = tuple[str, Callable[[], float]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the flags of `check`."""
     add_nproc(parser)
     parser.add_argument("--device", choices=DEVICE_TYPES, help="default: an accelerator if there is one")
     parser.add_argument("--comm", choices=(*DEVICE_TYPE_OF_LIBRARY, "ccl"), help="default: the device's library")
@@ -57,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run every case on all ranks, print the report on the first, and return the exit status."""
     launch = detect_launch(os.environ)
     launcher = "--nproc" if is_local_rank() else launch.launcher if launch else "none"
     device = init_distributed(args.comm, device=args.device, timeout=args.timeout)
@@ -156,8 +158,8 @@ def _cases(
 
 def _judge(world: Transport, error: float) -> tuple[bool, str]:
     messages = world.all_gather_bytes(ERROR_FORMAT.pack(error), "collecting the results")
-    errors = [ERROR_FORMAT.unpack(each)[0] for each in messages]
-    if wrong := [str(rank) for rank, each in enumerate(errors) if not each <= 1]:
+    errors = [ERROR_FORMAT.unpack(message)[0] for message in messages]
+    if wrong := [str(rank) for rank, share in enumerate(errors) if not share <= 1]:
         return False, f"FAILED: wrong values on rank {', '.join(wrong)} ({max(errors):.3g} times the tolerance)"
     return True, f"ok ({max(errors):.0%} of the tolerance)" if max(errors) else "ok"
 

@@ -29,12 +29,14 @@ def _exact(*pairs: tuple[Tensor, Tensor]) -> float:
 
 
 def all_reduce(world: Transport, device: torch.device) -> float:
+    """A sum of integers, which is exact in any order."""
     total = torch.full((MESSAGE_ELEMENTS,), world.rank + 1, dtype=torch.int64, device=device)
     world.all_reduce(total, "check")
     return _exact((total, torch.full_like(total, world.size * (world.size + 1) // 2)))
 
 
 def all_gather(world: Transport, device: torch.device) -> float:
+    """Pieces that differ from rank to rank."""
     elements = MESSAGE_ELEMENTS // world.size
     gathered = world.all_gather(_message(world.rank, elements, device), "check")
     return _exact((gathered, torch.stack([_message(rank, elements, device) for rank in range(world.size)])))
@@ -88,13 +90,15 @@ def _attention_error(module: HybridSPAttention, ids: Tensor, dtype: torch.dtype,
         for heads in (HEADS, KEY_HEADS, KEY_HEADS, HEADS)
     ]
     plan = module.config.plan(tokens, layout="zigzag", document_ids=ids)
-    shards = _with_gradients(lambda *qkv: module(*qkv, plan), [plan.shard(each.to(device)) for each in whole])
+    shards = _with_gradients(lambda *qkv: module(*qkv, plan), [plan.shard(tensor.to(device)) for tensor in whole])
 
     visible = visible_pairs(tokens, tokens, causal=True, document_ids=ids)
 
     def dense(precision: torch.dtype, place: torch.device) -> list[Tensor]:
-        inputs = [each.to(place, precision) for each in whole]
-        return [each.cpu() for each in _with_gradients(lambda q, k, v: dense_attention(q, k, v, visible)[0], inputs)]
+        inputs = [tensor.to(place, precision) for tensor in whole]
+        return [
+            tensor.cpu() for tensor in _with_gradients(lambda q, k, v: dense_attention(q, k, v, visible)[0], inputs)
+        ]
 
     truths = dense(torch.float64, torch.device("cpu"))
     limits = [FP32_TOLERANCE] * len(truths)
@@ -112,7 +116,7 @@ def _attention_error(module: HybridSPAttention, ids: Tensor, dtype: torch.dtype,
 
 def _with_gradients(attend: Callable[..., Tensor], tensors: list[Tensor]) -> list[Tensor]:
     """From q, k, v and the output's gradient to the output, dq, dk and dv."""
-    inputs = [each.detach().requires_grad_() for each in tensors[:-1]]
+    inputs = [tensor.detach().requires_grad_() for tensor in tensors[:-1]]
     out = attend(*inputs)
     return [out.detach(), *torch.autograd.grad((out * tensors[-1]).sum(), inputs)]
 

@@ -28,6 +28,8 @@ def wrapped_communicator(group: dist.ProcessGroup, device_type: str) -> Any:
 
 
 class CommunicatorWire(Wire):
+    """Any backend of torchcomms."""
+
     def __init__(self, communicator: Any) -> None:
         self._communicator = communicator
         self.backend = communicator.get_backend()

@@ -21,6 +21,8 @@ LARGEST_TAG = 2**31 - 1
 
 
 class GlooWire(Wire):
+    """Each message has a handle of its own, on which the host waits."""
+
     backend = "gloo"
     waits_on_host = True
     needs_warm_up = False

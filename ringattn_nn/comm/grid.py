@@ -20,31 +20,34 @@ _REMEDY = "so the group cannot be used any more. To go on, call SPConfig.from_de
 
 
 class Grid:
-    """Collectives over both groups, with no comparison of the ranks' calls."""
+    """Collectives over both groups, with no comparison of the ranks' calls. Ranks count by ring rank first."""
 
     def __init__(self, ring: Transport, ulysses: Transport) -> None:
         self.ring, self.ulysses = ring, ulysses
         self.size, self.rank = ring.size * ulysses.size, ring.rank * ulysses.size + ulysses.rank
-        self._hops = [each for each in (ulysses, ring) if each.size > 1]
+        self._hops = [transport for transport in (ulysses, ring) if transport.size > 1]
         self._healths = [transport.health or GroupHealth() for transport in self._hops]
 
     def all_reduce(self, tensor: Tensor, label: str) -> None:
+        """Sum a contiguous tensor over all ranks, in place."""
         for transport in self._hops:
             transport.all_reduce(tensor, label)
 
     def all_gather(self, tensor: Tensor, label: str) -> Tensor:
+        """Every rank's contiguous tensor, as `[size, *tensor.shape]`."""
         gathered = tensor if self._hops else tensor.clone()
         for transport in self._hops:
             gathered = transport.all_gather(gathered, label)
         return gathered if len(self._hops) == 1 else gathered.reshape(self.size, *tensor.shape)
 
     def all_gather_bytes(self, message: bytes, label: str) -> list[bytes]:
+        """Every rank's message. All must have one length."""
         joined, is_grid = message, True
         for transport, other_rank in ((self.ulysses, self.ring.rank), (self.ring, self.ulysses.rank)):
             place = other_rank.to_bytes(4, "little")
             received = transport.all_gather_bytes(place + joined, label)
-            is_grid &= all(each.startswith(place) for each in received)
-            joined = b"".join(each[len(place) :] for each in received)
+            is_grid &= all(piece.startswith(place) for piece in received)
+            joined = b"".join(piece[len(place) :] for piece in received)
         if not is_grid:
             raise RankMismatchError(
                 "ring_group and ulysses_group do not form a grid: the members of a ring group must have the same rank "
@@ -53,10 +56,12 @@ class Grid:
         return [joined[start : start + len(message)] for start in range(0, len(joined), len(message))]
 
     def carries(self, device: torch.device) -> bool:
+        """Whether both groups take tensors on that device."""
         return all(transport.carries(device) for transport in self._hops)
 
     @property
     def is_lost(self) -> bool:
+        """Whether `check` would raise."""
         return any(health.loss for health in self._healths)
 
     def check(self) -> None:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ringattn_nn.comm import one_ccl
 from ringattn_nn.comm.errors import CommunicationError
-from ringattn_nn.comm.exchange import Exchange, Purpose, Route
 from ringattn_nn.comm.health import GroupHealth
+from ringattn_nn.comm.pending import PendingWork, Purpose, Route
 from ringattn_nn.comm.transport import Done, Pending, Transport
 from ringattn_nn.comm.wire import Message, Request
 from ringattn_nn.modes import unobserved
@@ -22,6 +22,8 @@ VERIFIED_ELEMENTS = 1 << 18  # enough to take the library's path for bulk data
 
 
 class GroupTransport(Transport):
+    """Over a process group or a torchcomms communicator. `transport_for` makes one."""
+
     health: GroupHealth
 
     def __init__(self, routes: Mapping[str, Route], home: torch.device, ring_exchange: str, is_ring: bool) -> None:
@@ -50,7 +52,7 @@ class GroupTransport(Transport):
         else:
             self.health.posted += 1
             return Done()
-        return Exchange(route, Purpose("ring shift", label, (source, destination)), (send, receive), post)
+        return PendingWork(route, Purpose("ring shift", label, (source, destination)), (send, receive), post)
 
     def all_to_all(
         self, send: Tensor, send_counts: Sequence[int], receive: Tensor, receive_counts: Sequence[int], label: str
@@ -72,7 +74,7 @@ class GroupTransport(Transport):
             post = partial(
                 self._shift_pieces, route, send.split(list(send_counts)), receive.split(list(receive_counts)), label
             )
-        return Exchange(route, Purpose("all-to-all", label, range(self.size)), (send, receive), post)
+        return PendingWork(route, Purpose("all-to-all", label, range(self.size)), (send, receive), post)
 
     def all_gather(self, tensor: Tensor, label: str) -> Tensor:
         gathered = tensor.new_empty((self.size, *tensor.shape))
@@ -80,7 +82,7 @@ class GroupTransport(Transport):
         if len(send) and not send.is_meta:
             route = self._route(send.device, label)
             post = partial(route.wire.all_gather, send, receive, label)
-            Exchange(route, Purpose("all-gather", label, range(self.size)), (send, receive), post).wait()
+            PendingWork(route, Purpose("all-gather", label, range(self.size)), (send, receive), post).wait()
         return gathered
 
     def all_reduce(self, tensor: Tensor, label: str) -> None:
@@ -123,7 +125,7 @@ class GroupTransport(Transport):
 
     def _sum(self, route: Route, tensor: Tensor, operation: str, label: str) -> None:
         for post in route.wire.all_reduce_rounds(tensor, label):
-            Exchange(route, Purpose(operation, label, range(self.size)), (tensor,), post).wait()
+            PendingWork(route, Purpose(operation, label, range(self.size)), (tensor,), post).wait()
 
     def _route(self, device: torch.device, label: str) -> Route:
         self.health.check()
@@ -156,7 +158,9 @@ class GroupTransport(Transport):
             expected = (numbers + source)[: VERIFIED_ELEMENTS * (source in senders)]
             receive = torch.zeros_like(expected)
             post = self._shift_by_collective(route, Message(send, destination), Message(receive, source), label)
-            Exchange(route, Purpose("group's first all-to-all", label, range(self.size)), (send, receive), post).wait()
+            PendingWork(
+                route, Purpose("group's first all-to-all", label, range(self.size)), (send, receive), post
+            ).wait()
             wrong += (receive != expected).sum()
         self._sum(route, wrong, "group's first all-to-all", label)
         if wrong.item():

@@ -14,10 +14,10 @@ import torch.distributed as dist
 from ringattn_nn import upstream
 from ringattn_nn.comm import one_ccl
 from ringattn_nn.comm.communicator import CommunicatorWire, is_communicator, wrapped_communicator
-from ringattn_nn.comm.exchange import Route
 from ringattn_nn.comm.gloo import GlooCollectivesWire, GlooWire
 from ringattn_nn.comm.group_transport import GroupTransport
 from ringattn_nn.comm.health import GroupHealth
+from ringattn_nn.comm.pending import Route
 from ringattn_nn.comm.process_group import BatchedWire, CclWire, NcclWire
 from ringattn_nn.comm.solo import SoloTransport
 from ringattn_nn.comm.transport import Transport
@@ -34,6 +34,7 @@ _made_groups: WeakKeyDictionary[object, dict[object, _Groups]] = WeakKeyDictiona
 
 
 def check_timeout(timeout: float | None) -> None:
+    """Refuse anything but None and a number of seconds that the libraries can count."""
     if timeout is None:
         return
     if isinstance(timeout, bool) or not isinstance(timeout, Real):
@@ -43,7 +44,14 @@ def check_timeout(timeout: float | None) -> None:
 
 
 def transport_for(group: Any, *, timeout: float | None, ring_exchange: str = "auto", is_ring: bool = True) -> Transport:
-    """The transport over None (a group of one), a process group or a torchcomms communicator. Sends nothing."""
+    """The transport over a group. Sends nothing.
+
+    Args:
+        group: None for a group of one, a process group, a torchcomms communicator, or a `Transport` to return as it is.
+        timeout: seconds to wait for another rank. None leaves the group's own.
+        ring_exchange: one of `RING_EXCHANGES`.
+        is_ring: False for a Ulysses group.
+    """
     check_timeout(timeout)
     if ring_exchange not in RING_EXCHANGES:
         raise ValueError(f"ring_exchange must be one of {', '.join(map(repr, RING_EXCHANGES))}, got {ring_exchange!r}")
@@ -101,7 +109,7 @@ def _wire(group: dist.ProcessGroup, device_type: str, backend: str, timeout: flo
 def _watched_for(group: dist.ProcessGroup, backend: str, timeout: float | None) -> float | None:
     """xccl has no watchdog to keep the group's own timeout, so ours does."""
     if timeout is None and backend == "xccl":
-        return (_timeout_of(group) or dist.default_pg_timeout).total_seconds()
+        return (upstream.timeout_of(group) or dist.default_pg_timeout).total_seconds()
     return timeout
 
 
@@ -148,7 +156,7 @@ def _new_groups(ring: int, ulysses: int, timeout: float | None, ulysses_neighbou
     ranks = torch.arange(dist.get_world_size(), device="cpu")
     ranks = ranks.view(-1, ring, ulysses) if ulysses_neighbours else ranks.view(-1, ulysses, ring).mT
     # torch gives a new group its default, however short the world's timeout is.
-    limit = _timeout_of(dist.group.WORLD) if timeout is None else timedelta(seconds=timeout)
+    limit = upstream.timeout_of(dist.group.WORLD) if timeout is None else timedelta(seconds=timeout)
     # Nothing hides Ulysses' first and last all-to-all, so NCCL may take as many multiprocessors for them as it likes.
     return (
         _own_group(ranks.mT.reshape(-1, ring), limit, max_ctas=RING_CTAS),
@@ -174,11 +182,5 @@ def _nccl_options(timeout: timedelta | None, max_ctas: int | None) -> Any:
     if max_ctas is not None:
         options.config.max_ctas = max_ctas
     if timeout is not None:
-        options._timeout = timeout  # torch warns if the two differ
+        upstream.set_timeout(options, timeout)  # torch warns if the two differ
     return options
-
-
-def _timeout_of(group: Any) -> timedelta | None:
-    """torch has no public way to read it."""
-    backend = group._get_backend(group._device_types[0]) if group._device_types else None
-    return getattr(getattr(backend, "options", None), "_timeout", None)

@@ -18,16 +18,20 @@ LAST_RELEASE = (2, 8)
 
 
 class Extension(NamedTuple):
+    """A package, by the names under which it is imported and installed."""
+
     module: str
     distribution: str
 
     def version(self) -> str | None:
+        """None if it is not installed."""
         try:
             return importlib.metadata.version(self.distribution)
         except importlib.metadata.PackageNotFoundError:
             return None
 
     def why_unusable(self) -> str | None:
+        """The cause and the remedy, or None if it fits this torch."""
         version, wanted = self.version(), minor_version(torch.__version__)
         if version is not None and minor_version(version) == wanted:
             return None
@@ -39,6 +43,7 @@ class Extension(NamedTuple):
         return f"{self.distribution} {found}: {remedy}"
 
     def load(self) -> None:
+        """Import it, or raise `LaunchError`."""
         if reason := self.why_unusable():
             raise LaunchError(reason)
         try:
@@ -52,6 +57,7 @@ ONECCL_BINDINGS = Extension("oneccl_bindings_for_pytorch", "oneccl_bind_pt")
 
 
 def minor_version(version: str) -> tuple[int, int]:
+    """`2.8.10+xpu` gives `(2, 8)`."""
     major, minor = version.split(".")[:2]
     return int(major), int(minor)
 

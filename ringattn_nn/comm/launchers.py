@@ -64,6 +64,7 @@ class Launch(NamedTuple):
 
 
 def find_launcher(environment: Mapping[str, str]) -> Launcher | None:
+    """The innermost launcher that the variables show, if any."""
     present = [launcher for launcher in LAUNCHERS if environment.get(launcher.sign)]
     # Slurm's cray_shasta plug-in sets PALS's variables too, with the step as the application's id.
     if environment.get("PALS_APID") == "{}.{}".format(*map(environment.get, ("SLURM_JOB_ID", "SLURM_STEP_ID"))):

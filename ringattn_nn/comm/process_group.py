@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ringattn_nn import upstream
 from ringattn_nn.comm.wire import Message, Request, Wire
 
 
@@ -50,12 +51,14 @@ class BatchedWire(Wire):
 
 
 class NcclWire(BatchedWire):
+    """NCCL, which reports errors in the background and can be aborted."""
+
     def has_failed(self) -> bool:
-        get_error = getattr(self.group._get_backend(torch.device("cuda")), "get_error", None)  # from torch 2.7
+        get_error = getattr(upstream.backend_of(self.group, "cuda"), "get_error", None)  # from torch 2.7
         return get_error is not None and get_error().name != "SUCCESS"
 
     def abort(self) -> None:
-        if abort := getattr(self.group._get_backend(torch.device("cuda")), "abort", None):  # from torch 2.6
+        if abort := getattr(upstream.backend_of(self.group, "cuda"), "abort", None):  # from torch 2.6
             abort()
 
 

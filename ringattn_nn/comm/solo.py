@@ -10,6 +10,8 @@ from ringattn_nn.comm.transport import Done, Pending, Transport
 
 
 class SoloTransport(Transport):
+    """Every collective is a copy."""
+
     rank = 0
     size = 1
 

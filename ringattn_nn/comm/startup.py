@@ -28,10 +28,13 @@ def init_distributed(
 ) -> torch.device:
     """Join torchrun, an MPI, PALS or Slurm, or make a world of one; return this rank's device, now the current one.
 
-    `device` is a type or one device; by default an accelerator if there is one. `backend` defaults to the device's:
-    nccl, xccl (ccl on an older torch) or gloo. `timeout` is in seconds. A world that exists already is kept.
+    Args:
+        backend: by default the device's: nccl, xccl (ccl on an older torch) or gloo.
+        device: a type or one device; by default an accelerator if there is one.
+        timeout: seconds that a rank waits for another, at the start and in the world's collectives.
 
-    Under a launcher, torchrun's variables are set afterwards, for the libraries that read only those.
+    A world that exists already is kept. Under a launcher, torchrun's variables are set afterwards, for the libraries
+    that read only those.
     """
     check_timeout(timeout)
     launch = detect_launch(os.environ) or ALONE
@@ -82,6 +85,7 @@ def _names(backend: str) -> set[str]:
 
 
 def is_present(device_type: str) -> bool:
+    """Whether this process sees such a device."""
     if device_type == "xpu" and intel_extensions.torch_needs_ipex():
         intel_extensions.IPEX.load()
     return torch.get_device_module(device_type).is_available()
@@ -126,6 +130,7 @@ def _default_backend(device: torch.device, launch: Launch) -> str:
 
 
 def is_built(backend: str) -> bool:
+    """Whether this torch has that communication library."""
     is_available = getattr(dist, f"is_{backend}_available", None)
     return is_available() if is_available else backend != "xccl" and backend in dist.Backend.backend_list
 

@@ -30,15 +30,16 @@ _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 class Watch:
     """Something that should end within `timeout` seconds of everything watched before it."""
 
-    timeout: float | None
-    explain: Callable[[str], str]  # from a cause to the whole message
-    has_failed: Callable[[], bool]
+    timeout: float | None = None
+    explain: Callable[[str], str] = str  # from a cause to the whole message
+    has_failed: Callable[[], bool] = lambda: False
     has_ended: Callable[[], bool] = lambda: False
     describe: Callable[[], str] | None = None  # what is waited for and from whom, to be said after a minute
     device: torch.device | None = None  # on which `has_ended` asks
     reported_loss: Callable[[], str | None] = lambda: None  # another rank's word that it will not answer
 
     def cancel(self) -> None:
+        """Count it as ended."""
         self.has_ended, self.device = lambda: True, None
 
 
@@ -54,6 +55,7 @@ class Watchdog:
         self._lock, self._running = threading.Lock(), False
 
     def add(self, watch: Watch) -> Watch:
+        """Queue the watch, and return it."""
         with self._lock:
             self._watches.append(watch)
             if not self._running:
@@ -113,6 +115,7 @@ def _see_out(watch: Watch) -> None:
 
 
 def end_process(error: str, message: str) -> NoReturn:
+    """Print the message as that error, and exit with status 1 from any thread."""
     print(f"ringattn_nn.{error}: {message} Ending this process.", file=sys.stderr, flush=True)
     os._exit(1)
 

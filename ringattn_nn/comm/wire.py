@@ -51,14 +51,16 @@ class Wire(ABC):
     @abstractmethod
     def all_to_all(
         self, send: Tensor, send_counts: Sequence[int], receive: Tensor, receive_counts: Sequence[int], label: str
-    ) -> list[Request]: ...
+    ) -> list[Request]:
+        """See `Transport.all_to_all`."""
 
     def even_all_to_all(self, send: Tensor, receive: Tensor, size: int, label: str) -> list[Request]:
         """Where all ranks know that all pieces are equal."""
         return self.all_to_all(send, [len(send) // size] * size, receive, [len(receive) // size] * size, label)
 
     @abstractmethod
-    def all_gather(self, send: Tensor, receive: Tensor, label: str) -> list[Request]: ...
+    def all_gather(self, send: Tensor, receive: Tensor, label: str) -> list[Request]:
+        """`receive` gets every rank's `send`, end to end."""
 
     @abstractmethod
     def all_reduce_rounds(self, tensor: Tensor, label: str) -> list[Callable[[], list[Request]]]:

@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 
 from ringattn_nn.comm import one_ccl, transport_for
-from ringattn_nn.comm.exchange import Route
 from ringattn_nn.comm.group_transport import GroupTransport
 from ringattn_nn.comm.health import GroupHealth
+from ringattn_nn.comm.pending import Route
 from ringattn_nn.comm.process_group import CclWire
 from ringattn_nn.upstream import store_of
 

@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 import ringattn_nn as ra
 from ringattn_nn.comm import Transport, watchdog
-from ringattn_nn.comm.exchange import Exchange, Purpose, Route
 from ringattn_nn.comm.gloo import GlooCollectivesWire
+from ringattn_nn.comm.pending import PendingWork, Purpose, Route
 from tests.comm.jobs import results_of, run_job, torchrun_variables
 from tests.comm.stand_ins import ROUTES, group_of
 
@@ -166,7 +166,7 @@ def test_running_out_of_memory_in_an_exchange_is_not_blamed_on_a_peer():
 
     route = Route(wire=SimpleNamespace(waits_on_host=True), rank=0, rank_names=[0, 1], timeout=None, health=None)
     with pytest.raises(torch.OutOfMemoryError):
-        Exchange(route, Purpose("all-reduce", "sum", [1]), [torch.zeros(1)], post)
+        PendingWork(route, Purpose("all-reduce", "sum", [1]), [torch.zeros(1)], post)
 
 
 def collective_that_nobody_joins():

@@ -215,9 +215,7 @@ import ringattn_nn.hf
 def test_the_benchmark_at_a_toy_size():
     from ringattn_nn.bench import llama
 
-    rows = llama.run(
-        64, device="cpu", shape=llama.TOY, settings=[llama.Setting(1, True)], dtype=torch.float32, repeats=1
-    )
+    rows = list(llama.rows(64, torch.device("cpu"), llama.TOY, [llama.Setting(1, True)], torch.float32, repeats=1))
     assert [row["documents"] for row in rows] == [1, 16]
     assert all(row["gradient_error"] < 1e-5 and row["speedup"] > 0 for row in rows)
 

@@ -12,13 +12,14 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor
 
+from ringattn_nn import upstream
 from ringattn_nn.comm.agreement import reports
-from ringattn_nn.comm.agreement.late import Carrier, Verdict
+from ringattn_nn.comm.agreement.late import GatherStream, Verdict
 from ringattn_nn.comm.agreement.reports import report_of
 from ringattn_nn.comm.agreement.threads import ThreadMarks
 from ringattn_nn.comm.errors import RankMismatchError
-from ringattn_nn.comm.exchange import is_capturing
 from ringattn_nn.comm.grid import Grid
+from ringattn_nn.comm.pending import is_capturing
 from ringattn_nn.modes import unobserved
 
 _Answer = TypeVar("_Answer")
@@ -52,16 +53,17 @@ class Agreement:
         """`groups` is None for a custom transport, whose ranks might be threads."""
         self.grid, self._history = grid, _History(None)
         if groups is not None:
-            ring, ulysses = (Grid if each is None else each for each in groups)  # None takes no weak reference
+            ring, ulysses = (Grid if group is None else group for group in groups)  # None takes no weak reference
             self._history = _histories.setdefault(ring, WeakKeyDictionary()).setdefault(
                 ulysses, _History(ThreadMarks())
             )
         self.turn = self._history.turn  # held from a comparison to the end of the call's exchanges
         self.agreed: set[tuple[str, bytes]] = set()  # the calls of `agree` that are no longer new
-        self._carrier: Carrier | None = None
+        self._stream: GatherStream | None = None
 
     @property
     def calls(self) -> int:
+        """How many comparisons these ranks have made."""
         return self._history.calls
 
     @unobserved
@@ -73,7 +75,15 @@ class Agreement:
         tensors: Sequence[Tensor] = (),
         may_be_late: bool = False,
     ) -> None:
-        """`report` must name the type of `device`, and has a `CHECKSUM` for each of `tensors`."""
+        """Raise `RankMismatchError` on all ranks if their reports differ.
+
+        Args:
+            operation: the call's name, for the message.
+            report: from `report_of`. It must name the type of `device`.
+            device: that of the call's tensors.
+            tensors: small ones to compare by value. The report has a `CHECKSUM` for each.
+            may_be_late: this rank has made such a call before, so on an accelerator it need not wait for the verdict.
+        """
         history = self._history
         if device is not None and is_capturing(device):
             return
@@ -89,9 +99,9 @@ class Agreement:
             if device is not None and device.type != "cpu" and self.grid.carries(device):
                 history.accelerator = device
             return
-        self._carrier = self._carrier or Carrier(self.grid, history.accelerator)
+        self._stream = self._stream or GatherStream(self.grid, history.accelerator)
         with self.grid.guard(label):
-            history.open.append(self._carrier.post(report, not late, checksums, label))
+            history.open.append(self._stream.post(report, not late, checksums, label))
         if late:
             self._settle_after_backward()
         else:
@@ -122,7 +132,7 @@ class Agreement:
             elif not verdict.arrival.query():
                 return
             if records := history.open.popleft().take():
-                self._judge(records, verdict.carrier.abort)
+                self._judge(records, verdict.stream.abort)
 
     def _judge(self, records: Sequence[bytes], abort: Callable[[], None]) -> None:
         if (message := reports.differences(records)) is None:
@@ -136,7 +146,7 @@ class Agreement:
         raise RankMismatchError(message)
 
     def _compare_on_host(self, record: bytearray, checksums: Sequence[Tensor], label: str) -> None:
-        joined = b"".join(bytes(each.tolist()) for each in checksums)
+        joined = b"".join(bytes(checksum.tolist()) for checksum in checksums)
         record[reports.TEXT_BYTES : reports.TEXT_BYTES + len(joined)] = joined
         with self.grid.guard(label):
             records = self.grid.all_gather_bytes(bytes(record), label)
@@ -144,7 +154,7 @@ class Agreement:
 
     def _settle_after_backward(self) -> None:
         """Once, however backward passes nest: the outermost holds the callback for as long as it runs."""
-        if self._history.settling() is None and torch._C._current_graph_task_id() != -1:
+        if self._history.settling() is None and upstream.is_in_backward():
 
             def settle() -> None:
                 self._history.settling = lambda: None
@@ -152,7 +162,7 @@ class Agreement:
                     self.settle()
 
             self._history.settling = ref(settle)
-            torch.autograd.Variable._execution_engine.queue_callback(settle)
+            upstream.call_after_backward(settle)
 
 
 @functools.cache
@@ -195,8 +205,4 @@ def agree(
 
 def wants_gradient(*tensors: Tensor | None) -> bool:
     """Whether this rank will run the backward pass, in which the others would wait for it."""
-    if torch.is_grad_enabled():
-        for each in tensors:
-            if each is not None and each.requires_grad:
-                return True
-    return False
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)

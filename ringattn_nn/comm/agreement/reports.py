@@ -26,7 +26,7 @@ _FIELD_END, _NAME_END = "\x1e", "\x1f"
 
 
 def fingerprint(tensor: Tensor, in_runs: bool = False) -> str:
-    """`in_runs` is quicker for integers that seldom change from one to the next."""
+    """The shape and a hash of the values, as text. `in_runs` is quicker for integers that seldom change."""
     host = tensor.detach().to("cpu").contiguous()
     if type(host) is not Tensor:  # a subclass may only wrap its memory, as a collective's pending result does
         host = torch.empty(host.shape, dtype=host.dtype, device="cpu").copy_(host)
@@ -44,11 +44,12 @@ def checksum(tensor: Tensor) -> Tensor:
 
 
 def report_of(fields: Mapping[str, object]) -> bytes:
-    """Reports can be joined with `+`."""
+    """The fields, encoded. Reports can be joined with `+`."""
     return "".join(f"{name}{_NAME_END}{value}{_FIELD_END}" for name, value in fields.items()).encode(errors="replace")
 
 
 def record_of(report: bytes, waits: bool) -> bytearray:
+    """The report in `RECORD_BYTES`. What does not fit is compared by its hash."""
     if len(report) > TEXT_BYTES:
         rest = _FIELD_END.encode() + report_of({"a checksum of it all": hashlib.sha256(report).hexdigest()[:32]})
         report = report[: TEXT_BYTES - len(rest)] + rest
@@ -58,8 +59,8 @@ def record_of(report: bytes, waits: bool) -> bytearray:
     return record
 
 
-def telltales(records: memoryview) -> list[memoryview]:
-    """Views of all ranks' digests, and of each of their checksums. If each is level, so are the records."""
+def digests(records: memoryview) -> list[memoryview]:
+    """Views of all ranks' digests of the text, and of each checksum. If the ranks' are equal, so are the records."""
     words = records.cast("B").cast("Q")
     return [words[start // 8 :: RECORD_BYTES // 8] for start in (COMPARED_BYTES, TEXT_BYTES, TEXT_BYTES + 8)]
 
@@ -67,9 +68,9 @@ def telltales(records: memoryview) -> list[memoryview]:
 def differences(records: Sequence[bytes]) -> str | None:
     """The message of the `RankMismatchError` that these records call for, if any."""
     first = records[0][:COMPARED_BYTES]
-    if all(each.startswith(first) for each in records):
+    if all(record.startswith(first) for record in records):
         return None
-    reports = [_fields(each) for each in records]
+    reports = [_fields(record) for record in records]
     operation = reports[0]["operation"]
     if any(ERROR in report for report in reports):
         errors = _ranks_by_value([report.get(ERROR) for report in reports])
@@ -80,7 +81,7 @@ def differences(records: Sequence[bytes]) -> str | None:
     hint = ""
     if len(operations := {report["operation"] for report in reports}) > 1:
         names = ["operation"]  # their other fields have nothing to do with each other
-        hint = ". Every rank must run every backward pass" * any("backward" in each for each in operations)
+        hint = ". Every rank must run every backward pass" * any("backward" in name for name in operations)
     found = []
     for name in names:
         values = _ranks_by_value([report.get(name, "absent") for report in reports])
@@ -114,4 +115,4 @@ def _ranks_by_value(values: list[str | None]) -> dict[str | None, str]:
     ranks: dict[str | None, list[str]] = {}
     for rank, value in enumerate(values):
         ranks.setdefault(value, []).append(str(rank))
-    return {value: f"rank{'s' * (len(each) > 1)} {', '.join(each)}" for value, each in ranks.items()}
+    return {value: f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}" for value, numbers in ranks.items()}

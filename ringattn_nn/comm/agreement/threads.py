@@ -23,6 +23,7 @@ class ThreadMarks:
         self._several = False
 
     def of_this_thread(self) -> bytes:
+        """A field for the report, or nothing."""
         thread = threading.current_thread()
         if thread not in self._marks:
             if isinstance(thread, threading._DummyThread):  # as autograd's are
@@ -32,8 +33,8 @@ class ThreadMarks:
 
     def _mark(self, thread: threading.Thread) -> None:
         kind = _NUMBER.sub("N", thread.name)
-        alike = [each for each in threading.enumerate() if _NUMBER.sub("N", each.name) == kind]
-        alike.sort(key=lambda each: [int(number) for number in _NUMBER.findall(each.name)])
-        for place, each in enumerate(alike):  # all at once, so that a place does not change when another thread ends
-            self._marks.setdefault(each, report_of({THREAD: f"{kind}, number {place + 1} of its kind,"}))
-        self._several |= sum(each.is_alive() for each in self._marks) > 1
+        alike = [other for other in threading.enumerate() if _NUMBER.sub("N", other.name) == kind]
+        alike.sort(key=lambda other: [int(number) for number in _NUMBER.findall(other.name)])
+        for place, other in enumerate(alike):  # all at once, so that a place does not change when another thread ends
+            self._marks.setdefault(other, report_of({THREAD: f"{kind}, number {place + 1} of its kind,"}))
+        self._several |= sum(other.is_alive() for other in self._marks) > 1

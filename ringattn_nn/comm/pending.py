@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -31,12 +30,16 @@ class Route(NamedTuple):
 
 
 class Purpose(NamedTuple):
+    """What an exchange is for, and with whom, for its error message."""
+
     operation: str
     label: str
     peers: Sequence[int]
 
 
-class Exchange:
+class PendingWork:
+    """Calls `post` at once, and holds `tensors` until the wait. Failures are raised as `CommunicationError`."""
+
     def __init__(
         self, route: Route, purpose: Purpose, tensors: Sequence[Tensor], post: Callable[[], list[Request]]
     ) -> None:
@@ -58,6 +61,7 @@ class Exchange:
             self._watch = self._start_watch(lambda: all(request.work.is_completed() for request in requests))
 
     def wait(self) -> None:
+        """See `Pending.wait`."""
         self._route.health.under_way.pop(self, None)
         if not self._requests:
             return self.stop_watch()
@@ -99,6 +103,7 @@ class Exchange:
         return WATCHDOG.add(watch)
 
     def stop_watch(self) -> None:
+        """Have the watchdog stop keeping its time."""
         if watch := self._watch:
             watch.cancel()
             self._watch = None
@@ -137,12 +142,7 @@ class _Status:
 
 def is_capturing(device: torch.device) -> bool:
     """Work that is being recorded into a CUDA graph does not run, so it can be neither timed nor waited for."""
-    return _is_cuda(device) and torch.cuda.is_current_stream_capturing()
-
-
-@functools.cache  # `device.type` builds a string through a C++ stream
-def _is_cuda(device: torch.device) -> bool:
-    return device.type == "cuda"
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _one_of(ranks: list[int]) -> str:
