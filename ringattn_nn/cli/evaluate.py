@@ -8,8 +8,6 @@ from pathlib import Path
 from ringattn_nn import finetune as jobs
 from ringattn_nn.cli.model_flags import MODEL_HELP, add_data, add_model_changes, add_ranks, options_of
 from ringattn_nn.cli.options import positive_int
-from ringattn_nn.cli.ranks import ranks_to_start
-from ringattn_nn.finetune.inputs import read_evaluation_data
 from ringattn_nn.finetune.options import EvaluateOptions
 
 
@@ -35,10 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def validate(args: argparse.Namespace) -> None:
-    options = options_of(EvaluateOptions, args)
+    options_of(EvaluateOptions, args)
     jobs.require_packages()
-    if ranks_to_start(args.nproc):
-        read_evaluation_data(options)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -11,7 +11,7 @@ from ringattn_nn.cli.failures import SIGNAL_BASE
 from ringattn_nn.cli.model_flags import MODEL_HELP, add_data, add_model_changes, add_ranks, options_of
 from ringattn_nn.cli.options import positive_float, positive_int
 from ringattn_nn.cli.ranks import ranks_to_start
-from ringattn_nn.finetune.inputs import check_output, output_folder, read_data
+from ringattn_nn.finetune.inputs import check_output, find_data, output_folder
 from ringattn_nn.finetune.options import CHOICES, DEFAULT_LORA_RANK, FinetuneOptions
 
 
@@ -76,7 +76,8 @@ def validate(args: argparse.Namespace) -> None:
     if not args.dry_run and ranks_to_start(args.nproc):  # otherwise this process is about to check for itself
         with output_folder(options).claimed():
             check_output(options)
-        read_data(options)
+        if not options.resume:
+            find_data(options)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -6,6 +6,7 @@ import math
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,15 +15,16 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from ringattn_nn import hf
+from ringattn_nn.finetune.data.corpus import Corpus
 from ringattn_nn.finetune.data.packing import one_per_row
-from ringattn_nn.finetune.data.rows import Rows, collate
+from ringattn_nn.finetune.data.rows import Row, Rows, collate
 from ringattn_nn.finetune.data.tokens import Encoder
 from ringattn_nn.finetune.inputs import plot_path, read_evaluation_data
 from ringattn_nn.finetune.models import Pretrained
 from ringattn_nn.finetune.options import EvaluateOptions
 from ringattn_nn.finetune.plots import Bin, write_losses_by_position
-from ringattn_nn.finetune.preparation import list_files, not_empty
-from ringattn_nn.finetune.world import World, is_first_rank, say
+from ringattn_nn.finetune.preparation import listing_of, not_empty
+from ringattn_nn.finetune.world import World, from_first_rank, is_first_rank, say
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX
 
 MOST_BINS = 32
@@ -42,9 +44,9 @@ class Evaluation(NamedTuple):
 
 def evaluate(options: EvaluateOptions) -> list[Evaluation]:
     """Every rank makes the same call, and gets one result for each model."""
-    data = read_evaluation_data(options)
     world = World.join(options)
-    say(list_files(data))
+    corpus, summary = from_first_rank(partial(read_evaluation_data, options))
+    say(listing_of(summary))
     models = [Pretrained.find(name, options) for name in options.models]
     for pretrained in models:
         say(pretrained.lengthen(options, options.seq_len))
@@ -54,29 +56,37 @@ def evaluate(options: EvaluateOptions) -> list[Evaluation]:
 
     results = []
     for name, pretrained in zip(map(str, options.models), models, strict=True):
-        with tempfile.TemporaryDirectory(prefix="ringattn-nn-") as folder:
-            documents = Encoder(pretrained.tokenizer, options.train_on).encode(data.corpus.found())
-            rows = not_empty(Rows.cached(Path(folder), documents, seq_len, one_per_row), data)
-            say(
-                f"{name}: {rows.counts.documents:,} document(s), {rows.counts.cut_documents:,} of them cut, in "
-                f"{len(rows):,} piece(s) of up to {seq_len:,} tokens"
-            )
-            results.append(evaluation_of(name, *sums_by_position(pretrained, rows, world, options)))
+        rows = from_first_rank(
+            partial(pieces_of, name, corpus, Encoder(pretrained.tokenizer, options.train_on), seq_len)
+        )
+        results.append(evaluation_of(name, *sums_by_position(pretrained, rows, world, options)))
     say(table_of(results))
     if options.output is not None and is_first_rank():
-        curves = [(each.model, each.by_position, model.context) for each, model in zip(results, models, strict=True)]
+        curves = [
+            (result.model, result.by_position, model.context) for result, model in zip(results, models, strict=True)
+        ]
         write_losses_by_position(curves, plot := plot_path(options))
         say(f"loss by position: {plot} and {plot.with_suffix('.csv')}")
     dist.barrier()
     return results
 
 
+def pieces_of(name: str, corpus: Corpus, encoder: Encoder, seq_len: int) -> list[Row]:
+    with tempfile.TemporaryDirectory(prefix="ringattn-nn-") as folder:
+        rows = Rows.cached(Path(folder, "rows"), encoder.encode(corpus.with_places()), seq_len, one_per_row)
+        say(
+            f"{name}: {rows.counts.documents:,} document(s), {rows.counts.cut_documents:,} of them cut, in "
+            f"{len(rows):,} piece(s) of up to {seq_len:,} tokens"
+        )
+        return [rows[index] for index in range(len(not_empty(rows, corpus)))]
+
+
 @torch.no_grad()
-def sums_by_position(pretrained: Pretrained, rows: Rows, world: World, options: EvaluateOptions) -> torch.Tensor:
+def sums_by_position(pretrained: Pretrained, rows: list[Row], world: World, options: EvaluateOptions) -> torch.Tensor:
     """`[2, positions]`: the summed loss, and the number of tokens in it."""
     model = pretrained.load_for_inference(world.dtype, world.device)
     hf.enable(model, world.config, mlp_slice=options.mlp_slice)
-    sums = torch.zeros(2, rows.counts.longest_piece, dtype=torch.float64)
+    sums = torch.zeros(2, max(len(piece) for (piece,) in rows), dtype=torch.float64)
     turns = world.turns(len(rows))
     for index, counts in tqdm(turns, total=-(-len(rows) // world.replicas), leave=False, disable=not is_first_rank()):
         batch = {name: tensor.to(world.device) for name, tensor in collate([rows[index]]).items()}

@@ -14,8 +14,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ringattn_nn.finetune.lock import LOCK, locked
+import filelock
 
+LOCK = ".finetune.lock"
 SETTINGS = "finetune.json"
 # Written last into a checkpoint, with the size of each of its files.
 MANIFEST = "manifest.json"
@@ -62,11 +63,24 @@ class OutputFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Recovery needs the lock too: a save that is under way looks like one that was broken off."""
+        """One run at a time. Recovery needs that too: a save that is under way looks like one that was broken off."""
         self.check_writable()
-        with locked(self.path):
+        is_new, lock = not self.path.exists(), filelock.FileLock(self.path / LOCK, timeout=0, thread_local=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise ValueError(
+                f"another run is using {self.path}. Stop it or let it end, or choose another --output. If it was "
+                f"killed, and the file system has no locks, delete {LOCK} there"
+            ) from None
+        try:
             self.recover()
             yield
+        finally:
+            (self.path / LOCK).unlink(missing_ok=True)
+            lock.release()
+            if is_new and not any(self.path.iterdir()):
+                self.path.rmdir()
 
     def check(self, *, resume: bool, overwrite: bool) -> None:
         self.check_writable()
@@ -85,7 +99,7 @@ class OutputFolder:
         elif resume and self.last_checkpoint() is None:
             # A kill in the first save leaves one checkpoint, with no manifest. Anything more was once whole.
             found = self.checkpoints()
-            if len(found) > 1 or any((each / MANIFEST).exists() or self.is_cut_down(each) for each in found):
+            if len(found) > 1 or any((path / MANIFEST).exists() or self.is_cut_down(path) for path in found):
                 raise ValueError(
                     f"{found[-1]} has lost files, and no checkpoint is whole, so --resume would start again. Put them "
                     f"back, or train on from its weights with --model {found[-1]} and another --output"
@@ -190,7 +204,7 @@ class OutputFolder:
         """
         write_manifest(self.path / f"checkpoint-{step}")
         earlier = [checkpoint for checkpoint in self.checkpoints() if step_of(checkpoint) <= step]
-        half_written = [each for each in earlier if step_of(each) > first_step and not (each / MANIFEST).exists()]
+        half_written = [path for path in earlier if step_of(path) > first_step and not (path / MANIFEST).exists()]
         for entry in (*list(filter(is_whole, earlier))[:-KEPT_CHECKPOINTS], *half_written, self.replaced):
             self.delete(entry)
 

@@ -15,20 +15,19 @@ from ringattn_nn.finetune.data.tokens import Encoder, Text
 from ringattn_nn.finetune.inputs import read_prompt
 from ringattn_nn.finetune.models import Pretrained
 from ringattn_nn.finetune.options import GenerateOptions
-from ringattn_nn.finetune.world import World, is_first_rank
+from ringattn_nn.finetune.world import World, from_first_rank, is_first_rank
 
 DECODING: dict[str, Any] = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
 
 
 def generate(options: GenerateOptions, stream: bool = False) -> str:
     """Every rank makes the same call, and gets the answer. With `stream`, the first rank prints it as it comes."""
-    prompt = read_prompt(options)
     world = World.join(options)
     if world.replicas > 1:
         raise ValueError(f"one answer has no use for {world.replicas} replicas; drop --ring, or start fewer ranks")
     pretrained = Pretrained.find(options.model, options)
     tokenizer = pretrained.tokenizer
-    ids = tokens_of(prompt, tokenizer).to(world.device)
+    ids = from_first_rank(lambda: tokens_of(read_prompt(options), tokenizer)).to(world.device)
     notes = [f"prompt: {ids.shape[1]:,} tokens", *pretrained.lengthen(options, ids.shape[1] + options.max_new_tokens)]
     note("\n".join([*notes, str(world)]))
 

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ringattn_nn.finetune.data import version_1
 from ringattn_nn.finetune.data.corpus import Corpus, Summary
-from ringattn_nn.finetune.data.lines import DataError, check_encodings, clean, read_lines
-from ringattn_nn.finetune.data.sources import HELD_OUT, HUB, TRAIN, Skipped, has_splits
-from ringattn_nn.finetune.data.version_1 import CorpusV1
+from ringattn_nn.finetune.data.lines import DataError, check_encodings, clean, declared_encoding, read_lines
+from ringattn_nn.finetune.data.sources import HELD_OUT, HUB, TRAIN, Skipped, Source, has_splits
 from ringattn_nn.finetune.folder import POSITION_COLUMNS, OutputFolder, start_of
 from ringattn_nn.finetune.options import DataOptions, EvaluateOptions, FinetuneOptions, GenerateOptions
-from ringattn_nn.finetune.settings import resumed_settings
+from ringattn_nn.finetune.settings import VERSION
 
 
 class Data(NamedTuple):
-    corpus: Corpus
+    corpus: Corpus | version_1.Corpus
     summary: Summary
 
     @classmethod
@@ -48,38 +50,50 @@ def model_and_its_base(model: Path) -> Iterator[Path]:
         yield Path(json.loads(adapter.read_bytes()).get("base_model_name_or_path") or model)
 
 
-def read_data(options: FinetuneOptions) -> tuple[Data, Data | None]:
+def read_data(options: FinetuneOptions, version: int = VERSION) -> tuple[Data, Data | None]:
     """For training, and for evaluation if it has its own. Reads everything, so that any fault shows now."""
-    resumed = resumed_settings(options)
-    if resumed is not None and resumed["version"] == 1:
-        training = CorpusV1.of_paths(options.data, **reading_options(options))
-    else:
-        training = corpus_of(options, options.data, options.split, TRAIN)
-    corpora = [training]
-    if options.eval_data or options.eval_split:
-        names = options.eval_data or [name for name in options.data if has_splits(Path(name))] or options.data
-        corpora.append(corpus_of(options, names, options.eval_split, HELD_OUT))
-    check_options_apply(options, corpora)
-    if options.output is not None:
-        output_folder(options).check_spares("--data", [source.path for each in corpora for source in each.sources])
-    if len(corpora) > 1:
-        corpora[0] = without_files_of(corpora[1], training, options.data)
-    data = [Data.of(corpus) for corpus in corpora]
-    if options.train_on == "assistant" and set(data[0].summary.kinds) == {str}:
+    if version == 1:
+        held_out = held_out_corpus(options)
+        return data_of_version_1(options), held_out and Data.of(held_out)
+    corpus, held_out = find_data(options)
+    training = Data.of(corpus)
+    if options.train_on == "assistant" and set(training.summary.kinds) == {str}:
         raise ValueError("--train-on assistant is for chats and completions, but --data holds only plain text")
-    return data[0], data[1] if len(data) > 1 else None
+    return training, held_out and Data.of(held_out)
 
 
-def read_evaluation_data(options: EvaluateOptions) -> Data:
+def find_data(options: FinetuneOptions) -> tuple[Corpus, Corpus | None]:
+    """The files for training and for evaluation, none of them read yet."""
+    training, held_out = corpus_of(options, options.data, options.split, TRAIN), held_out_corpus(options)
+    sources = [*training.sources, *(held_out.sources if held_out else ())]
+    check_options_apply(options, sources)
+    if options.output is not None:
+        output_folder(options).check_spares("--data", [source.path for source in sources])
+    return without_files_of(held_out, training, options.data) if held_out else training, held_out
+
+
+def held_out_corpus(options: FinetuneOptions) -> Corpus | None:
+    names = options.eval_data or [name for name in options.data if has_splits(Path(name))] or options.data
+    return corpus_of(options, names, options.eval_split, HELD_OUT) if options.eval_data or options.eval_split else None
+
+
+def data_of_version_1(options: FinetuneOptions) -> Data:
+    encoding = partial(declared_encoding, encodings=options.encoding)
+    corpus = version_1.Corpus(options.data, options.column, options.text_unit, encoding)
+    note = "this run is of version 1, and goes on reading its data as it began: every file, and one column of each"
+    return Data(corpus, Summary(0, Counter(), corpus.digest(), [], [note]))
+
+
+def read_evaluation_data(options: EvaluateOptions) -> tuple[Corpus, Summary]:
     """Here a text file is one document by default, as the loss by position needs long ones."""
-    corpus = corpus_of(options, options.data, options.split, HELD_OUT)
-    check_options_apply(options, [corpus])
+    corpus = replace(corpus_of(options, options.data, options.split, HELD_OUT), usual_text_unit="file")
+    check_options_apply(options, corpus.sources)
     if options.output is not None:
         OutputFolder(plot_path(options).parent).check_writable()
         table = plot_path(options).with_suffix(".csv")
         if table.exists() and not start_of(table).startswith(",".join(POSITION_COLUMNS).encode()):
             raise ValueError(f"this would write over {table}, which no evaluation wrote; choose another --output")
-    return Data.of(replace(corpus, usual_text_unit="file"))
+    return corpus, corpus.summary()
 
 
 def plot_path(options: EvaluateOptions) -> Path:
@@ -107,11 +121,11 @@ def read_prompt(options: GenerateOptions) -> str:
 
 def without_files_of(held_out: Corpus, training: Corpus, named: Sequence[str | Path]) -> Corpus:
     """A file of --eval-data that lies in a folder of --data is not trained on."""
-    if isinstance(training, CorpusV1):
-        return training
     paths = {source.path.resolve() for source in held_out.sources if source.kind != HUB}
     paths -= {Path(name).resolve() for name in named}
-    entries = [Skipped(e.path, "it is held out") if e.path.resolve() in paths else e for e in training.entries]
+    entries = (
+        Skipped(entry.path, "it is held out") if entry.path.resolve() in paths else entry for entry in training.entries
+    )
     rest = replace(training, entries=tuple(entries))
     if not rest.sources:
         raise ValueError("every file of --data is also in --eval-data; hold out a part with --eval-share")
@@ -119,15 +133,11 @@ def without_files_of(held_out: Corpus, training: Corpus, named: Sequence[str | P
 
 
 def corpus_of(options: DataOptions, names: Sequence[str | Path], split: str | None, usual: tuple[str, ...]) -> Corpus:
-    return Corpus.of(names, split=split, usual_splits=usual, subset=options.subset, **reading_options(options))
+    reading = {name: getattr(options, name) for name in ("column", "text_unit", "encoding", "quoting", "train_on")}
+    return Corpus.of(names, split=split, usual_splits=usual, subset=options.subset, **reading)
 
 
-def reading_options(options: DataOptions) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("column", "text_unit", "encoding", "quoting", "train_on")}
-
-
-def check_options_apply(options: DataOptions, corpora: Sequence[Corpus]) -> None:
-    sources = [source for corpus in corpora for source in corpus.sources]
+def check_options_apply(options: DataOptions, sources: Sequence[Source]) -> None:
     first, kinds = sources[0].path, {source.kind for source in sources}
     check_encodings(options.encoding, [source.path for source in sources])
     if options.column is not None and all(source.is_text and source.kind for source in sources):

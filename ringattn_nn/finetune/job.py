@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 
 from ringattn_nn import hf
 from ringattn_nn.backends import choose_backend
-from ringattn_nn.finetune.data.chats import Chat
+from ringattn_nn.finetune.data.rows import Rows
 from ringattn_nn.finetune.folder import ADAPTER, OutputFolder, step_of
 from ringattn_nn.finetune.inputs import check_output, output_folder, read_data
 from ringattn_nn.finetune.memory import advice_when_out_of_memory
@@ -24,9 +24,9 @@ from ringattn_nn.finetune.options import FinetuneOptions
 from ringattn_nn.finetune.plots import write_losses
 from ringattn_nn.finetune.preparation import describe, list_files, prepare
 from ringattn_nn.finetune.progress import Progress
-from ringattn_nn.finetune.settings import check_same_run, resumed_settings, settings_of
+from ringattn_nn.finetune.settings import VERSION, check_same_run, resumed_settings, settings_of
 from ringattn_nn.finetune.trainer import RunTrainer, Supervisor, curves_of, training_arguments
-from ringattn_nn.finetune.world import World, is_first_rank, on_first_rank, say
+from ringattn_nn.finetune.world import World, from_first_rank, is_first_rank, say
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX
 from ringattn_nn.hf.memory.liger import check_liger
 
@@ -45,17 +45,30 @@ def finetune(options: FinetuneOptions) -> Outcome:
     world, folder = World.join(options), output_folder(options)
     if options.fsdp and dist.get_world_size() == 1:
         raise ValueError("--fsdp needs several ranks; start them with --nproc or a launcher")
-    with on_first_rank(folder.claimed()):
-        return train(options, world, folder)
-
-
-def train(options: FinetuneOptions, world: World, folder: OutputFolder) -> Outcome:
-    check_output(options)
     check_reporters(options)
     if options.liger:
         check_liger(world.device.type, "--liger")
+    with ExitStack() as stack:
+        from_first_rank(lambda: stack.enter_context(folder.claimed()))
+        return train(options, world, folder, from_first_rank(lambda: set_up(options, world, folder)))
+
+
+class Setup(NamedTuple):
+    pretrained: Pretrained
+    settings: dict[str, Any] | None  # to be written; a resumed run has them
+    checkpoint: Path | None
+    rows: Rows
+    eval_rows: Rows | None
+    steps: int
+    merge: bool
+    backend: str
+
+
+def set_up(options: FinetuneOptions, world: World, folder: OutputFolder) -> Setup:
+    """All that can be refused without the weights. One rank does it, so that only one reads the data."""
+    check_output(options)
     checkpoint, resumed = folder.last_checkpoint() if options.resume else None, resumed_settings(options)
-    training, held_out = read_data(options)
+    training, held_out = read_data(options, resumed["version"] if resumed else VERSION)
     say(list_files(training, held_out))
 
     pretrained = Pretrained.find(options.model, options)
@@ -64,7 +77,7 @@ def train(options: FinetuneOptions, world: World, folder: OutputFolder) -> Outco
     settings = settings_of(options, pretrained.name, training.summary.digest, lora_rank, world.replicas)
     if resumed is not None:
         check_same_run(resumed, settings, folder.path)
-    if checkpoint is not None and Chat in training.summary.kinds:
+    if checkpoint is not None:
         keep_template(checkpoint, pretrained.tokenizer)
     merge = must_merge(options, pretrained, folder)
     backend = choose_backend(options.backend, world.device, world.dtype, head_dim_of(pretrained.config)).name
@@ -78,8 +91,11 @@ def train(options: FinetuneOptions, world: World, folder: OutputFolder) -> Outco
     steps = options.steps or math.ceil(options.epochs * math.ceil(len(rows) / rows_per_step))
     if checkpoint is not None:
         folder.check_resumes(checkpoint, steps)
-    dist.barrier()  # every rank has looked at the folder before it changes
+    return Setup(pretrained, None if resumed else settings, checkpoint, rows, eval_rows, steps, merge, backend)
 
+
+def train(options: FinetuneOptions, world: World, folder: OutputFolder, setup: Setup) -> Outcome:
+    pretrained, settings, checkpoint, rows, eval_rows, steps, merge, backend = setup
     if checkpoint is not None and step_of(checkpoint) >= steps:
         say(f"{checkpoint} has already reached step {steps}")
         state = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
@@ -91,7 +107,7 @@ def train(options: FinetuneOptions, world: World, folder: OutputFolder) -> Outco
     trainer = RunTrainer(
         world,
         folder,
-        model=pretrained.load_for_training(world.dtype, lora_rank),
+        model=pretrained.load_for_training(world.dtype, pretrained.lora_rank(options.lora)),
         args=training_arguments(options, world, steps, eval_first=eval_rows is not None and checkpoint is None),
         train_dataset=rows,
         eval_dataset=eval_rows,
@@ -107,7 +123,7 @@ def train(options: FinetuneOptions, world: World, folder: OutputFolder) -> Outco
         verify_first_batch(trainer)
     if options.resume:
         say(f"resuming from {checkpoint}" if checkpoint else "no whole checkpoint yet: starting from step 0")
-    if resumed is None and is_first_rank():
+    if settings is not None and is_first_rank():
         folder.start(settings, options.overwrite)
     if checkpoint is None and is_first_rank() and folder.replaced.exists():
         say(f"the earlier run stays in {folder.replaced} until this one has saved something")

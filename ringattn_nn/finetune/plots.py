@@ -36,13 +36,13 @@ def write_losses(losses: dict[int, float], eval_losses: dict[int, float], folder
 def write_losses_by_position(curves: Sequence[tuple[str, list[Bin], int | None]], plot: Path) -> None:
     """Each curve has a model's name, its bins and its context."""
     plot.parent.mkdir(parents=True, exist_ok=True)
-    rows = ((name, *each) for name, bins, _ in curves for each in bins)
+    rows = ((name, *row) for name, bins, _ in curves for row in bins)
     write_table(plot.with_suffix(".csv"), POSITION_COLUMNS, rows)
     figure = Figure(figsize=SIZE, layout="constrained")
     axes = figure.subplots()
     for name, bins, context in curves:
-        middles = [(each.start + each.end) / 2 for each in bins]
-        (line,) = axes.plot(middles, [each.loss for each in bins], marker=".", label=name.replace("$", r"\$"))
+        middles = [(start + end) / 2 for start, end, _, _ in bins]
+        (line,) = axes.plot(middles, [loss for *_, loss in bins], marker=".", label=name.replace("$", r"\$"))
         if context is not None and context < bins[-1].end:
             axes.axvline(context, color=line.get_color(), linestyle=":", label=f"its context, {context:,} tokens")
     axes.set(xlabel="position in the document (tokens)", ylabel="loss (nats per token)")

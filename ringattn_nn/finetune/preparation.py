@@ -9,7 +9,9 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
+from ringattn_nn import __version__
 from ringattn_nn.finetune.data import packing, version_1
+from ringattn_nn.finetune.data.corpus import Corpus, Summary
 from ringattn_nn.finetune.data.rows import Rows
 from ringattn_nn.finetune.data.tokens import Encoder
 from ringattn_nn.finetune.inputs import Data
@@ -22,23 +24,16 @@ def prepare(
     options: FinetuneOptions, training: Data, held_out: Data | None, tokenizer: Any, cache: Path
 ) -> tuple[Rows, Rows | None]:
     def rows_of(data: Data, is_held_out: bool | None) -> Rows:
-        is_version_1 = isinstance(data.corpus, version_1.CorpusV1)
-        encoder = (version_1.EncoderV1 if is_version_1 else Encoder)(tokenizer, options.train_on)
-        documents = data.corpus.found()
+        encoder, corpus = Encoder(tokenizer, options.train_on), data.corpus
+        key = __version__, data.summary.digest, encoder.fingerprint(), options.seq_len, options.eval_share, options.seed
+        folder = cache / hashlib.sha256(repr((key, type(corpus), is_held_out)).encode()).hexdigest()
+        if isinstance(corpus, version_1.Corpus):
+            return Rows.cached(folder, corpus.tokens(tokenizer), options.seq_len, version_1.pack)
+        documents = corpus.with_places()
         if is_held_out is not None:
             drawn = draw(data.summary.documents, options.eval_share or 0, options.seed)
-            documents = compress(documents, (each == is_held_out for each in drawn))
-        key = (
-            data.summary.digest,
-            encoder.fingerprint(),
-            options.seq_len,
-            options.eval_share,
-            options.seed,
-            is_held_out,
-        )
-        folder = cache / hashlib.sha256(repr(key).encode()).hexdigest()
-        pack = version_1.pack if is_version_1 else packing.pack
-        return not_empty(Rows.cached(folder, encoder.encode(documents), options.seq_len, pack), data)
+            documents = compress(documents, (is_drawn == is_held_out for is_drawn in drawn))
+        return not_empty(Rows.cached(folder, encoder.encode(documents), options.seq_len, packing.pack), corpus)
 
     if options.eval_share is None:
         return rows_of(training, None), None if held_out is None else rows_of(held_out, None)
@@ -56,32 +51,27 @@ def draw(documents: int, share: float, seed: int) -> Iterator[bool]:
         yield is_drawn
 
 
-def not_empty(rows: Rows, data: Data) -> Rows:
+def not_empty(rows: Rows, corpus: Corpus) -> Rows:
     if not len(rows):
         raise ValueError(
-            f"{data.corpus.sources[0].path}: there is nothing to predict: no document has two tokens, or a turn of "
+            f"{corpus.sources[0].path}: there is nothing to predict: no document has two tokens, or a turn of "
             "the assistant if only those are trained on"
         )
     return rows
 
 
 def list_files(data: Data, held_out: Data | None = None, most: int | None = MOST_FILES_LISTED) -> Iterator[str]:
-    yield from listing_of(data, most)
+    yield from listing_of(data.summary, most)
     if held_out is not None:
-        yield from (f"held out: {line}" for line in listing_of(held_out, most))
+        yield from (f"held out: {line}" for line in listing_of(held_out.summary, most))
 
 
-def listing_of(data: Data, most: int | None) -> Iterator[str]:
-    listing = data.summary.listing
+def listing_of(summary: Summary, most: int | None = MOST_FILES_LISTED) -> list[str]:
+    listing = summary.listing
     if most is not None and len(listing) > most:
         listing = sorted(listing, key=lambda line: not line.startswith("skipped"))[:most]
-        listing.append(f"and {len(data.summary.listing) - most:,} more file(s); --dry-run lists them all")
-    yield from listing
-    corpus = data.corpus
-    if isinstance(corpus, version_1.CorpusV1):
-        yield "this run is of version 1, and goes on reading its data as it began: every file, and one column of each"
-    if corpus.text_unit is None and any(corpus.unit_of(source.kind) == "line" for source in corpus.sources):
-        yield "each line of a .txt file is a document; --text-unit file keeps a file whole"
+        listing.append(f"and {len(summary.listing) - most:,} more file(s); --dry-run lists them all")
+    return [*listing, *summary.notes]
 
 
 def describe(title: str, rows: Rows, seq_len: int) -> Iterator[str]:

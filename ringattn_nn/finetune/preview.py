@@ -13,6 +13,7 @@ from ringattn_nn.finetune.inputs import read_data
 from ringattn_nn.finetune.models import Pretrained
 from ringattn_nn.finetune.options import FinetuneOptions
 from ringattn_nn.finetune.preparation import describe, list_files, prepare
+from ringattn_nn.finetune.settings import VERSION, resumed_settings
 from ringattn_nn.finetune.world import say
 
 SHOWN_AT_EACH_END = 60  # tokens, of a stretch that is all trained or all not
@@ -21,7 +22,7 @@ MOST_STRETCHES = 12
 
 def dry_run(options: FinetuneOptions) -> Counts:
     """Prints the files, the counts and a sample. Writes nothing but temporary files."""
-    training, held_out = read_data(options)
+    training, held_out = read_data(options, stored["version"] if (stored := resumed_settings(options)) else VERSION)
     say(list_files(training, held_out, most=None))
     pretrained = Pretrained.find(options.model, options)
     say(pretrained.lengthen(options, options.seq_len))

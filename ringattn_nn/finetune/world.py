@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +15,9 @@ from torch import Tensor
 from ringattn_nn.comm import init_distributed
 from ringattn_nn.config import SPConfig
 from ringattn_nn.finetune.options import ModelOptions
+
+Result = TypeVar("Result")
+HEARTBEAT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -59,20 +64,31 @@ def is_first_rank() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
-@contextmanager
-def on_first_rank(context: AbstractContextManager[None]) -> Iterator[None]:
-    """The others wait until it has entered, and raise its refusal too."""
-    with ExitStack() as stack:
-        refusal: list[Exception | None] = [None]
+def from_first_rank(work: Callable[[], Result]) -> Result:
+    """Every rank gets what the first one's call returns, or its refusal.
+
+    Reading a corpus may take longer than a collective may wait, so that rank tells the others that it is still at it.
+    """
+    future: Future[Result] = Future()
+
+    def do() -> None:
         try:
-            if is_first_rank():
-                stack.enter_context(context)
-        except (ValueError, OSError) as error:
-            refusal[0] = error
-        dist.broadcast_object_list(refusal, src=0)
-        if refusal[0] is not None:
-            raise refusal[0]
-        yield
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    if is_first_rank():
+        threading.Thread(target=do, daemon=True).start()  # an executor's thread would hold up Ctrl-C
+    news: list[Any] = [None]
+    while news[0] is None:
+        if is_first_rank() and wait([future], HEARTBEAT_SECONDS).done:
+            error = future.exception()
+            news = [(None, str(error)) if isinstance(error, ValueError | OSError) else (future.result(), None)]
+        dist.broadcast_object_list(news, src=0)
+    result, refusal = news[0]
+    if refusal is not None and not is_first_rank():
+        raise ValueError(refusal)
+    return future.result() if is_first_rank() else result
 
 
 def say(lines: str | Iterable[str]) -> None:

@@ -1,6 +1,7 @@
 """The output folder loses nothing that was whole."""
 
 import errno
+import fcntl
 import itertools
 import os
 import shutil
@@ -10,9 +11,8 @@ import sys
 import pytest
 
 from ringattn_nn.finetune import FinetuneOptions
-from ringattn_nn.finetune.folder import OutputFolder, is_whole
+from ringattn_nn.finetune.folder import LOCK, OutputFolder, is_whole
 from ringattn_nn.finetune.inputs import check_output, read_data
-from ringattn_nn.finetune.lock import LOCK
 
 
 def write_checkpoint(folder, step, seal=True, run="old"):
@@ -112,7 +112,7 @@ def test_earlier_work_is_never_overwritten_unasked(tmp_path):
 
 def test_the_lock_of_a_killed_run_stops_nothing(tmp_path):
     folder = OutputFolder(tmp_path)
-    script = f"import os; os.lockf(os.open({str(tmp_path / LOCK)!r}, os.O_CREAT | os.O_WRONLY), os.F_LOCK, 0); "
+    script = f"import filelock; (lock := filelock.FileLock({str(tmp_path / LOCK)!r})).acquire(); "
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-uc", script + "print(); input()"], **pipes) as holder:
         holder.stdout.readline()
@@ -125,20 +125,18 @@ def test_the_lock_of_a_killed_run_stops_nothing(tmp_path):
     assert names_in(tmp_path) == []
 
 
-def test_a_lock_on_a_file_that_was_deleted_meanwhile_counts_for_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "lockf", lambda *_: ((tmp_path / LOCK).unlink(), (tmp_path / LOCK).touch()))
-    with pytest.raises(ValueError, match="another run is using"), OutputFolder(tmp_path).claimed():
-        pass
-
-
-def test_a_file_system_without_locks_gets_a_warning(tmp_path, monkeypatch):
-    def lockf(*_):
+@pytest.mark.filterwarnings("ignore:flock not supported")
+def test_a_second_run_keeps_out_where_the_file_system_has_no_locks(tmp_path, monkeypatch):
+    def flock(*_):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
-    monkeypatch.setattr(os, "lockf", lockf)
-    with pytest.warns(UserWarning, match="cannot be locked"), OutputFolder(tmp_path / "out").claimed():
-        finished_run(tmp_path / "out")
-    assert is_whole(tmp_path / "out" / "checkpoint-2")
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with OutputFolder(tmp_path).claimed():
+        with pytest.raises(ValueError, match="another run is using"), OutputFolder(tmp_path).claimed():
+            pass
+        finished_run(tmp_path)
+    with OutputFolder(tmp_path).claimed():
+        assert is_whole(tmp_path / "checkpoint-2")
 
 
 def test_a_finetune_json_of_the_users_is_no_run(tmp_path):

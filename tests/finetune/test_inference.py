@@ -53,7 +53,7 @@ def test_an_evaluation_writes_over_no_table_but_its_own(tmp_path):
     (tmp_path / "a.txt").write_text("the fox")
     options = EvaluateOptions(models="any", data=tmp_path / "a.txt", output=tmp_path / "loss.png")
     write_losses_by_position([("earlier", [Bin(0, 1, 1, 1.0)], None)], options.output)
-    assert read_evaluation_data(options).summary.documents == 1
+    assert read_evaluation_data(options)[1].documents == 1
     (tmp_path / "loss.csv").write_text("step,loss\n1,2.5\n")
     with pytest.raises(ValueError, match=r"would write over .*loss\.csv"):
         read_evaluation_data(options)

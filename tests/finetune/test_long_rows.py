@@ -1,64 +1,26 @@
-"""A long row is read abridged. With the limits made tiny, it must give what it gives when it is read whole."""
+"""Long rows and large corpora."""
 
-import contextlib
 import csv
 import io
 import json
 import random
 import re
-from pathlib import Path
+import tracemalloc
 
-import numpy as np
 import pyarrow
 import pytest
 from pyarrow import parquet
 
-from ringattn_nn.finetune.data import shelf, tokens
+from ringattn_nn.finetune.data import corpus, json_rows, packing, tokens
 from ringattn_nn.finetune.data.corpus import Corpus
-from tests.finetune.test_tokens import MARKED, UNMARKED, said, tokenizer_with
+from ringattn_nn.finetune.data.rows import Rows
+from tests.finetune.tiny import sentence, word_tokenizer
 
-WORDS = [*re.split("( )", "it rains in Oslo") * 4, *'"\\,;\t\n\u2028é“😀', "\r\n", "\n\n", '""', "\\u0041", "q" * 50]
-TEMPLATES = {
-    "marked": MARKED,
-    "unmarked": UNMARKED,
-    "JSON": "{% for m in messages %}{{ m | tojson }}{% endfor %}",
-    "rewriting": UNMARKED.replace("m.content", "m.content.replace('\\n\\n', '\\n') | trim"),
-    "counting": UNMARKED.replace("{{ m.content }}", "{{ m.content }}{{ m.content.count('s') }}"),
-}
+WORDS = [*re.split("( )", "it rains in Oslo") * 4, *'"\\,;\t\n\u2028é“😀', "\n\n", '""', "\\u0041", "q" * 50]
 
 
-@contextlib.contextmanager
-def tiny_limits(long):
-    with pytest.MonkeyPatch.context() as patch:
-        for owner, limits in (
-            (shelf.Shelf, {"LONG": long, "PART": 37}),
-            (shelf, {"SHORTEST_PART": 14, "HEAD": 8}),
-            (tokens, {"WINDOW": 512, "OVERLAP": 128}),
-        ):
-            for name, value in limits.items():
-                patch.setattr(owner, name, value)
-        yield
-
-
-def prose(generator, words=150):
-    return "".join(generator.choices(WORDS, k=words))
-
-
-def rows_of_every_shape(generator):
-    def text():
-        return prose(generator)
-
-    system, call = text(), {"name": "f", "arguments": {"page": text()}}
-    answer = said("assistant", f"<think>{text()}</think>{text()}")
-    chat = [said("system", system), said("user", text()), answer, said("user", system), said("assistant", text())]
-    calling = [said("user", text()), said("function_call", json.dumps(call)), said("tool", text()), answer]
-    return {
-        "text": {"id": -12345.678e9, "html": text(), "text": text()},
-        "completion": {"prompt": text(), "completion": text()},
-        "Alpaca": {"instruction": text(), "input": text(), "output": text()},
-        "chat": {"system": system, "messages": chat},
-        "tools": {"messages": calling, "tools": [{"name": "f", "description": text()}]},
-    }
+def prose(generator, words):
+    return f"a {''.join(generator.choices(WORDS, k=words))} z"
 
 
 def as_table(rows, delimiter):
@@ -82,97 +44,73 @@ def write(path, rows):
     return path
 
 
-def outcome(path, **options):
-    try:
-        corpus = Corpus.of([path], **options)
-        return list(corpus), corpus.summary()
-    except ValueError as error:
-        return re.match(r".*?: (line \d+)?", str(error))[0]
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [("a.jsonl", "line 2"), ("a.json", "line 5"), ("a.csv", "line 3"), ("a.tsv", "line 3"), ("a.parquet", "row 2")],
+)
+def test_a_row_past_the_limit_is_refused_with_its_line(tmp_path, name, place):
+    texts = ["short", "a line\n" * 100 + "end"]
+    path = write(tmp_path / name, [{"text": text} for text in texts])
+    assert list(Corpus.of([path], longest_row=900)) == texts
+    with pytest.raises(ValueError, match=f"{name}: {place}: a row of over 600 characters"):
+        list(Corpus.of([path], longest_row=600))
 
 
-@pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".tsv", ".parquet"])
-@pytest.mark.parametrize("shape", ["text", "completion", "Alpaca", "chat", "tools"])
-def test_the_same_documents_and_hash(tmp_path, shape, suffix):
-    path = write(tmp_path / f"a{suffix}", [rows_of_every_shape(random.Random(seed))[shape] for seed in range(3)])
-    whole = outcome(path)
-    assert len(whole[0]) == 3
-    for long in (64, 201):
-        with tiny_limits(long):
-            assert outcome(path) == whole and all(found.shelf for found in Corpus.of([path]).found())
+@pytest.mark.parametrize(("unit", "line"), [("line", 4), ("paragraph", 3), ("file", 1)])
+def test_a_text_past_the_limit_is_refused_with_its_first_line(tmp_path, unit, line):
+    (path := tmp_path / "a.txt").write_text("one\n\ntwo\n" + "x" * (60 if unit == "line" else 48))
+    with pytest.raises(ValueError, match=f"line {line}: a row of over 50 characters"):
+        list(Corpus.of([path], text_unit=unit, longest_row=50))
+
+
+def test_the_limit_is_on_a_row_and_not_on_a_list_in_one_line(tmp_path):
+    (path := tmp_path / "a.json").write_text(json.dumps([{"text": "a dog"}] * 9000))
+    assert list(Corpus.of([path], longest_row=50)) == ["a dog"] * 9000
 
 
 @pytest.mark.parametrize("kind", ["large_string", "string_view", "dictionary", "json"])
 def test_every_arrow_type_of_text(tmp_path, kind):
-    texts = [f"a {prose(random.Random(0))} z".replace("\r", ""), "", None]
+    texts = [prose(random.Random(0), 150), "", None]
     column = {
         "dictionary": lambda: pyarrow.array(texts).dictionary_encode(),
         "json": lambda: pyarrow.array(list(map(json.dumps, texts)), pyarrow.json_()),
     }.get(kind, lambda: pyarrow.array(texts, getattr(pyarrow, kind)()))()
     parquet.write_table(pyarrow.table({"text": column}), path := tmp_path / "a.parquet")
-    with tiny_limits(64):
-        [document] = found(path)
-        assert document.shelf and document.unabridged() == texts[0]
+    assert list(Corpus.of([path])) == texts[:1]
 
 
-@pytest.mark.parametrize("unit", ["line", "paragraph", "file"])
-def test_the_same_documents_of_a_text_file(tmp_path, unit):
-    (path := tmp_path / "a.txt").write_bytes((prose(random.Random(0), 2000) + "q" * 64 + " \n\n" + "q" * 64).encode())
-    whole = outcome(path, text_unit=unit)
-    with tiny_limits(64):
-        assert outcome(path, text_unit=unit) == whole and whole[1].documents
+def test_a_damaged_list_that_is_read_in_parts_gives_the_rows_or_the_line_of_json_loads(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "READ_AT_ONCE", 7)
+    monkeypatch.setattr(corpus, "READ_AT_ONCE", 7)
+    generator, refused, path = random.Random(0), 0, tmp_path / "a.json"
+    rows = [{"id": 12345, "text": prose(generator, 40), "more": [True, 1.5]} for _ in range(3)]
+    content = json.dumps(rows, indent=1)
+    for _ in range(200):
+        place = generator.randrange(2, len(content))
+        ending = generator.choice(["", *(typo + content[place + 1 :] for typo in ("", '"', "\\", ",", " ", "}"))])
+        path.write_text(damaged := content[:place] + ending)
+        records = Corpus.of([path]).records_in(Corpus.of([path]).sources[0], {})[1]
+        try:
+            expected = json.loads(damaged.rstrip(), strict=False)
+        except json.JSONDecodeError as error:
+            refused += 1
+            with pytest.raises(ValueError, match=f"line {error.lineno}: not valid JSON"):
+                list(records)
+        else:
+            assert [row for _, row in records] == expected
+    assert 20 < refused < 180
 
 
-@pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv"])
-def test_a_damaged_file_gives_the_same_documents_or_the_same_line(tmp_path, suffix):
-    generator, refused = random.Random(0), 0
-    rows = [{"id": 12345, "text": prose(generator, 40), "more": [prose(generator, 9), 1.5]} for _ in range(3)]
-    content = write(path := tmp_path / f"a{suffix}", rows).read_bytes().decode()
-    for _ in range(100):
-        place = generator.randrange(20, len(content))
-        ending = generator.choice(["", *(each + content[place + 1 :] for each in ("", '"', "\\", ",", " ", "}"))])
-        path.write_bytes((content[:place] + ending).encode())
-        whole = outcome(path)
-        refused += isinstance(whole, str)
-        with tiny_limits(64):
-            assert outcome(path) == whole
-    assert 10 < refused < 90
-
-
-def tokens_in(path, tokenizer, train_on):
-    return [np.concatenate(list(parts)).tolist() for parts in tokens.Encoder(tokenizer, train_on).encode(found(path))]
-
-
-def found(path):
-    return Corpus.of([path]).found()
-
-
-@pytest.mark.parametrize(
-    ("template", "train_on"),
-    [("marked", "assistant"), ("unmarked", "assistant"), ("JSON", None), ("rewriting", None), ("counting", None)],
-)
-def test_the_same_tokens_and_labels(tmp_path, template, train_on):
-    path = write(tmp_path / "a.jsonl", list(rows_of_every_shape(random.Random(0)).values()))
-    tokenizer = tokenizer_with(TEMPLATES[template])
-    if template == "JSON":
-        tokenizer.chat_template += "{{ tools | tojson }}"
-    whole = tokens_in(path, tokenizer, train_on)
-    with tiny_limits(400):
-        assert tokens_in(path, tokenizer, train_on) == whole
-        chat = list(found(path))[3]
-        stays_abridged = tokens.Encoder(tokenizer).template.written_parts(chat.document, chat.shelf) is not None
-        assert stays_abridged == (template != "counting")
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("train_on", ["all", "assistant"])
-def test_published_templates_take_a_chat_abridged(tmp_path, train_on):
-    generator = random.Random(0)
-    path = write(tmp_path / "a.jsonl", [{"messages": [said(r, prose(generator)) for r in ("user", "assistant") * 2]}])
-    for file in (Path(pytest.importorskip("trl").__file__).parent / "chat_templates").glob("*.jinja"):
-        tokenizer = tokenizer_with(source := file.read_text())
-        tokenizer.add_tokens(re.findall(r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>|<\w+_of_\w+>|</s>", source))
-        whole = tokens_in(path, tokenizer, train_on)
-        with tiny_limits(400):
-            assert tokens_in(path, tokenizer, train_on) == whole, file.name
-            [chat] = found(path)
-            assert tokens.Encoder(tokenizer).template.written_parts(chat.document, chat.shelf), file.name
+def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "SORTED_AT_ONCE", 50)
+    monkeypatch.setattr(tokens, "WINDOW", 2048)
+    monkeypatch.setattr(json_rows, "READ_AT_ONCE", 2048)
+    encoder, peaks = tokens.Encoder(word_tokenizer()), []
+    for count in (10, 200, 1600):  # the first only imports
+        path = write(tmp_path / f"{count}.json", [{"text": sentence(number)} for number in range(count)])
+        tracemalloc.start()
+        documents = encoder.encode(Corpus.of([path]).with_places())
+        assert Rows.cached(tmp_path / str(count), documents, 4096, packing.pack).counts.documents == count
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.2 * peaks[1]

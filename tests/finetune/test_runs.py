@@ -17,8 +17,9 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer
 
 from ringattn_nn.cli import main
-from ringattn_nn.finetune import FinetuneOptions, dry_run, finetune
-from ringattn_nn.finetune.lock import locked
+from ringattn_nn.finetune import EvaluateOptions, FinetuneOptions, dry_run, evaluate, finetune, world
+from ringattn_nn.finetune.data import lines
+from ringattn_nn.finetune.folder import OutputFolder
 from ringattn_nn.finetune.progress import Progress
 from tests.finetune.tiny import TEMPLATE, losses, run_command, sentence, stock_losses, write_model
 
@@ -137,7 +138,7 @@ def test_a_second_run_keeps_out_of_a_folder_that_is_in_use(one_rank, ranks, tmp_
 
 
 def test_of_two_runs_that_start_together_in_a_new_folder_one_is_refused(one_rank, options):
-    with locked(options.output):
+    with OutputFolder(options.output).claimed():
         assert "another run is using" in run(one_rank, options)
 
 
@@ -297,12 +298,31 @@ def test_an_option_is_honoured_or_refused_by_name(options, changes, cause):
         dry_run(replace(options, **changes))
 
 
-def test_bad_data_is_reported_before_the_model_is_looked_for(tmp_path, capsys):
+def test_bad_data_is_reported_before_the_model_is_looked_for(pair, tmp_path):
     (tmp_path / "data.csv").write_text("id,body\n1,words\n")
-    command = ["finetune", "--model", "./absent", "--data", str(tmp_path / "data.csv"), "--nproc", "2"]
-    assert main([*command, "--output", str(tmp_path / "out")]) == 1
-    assert "data.csv: line 2: no column 'text'" in capsys.readouterr().err
+    command = ["finetune", "--model", "./absent", "--data", str(tmp_path / "data.csv"), "--device", "cpu"]
+    for printed in pair.run(run_command, *command, "--output", tmp_path / "out"):
+        assert "data.csv: line 2: no column 'text'" in printed
     assert not (tmp_path / "out").exists()
+
+
+def count_reads(options):
+    """The first rank is slower than a heartbeat."""
+    reads = []
+
+    def open_bytes(path, stock=lines.open_bytes):
+        reads.append(time.sleep(0.01))
+        return stock(path)
+
+    with mock.patch.object(lines, "open_bytes", open_bytes), mock.patch.object(world, "HEARTBEAT_SECONDS", 0.005):
+        finetune(options)
+        evaluate(EvaluateOptions(models=options.output, data=options.data, device="cpu", backend="openmp"))
+    return len(reads)
+
+
+def test_one_rank_reads_the_data(pair, options):
+    first, second = pair.run(count_reads, replace(options, steps=1, no_checkpoints=True))
+    assert first > second == 0
 
 
 @pytest.mark.sweep

@@ -16,10 +16,8 @@ from transformers import PreTrainedTokenizerFast
 from ringattn_nn.finetune.data import tokens
 from ringattn_nn.finetune.data.chats import Chat
 from ringattn_nn.finetune.data.corpus import Corpus
-from ringattn_nn.finetune.data.documents import Found
 from ringattn_nn.finetune.data.packing import Piece, pack
 from ringattn_nn.finetune.data.rows import Rows, collate
-from ringattn_nn.finetune.data.shelf import Shelf
 from ringattn_nn.finetune.data.templates import Template
 from ringattn_nn.finetune.data.tokens import Encoder
 
@@ -60,7 +58,7 @@ def tokenizer_with(template, kind="bytes"):
 
 def rows_of(folder, table, tokenizer, train_on=None, seq_len=999):
     (folder / "a.jsonl").write_text("\n".join(map(json.dumps, table)))
-    documents = Encoder(tokenizer, train_on).encode(Corpus.of([folder / "a.jsonl"]).found())
+    documents = Encoder(tokenizer, train_on).encode(Corpus.of([folder / "a.jsonl"]).with_places())
     return Rows.cached(folder / "rows", documents, seq_len, pack)
 
 
@@ -256,7 +254,7 @@ def test_a_long_text_gives_the_same_tokens_in_windows(monkeypatch, kind):
     words = [*re.split("( )", PROSE) * 9, "<stop>", "a" * 701, " " * 300, "😀" * 200]
     for _ in range(10):
         text = "".join(generator.choices(words, k=2000)) + "."
-        parts = list(next(Encoder(tokenizer).encode([Found("here", text, Shelf())])))
+        parts = list(next(Encoder(tokenizer).encode([("here", text)])))
         assert np.concatenate(parts).tolist() == [*tokenizer(text)["input_ids"], 1] and len(parts) > 9
 
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import codecs
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ringattn_nn.finetune.data.json_rows import parse_text
-from ringattn_nn.finetune.data.lines import DataError, Record, open_bytes
-from ringattn_nn.finetune.data.shelf import Shelf
+from ringattn_nn.finetune.data.json_rows import parse
+from ringattn_nn.finetune.data.lines import DataError, Record, check_length, open_bytes
 from ringattn_nn.finetune.data.sources import COMPRESSED_SUFFIXES, SAVED, Source
 
 ROWS_AT_ONCE = 16  # each may hold a book
@@ -23,19 +21,18 @@ class ArrowRow(dict[str, Any]):
     """Arrow gives each object of a column the fields of all the others, as nulls."""
 
 
-def arrow_records(source: Source, shelf: Shelf) -> Iterator[Record]:
-    is_file = source.kind in (".parquet", ".arrow")
-    batches = file_batches(source.path, source.kind) if is_file else dataset_batches(source)
-    rows = (row for batch in batches for row in rows_of(batch, shelf))
-    yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    release_memory()
-
-
-def release_memory() -> None:
-    """Arrow's allocator keeps what it has freed, which after a long row is several copies of it."""
-    import pyarrow
-
-    pyarrow.default_memory_pool().release_unused()
+def arrow_records(source: Source, longest: int) -> Iterator[Record]:
+    is_file, number = source.kind in (".parquet", ".arrow"), 0
+    for batch in file_batches(source.path, source.kind) if is_file else dataset_batches(source):
+        with_json = {field.name: field.type for field in batch.schema if "arrow.json" in str(field.type)}
+        for start in range(0, len(batch), ROWS_AT_ONCE):
+            some = batch.slice(start, ROWS_AT_ONCE)
+            for index in range(len(some) if some.nbytes > longest else 0):
+                check_length(some.slice(index, 1).nbytes, longest, f"row {number + index + 1}")
+            for row in some.to_pylist():
+                number += 1
+                parsed = {name: with_json_parsed(row[name], kind) for name, kind in with_json.items()}
+                yield f"row {number}", ArrowRow(row | parsed)
 
 
 def file_batches(path: Path, kind: str) -> Iterator[Any]:
@@ -79,40 +76,14 @@ def load_from_hub(source: Source) -> Any:
     name, split = source.path.as_posix(), source.splits[0]
     if len(source.splits) > 1:
         there = datasets.get_dataset_split_names(name, source.subset)
-        split = next((each for each in source.splits if each in there), split)
+        split = next((wanted for wanted in source.splits if wanted in there), split)
     return datasets.load_dataset(name, source.subset, split=split)
 
 
-def rows_of(batch: Any, shelf: Shelf) -> Iterator[ArrowRow]:
-    if batch.nbytes >= Shelf.LONG:
-        release_memory()
-    has_json = any("arrow.json" in str(field.type) for field in batch.schema)
-    for start in range(0, len(batch), ROWS_AT_ONCE):
-        some = batch.slice(start, ROWS_AT_ONCE)
-        if some.nbytes < Shelf.LONG and not has_json:
-            yield from map(ArrowRow, some.to_pylist())
-            continue
-        for row in (some.slice(index, 1) for index in range(len(some))):
-            join = shelf.abridge if row.nbytes >= Shelf.LONG else "".join
-            yield ArrowRow({name: value_of(row[name][0], join, shelf) for name in row.column_names})
-
-
-def value_of(scalar: Any, join: Callable[[Iterable[str]], str], shelf: Shelf) -> Any:
-    """As `as_py`, but texts go through `join`, and the JSON in which `datasets` stores mixed types is parsed."""
-    import pyarrow
-
-    if not scalar.is_valid:
-        return None
-    if isinstance(scalar, pyarrow.StringScalar):
-        data = memoryview(scalar.as_buffer())
-        pieces = (bytes(data[start : start + Shelf.PART]) for start in range(0, len(data), Shelf.PART))
-        return join(codecs.iterdecode(pieces, "utf-8"))
-    if isinstance(scalar, pyarrow.StructScalar):
-        return {name: value_of(item, join, shelf) for name, item in scalar.items()}
-    if isinstance(scalar, pyarrow.ListScalar) and not isinstance(scalar, pyarrow.MapScalar):
-        return [value_of(item, join, shelf) for item in scalar.values]
-    if isinstance(scalar, pyarrow.DictionaryScalar):
-        return value_of(scalar.value, join, shelf)
-    if getattr(scalar.type, "extension_name", None) == "arrow.json":
-        return parse_text(value_of(scalar.value, join, shelf), shelf)
-    return scalar.as_py()
+def with_json_parsed(value: Any, kind: Any) -> Any:
+    """`datasets` stores mixed types as JSON text."""
+    if isinstance(value, dict):
+        return {name: with_json_parsed(item, kind.field(name).type) for name, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [with_json_parsed(item, kind.value_type) for item in value]
+    return parse(value) if value is not None and getattr(kind, "extension_name", None) == "arrow.json" else value

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ringattn_nn.finetune.data.lines import DataError, clean, folded, plain_line_ends, shown
-from ringattn_nn.finetune.data.shelf import Shelf
 
 Message = dict[str, Any]
 
@@ -32,8 +31,7 @@ class Chat:
     is_instruction: bool = False  # an Alpaca row, which has a format of its own for models with no template
 
 
-def message_of(item: Any, shelf: Shelf) -> Message:
-    """Only its content and its reasoning stay abridged."""
+def message_of(item: Any) -> Message:
     given = item if isinstance(item, dict) else {}
     fields = {folded(name): value for name, value in given.items() if value is not None}
     if "from" in fields and ("value" in fields or "role" not in fields):
@@ -43,12 +41,8 @@ def message_of(item: Any, shelf: Shelf) -> Message:
         fields["content"] = fields.pop("value")
     role = folded(fields["role"]) if isinstance(fields.get("role"), str) else None
     places = ("tool_calls", "function_call", *(["content"] if role in CALLING_ROLES else []))
-    calls = calls_of([shelf.restore(fields.pop(name, None)) for name in places])
-    for name, value in fields.items():
-        if name in REASONING_FIELDS and isinstance(value, str):
-            fields[name] = plain_line_ends(value)
-        elif name != "content":
-            fields[name] = shelf.restore(value)
+    calls = calls_of([fields.pop(name, None) for name in places])
+    fields |= {name: plain_line_ends(fields[name]) for name in REASONING_FIELDS if isinstance(fields.get(name), str)}
     if calls:
         fields["tool_calls"] = calls
     if not role or not ("content" in fields or calls):
@@ -91,7 +85,7 @@ def objects_of(value: Any, what: str) -> list[dict[str, Any]]:
         except json.JSONDecodeError as error:
             raise DataError(f"{what} must be JSON, got {shown(value)} ({error.msg})") from error
     if isinstance(value, list):
-        return [each for item in value for each in objects_of(item, what)]
+        return [found for item in value for found in objects_of(item, what)]
     if value is None:
         return []
     if not isinstance(value, dict):
@@ -109,12 +103,12 @@ def with_function(tool_or_call: dict[str, Any], **changes: Any) -> dict[str, Any
     return changed if function_of(tool_or_call) is tool_or_call else tool_or_call | {"function": changed}
 
 
-def with_system(system: Any, messages: list[Message], shelf: Shelf) -> list[Message]:
-    if system is None or not (first := message_of({"role": "system", "content": system}, shelf))["content"]:
+def with_system(system: Any, messages: list[Message]) -> list[Message]:
+    if system is None or not (first := message_of({"role": "system", "content": system}))["content"]:
         return messages
     if messages[0]["role"] != "system":
         return [first, *messages]
-    if clean(shelf.restore(messages[0]["content"])) != clean(shelf.restore(first["content"])):
+    if messages[0]["content"] != first["content"]:
         raise DataError("the column 'system' and the chat's own system message differ; keep one of them")
     return messages
 

@@ -14,18 +14,19 @@ from typing import Any, NamedTuple
 from ringattn_nn.finetune.data.arrow_rows import arrow_records
 from ringattn_nn.finetune.data.chats import USUAL_FIELDS, USUAL_ROLES, Chat
 from ringattn_nn.finetune.data.csv_rows import csv_records
-from ringattn_nn.finetune.data.documents import MAIN_COLUMNS, Completion, Document, Found, Row, document_of, is_filled
-from ringattn_nn.finetune.data.json_rows import json_line_records, json_records
+from ringattn_nn.finetune.data.documents import MAIN_COLUMNS, Completion, Document, Row, document_of, is_filled
+from ringattn_nn.finetune.data.json_rows import READ_AT_ONCE, json_line_records, json_records
 from ringattn_nn.finetune.data.lines import (
+    LONGEST_ROW,
     DataError,
     Record,
     clean,
     folded,
     read_lines,
+    read_parts,
     shown,
     text_records,
 )
-from ringattn_nn.finetune.data.shelf import STUB, Shelf
 from ringattn_nn.finetune.data.sources import TEXT_SUFFIXES, TRAIN, Skipped, Source, find, has_splits
 
 DEFAULT_TEXT_UNITS = {".txt": "line", ".text": "line"}  # otherwise the file
@@ -36,7 +37,7 @@ MOST_COLUMNS_NOTED = 20
 
 
 @dataclass
-class Reading:
+class FileReport:
     """What one source gave."""
 
     source: Source
@@ -60,6 +61,7 @@ class Summary(NamedTuple):
     kinds: Counter[type]
     digest: str  # of the documents, however they were saved
     listing: list[str]  # a line for each file, read or skipped
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Corpus:
     quoting: str | None = None
     train_on: str | None = None
     usual_text_unit: str | None = None  # in the place of each suffix's own
+    longest_row: int = LONGEST_ROW
 
     @classmethod
     def of(
@@ -100,74 +103,75 @@ class Corpus:
             if isinstance(entry, Skipped):
                 listing.append(f"skipped {entry.path}: {entry.reason}")
                 continue
-            for _, document, shelf in self.read(reading := Reading(entry)):
+            for _, document in self.read(report := FileReport(entry)):
                 kinds[type(document)] += 1
-                for part in serialised(document, shelf):
-                    digest.update(part.encode())
-            listing.append(str(reading))
-        return Summary(kinds.total(), kinds, digest.hexdigest(), listing)
+                digest.update(serialised(document).encode())
+            listing.append(str(report))
+        by_line = self.text_unit is None and any(self.unit_of(source.kind) == "line" for source in self.sources)
+        notes = ["each line of a .txt file is a document; --text-unit file keeps a file whole"] * by_line
+        return Summary(kinds.total(), kinds, digest.hexdigest(), listing, notes)
 
     def __iter__(self) -> Iterator[Document]:
-        return (found.unabridged() for found in self.found())
+        return (document for _, document in self.with_places())
 
-    def found(self) -> Iterator[Found]:
+    def with_places(self) -> Iterator[tuple[str, Document]]:
+        """Each document after its file and line."""
         for source in self.sources:
-            yield from self.read(Reading(source))
+            yield from self.read(FileReport(source))
 
-    def read(self, reading: Reading) -> Iterator[Found]:
-        path, shelf = reading.source.path, Shelf()
+    def read(self, report: FileReport) -> Iterator[tuple[str, Document]]:
+        path = report.source.path
         try:
-            is_text, records = self.records_in(reading.source, reading.notes, shelf)
+            is_text, records = self.records_in(report.source, report.notes)
             for place, content in records:
                 try:
-                    document = clean(content) if is_text else self.document_of(content, shelf, reading)
+                    document = clean(content) if is_text else self.document_of(content, report)
                 except DataError as error:
                     raise DataError(f"{place}: {error}") from error
-                reading.notes["row(s) with nothing to train on"] += not (document or is_text)
+                report.notes["row(s) with nothing to train on"] += not (document or is_text)
                 if document:
-                    reading.documents += 1
-                    yield Found.of(f"{path}: {place}", document, shelf)
-                shelf.clear()
-            if not reading.documents:
-                why = "its rows have nothing in the columns to train on" if +reading.notes else "it has no text"
+                    report.documents += 1
+                    yield f"{path}: {place}", document
+            if not report.documents:
+                why = "its rows have nothing in the columns to train on" if +report.notes else "it has no text"
                 raise DataError(f"the file is empty: {why}")
         except DataError as error:
             raise ValueError(f"{path}: {error}") from error
 
-    def document_of(self, cells: Any, shelf: Shelf, reading: Reading) -> Document:
-        document = document_of(row := Row(cells, shelf), self.column, needs_answer=self.train_on == "assistant")
-        if document and len(reading.unread_columns) < MOST_COLUMNS_NOTED:
-            reading.unread_columns |= row.unread
+    def document_of(self, cells: Any, report: FileReport) -> Document:
+        document = document_of(row := Row(cells), self.column, needs_answer=self.train_on == "assistant")
+        if document and len(report.unread_columns) < MOST_COLUMNS_NOTED:
+            report.unread_columns |= row.unread
         if isinstance(document, Completion):
-            reading.notes["completion(s) with no prompt"] += not document.prompt.strip()
+            report.notes["completion(s) with no prompt"] += not document.prompt.strip()
         if isinstance(document, Chat):
-            reading.notes["chat(s) with an empty message"] += any(
-                not (each["content"] or "tool_calls" in each or each["role"] == "system") for each in document.messages
+            report.notes["chat(s) with an empty message"] += any(
+                not (turn["content"] or "tool_calls" in turn or turn["role"] == "system") for turn in document.messages
             )
-            if len(reading.unusual_fields) < MOST_COLUMNS_NOTED:
-                filled = (name for each in document.messages for name, value in each.items() if is_filled(value))
-                reading.unusual_fields |= {name: None for name in filled if name not in USUAL_FIELDS}
-            unusual = [each["role"] for each in document.messages if each["role"] not in USUAL_ROLES]
+            if len(report.unusual_fields) < MOST_COLUMNS_NOTED:
+                filled = (name for turn in document.messages for name, value in turn.items() if is_filled(value))
+                report.unusual_fields |= {name: None for name in filled if name not in USUAL_FIELDS}
+            unusual = [turn["role"] for turn in document.messages if turn["role"] not in USUAL_ROLES]
             if unusual:
-                reading.unusual_role = reading.unusual_role or unusual[0]
-                reading.notes[f"message(s) with an unknown role, such as {shown(reading.unusual_role)}"] += len(unusual)
+                report.unusual_role = report.unusual_role or unusual[0]
+                report.notes[f"message(s) with an unknown role, such as {shown(report.unusual_role)}"] += len(unusual)
         return document
 
-    def records_in(self, source: Source, notes: Counter[str], shelf: Shelf) -> tuple[bool, Iterator[Record]]:
+    def records_in(self, source: Source, notes: Counter[str]) -> tuple[bool, Iterator[Record]]:
         """Whether they are plain text, and the records."""
         if source.path.is_file() and not source.path.stat().st_size:
             return True, iter(())
         kind = self.kind_by_content(source) if source.is_text else source.kind
-        lines = read_lines(source.path, self.encoding)
+        lines = read_lines(source.path, self.encoding, longest := self.longest_row)
         if kind in ("", *TEXT_SUFFIXES):
-            return True, text_records(lines, self.unit_of(kind), shelf)
+            return True, text_records(lines, self.unit_of(kind), longest)
         if kind in (".jsonl", ".ndjson") and not self.start_of(source).startswith("["):
-            return False, json_line_records(lines, shelf)
+            return False, json_line_records(lines)
         if kind in (".jsonl", ".ndjson", ".json"):
-            return False, json_records(lines, shelf)
+            return False, json_records(read_parts(source.path, self.encoding, READ_AT_ONCE), longest)
         if kind in DELIMITER_OF:
-            return False, csv_records(lines, self.is_wanted, DELIMITER_OF[kind], self.quoting, notes, shelf)
-        return False, arrow_records(source, shelf)
+            return False, csv_records(lines, self.is_wanted, DELIMITER_OF[kind], self.quoting, notes, longest)
+        return False, arrow_records(source, longest)
 
     def unit_of(self, kind: str) -> str:
         return self.text_unit or self.usual_text_unit or DEFAULT_TEXT_UNITS.get(kind, "file")
@@ -190,7 +194,7 @@ class Corpus:
 
     def start_of(self, source: Source) -> str:
         start = ""
-        for part in read_lines(source.path, self.encoding, SNIFFED_CHARACTERS):
+        for part in read_parts(source.path, self.encoding, SNIFFED_CHARACTERS):
             if len(start := (start + part).lstrip()) >= SNIFFED_CHARACTERS:
                 break
         return start
@@ -199,13 +203,11 @@ class Corpus:
         return folded(name) in (MAIN_COLUMNS if self.column is None else (folded(self.column),))
 
 
-def serialised(document: Document, shelf: Shelf) -> Iterator[str]:
-    """As JSON, in parts. finetune.json stores a hash of this."""
-    if isinstance(document, Chat):
-        text = json.dumps(document.messages, sort_keys=True, default=str)
-        if document != Chat(document.messages):
-            text += json.dumps([document.tools, document.prompt_turns], default=str)
-    else:
-        text = "+" + "".join(map(json.dumps, document)) if isinstance(document, Completion) else json.dumps(document)
-    for piece in STUB.split(text) if shelf else [text]:
-        yield json.dumps(shelf.text_for(piece))[1:-1] if piece in shelf.places else piece
+def serialised(document: Document) -> str:
+    """As JSON. finetune.json stores a hash of this."""
+    if not isinstance(document, Chat):
+        return "+" + "".join(map(json.dumps, document)) if isinstance(document, Completion) else json.dumps(document)
+    more = (
+        "" if document == Chat(document.messages) else json.dumps([document.tools, document.prompt_turns], default=str)
+    )
+    return json.dumps(document.messages, sort_keys=True, default=str) + more

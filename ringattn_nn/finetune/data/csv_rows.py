@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import csv
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from ringattn_nn.finetune.data.lines import VISIBLE, DataError, Record, Scanner, folded
-from ringattn_nn.finetune.data.shelf import Shelf
+from ringattn_nn.finetune.data.lines import VISIBLE, DataError, Record, check_length, folded
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 10
 LONGEST_HEADER = 1 << 16  # characters
 LONGEST_FIELD = 2**31 - 1  # csv's own limit of 128 KiB is less than one long document
-SPACES, INSIDE_QUOTES = re.compile(" *"), re.compile('(?:[^"]+|"")*')
 
 
 def csv_records(
@@ -25,7 +22,7 @@ def csv_records(
     usual: str,
     quoting: str | None,
     notes: Counter[str],
-    shelf: Shelf,
+    longest: int,
 ) -> Iterator[Record]:
     csv.field_size_limit(LONGEST_FIELD)
     number, start = 1, list(islice(lines, 1))
@@ -36,15 +33,14 @@ def csv_records(
         return
     if start[0].startswith("```"):
         raise DataError(f"line {number}: a Markdown fence; delete it and the one that closes it")
-    whole = next((count for count, part in enumerate(start, 1) if not part.endswith("\n")), len(start))
-    titles, delimiter = find_header([line[:LONGEST_HEADER] for line in start[:whole]], is_wanted, usual)
+    titles, delimiter = find_header([line[:LONGEST_HEADER] for line in start], is_wanted, usual)
     notes["line(s) above the header"] += sum(not line.isspace() for line in start[:titles])
     number += titles
     # Under "id, text", a space after the delimiter is the typist's. Otherwise it is the text's indentation.
     keep_indent = f"{delimiter} " not in start[titles]
-    rows = Rows(chain(start[titles:], lines), delimiter, quoting, shelf)
+    rows = RowReader(chain(start[titles:], lines), delimiter, quoting, longest)
     try:
-        header, used = rows.read(keep_indent=False)
+        header, used = rows.read(number, keep_indent=False)
         wanted = [folded(name) for name in header if is_wanted(name)]
         if len(wanted) != len(set(wanted)):
             raise RowError(f"two columns have the same name: {header}")
@@ -52,7 +48,7 @@ def csv_records(
         is_first = True
         while used:
             number += used
-            row, used = rows.read(keep_indent, width)
+            row, used = rows.read(number, keep_indent, width)
             if [cell.lstrip(" ") for cell in row] == header:  # files that were joined
                 notes["repeated header(s)"] += 1
             elif any(map(VISIBLE.search, row)):
@@ -80,46 +76,31 @@ class RowError(DataError):
     """A fault in the row that is being read."""
 
 
-class RowIsLong(Exception):
-    """`csv` would keep four bytes for each character of a cell, besides the cell."""
-
-
-class Rows:
-    def __init__(self, lines: Iterator[str], delimiter: str, quoting: str | None, shelf: Shelf) -> None:
-        self.lines, self.delimiter, self.quoting, self.shelf = lines, delimiter, quoting, shelf
+class RowReader:
+    def __init__(self, lines: Iterator[str], delimiter: str, quoting: str | None, longest: int) -> None:
+        self.lines, self.delimiter, self.quoting, self.longest = lines, delimiter, quoting, longest
         self.dialect: dict[str, Any] = {"delimiter": delimiter}
         self.dialect["quoting"] = csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL
 
-    def read(self, keep_indent: bool, width: int = 0) -> tuple[list[str], int]:
-        """The cells of the next row, and how many lines it took: 0 at the end."""
+    def read(self, number: int, keep_indent: bool, width: int = 0) -> tuple[list[str], int]:
+        """The cells of the row that starts in that line, and how many lines it took: 0 at the end."""
         raw: list[str] = []
-        used, length, are_rows = 0, 0, self.quoting is None and self.delimiter == "\t" and width > 1
 
-        def noted(line: str) -> str:
-            nonlocal used, are_rows
-            used += line.endswith("\n")
-            are_rows = are_rows and (line.isspace() or (line.count("\t") >= width - 1 and line[:1] != "\t"))
-            return line
+        def kept() -> Iterator[str]:
+            length = 0
+            for line in self.lines:
+                check_length(length := length + len(line), self.longest, f"line {number}")
+                raw.append(line)
+                yield line
 
-        def kept(line: str) -> str:
-            nonlocal length
-            raw.append(line)
-            if (length := length + len(line)) >= Shelf.LONG or not line.endswith("\n"):
-                raise RowIsLong
-            return line
-
-        lines = map(noted, self.lines)
-        try:
-            row = next(csv.reader(map(kept, lines), strict=True, skipinitialspace=True, **self.dialect), [])
-            row = self.indented(row, raw) if keep_indent else row
-        except RowIsLong:
-            row = list(self.long_cells(Scanner(chain(raw, lines)), keep_indent))
-        if are_rows and used > 1:
+        row = next(csv.reader(kept(), strict=True, skipinitialspace=True, **self.dialect), [])
+        are_rows = (line.isspace() or (line.count("\t") >= width - 1 and line[0] != "\t") for line in raw)
+        if self.quoting is None and self.delimiter == "\t" and width > 1 and len(raw) > 1 and all(are_rows):
             raise RowError(
-                f"a double quote opens here and closes {used - 1} line(s) later, but each of these lines is a "
+                f"a double quote opens here and closes {len(raw) - 1} line(s) later, but each of these lines is a "
                 "whole row. Pass --quoting none if quotes are part of the text, or --quoting csv if this is one row"
             )
-        return row, used
+        return self.indented(row, raw) if keep_indent else row, len(raw)
 
     def indented(self, row: list[str], raw: list[str]) -> list[str]:
         """With the spaces before each cell that has no quotes."""
@@ -128,21 +109,6 @@ class Rows:
             if len(spaced) == len(row):
                 return [full if full.lstrip(" ") == cell else cell for full, cell in zip(spaced, row, strict=True)]
         return row
-
-    def long_cells(self, scanner: Scanner, keep_indent: bool) -> Iterator[str]:
-        unquoted = re.compile(f"[^{self.delimiter}\n]*")
-        while True:
-            indent = "".join(scanner.run(SPACES))
-            if self.quoting != "none" and scanner.skip('"'):
-                yield self.shelf.abridge(piece.replace('""', '"') for piece in scanner.run(INSIDE_QUOTES))
-                if not scanner.skip('"'):
-                    raise csv.Error("unexpected end of data")
-            else:
-                yield self.shelf.abridge(chain([indent * keep_indent], scanner.run(unquoted)))
-            if scanner.skip("\n"):
-                return
-            if not scanner.skip(self.delimiter):
-                raise csv.Error(f"'{self.delimiter}' expected after '\"'")
 
 
 def find_header(start: list[str], is_wanted: Callable[[str], bool], usual: str) -> tuple[int, str]:

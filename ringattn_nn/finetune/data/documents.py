@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from ringattn_nn.finetune.data.arrow_rows import ArrowRow
 from ringattn_nn.finetune.data.chats import Chat, Message, message_of, objects_of, with_system, without_nulls
-from ringattn_nn.finetune.data.json_rows import JsonError, parse_text
+from ringattn_nn.finetune.data.json_rows import JsonError, parse
 from ringattn_nn.finetune.data.lines import VISIBLE, DataError, clean, folded, plain_line_ends, shown
-from ringattn_nn.finetune.data.shelf import Shelf, with_strings
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 ANSWER_COLUMNS = ("completion", "output", "response")
@@ -28,35 +24,14 @@ class Completion(NamedTuple):
 Document = str | Chat | Completion
 
 
-class Found(NamedTuple):
-    place: str  # its file and line
-    document: Document  # abridged, if it is long
-    shelf: Shelf
-
-    @classmethod
-    def of(cls, place: str, document: Document, of_row: Shelf) -> Found:
-        """With only those parts of the row that the document has."""
-        shelf = Shelf()
-        return cls(place, with_texts(document, partial(shelf.adopt, of_row)) if of_row else document, shelf)
-
-    def unabridged(self) -> Document:
-        return with_texts(self.document, self.shelf.restore) if self.shelf else self.document
-
-
-def with_texts(document: Document, change: Callable[[str], str]) -> Document:
-    if isinstance(document, Chat):
-        return replace(document, messages=with_strings(document.messages, change))
-    return Completion(*map(change, document)) if isinstance(document, Completion) else change(document)
-
-
 class Row:
     """Finds columns whatever their letter case, and remembers which were read."""
 
-    def __init__(self, cells: Any, shelf: Shelf) -> None:
+    def __init__(self, cells: Any) -> None:
         if not isinstance(cells, dict):
             raise DataError(f'want an object such as {{"text": "..."}}, got {shown(cells)}')
         self.cells = without_nulls(cells) if isinstance(cells, ArrowRow) else cells
-        self.names, self.shelf = list(cells), shelf
+        self.names = list(cells)
         self.unread = {name: None for name, value in self.cells.items() if is_filled(value)}
 
     def has(self, *columns: str) -> bool:
@@ -128,19 +103,19 @@ def whole_document(row: Row, names: list[str]) -> Document:
     name, value = names[0], row.take(names[0])
     if isinstance(value, str) and folded(name) in CHAT_COLUMNS:  # a CSV cell
         try:
-            value = parse_text(value, row.shelf)
+            value = parse(value)
         except JsonError as error:
             raise DataError(f"column {name!r} is not a JSON list of messages ({error.fault})") from error
     if isinstance(value, str | None):
         return clean(value or "")
     if not isinstance(value, list):
         raise DataError(f"column {name!r} must hold text or a list of chat messages, got {shown(value)}")
-    return chat_of(row, [message_of(item, row.shelf) for item in value]) if value else ""
+    return chat_of(row, [message_of(item) for item in value]) if value else ""
 
 
 def chat_of(row: Row, messages: list[Message], answers: int | None = None, is_instruction: bool = False) -> Chat:
-    messages = with_system(row.take(*SYSTEM_COLUMNS), messages, row.shelf)
-    tools = objects_of(row.shelf.restore(row.take(*TOOL_COLUMNS)), "tools")
+    messages = with_system(row.take(*SYSTEM_COLUMNS), messages)
+    tools = objects_of(row.take(*TOOL_COLUMNS), "tools")
     return Chat(messages, tools or None, None if answers is None else len(messages) - answers, is_instruction)
 
 
@@ -152,7 +127,7 @@ def instruction_of(row: Row) -> Document:
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise DataError(f"column 'history' must hold pairs of a question and an answer, got {shown(history)}")
     turns = [turn for pair in (*history, (question, answer)) for turn in zip(("user", "assistant"), pair, strict=True)]
-    messages = [message_of({"role": role, "content": text}, row.shelf) for role, text in turns]
+    messages = [message_of({"role": role, "content": text}) for role, text in turns]
     return chat_of(row, messages, is_instruction=True)
 
 
@@ -167,9 +142,9 @@ def completion_of(row: Row) -> Document:
         return ""
     if isinstance(prompt, str) and isinstance(completion, str) and not row.filled(*SYSTEM_COLUMNS, *TOOL_COLUMNS):
         return Completion(plain_line_ends(prompt), plain_line_ends(completion))  # the spaces between them count
-    asked, answered = messages_of(prompt, "user", row.shelf), messages_of(completion, "assistant", row.shelf)
+    asked, answered = messages_of(prompt, "user"), messages_of(completion, "assistant")
     return chat_of(row, asked + answered, answers=len(answered))
 
 
-def messages_of(cell: Any, role: str, shelf: Shelf) -> list[Message]:
-    return [message_of(item, shelf) for item in (cell if isinstance(cell, list) else [{"role": role, "content": cell}])]
+def messages_of(cell: Any, role: str) -> list[Message]:
+    return [message_of(item) for item in (cell if isinstance(cell, list) else [{"role": role, "content": cell}])]

@@ -9,22 +9,28 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from ringattn_nn.finetune.data.shelf import Shelf, is_unicode
 from ringattn_nn.finetune.data.sources import COMPRESSED_SUFFIXES
 
 Record = tuple[str, Any]  # "line 3", and what is there
 
 ENCODINGS_OF_A_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 VISIBLE = re.compile(r"\S")
-LOOKAHEAD = 16  # characters: more than any word or escape of JSON or CSV has
+SURROGATE = re.compile("[\ud800-\udfff]")
+LONGEST_ROW = 100_000_000  # characters: thirty times War and Peace. Reading a row takes about ten times its size
 
 
 class DataError(ValueError):
     """A fault in the data. Whoever knows the file puts its name in front."""
+
+
+def check_length(length: int, longest: int, place: str) -> None:
+    if length > longest:
+        raise DataError(
+            f"{place}: a row of over {longest:,} characters. Split it, or for plain text pass --text-unit line"
+        )
 
 
 @contextmanager
@@ -46,7 +52,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 def check_encodings(encodings: Sequence[str], paths: Sequence[Path]) -> None:
-    for files, _, name in (each.rpartition("=") for each in encodings):
+    for files, _, name in (choice.rpartition("=") for choice in encodings):
         try:
             "a".encode(name, errors="surrogateescape")
         except (LookupError, UnicodeError):
@@ -57,16 +63,15 @@ def check_encodings(encodings: Sequence[str], paths: Sequence[Path]) -> None:
 
 def declared_encoding(path: Path, encodings: Sequence[str]) -> str | None:
     """Each is `NAME` or `FILES=NAME`. The first pattern that fits counts, and a bare name after them all."""
-    choices = sorted((each.rpartition("=")[::2] for each in encodings), key=lambda choice: not choice[0])
+    choices = sorted((choice.rpartition("=")[::2] for choice in encodings), key=lambda choice: not choice[0])
     return next((name for files, name in choices if path.absolute().match(files or "*")), None)
 
 
-def read_lines(path: Path, encodings: Sequence[str], longest: int | None = None) -> Iterator[str]:
+def read_parts(path: Path, encodings: Sequence[str], longest: int) -> Iterator[str]:
     """Lines that all end in a plain line feed, without the byte-order marks that joining files leaves inside.
 
     A long line comes in parts, of which only the last has the line feed.
     """
-    longest = longest or Shelf.LONG
     with open_bytes(path) as file:
         found = json.detect_encoding(file.read(4))
     encoding = found if found in ENCODINGS_OF_A_BYTE_ORDER_MARK else declared_encoding(path, encodings) or found
@@ -93,54 +98,21 @@ def read_lines(path: Path, encodings: Sequence[str], longest: int | None = None)
         yield "\n"
 
 
-def rest_of(unit: str, first: str, parts: Iterator[str]) -> Iterator[str]:
-    """The parts of the line, paragraph or file that starts with `first`."""
-    is_start = True
-    for part in chain([first], parts):
-        yield part
-        is_blank, is_start = is_start and part.isspace(), part.endswith("\n")
-        if is_start and (unit == "line" or (unit == "paragraph" and is_blank)):
-            return
+def read_lines(path: Path, encodings: Sequence[str], longest: int = LONGEST_ROW) -> Iterator[str]:
+    for number, line in enumerate(read_parts(path, encodings, longest + 1), 1):
+        check_length(len(line) + (not line.endswith("\n")), longest, f"line {number}")
+        yield line
 
 
-def text_records(parts: Iterator[str], unit: str, shelf: Shelf) -> Iterator[Record]:
-    for number, first in enumerate(parts, 1):
-        yield f"{unit} {number}", shelf.join(rest_of(unit, first, parts))
-
-
-class Scanner:
-    """Reads on through the parts of lines, and holds little of them."""
-
-    def __init__(self, parts: Iterator[str], line: int = 1) -> None:
-        self.parts, self.text, self.position, self.line = parts, "", 0, line
-
-    def run(self, pattern: re.Pattern[str]) -> Iterator[str]:
-        """In pieces, as much as a pattern of the form `(...)*` matches. It reads no line that it need not."""
-        while True:
-            found = pattern.match(self.text, self.position, self.position + Shelf.PART)
-            left = len(self.text) - self.position
-            if found and found[0]:
-                self.move_to(found.end())
-                yield found[0]
-            elif left > LOOKAHEAD or (left and self.text.endswith("\n")) or not self.read_more():
-                return
-
-    def skip(self, character: str) -> bool:
-        is_there = self.text.startswith(character, self.position)
-        self.position += is_there
-        return is_there
-
-    def move_to(self, position: int) -> None:
-        self.line += self.text.count("\n", self.position, position)
-        self.position = position
-
-    def read_more(self, wanted: int = 1) -> bool:
-        parts = [self.text[self.position :]]
-        while wanted > 0 and (part := next(self.parts, None)) is not None:
-            parts.append(part)
-            wanted -= len(part)
-        self.text, self.position = "".join(parts), 0
-        return len(parts) > 1
+def text_records(lines: Iterator[str], unit: str, longest: int) -> Iterator[Record]:
+    """Each line, each paragraph, or the file."""
+    text, first = io.StringIO(), 1
+    for number, line in enumerate(lines, 1):
+        check_length(text.tell() + text.write(line), longest, f"line {first}")
+        if unit == "line" or (unit == "paragraph" and line.isspace()):
+            yield f"line {first}", text.getvalue()
+            text, first = io.StringIO(), number + 1
+    yield f"line {first}", text.getvalue()
 
 
 def clean(text: str) -> str:
@@ -154,6 +126,10 @@ def plain_line_ends(text: str) -> str:
     if not is_unicode(text):
         raise DataError("the text has half of a surrogate pair, which is no character")
     return text.replace("\r\n", "\n")
+
+
+def is_unicode(text: str) -> bool:
+    return text.isascii() or not SURROGATE.search(text)
 
 
 def folded(name: str) -> str:

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import errno
 import json
-import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -38,7 +33,6 @@ class Counts:
     left_out_tokens: int = 0
     rows: int = 0
     first_piece: int = 0  # its length
-    longest_piece: int = 0
 
 
 class Rows(torch.utils.data.Dataset[Row]):
@@ -48,21 +42,12 @@ class Rows(torch.utils.data.Dataset[Row]):
 
     @classmethod
     def cached(cls, folder: Path, documents: Iterable[Iterator[np.ndarray]], seq_len: int, pack: Packer) -> Rows:
-        """The first rank to come writes them. The others wait on a lock, which unlike a barrier has no time limit.
-
-        The lock only saves work: on some file systems it fails, or holds on one node alone.
-        """
-        whole, partial = folder / "whole", folder / f"partial-{dist.get_rank() if dist.is_initialized() else 0}"
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "lock").open("ab") as lock:
-            with suppress(OSError):
-                os.lockf(lock.fileno(), os.F_LOCK, 0)
-            if not whole.exists():
-                partial.mkdir(exist_ok=True)
-                counts = write_rows(partial, documents, seq_len, pack)
-                (partial / COUNTS).write_text(json.dumps(asdict(counts)))
-                publish(partial, whole)
-        return cls(whole)
+        """Those in the folder. If there is none, it is written."""
+        if not folder.exists():
+            (partial := folder.with_suffix(".partial")).mkdir(parents=True, exist_ok=True)
+            (partial / COUNTS).write_text(json.dumps(asdict(write_rows(partial, documents, seq_len, pack))))
+            partial.rename(folder)
+        return cls(folder)
 
     def __len__(self) -> int:
         return self.counts.rows
@@ -79,16 +64,6 @@ class Rows(torch.utils.data.Dataset[Row]):
 
     def read(self, name: str, dtype: type, start: int, count: int) -> np.ndarray:
         return np.fromfile(self.folder / name, dtype, count, offset=start * np.dtype(dtype).itemsize)
-
-
-def publish(partial: Path, whole: Path) -> None:
-    """If another rank was quicker, its rows stay: they are the same, and it may be reading them."""
-    try:
-        partial.rename(whole)
-    except OSError as error:
-        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-            raise
-        shutil.rmtree(partial)
 
 
 def write_rows(folder: Path, documents: Iterable[Iterator[np.ndarray]], seq_len: int, pack: Packer) -> Counts:
@@ -118,7 +93,6 @@ def write_pieces(
                 file.write(piece.tobytes())
                 yield Piece(counts.tokens, len(piece))
                 counts.first_piece = counts.first_piece or len(piece)
-                counts.longest_piece = max(counts.longest_piece, len(piece))
                 counts.tokens += len(piece)
                 counts.trained_tokens += trained
             else:

@@ -9,21 +9,19 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
 from ringattn_nn.finetune.data.chats import REASONING_FIELDS, Chat, Message, function_of, with_function
 from ringattn_nn.finetune.data.lines import DataError, shown
-from ringattn_nn.finetune.data.shelf import STUB, Shelf, with_strings
 
 Span = tuple[int, int]  # of characters
 Form = Callable[[Chat], Chat]
 
 MARK = "ringattnMark{}x"  # letters and digits pass through tojson and trim
 MARKS = re.compile(MARK.format(r"(\d+)"))
-SHOWN_PART = re.compile(rf"{STUB.pattern}Starts(.*?)\1Ends", re.DOTALL)
 GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 THOUGHT = re.compile(r"(?<=<think>)(?=\s*[^\s<])")
 RENDERING_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)
@@ -58,24 +56,6 @@ class Template:
             raise
         except RENDERING_ERRORS as error:
             raise DataError(f"the chat template refuses this chat or its first turns: {error}") from error
-
-    def written_parts(self, chat: Chat, shelf: Shelf) -> Shelf | None:
-        """What the template makes of each part of an abridged chat, such as JSON. None if a part changes other text."""
-        form, written = self.form_for(chat), Shelf()
-        abridged = self.render(form(chat))
-        for stubs in shelf.groups():
-            given = {stub: shelf.text_for(stub) for stub in stubs}
-            messages = with_strings(chat.messages, partial(with_parts_shown, given))
-            try:
-                text = self.render(form(replace(chat, messages=messages)))
-            except RENDERING_ERRORS:
-                return None
-            found = given | dict(SHOWN_PART.findall(text))
-            if text != with_parts_shown(found, abridged):
-                return None
-            for stub, part in found.items():
-                written.store(stub, part)
-        return written
 
     def form_for(self, chat: Chat) -> Form:
         """Templates differ in how they want tool calls and contents. The first form that loses nothing is used."""
@@ -185,10 +165,6 @@ def write_instruction(chat: Chat, only_assistant: bool) -> tuple[str, list[Span]
     return text, spans if only_assistant else None
 
 
-def with_parts_shown(parts: dict[str, str], text: str) -> str:
-    return STUB.sub(lambda stub: f"{stub[0]}Starts{parts[stub[0]]}{stub[0]}Ends" if stub[0] in parts else stub[0], text)
-
-
 def with_prompts_marked(messages: list[Message]) -> Iterator[Message]:
     for number, message in enumerate(messages):
         is_prompt = message["role"] != "assistant" and message["content"]
@@ -252,7 +228,7 @@ def with_calls(chat: Chat, arguments_as: Callable[[Any], Any], no_content: str |
         ]
         return message | {"tool_calls": calls, "content": message["content"] or no_content}
 
-    return replace(chat, messages=[changed(each) if "tool_calls" in each else each for each in chat.messages])
+    return replace(chat, messages=[changed(turn) if "tool_calls" in turn else turn for turn in chat.messages])
 
 
 def as_transformers_has_it(chat: Chat) -> Chat:
@@ -277,7 +253,7 @@ def as_openai_has_it(chat: Chat) -> Chat:
 
 def with_content_in_parts(chat: Chat) -> Chat:
     chat = with_tools_wrapped(chat)
-    messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in chat.messages]
+    messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in chat.messages]
     return replace(chat, messages=messages)
 
 

@@ -1,4 +1,4 @@
-"""From documents to tokens, in bounded memory. A token that is not trained on is stored as `~id`, so below 0."""
+"""From documents to tokens. A token that is not trained on is stored as `~id`, so below 0."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ringattn_nn.finetune.data.chats import Chat
-from ringattn_nn.finetune.data.documents import Completion, Document, Found
+from ringattn_nn.finetune.data.documents import Completion, Document
 from ringattn_nn.finetune.data.lines import DataError
-from ringattn_nn.finetune.data.shelf import Shelf, Unabridged
 from ringattn_nn.finetune.data.templates import Span, Template, write_instruction
 
 # In characters. A tokenizer needs some 150 bytes for each one that it is given at once.
@@ -22,7 +21,7 @@ ID, START, END = range(3)  # the columns of a window's tokens
 
 
 class Text(NamedTuple):
-    text: str | Unabridged
+    text: str
     spans: list[Span] | None  # trained on; None stands for all
     is_whole: bool = False  # a chat template has written the special tokens already
 
@@ -39,11 +38,11 @@ class Encoder:
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
         state = [rules, tokenizer.chat_template, tokenizer.special_tokens_map, self.before, self.after, self.train_on]
-        return hashlib.sha256(json.dumps([type(self).__name__, *state], sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
 
-    def encode(self, documents: Iterable[Found]) -> Iterator[Iterator[np.ndarray]]:
-        """For each document, its tokens in parts."""
-        return self.encode_texts(map(self.text_at, documents))
+    def encode(self, documents: Iterable[tuple[str, Document]]) -> Iterator[Iterator[np.ndarray]]:
+        """For each document, which comes with its file and line, its tokens in parts."""
+        return self.encode_texts(self.text_at(place, document) for place, document in documents)
 
     def encode_texts(self, texts: Iterable[Text]) -> Iterator[Iterator[np.ndarray]]:
         waiting: list[Text] = []
@@ -59,24 +58,14 @@ class Encoder:
                 size += len(text.text)
         yield from self.encode_together(waiting)
 
-    def text_at(self, found: Found) -> Text:
+    def text_at(self, place: str, document: Document) -> Text:
         try:
-            text = self.unabridged_text(found) if found.shelf else self.text_of(found.document)
+            text = self.text_of(document)
         except DataError as error:
-            raise ValueError(f"{found.place}: {error}") from error
+            raise ValueError(f"{place}: {error}") from error
         if text.spans is not None and not self.tokenizer.is_fast:
             raise ValueError(f"{type(self.tokenizer).__name__} does not say where its tokens lie; pass --train-on all")
         return text
-
-    def unabridged_text(self, found: Found) -> Text:
-        shelf: Shelf | None = found.shelf
-        if isinstance(found.document, Chat) and self.tokenizer.chat_template is not None:
-            shelf = self.template.written_parts(found.document, found.shelf)
-        if shelf is None:  # this template must see the chat whole
-            return self.text_of(found.unabridged())
-        abridged, spans, is_whole = self.text_of(found.document)
-        text = Unabridged(abridged[:], shelf)
-        return Text(text, spans and [(text.place_of(start), text.place_of(end)) for start, end in spans], is_whole)
 
     def text_of(self, document: Document) -> Text:
         if isinstance(document, str):
@@ -98,7 +87,7 @@ class Encoder:
 
     def encode_together(self, texts: list[Text]) -> Iterator[Iterator[np.ndarray]]:
         with_offsets = any(text.spans is not None for text in texts)
-        for text, tokens in zip(texts, self.tokenize([text.text[:] for text in texts], with_offsets), strict=True):
+        for text, tokens in zip(texts, self.tokenize([text.text for text in texts], with_offsets), strict=True):
             yield self.framed(text, [tokens])
 
     def tokenize(self, texts: list[str], with_offsets: bool) -> Iterator[np.ndarray]:
@@ -113,7 +102,7 @@ class Encoder:
                 tokens[:, START:] = encoded["offset_mapping"][index]
             yield tokens
 
-    def windows(self, text: str | Unabridged) -> Iterator[np.ndarray]:
+    def windows(self, text: str) -> Iterator[np.ndarray]:
         """The tokens that the whole text would give.
 
         A window's edges may be tokenized wrongly. So windows overlap, and are joined where they agree. Where they do
