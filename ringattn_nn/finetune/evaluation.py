@@ -17,7 +17,7 @@ from tqdm import tqdm
 from ringattn_nn import hf
 from ringattn_nn.finetune.data.corpus import Corpus
 from ringattn_nn.finetune.data.packing import one_per_row
-from ringattn_nn.finetune.data.rows import Row, Rows, collate
+from ringattn_nn.finetune.data.rows import PackedRows, Row, collate
 from ringattn_nn.finetune.data.tokens import Encoder
 from ringattn_nn.finetune.inputs import plot_path, read_evaluation_data
 from ringattn_nn.finetune.models import Pretrained
@@ -32,18 +32,35 @@ LARGEST_EXPONENT = math.log(sys.float_info.max)
 
 
 class Evaluation(NamedTuple):
+    """What `evaluate` returns for one model.
+
+    Attributes:
+        model: its name, as it was given.
+        tokens: how many are in the loss.
+        loss: the mean, in nats per token.
+        by_position: `(start, end, tokens, loss)` for each of up to 32 bins of positions.
+    """
+
     model: str
-    tokens: int  # in the loss
-    loss: float  # nats per token
+    tokens: int
+    loss: float
     by_position: list[Bin]
 
     @property
     def perplexity(self) -> float:
+        """The exponential of `loss`."""
         return math.inf if self.loss > LARGEST_EXPONENT else math.exp(self.loss)
 
 
 def evaluate(options: EvaluateOptions) -> list[Evaluation]:
-    """Every rank makes the same call, and gets one result for each model."""
+    """Measure the loss of models on long documents, as `ringattn-nn evaluate` does. Every rank makes the same call.
+
+    Args:
+        options: the command's flags.
+
+    Returns:
+        One result for each of `options.models`, the same on every rank.
+    """
     world = World.join(options)
     corpus, summary = from_first_rank(partial(read_evaluation_data, options))
     say(listing_of(summary))
@@ -73,7 +90,7 @@ def evaluate(options: EvaluateOptions) -> list[Evaluation]:
 
 def pieces_of(name: str, corpus: Corpus, encoder: Encoder, seq_len: int) -> list[Row]:
     with tempfile.TemporaryDirectory(prefix="ringattn-nn-") as folder:
-        rows = Rows.cached(Path(folder, "rows"), encoder.encode(corpus.with_places()), seq_len, one_per_row)
+        rows = PackedRows.cached(Path(folder, "rows"), encoder.encode(corpus.with_places()), seq_len, one_per_row)
         say(
             f"{name}: {rows.counts.documents:,} document(s), {rows.counts.cut_documents:,} of them cut, in "
             f"{len(rows):,} piece(s) of up to {seq_len:,} tokens"

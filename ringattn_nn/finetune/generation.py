@@ -21,7 +21,15 @@ DECODING: dict[str, Any] = {"skip_special_tokens": True, "clean_up_tokenization_
 
 
 def generate(options: GenerateOptions, stream: bool = False) -> str:
-    """Every rank makes the same call, and gets the answer. With `stream`, the first rank prints it as it comes."""
+    """Ask a model about long files, as `ringattn-nn generate` does. Every rank makes the same call.
+
+    Args:
+        options: the command's flags.
+        stream: whether the first rank prints the answer as it comes.
+
+    Returns:
+        The answer, without the prompt or special tokens, on every rank.
+    """
     world = World.join(options)
     if world.replicas > 1:
         raise ValueError(f"one answer has no use for {world.replicas} replicas; drop --ring, or start fewer ranks")

@@ -15,7 +15,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 
 from ringattn_nn import hf
 from ringattn_nn.backends import choose_backend
-from ringattn_nn.finetune.data.rows import Rows
+from ringattn_nn.finetune.data.rows import PackedRows
 from ringattn_nn.finetune.folder import ADAPTER, OutputFolder, step_of
 from ringattn_nn.finetune.inputs import check_output, output_folder, read_data
 from ringattn_nn.finetune.memory import advice_when_out_of_memory
@@ -35,13 +35,33 @@ VERIFIED_TOKENS = 1024
 
 
 class Outcome(NamedTuple):
-    losses: dict[int, float]  # by step
+    """What `finetune` returns.
+
+    Attributes:
+        losses: the training loss by step, in nats per token.
+        eval_losses: the held-out loss by step, if there is held-out data.
+        finished: False after SIGTERM, which leaves a checkpoint to resume from.
+    """
+
+    losses: dict[int, float]
     eval_losses: dict[int, float]
-    finished: bool  # False after SIGTERM, which leaves a checkpoint to resume from
+    finished: bool
 
 
 def finetune(options: FinetuneOptions) -> Outcome:
-    """Every rank makes the same call. It joins the launcher, or runs as one process."""
+    """Train a model on files, as `ringattn-nn finetune` does, and save it in `options.output`.
+
+    Every rank makes the same call. It joins the launcher, or runs as one process.
+
+    Args:
+        options: the command's flags.
+
+    Returns:
+        The losses by step, the same on every rank.
+
+    Raises:
+        ValueError: for bad data or options, and for an output folder that holds other work.
+    """
     world, folder = World.join(options), output_folder(options)
     if options.fsdp and dist.get_world_size() == 1:
         raise ValueError("--fsdp needs several ranks; start them with --nproc or a launcher")
@@ -57,8 +77,8 @@ class Setup(NamedTuple):
     pretrained: Pretrained
     settings: dict[str, Any] | None  # to be written; a resumed run has them
     checkpoint: Path | None
-    rows: Rows
-    eval_rows: Rows | None
+    rows: PackedRows
+    eval_rows: PackedRows | None
     steps: int
     merge: bool
     backend: str

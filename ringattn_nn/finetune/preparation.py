@@ -12,7 +12,7 @@ from typing import Any
 from ringattn_nn import __version__
 from ringattn_nn.finetune.data import packing, version_1
 from ringattn_nn.finetune.data.corpus import Corpus, Summary
-from ringattn_nn.finetune.data.rows import Rows
+from ringattn_nn.finetune.data.rows import PackedRows
 from ringattn_nn.finetune.data.tokens import Encoder
 from ringattn_nn.finetune.inputs import Data
 from ringattn_nn.finetune.options import FinetuneOptions
@@ -22,18 +22,18 @@ MOST_FILES_LISTED = 100
 
 def prepare(
     options: FinetuneOptions, training: Data, held_out: Data | None, tokenizer: Any, cache: Path
-) -> tuple[Rows, Rows | None]:
-    def rows_of(data: Data, is_held_out: bool | None) -> Rows:
+) -> tuple[PackedRows, PackedRows | None]:
+    def rows_of(data: Data, is_held_out: bool | None) -> PackedRows:
         encoder, corpus = Encoder(tokenizer, options.train_on), data.corpus
         key = __version__, data.summary.digest, encoder.fingerprint(), options.seq_len, options.eval_share, options.seed
         folder = cache / hashlib.sha256(repr((key, type(corpus), is_held_out)).encode()).hexdigest()
         if isinstance(corpus, version_1.Corpus):
-            return Rows.cached(folder, corpus.tokens(tokenizer), options.seq_len, version_1.pack)
+            return PackedRows.cached(folder, corpus.tokens(tokenizer), options.seq_len, version_1.pack)
         documents = corpus.with_places()
         if is_held_out is not None:
             drawn = draw(data.summary.documents, options.eval_share or 0, options.seed)
             documents = compress(documents, (is_drawn == is_held_out for is_drawn in drawn))
-        return not_empty(Rows.cached(folder, encoder.encode(documents), options.seq_len, packing.pack), corpus)
+        return not_empty(PackedRows.cached(folder, encoder.encode(documents), options.seq_len, packing.pack), corpus)
 
     if options.eval_share is None:
         return rows_of(training, None), None if held_out is None else rows_of(held_out, None)
@@ -51,7 +51,7 @@ def draw(documents: int, share: float, seed: int) -> Iterator[bool]:
         yield is_drawn
 
 
-def not_empty(rows: Rows, corpus: Corpus) -> Rows:
+def not_empty(rows: PackedRows, corpus: Corpus) -> PackedRows:
     if not len(rows):
         raise ValueError(
             f"{corpus.sources[0].path}: there is nothing to predict: no document has two tokens, or a turn of "
@@ -74,7 +74,7 @@ def listing_of(summary: Summary, most: int | None = MOST_FILES_LISTED) -> list[s
     return [*listing, *summary.notes]
 
 
-def describe(title: str, rows: Rows, seq_len: int) -> Iterator[str]:
+def describe(title: str, rows: PackedRows, seq_len: int) -> Iterator[str]:
     counts, indent = rows.counts, " " * (len(title) + 2)
     yield (
         f"{title}: {counts.documents:,} document(s), packed into {counts.rows:,} row(s) of up to {seq_len:,} tokens, "

@@ -21,7 +21,14 @@ MOST_STRETCHES = 12
 
 
 def dry_run(options: FinetuneOptions) -> Counts:
-    """Prints the files, the counts and a sample. Writes nothing but temporary files."""
+    """Print the files, counts and a sample of what `finetune` would train on. It loads no weights and saves nothing.
+
+    Args:
+        options: as for `finetune`; `output` may be left out.
+
+    Returns:
+        The counts of the training data: `documents`, `cut_documents`, `tokens`, `trained_tokens` and `rows`.
+    """
     training, held_out = read_data(options, stored["version"] if (stored := resumed_settings(options)) else VERSION)
     say(list_files(training, held_out, most=None))
     pretrained = Pretrained.find(options.model, options)

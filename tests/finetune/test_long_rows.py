@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 from ringattn_nn.finetune.data import corpus, json_rows, packing, tokens
 from ringattn_nn.finetune.data.corpus import Corpus
-from ringattn_nn.finetune.data.rows import Rows
+from ringattn_nn.finetune.data.rows import PackedRows
 from tests.finetune.tiny import sentence, word_tokenizer
 
 WORDS = [*re.split("( )", "it rains in Oslo") * 4, *'"\\,;\t\n\u2028é“😀', "\n\n", '""', "\\u0041", "q" * 50]
@@ -110,7 +110,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
         path = write(tmp_path / f"{count}.json", [{"text": sentence(number)} for number in range(count)])
         tracemalloc.start()
         documents = encoder.encode(Corpus.of([path]).with_places())
-        assert Rows.cached(tmp_path / str(count), documents, 4096, packing.pack).counts.documents == count
+        assert PackedRows.cached(tmp_path / str(count), documents, 4096, packing.pack).counts.documents == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.2 * peaks[1]

@@ -17,7 +17,7 @@ from ringattn_nn.finetune.data import tokens
 from ringattn_nn.finetune.data.chats import Chat
 from ringattn_nn.finetune.data.corpus import Corpus
 from ringattn_nn.finetune.data.packing import Piece, pack
-from ringattn_nn.finetune.data.rows import Rows, collate
+from ringattn_nn.finetune.data.rows import PackedRows, collate
 from ringattn_nn.finetune.data.templates import Template
 from ringattn_nn.finetune.data.tokens import Encoder
 
@@ -59,7 +59,7 @@ def tokenizer_with(template, kind="bytes"):
 def rows_of(folder, table, tokenizer, train_on=None, seq_len=999):
     (folder / "a.jsonl").write_text("\n".join(map(json.dumps, table)))
     documents = Encoder(tokenizer, train_on).encode(Corpus.of([folder / "a.jsonl"]).with_places())
-    return Rows.cached(folder / "rows", documents, seq_len, pack)
+    return PackedRows.cached(folder / "rows", documents, seq_len, pack)
 
 
 def ids_and_labels(folder, row, tokenizer, train_on=None):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ringattn_nn.finetune.data.arrow_rows import arrow_records
 from ringattn_nn.finetune.data.chats import USUAL_FIELDS, USUAL_ROLES, Chat
 from ringattn_nn.finetune.data.csv_rows import csv_records
-from ringattn_nn.finetune.data.documents import MAIN_COLUMNS, Completion, Document, Row, document_of, is_filled
+from ringattn_nn.finetune.data.documents import MAIN_COLUMNS, Cells, Completion, Document, document_of, is_filled
 from ringattn_nn.finetune.data.json_rows import READ_AT_ONCE, json_line_records, json_records
 from ringattn_nn.finetune.data.lines import (
     LONGEST_ROW,
@@ -139,7 +139,7 @@ class Corpus:
             raise ValueError(f"{path}: {error}") from error
 
     def document_of(self, cells: Any, report: FileReport) -> Document:
-        document = document_of(row := Row(cells), self.column, needs_answer=self.train_on == "assistant")
+        document = document_of(row := Cells(cells), self.column, needs_answer=self.train_on == "assistant")
         if document and len(report.unread_columns) < MOST_COLUMNS_NOTED:
             report.unread_columns |= row.unread
         if isinstance(document, Completion):

@@ -24,28 +24,28 @@ class Completion(NamedTuple):
 Document = str | Chat | Completion
 
 
-class Row:
+class Cells:
     """Finds columns whatever their letter case, and remembers which were read."""
 
     def __init__(self, cells: Any) -> None:
         if not isinstance(cells, dict):
             raise DataError(f'want an object such as {{"text": "..."}}, got {shown(cells)}')
-        self.cells = without_nulls(cells) if isinstance(cells, ArrowRow) else cells
+        self.values = without_nulls(cells) if isinstance(cells, ArrowRow) else cells
         self.names = list(cells)
-        self.unread = {name: None for name, value in self.cells.items() if is_filled(value)}
+        self.unread = {name: None for name, value in self.values.items() if is_filled(value)}
 
     def has(self, *columns: str) -> bool:
         return any(folded(name) == folded(column) for name in self.names for column in columns)
 
     def filled(self, *columns: str) -> list[str]:
         """The columns among these that hold something, the exact spelling first."""
-        names = [name for column in columns for name in self.cells if folded(name) == folded(column)]
-        return sorted((name for name in names if is_filled(self.cells[name])), key=lambda name: name not in columns)
+        names = [name for column in columns for name in self.values if folded(name) == folded(column)]
+        return sorted((name for name in names if is_filled(self.values[name])), key=lambda name: name not in columns)
 
     def take(self, *columns: str) -> Any:
         name = next(iter(self.filled(*columns)), None)
         self.unread.pop(name, None)
-        return self.cells.get(name)
+        return self.values.get(name)
 
     def take_text(self, *columns: str) -> str:
         value = self.take(*columns)
@@ -58,7 +58,7 @@ def is_filled(value: Any) -> bool:
     return bool(VISIBLE.search(value)) if isinstance(value, str) else value is not None and value != []
 
 
-def document_of(row: Row, column: str | None, needs_answer: bool) -> Document:
+def document_of(row: Cells, column: str | None, needs_answer: bool) -> Document:
     """An empty row gives an empty text."""
     if column is not None:
         if not row.has(column):
@@ -70,7 +70,7 @@ def document_of(row: Row, column: str | None, needs_answer: bool) -> Document:
             "as DPO. To train on one column that holds whole texts or chats, name it with --column"
         )
     names = row.filled("text", *CHAT_COLUMNS)
-    if any(row.cells[name] != row.cells[names[0]] for name in names[1:]):
+    if any(row.values[name] != row.values[names[0]] for name in names[1:]):
         raise DataError(f"the columns {listed(names)} each hold a document; choose one with --column")
     # Alpaca itself also has each row written out as `text`, which does not show where the answer starts.
     by_parts = needs_answer and row.filled("instruction", "prompt") and row.filled(*ANSWER_COLUMNS)
@@ -87,7 +87,7 @@ def document_of(row: Row, column: str | None, needs_answer: bool) -> Document:
     )
 
 
-def no_column(row: Row, wanted: str) -> DataError:
+def no_column(row: Cells, wanted: str) -> DataError:
     return DataError(
         f"no column {wanted}; it has {', '.join(map(shown, row.names)) or 'none'}. Choose one with --column"
     )
@@ -97,7 +97,7 @@ def listed(names: list[str]) -> str:
     return " and ".join(map(repr, names))
 
 
-def whole_document(row: Row, names: list[str]) -> Document:
+def whole_document(row: Cells, names: list[str]) -> Document:
     if not names:
         return ""
     name, value = names[0], row.take(names[0])
@@ -113,13 +113,13 @@ def whole_document(row: Row, names: list[str]) -> Document:
     return chat_of(row, [message_of(item) for item in value]) if value else ""
 
 
-def chat_of(row: Row, messages: list[Message], answers: int | None = None, is_instruction: bool = False) -> Chat:
+def chat_of(row: Cells, messages: list[Message], answers: int | None = None, is_instruction: bool = False) -> Chat:
     messages = with_system(row.take(*SYSTEM_COLUMNS), messages)
     tools = objects_of(row.take(*TOOL_COLUMNS), "tools")
     return Chat(messages, tools or None, None if answers is None else len(messages) - answers, is_instruction)
 
 
-def instruction_of(row: Row) -> Document:
+def instruction_of(row: Cells) -> Document:
     question = "\n\n".join(filter(None, (row.take_text("instruction"), row.take_text("input", "context"))))
     if not (answer := row.take_text(*ANSWER_COLUMNS)):
         return ""
@@ -131,8 +131,8 @@ def instruction_of(row: Row) -> Document:
     return chat_of(row, messages, is_instruction=True)
 
 
-def completion_of(row: Row) -> Document:
-    if any(row.cells[name] is False for name in row.filled("label")):
+def completion_of(row: Cells) -> Document:
+    if any(row.values[name] is False for name in row.filled("label")):
         raise DataError(
             "the columns 'prompt', 'completion' and 'label' hold preference data, and this completion is marked as "
             "bad. Keep only the rows to learn from"

@@ -35,13 +35,13 @@ class Counts:
     first_piece: int = 0  # its length
 
 
-class Rows(torch.utils.data.Dataset[Row]):
+class PackedRows(torch.utils.data.Dataset[Row]):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.counts = Counts(**json.loads((folder / COUNTS).read_text()))
 
     @classmethod
-    def cached(cls, folder: Path, documents: Iterable[Iterator[np.ndarray]], seq_len: int, pack: Packer) -> Rows:
+    def cached(cls, folder: Path, documents: Iterable[Iterator[np.ndarray]], seq_len: int, pack: Packer) -> PackedRows:
         """Those in the folder. If there is none, it is written."""
         if not folder.exists():
             (partial := folder.with_suffix(".partial")).mkdir(parents=True, exist_ok=True)
