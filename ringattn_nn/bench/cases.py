@@ -37,9 +37,7 @@ class Case:
     replay: bool = False  # one process plays the slowest rank
     link: float = 0.0  # bytes a second of a replay's modelled link. With 0, messages take no time
     mean_document: int = 0  # of the batches that are drawn for a replay over a link
-    delay: float = 0.0  # a link on which the forward pass's messages take this share of its compute time
     graph: bool = False  # all sides run in CUDA graphs
-    once: bool = False  # too long to repeat
     peers: tuple[str, ...] = ()
 
     @property
@@ -64,27 +62,6 @@ def drawn_documents(mean: int, tokens: int, seed: int) -> tuple[int, ...]:
         lengths.append(min(tokens, int(mean * np.exp(draw.normal() - 0.5)) + 1))
         tokens -= lengths[-1]
     return tuple(lengths)
-
-
-def _dense() -> list[Case]:
-    return [
-        Case(f"{'causal' if causal else 'full'} {length}k", length * K, causal=causal, peers=("cudnn",))
-        for causal in (True, False)
-        for length in (2, 8, 32, 128)
-    ]
-
-
-def _head_sizes() -> list[Case]:
-    narrow = [Case(f"head size 64, {length}k", length * K, head_dim=64, peers=("cudnn",)) for length in (8, 32)]
-    return [*narrow, Case("head size 256, 8k", 8 * K, head_dim=256, peers=("flash",))]
-
-
-def _masks() -> list[Case]:
-    masked = Case("", 32 * K, peers=("flex", "varlen"))
-    return [
-        replace(masked, name="8 documents, 32k", documents=(9000, 300, 5200, 77, 12000, 1500, 3667, 1024)),
-        replace(masked, name="window 4096, 32k", window=(4095, 0)),
-    ]
 
 
 _FASTEST = ("fa4", "fa3", "cudnn")
@@ -175,10 +152,6 @@ def _memory() -> list[Case]:
     return [*rings, *(Case(f"one device, {length}k", length * K) for length in (4, 40))]
 
 
-def _million() -> list[Case]:
-    return [Case("8 ranks x 128k", K * K, ring=8, replay=True, once=True)]
-
-
 _ON_CPU = Case("", 4 * K, heads=8, key_heads=8, head_dim=64, dtype=torch.float32, peers=("sdpa",))
 
 
@@ -197,27 +170,17 @@ def _two_ranks() -> list[Case]:
     ]
 
 
-def _overlap(device_type: str) -> list[Case]:
-    size = _ON_CPU if device_type == "cpu" else Case("", 32 * K)
-    delayed = replace(size, ring=4, replay=True, delay=0.5, peers=("undelayed",))
-    return [replace(delayed, name="delayed, forward", backward=False), replace(delayed, name="delayed, both passes")]
-
-
-def suites(device_type: str) -> dict[str, list[Case]]:
+def suites() -> dict[str, list[Case]]:
+    """The cases of each suite, by its name."""
     return {
         "models": _models(),
         "drawn": _drawn(),
-        "dense": _dense(),
-        "head-sizes": _head_sizes(),
-        "masks": _masks(),
         "replay": _replay(),
         "link": _link(),
         "host-time": _host_time(),
         "few-queries": _few_queries(),
         "decode": _decode(),
         "memory": _memory(),
-        "million": _million(),
-        "overlap": _overlap(device_type),
         "cpu": _cpu(),
         "two-ranks": _two_ranks(),
     }

@@ -37,8 +37,6 @@ def slowest_rank(case: Case, options: SPConfig, device: torch.device) -> Problem
         link = Link(case.link, device) if case.link else None
         return Problem(case, with_groups(options, Replay(rank, case.ring, link, copies=False)), device)
 
-    if case.once or case.delay:
-        return problem_of(case.ring - 1)
     problems = {str(rank): problem_of(rank) for rank in _suspects(problem_of(0))}
     steps = {
         name: problem.in_layers(layers_of(case)) if case.link else problem.ours() for name, problem in problems.items()

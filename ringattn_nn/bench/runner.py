@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import statistics
 import textwrap
-import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +16,6 @@ from torch import Tensor
 from ringattn_nn.backends import choose_backend
 from ringattn_nn.bench import meters
 from ringattn_nn.bench.cases import Case, drawn_documents
-from ringattn_nn.bench.link import Link
 from ringattn_nn.bench.peers import PEERS
 from ringattn_nn.bench.problem import Problem, Step, check_close, operations
 from ringattn_nn.bench.replay import layers_of, slowest_rank, with_groups
@@ -26,8 +23,8 @@ from ringattn_nn.bench.stand_ins import IdleBackend, Replay
 from ringattn_nn.config import SPConfig
 
 OURS = "ours"
-# Easier jobs: ours with all tokens on one device, ours with messages that take no time, and SDPA on one shard alone.
-BASELINES = ("unsharded", "undelayed", "shard-sdpa")
+# Easier jobs: ours with all tokens on one device, and SDPA on one shard alone.
+BASELINES = ("unsharded", "shard-sdpa")
 DRAWN_BATCHES = 8
 _ROUNDS_PER_BATCH = 1, 0.4  # the batches' turns add up to as much as one case's
 LONGEST_REASON = 300
@@ -44,17 +41,15 @@ def run_case(case: Case, options: SPConfig, device: torch.device, trace_folder: 
         return _over_a_link(case, options, device)
     problem = slowest_rank(case, options, device) if case.replay else Problem(case, _real_group(case, options), device)
     group = SPConfig() if case.replay else problem.config
-    results, peak_bytes, first_seconds = _checked_run(problem)
+    results, peak_bytes = _checked_run(problem)
     steps, absent = _peers(problem, results)
     results.clear()
-    if case.delay:
-        _delay_messages(problem)
     runs: dict[str, meters.Run] = {OURS: problem.ours(), **steps}
     if case.graph:
         times = meters.alternate({name: meters.in_graph(run) for name, run in runs.items()}, device, group)
         times = {name: seconds / meters.CALLS_PER_GRAPH for name, seconds in times.items()}
     else:
-        times = {OURS: first_seconds} if case.once else meters.alternate(runs, device, group)
+        times = meters.alternate(runs, device, group)
     if "unsharded" in times:
         times["unsharded"] /= case.ranks
 
@@ -66,17 +61,14 @@ def run_case(case: Case, options: SPConfig, device: torch.device, trace_folder: 
     return row
 
 
-def _checked_run(problem: Problem) -> tuple[list[Tensor], int, float]:
-    """The results, the peak bytes and the seconds of one run."""
+def _checked_run(problem: Problem) -> tuple[list[Tensor], int]:
+    """The results and the peak bytes of one run."""
     step, results = problem.ours(), list[Tensor]()
     if problem.case.replay:
         problem.prepare_replay()
-    start = time.perf_counter()
     peak_bytes = meters.peak_bytes(lambda: results.extend(step()), problem.device)
-    torch.get_device_module(problem.device).synchronize()
-    seconds = time.perf_counter() - start
     problem.check(results)
-    return results, peak_bytes, seconds
+    return results, peak_bytes
 
 
 def _over_a_link(case: Case, options: SPConfig, device: torch.device) -> Row:
@@ -93,7 +85,7 @@ def _over_a_link(case: Case, options: SPConfig, device: torch.device) -> Row:
             "unsharded": _baseline(problem, "unsharded"),
         }
         if batch is batches[0]:
-            _, peak_bytes, _ = _checked_run(problem)
+            _, peak_bytes = _checked_run(problem)
         times.append(meters.alternate(runs, device, SPConfig(), rounds))
         times[-1]["unsharded"] /= case.ranks
         times[-1][OURS] /= layers_of(batch)
@@ -150,30 +142,13 @@ def _baseline(problem: Problem, name: str) -> Step:
     config = problem.config
     if name == "unsharded":
         return Problem(problem.case, with_groups(config, None), problem.device).ours()
-    if name == "shard-sdpa":
-        return PEERS["sdpa"](
-            Problem(
-                dataclasses.replace(problem.case, queries=problem.plan.local_len, ring=1, ulysses=1),
-                SPConfig(),
-                problem.device,
-            )
-        )
-    return problem.ours(_without_wire(config))
+    shard = dataclasses.replace(problem.case, queries=problem.plan.local_len, ring=1, ulysses=1)
+    return PEERS["sdpa"](Problem(shard, SPConfig(), problem.device))
 
 
 def _without_wire(config: SPConfig) -> SPConfig:
     ring, ulysses = (Replay(each.rank, each.size) for each in (config.ring_transport, config.ulysses_transport))
     return with_groups(config, ring, ulysses)
-
-
-def _delay_messages(problem: Problem) -> None:
-    case, wire = problem.case, problem.config.ring_transport
-    assert isinstance(wire, Replay)
-    forward_only = Problem(dataclasses.replace(case, backward=False), problem.config, problem.device).ours()
-    seconds = meters.alternate({"forward": forward_only}, problem.device, SPConfig())["forward"]
-    wire.link = Link(math.inf, problem.device)
-    forward_only()
-    wire.link.bandwidth = wire.link.bytes_carried / (case.delay * seconds)
 
 
 def _trace(problem: Problem, group: SPConfig, folder: Path) -> Row:
@@ -184,7 +159,7 @@ def _trace(problem: Problem, group: SPConfig, folder: Path) -> Row:
     with torch.profiler.profile() as profile:
         meters.seconds_of(step, problem.device)
     profile.export_chrome_trace(str(path))
-    if config.size == 1 or (problem.case.replay and not problem.case.delay):
+    if config.size == 1 or problem.case.replay:
         return {"trace": str(path)}
     idle = SPConfig(config.ring_transport, config.ulysses_transport, backend=IdleBackend(), check=False)
     parts = {"both": step, "compute": problem.ours(_without_wire(config)), "exchanges": problem.ours(idle)}

@@ -31,7 +31,7 @@ _OWN_CASE_OPTIONS = (*shapes.NAMES, "keys", "forward_only", "replay")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites('cpu'))}")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites())}")
     parser.add_argument("--only", metavar="TEXT", help="run the suites' cases whose name contains this")
     parser.add_argument("--device", choices=DEVICE_TYPES, help="default: an accelerator if there is one")
     parser.add_argument("--backend", choices=("auto", *BACKENDS), default="auto")
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def validate(args: argparse.Namespace) -> None:
-    _chosen(args, args.device or "cpu", args.nproc or 1)
+    _chosen(args, args.nproc or 1)
     if args.output:
         shapes.require_matplotlib("--output")
         args.output.mkdir(parents=True, exist_ok=True)
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     say = print if leads else lambda *_, **__: None
     hardware = _hardware(device)
     say(f"{versions()}\n{hardware}")
-    for suite, cases in _chosen(args, device.type, dist.get_world_size()).items():
+    for suite, cases in _chosen(args, dist.get_world_size()).items():
         say(f"\n{suite}\n{report.HEADER}")
         rows = []
         for row in _rows(cases, args, device):
@@ -88,8 +88,8 @@ def _rows(cases: list[Case], args: argparse.Namespace, device: torch.device) -> 
         yield run_case(case, options, device, (args.output or Path()) if args.trace else None)
 
 
-def _chosen(args: argparse.Namespace, device_type: str, world: int) -> dict[str, list[Case]]:
-    known = suites(device_type)
+def _chosen(args: argparse.Namespace, world: int) -> dict[str, list[Case]]:
+    known = suites()
     if unknown := [name for name in args.suites if name not in known]:
         raise ValueError(f"there is no suite {unknown[0]!r}; choose from {', '.join(known)}")
     chosen = {name: [case for case in known[name] if (args.only or "") in case.name] for name in args.suites}

@@ -59,6 +59,6 @@ def test_the_mean_is_over_the_fastest_peer_of_each_case():
 
 
 def test_drawn_shapes_repeat_and_fill_no_tile():
-    drawn = suites("cuda")["drawn"]
-    assert drawn == suites("cuda")["drawn"] and len(set(drawn)) == 10
+    drawn = suites()["drawn"]
+    assert drawn == suites()["drawn"] and len(set(drawn)) == 10
     assert all(case.queries % 2 and case.heads % case.key_heads == 0 and 1 <= case.batch <= 16 for case in drawn)
