@@ -17,6 +17,8 @@ K = 1024
 
 @dataclass(frozen=True)
 class Case:
+    """One problem to time, and the peers to time it beside."""
+
     name: str
     queries: int  # over all ranks
     keys: int | None = None
@@ -42,14 +44,17 @@ class Case:
 
     @property
     def key_count(self) -> int:
+        """Over all ranks."""
         return self.keys or self.queries
 
     @property
     def ranks(self) -> int:
+        """Real or replayed."""
         return self.ring * self.ulysses
 
 
 def random_documents(count: int, tokens: int) -> tuple[int, ...]:
+    """The lengths of `count` documents, cut from the tokens at random."""
     cuts = torch.randperm(tokens - 1, generator=torch.Generator().manual_seed(0))[: count - 1] + 1
     return tuple(end - begin for begin, end in pairwise([0, *sorted(cuts.tolist()), tokens]))
 

@@ -41,8 +41,8 @@ def alternate(
     def slowest(seconds: float) -> float:  # also lines the ranks up for the next turn
         return float(group.all_gather(torch.tensor(seconds, device=device)).max())
 
-    count, each = rounds or (CPU_ROUNDS if device.type == "cpu" else GPU_ROUNDS)
-    repeats = {name: _calls_in(each, run, device, slowest) for name, run in runs.items()}
+    count, seconds = rounds or (CPU_ROUNDS if device.type == "cpu" else GPU_ROUNDS)
+    repeats = {name: _calls_in(seconds, run, device, slowest) for name, run in runs.items()}
     turns = [
         {name: slowest(seconds_of(run, device, repeats[name])) for name, run in runs.items()} for _ in range(count)
     ]

@@ -51,6 +51,7 @@ def _dense_attention(problem: Problem) -> Callable[[Tensor, Tensor, Tensor], Ten
 
 
 def sdpa(problem: Problem, kernel: SDPBackend | None = None) -> Step:
+    """`scaled_dot_product_attention`, on the kernel given or on its own choice."""
     _require_one_device(problem)
     attend = _dense_attention(problem)
 
@@ -62,6 +63,7 @@ def sdpa(problem: Problem, kernel: SDPBackend | None = None) -> Step:
 
 
 def flex(problem: Problem) -> Step:
+    """FlexAttention, compiled for the case's shape."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     _require_one_device(problem)
@@ -83,6 +85,7 @@ def flex(problem: Problem) -> Step:
 
 
 def varlen(problem: Problem) -> Step:
+    """torch's `varlen_attn`, which takes documents and windows."""
     _require_one_device(problem)
     _require_plain(problem)
     varlen_attn = importlib.import_module("torch.nn.attention.varlen").varlen_attn
@@ -96,7 +99,7 @@ def varlen(problem: Problem) -> Step:
         options["enable_gqa"] = True
 
     def attend(*qkv: Tensor) -> Tensor:
-        rows = (each.flatten(0, 1) for each in qkv)
+        rows = (tensor.flatten(0, 1) for tensor in qkv)
         return varlen_attn(*rows, offsets, offsets, max(lengths), max(lengths), **options).view_as(qkv[0])
 
     return problem.step(attend)
@@ -121,7 +124,7 @@ def flash_attention(problem: Problem, module: str) -> Step:
         function = library.flash_attn_varlen_func
 
     def attend(*qkv: Tensor) -> Tensor:
-        out = function(*((each.flatten(0, 1) for each in qkv) if case.documents else qkv), **options)
+        out = function(*((tensor.flatten(0, 1) for tensor in qkv) if case.documents else qkv), **options)
         out = out[0] if isinstance(out, tuple) else out
         return out.unflatten(0, (case.batch, -1)) if case.documents else out
 
@@ -148,7 +151,7 @@ def torch_ring(problem: Problem, kernel: str) -> Step:
     _dense_attention(problem)
     _require(case.causal and case.ulysses == 1 and problem.plan.layout == "zigzag", "it needs a causal zigzag ring")
     forward, backward = (getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}{end}") for end in ("", "_backward"))
-    q, k, v, dout = (each.transpose(1, 2) for each in (problem.q, problem.k, problem.v, problem.dout))
+    q, k, v, dout = (tensor.transpose(1, 2) for tensor in (problem.q, problem.k, problem.v, problem.dout))
     on_cudnn = kernel == "cudnn_attention"
     place = SimpleNamespace(ProcessGroup=object, get_rank=lambda *_: config.rank, get_world_size=lambda *_: config.size)
 
@@ -168,7 +171,7 @@ def torch_ring(problem: Problem, kernel: str) -> Step:
                 gradients = ring._templated_ring_attention_backward(
                     config.ring_group, 2, backward.default, grad_out=dout, grad_out_name="grad_out", **shared
                 )
-        return [each.transpose(1, 2) for each in (out, *gradients[:3])]
+        return [tensor.transpose(1, 2) for tensor in (out, *gradients[:3])]
 
     return run
 
@@ -190,6 +193,7 @@ class _AllToAll(torch.autograd.Function):
 
 
 def ulysses_sdpa(problem: Problem) -> Step:
+    """Two all-to-alls around SDPA."""
     case, group, ranks = problem.case, problem.config.ulysses_group, problem.config.ulysses_size
     attend = _dense_attention(problem)
     _require(case.ring == 1 and not case.replay, "it has no ring")

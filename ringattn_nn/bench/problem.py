@@ -23,6 +23,7 @@ _HOST = torch.device("cpu")
 
 
 def document_ids(case: Case, device: torch.device) -> Tensor | None:
+    """`[batch, queries]`, if the case has documents."""
     if case.documents is None:
         return None
     lengths = torch.tensor(case.documents)
@@ -40,6 +41,7 @@ def operations(case: Case) -> float:
 
 
 def check_close(name: str, found: Tensor, expected: Tensor) -> None:
+    """Raise if the difference, by its norm, is more than rounding explains."""
     error = float((found.detach().float() - expected.detach().float()).norm())
     size = max(float(expected.detach().float().norm()), 1e-3)
     if not error <= size * (1e-4 if found.dtype.itemsize >= 4 else 2e-2):
@@ -47,6 +49,8 @@ def check_close(name: str, found: Tensor, expected: Tensor) -> None:
 
 
 class Problem:
+    """A case's plans, and this rank's shards of random q, k, v and dout."""
+
     def __init__(self, case: Case, config: SPConfig, device: torch.device) -> None:
         self.case, self.config, self.device = case, config, device
         self.ids = document_ids(case, device)
@@ -68,7 +72,7 @@ class Problem:
     def step(self, attend: Callable[[Tensor, Tensor, Tensor], Tensor], heads_first: bool = False) -> Step:
         """The case's passes through `attend`, which may want `[batch, heads, tokens, head_dim]` views."""
         arrange: Callable[[Tensor], Tensor] = (lambda x: x.transpose(1, 2)) if heads_first else (lambda x: x)
-        q, k, v = (arrange(each).detach().requires_grad_(self.case.backward) for each in (self.q, self.k, self.v))
+        q, k, v = (arrange(x).detach().requires_grad_(self.case.backward) for x in (self.q, self.k, self.v))
         dout = arrange(self.dout)
 
         def run() -> Iterable[Tensor]:
@@ -85,8 +89,8 @@ class Problem:
     def in_layers(self, count: int) -> Callable[[], object]:
         """That many forward calls and then one backward pass through all, as in a model."""
         attend = self._module(None)
-        layers = [[each.detach().requires_grad_() for each in (self.q, self.k, self.v)] for _ in range(count)]
-        leaves = [each for layer in layers for each in layer]
+        layers = [[x.detach().requires_grad_() for x in (self.q, self.k, self.v)] for _ in range(count)]
+        leaves = [leaf for layer in layers for leaf in layer]
         return lambda: torch.autograd.grad([attend(*layer) for layer in layers], leaves, [self.dout] * count)
 
     def _module(self, config: SPConfig | None) -> Callable[[Tensor, Tensor, Tensor], Tensor]:

@@ -12,8 +12,9 @@ HEADER = f"{'case':<28}{'backend':<10}{'ms':>10}{'TFLOP':>10}{'TFLOP/s':>9}{'pea
 
 
 def lines(row: Row, with_threads: bool) -> str:
+    """A case's line under `HEADER`, and its notes."""
     name = row["case"]["name"] + (f" ({row['threads']} thr)" if with_threads else "")
-    peers = ", ".join(f"{each['ratio']:.2f}x {peer} ({each['tflops']:.3g})" for peer, each in row["peers"].items())
+    peers = ", ".join(f"{side['ratio']:.2f}x {peer} ({side['tflops']:.3g})" for peer, side in row["peers"].items())
     figures = f"{row['seconds'] * 1e3:>10.4g} {row['operations'] / 1e12:>9.3g} {row['tflops']:>8.3g}"
     notes = [f"{peer} did not run: {reason}" for peer, reason in row["absent"].items()]
     if "share_of_copy_bandwidth" in row:
@@ -32,7 +33,7 @@ def means(rows: Sequence[Row]) -> list[str]:
     ratios = {peer: statistics.geometric_mean(row["peers"][peer]["ratio"] for row in rows) for peer in peers}
     found = [f"geometric mean: {ratio:.2f}x {peer}" for peer, ratio in ratios.items()]
     if len(rows) > 1 and all(row["peers"] for row in rows) and any(len(row["peers"]) > 1 for row in rows):
-        over_fastest = [min(each["ratio"] for each in row["peers"].values()) for row in rows]
+        over_fastest = [min(side["ratio"] for side in row["peers"].values()) for row in rows]
         least = min(over_fastest)
         found.append(
             f"geometric mean: {statistics.geometric_mean(over_fastest):.2f}x the fastest peer; "
@@ -45,8 +46,8 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
     """Bars by case, or lines over the thread counts if there are several."""
     from matplotlib.figure import Figure
 
-    rates = [{OURS: row["tflops"]} | {peer: each["tflops"] for peer, each in row["peers"].items()} for row in rows]
-    sides = list(dict.fromkeys(side for each in rates for side in each))
+    rates = [{OURS: row["tflops"]} | {peer: side["tflops"] for peer, side in row["peers"].items()} for row in rows]
+    sides = list(dict.fromkeys(side for of_case in rates for side in of_case))
     names = [row["case"]["name"] for row in rows]
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
@@ -54,9 +55,9 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
         for number, name in enumerate(dict.fromkeys(names)):
             for side in sides:
                 points = [
-                    (row["threads"], each[side])
-                    for row, each in zip(rows, rates, strict=True)
-                    if row["case"]["name"] == name and side in each
+                    (row["threads"], of_case[side])
+                    for row, of_case in zip(rows, rates, strict=True)
+                    if row["case"]["name"] == name and side in of_case
                 ]
                 if points:
                     axes.plot(
@@ -69,7 +70,7 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
     else:
         height = 0.8 / len(sides)
         for number, side in enumerate(sides):
-            present = [index for index, each in enumerate(rates) if side in each]
+            present = [index for index, of_case in enumerate(rates) if side in of_case]
             places = [index - 0.4 + (number + 0.5) * height for index in present]
             bars = axes.barh(places, [rates[index][side] for index in present], height, label=side)
             axes.bar_label(bars, fmt="%.3g", fontsize=7, padding=2)

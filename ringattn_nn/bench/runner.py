@@ -108,8 +108,8 @@ def _row(problem: Problem, times: dict[str, float], share: float) -> Row:
         "operations": share,
         "tflops": share / seconds / 1e12,
         "peers": {
-            name: {"seconds": each, "tflops": share / each / 1e12, "ratio": each / seconds}
-            for name, each in times.items()
+            name: {"seconds": theirs, "tflops": share / theirs / 1e12, "ratio": theirs / seconds}
+            for name, theirs in times.items()
         },
     }
 
@@ -147,7 +147,7 @@ def _baseline(problem: Problem, name: str) -> Step:
 
 
 def _without_wire(config: SPConfig) -> SPConfig:
-    ring, ulysses = (Replay(each.rank, each.size) for each in (config.ring_transport, config.ulysses_transport))
+    ring, ulysses = (Replay(wire.rank, wire.size) for wire in (config.ring_transport, config.ulysses_transport))
     return with_groups(config, ring, ulysses)
 
 

@@ -31,6 +31,7 @@ _OWN_CASE_OPTIONS = (*shapes.NAMES, "keys", "forward_only", "replay")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's flags."""
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites())}")
     parser.add_argument("--only", metavar="TEXT", help="run the suites' cases whose name contains this")
     parser.add_argument("--device", choices=DEVICE_TYPES, help="default: an accelerator if there is one")
@@ -50,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def validate(args: argparse.Namespace) -> None:
+    """Refuse bad flags before any rank starts."""
     _chosen(args, args.nproc or 1)
     if args.output:
         shapes.require_matplotlib("--output")
@@ -57,6 +59,7 @@ def validate(args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Time the chosen cases on this rank, and return the exit status."""
     device = init_distributed(device=args.device)
     if args.threads and device.type != "cpu":
         raise ValueError(f"--threads is for the CPU, but the device is {device}; add --device cpu")
