@@ -30,7 +30,8 @@ class Attention(torch.autograd.Function):
         v: Tensor,
         sinks: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        results = replayed.results(spec, q, k, v) if replayed else execute.forward_pass(spec)(spec, scores, q, k, v)
+        with spec.grid.guard("attention"):
+            results = replayed.results(spec, q, k, v) if replayed else execute.forward_pass(spec)(spec, scores, q, k, v)
         tape.record(spec, scores, results)
         out, lse, *saved = results
         ctx.spec, ctx.number, ctx.returns_lse = spec, calls.call_number(spec), returns_lse

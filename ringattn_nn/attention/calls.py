@@ -19,6 +19,7 @@ from ringattn_nn.attention.spec import Call, Spec
 from ringattn_nn.attention.tape import Recording
 from ringattn_nn.backends.contract import ScoreParams
 from ringattn_nn.comm.agreement import Agreement, report_of
+from ringattn_nn.comm.agreement.reports import CALLS_SINCE
 from ringattn_nn.plan.masks import Masks, Tokens, read_tokens
 
 _Result = TypeVar("_Result")
@@ -60,13 +61,14 @@ def backward(spec: Spec, scores: ScoreParams, number: int, tensors: Sequence[Any
     with turn(spec.agreement):
         if spec.agreement is not None:
             compare_backward(spec.agreement, "attention", number, tensors[0].device)
-        return execute.backward(spec, scores, *tensors)
+        with spec.grid.guard("attention's backward pass"):
+            return execute.backward(spec, scores, *tensors)
 
 
 def compare_backward(agreement: Agreement, operation: str, number: int, device: torch.device) -> None:
     """`number` is the forward call's. The ranks agreed on that call, so its number stands for all its fields."""
     # Counted back from now, so that every training step has the same reports.
-    fields = {"the number of calls since its forward call": agreement.calls - number, "device type": device.type}
+    fields = {CALLS_SINCE: agreement.calls - number, "device type": device.type}
     agreement.compare(f"{operation}'s backward pass", report_of(fields), device, may_be_late=True)
 
 

@@ -36,7 +36,8 @@ def collective(
             raise RuntimeError(f"{operation} cannot be traced, since a graph would lack its messages; call it outside")
         with calls.turn(group.agreement):
             agree(group, operation, checked, x if may_be_late else None)
-            return run()
+            with group.grid.guard(operation):
+                return run()
 
     return calls.outside_graph(communicate) if torch.compiler.is_compiling() else communicate()
 
@@ -48,7 +49,8 @@ def backward(group: Group, operation: str, number: int, grad: Tensor, run: Calla
         with calls.turn(agreement := group.agreement):
             if agreement is not None and not grad.is_meta:
                 calls.compare_backward(agreement, operation, number, grad.device)
-            return locally(operation, grad, run)
+            with group.grid.guard(f"{operation}'s backward pass"):
+                return locally(operation, grad, run)
 
     if group.grid.size == 1:
         return locally(operation, grad, run)

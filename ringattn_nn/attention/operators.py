@@ -135,7 +135,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor,
         replayed = tape.replay()
         call, spec = _resolve(group, q, k, v, settings, compare=replayed is None)
         scores = calls.scores_of(spec, call.inputs, None if settings.seed is None else settings.seed.clone(), replayed)
-        results = replayed.results(spec, q, k, v) if replayed else execute.forward_pass(spec)(spec, scores, q, k, v)
+        with spec.grid.guard("attention"):
+            results = replayed.results(spec, q, k, v) if replayed else execute.forward_pass(spec)(spec, scores, q, k, v)
         tape.record(spec, scores, results, copy=True)
         out, lse, *of_stages = results
         number = _room_for_number(q, settings).fill_(calls.call_number(spec))

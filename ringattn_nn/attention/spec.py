@@ -95,7 +95,8 @@ def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tup
         per_head = [values for values in (slopes, sinks) if values is not None]
         agreement.compare("attention", report + b"".join(addenda), q.device, per_head, repeated and spec is not None)
     if spec is None:
-        spec = _new_spec(group, placed, group.backend_for(*kind), deterministic, report)
+        with group.grid.guard("attention"):
+            spec = _new_spec(group, placed, group.backend_for(*kind), deterministic, report)
         # A CUDA graph may go on reading a spec's tensors, so on one device only a plan may hold any.
         if plan is not None or group.grid.size > 1 or not (slopes is not None or options.dropout):
             if len(known) >= _MOST_SPECS:

@@ -91,7 +91,7 @@ class Agreement:
         history.calls += 1
         late = may_be_late and device is not None and device == history.accelerator
         mark = b"" if history.threads is None else history.threads.of_this_thread()
-        heading, label = _heading(operation)
+        heading, label = _heading(operation, upstream.is_in_backward())
         report = heading + mark + report
         checksums = [*map(reports.checksum, tensors)]
         if history.accelerator is None:
@@ -166,9 +166,10 @@ class Agreement:
 
 
 @functools.cache
-def _heading(operation: str) -> tuple[bytes, str]:
-    """The report's first field, and the label, in whose brackets ranks in different operations may differ."""
-    return report_of({"operation": operation}), f"{COMPARING} (of {operation})"
+def _heading(operation: str, in_backward: bool) -> tuple[bytes, str]:
+    """The report's first fields, and the label, in whose brackets ranks in different operations may differ."""
+    fields = {"operation": operation, reports.PASS: "backward" if in_backward else "forward"}
+    return report_of(fields), f"{COMPARING} (of {operation})"
 
 
 class _Config(Protocol):

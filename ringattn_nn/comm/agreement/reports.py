@@ -21,7 +21,8 @@ CHECKSUM = "\x01"  # in a field, stands for the next checksum
 ERROR = "error"
 THREAD = "the calling thread"  # compared only among the ranks that give it
 CALLS_SINCE = "the number of calls since its forward call"
-_PLACE = "operation", CALLS_SINCE, THREAD
+PASS = "the pass"  # which tells a recomputation from the next step's forward call
+_PLACE = "operation", PASS, CALLS_SINCE, THREAD
 _FIELD_END, _NAME_END = "\x1e", "\x1f"
 
 
@@ -78,10 +79,9 @@ def differences(records: Sequence[bytes]) -> str | None:
         listed = "; ".join(f"on {ranks}, {error}" for error, ranks in errors.items() if error)
         return f"{operation} was given a bad argument: {listed}"
     names = list(dict.fromkeys(name for report in reports for name in report))
-    hint = ""
-    if len(operations := {report["operation"] for report in reports}) > 1:
+    hint = ". Every rank must run every backward pass" * (len({report.get(PASS) for report in reports}) > 1)
+    if len({report["operation"] for report in reports}) > 1:
         names = ["operation"]  # their other fields have nothing to do with each other
-        hint = ". Every rank must run every backward pass" * any("backward" in name for name in operations)
     found = []
     for name in names:
         values = _ranks_by_value([report.get(name, "absent") for report in reports])
