@@ -1,5 +1,6 @@
 """What of the "triton" backend can be tested without a GPU: its choices, the interpreter, and the compiler."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -24,7 +25,7 @@ CHIPS = {
     "sm_120": (("cuda", 120, 32), 101376),
     "gfx942": (("hip", "gfx942", 64), 65536),
 }
-TENSOR_MEMORY_COLUMNS = 512
+TENSOR_MEMORY_COLUMNS, INTEL_REGISTER_BYTES = 512, 8192
 INTERPRETED = {
     "test_kernels.py": [
         "test_K2_no_keys[triton-masks1]",
@@ -40,6 +41,7 @@ INTERPRETED = {
         "test_values_of_their_own_size[triton-40-264-training]",
         "test_values_of_their_own_size[triton-half-24-77-decoding]",
         "test_each_row_has_its_own_slopes_and_key_positions[triton-half]",
+        "test_every_row_of_the_table_with_a_tile_mask[triton-half-128-plain]",
         "test_no_block_gives_no_gradient[triton]",
     ],
 }
@@ -120,7 +122,8 @@ def check_that_it_fits(chip, variant):
     target, shared_memory = CHIPS[chip]
     family = tiles.family_of(*target[:2])
     sources = compiler.forward_sources(family, variant) + compiler.message_sources(variant.dtype)
-    sources += [each for mode in (False, True) for each in compiler.backward_sources(family, variant, mode)]
+    sources += [source for mode in (False, True) for source in compiler.backward_sources(family, variant, mode)]
+    sources.append(compiler.statistics_source(variant.dtype))
     for source in sources:
         needs, name = source.compile(compiler.GPUTarget(*target)).metadata, (source.function.__name__, source.tile)
         assert needs.shared <= shared_memory, name
@@ -133,9 +136,21 @@ def every_row():
         kinds = {"bf16": (torch.bfloat16, family.half), "fp32": (torch.float32, family.single)}
         for kind, (dtype, rows) in (kinds | {"tf32": kinds["fp32"]}).items():
             for width in rows:
-                for general in (False, True):
-                    variant = tiles.Variant(dtype, width, width, general, kind == "tf32")
-                    yield pytest.param(chip, variant, id=f"{chip}-{kind}-{width}-{'general' if general else 'plain'}")
+                for general, tiled in itertools.product((False, True), repeat=2):
+                    variant = tiles.Variant(dtype, width, width, general, kind == "tf32", tiled)
+                    name = (
+                        f"{chip}-{kind}-{width}-{'general' if general else 'plain'}-{'tiles' if tiled else 'intervals'}"
+                    )
+                    yield pytest.param(chip, variant, id=name)
+
+
+@pytest.mark.parametrize("general", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("width", [64, 128, 256, 512])
+def test_sums_leave_room_in_the_registers_of_intels_gpus(width, dtype, general):
+    row = tiles.Variant(dtype, width, width, general, False).row(tiles.family_of("xpu", {}))
+    for tile, sums in ((row.forward, 1), (row.query_gradient, 1), (row.key_gradients, 2)):
+        assert sums * tile.rows * (tile.slice or width) * 4 <= tile.warps * INTEL_REGISTER_BYTES // 2
 
 
 @pytest.mark.sweep

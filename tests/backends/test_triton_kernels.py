@@ -10,7 +10,9 @@ import ringattn_nn as ra
 from ringattn_nn.backends import BACKENDS
 from ringattn_nn.backends.contract import Block, Intervals, OutAndLse, ScoreParams
 from ringattn_nn.backends.self_check import why_wrong
+from tests.backends import test_tile_masks
 from tests.backends.test_kernels import block_by_block, variants
+from tests.backends.test_tile_masks import TiledCase
 from tests.support.backends import target_of
 from tests.support.cases import Case, assert_exact, largest_error, on_one_device
 
@@ -69,6 +71,19 @@ def test_every_row_of_the_table(target, head_dim, variant):
     assert_exact(case, block_by_block(case, *target, "zigzag", 2, 0))
     few = replace(case, queries=2, keys=600)
     assert_exact(few, on_one_device(few, *target, deterministic=True))
+
+
+@variants
+@pytest.mark.parametrize("head_dim", [5, 128, 200, 512])
+def test_every_row_of_the_table_with_a_tile_mask(target, head_dim, variant):
+    case = TiledCase(270, 300, heads=3, key_heads=1, head_dim=head_dim, dtype=target.dtypes[0], seed=1, **variant)
+    assert_exact(case, test_tile_masks.both_passes(case, *target))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(2, 2100), (2100, 9)], ids=["few queries", "few keys"])
+def test_a_tile_masks_columns_split_among_programs(target, queries, keys):
+    case = TiledCase(queries, keys, heads=1, key_heads=1, dtype=target.dtypes[0], seed=1)
+    assert_exact(case, test_tile_masks.both_passes(case, *target))
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(70, None), (2, 600)], ids=["training", "decoding"])
@@ -151,6 +166,15 @@ def test_a_new_length_or_mask_compiles_nothing(gpu, monkeypatch):
     for changes in (*shapes, {"documents": ((100, 156),)}, {"window": (1, 1), "sinks": True}, {"strides": "slice"}):
         case = replace(first, **changes)
         assert_exact(case, on_one_device(case, *gpu))
+
+
+def test_a_new_tile_mask_compiles_nothing(gpu, monkeypatch):
+    first = TiledCase(256, dtype=torch.bfloat16)
+    test_tile_masks.both_passes(first, *gpu)
+    monkeypatch.setattr("triton.compile", lambda *_: pytest.fail("it compiled a kernel"))
+    for changes in ({"queries": 1}, {"queries": 3001, "keys": 17}, {"kinds": (0,)}, {"kinds": (1,)}, {"batch": 3}):
+        case = replace(first, **changes)
+        assert_exact(case, test_tile_masks.both_passes(case, *gpu))
 
 
 @pytest.mark.parametrize("shape", [{"queries": 1500}, {"queries": 2, "keys": 5000}], ids=["long", "few queries"])

@@ -74,7 +74,7 @@ class Sums(NamedTuple):
 
 
 class Bounds(NamedTuple):
-    """`contract.Intervals`."""
+    """`contract.Intervals`, or for the kernels that are `TILED`, `tile_lists.TileLists` and the mask's bits."""
 
     table: Ints
     has_table: Int
@@ -83,6 +83,9 @@ class Bounds(NamedTuple):
     lo_shift: Int
     hi_shift: Int
     columns: Int
+    tiles: Ints = None
+    patterns: Ints = None
+    bits: Ints = None
 
 
 class Rules(NamedTuple):

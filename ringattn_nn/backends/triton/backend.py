@@ -21,6 +21,7 @@ TESTED_TRITON, TESTED_CAPABILITY = (3, 6), (9, 0)
 
 class TritonBackend(Backend):
     name = "triton"
+    takes_tile_masks = True
 
     def takes_value_dim(self, head_dim: int, value_dim: int) -> bool:
         return True

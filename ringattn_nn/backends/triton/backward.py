@@ -82,13 +82,14 @@ def query_gradient(
     V_WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
     GENERAL: tl.constexpr,
+    TILED: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    tile, batch, kv_head = tiling.place(sizes, True)
+    tile, batch, kv_head = tiling.place(sizes, bounds, ROWS, True, TILED)
     rows = tiling.packed_queries(sizes, tile, kv_head, ROWS)
     if rows.first > rows.last:
         return
-    span = tiling.span_of(bounds, batch, rows.first, rows.last, COLUMNS, 1)
+    span = tiling.span_of(bounds, batch, rows.first, rows.last, COLUMNS, 1, TILED)
     if (sizes.accumulate != 0) & (span.begin == span.end):
         return
 
@@ -98,17 +99,19 @@ def query_gradient(
     q_tile, dout_tile = tiling.load(q_at, qk_element), tiling.load(dout_at, v_element)
     row = (batch * sizes.heads + rows.head) * statistics.stride + rows.query
     lse, delta = tl.load(statistics.lse + row)[:, None], tl.load(statistics.delta + row)[:, None]
-    seen = tiling.seen_by(bounds, batch, rows.query)
+    seen = tiling.seen_by(bounds, span, batch, rows.query, TILED)
     total = tl.zeros([ROWS, QK_WIDTH], tl.float32)
-    for first_key in range(span.begin, span.end, COLUMNS):
-        key = tiling.columns_from(span, first_key, COLUMNS)
+    listed = tiling.listed_tile(bounds, span, span.begin, TILED)
+    for step in range(span.begin, span.end, COLUMNS):
+        key = tiling.columns_from(bounds, span, tiling.column_at(step, listed, TILED), COLUMNS, TILED)
+        listed = tiling.listed_tile(bounds, span, step + COLUMNS, TILED)
         k_at, v_at = tiling.tile_at(k, batch, key, kv_head), tiling.tile_at(v, batch, key, kv_head)
         k_tile = tiling.load(k_at, qk_element)
         products = tiling.products(q_tile, k_tile, q_at, k_at, CHUNK, PRECISION)
         dweights = tiling.products(dout_tile, tiling.load(v_at, v_element), dout_at, v_at, CHUNK, PRECISION)
         pairs = Pairs(batch, rows.head[:, None], rows.query[:, None], key[None, :])
         dproducts = weights_and_gradients(rules, sizes, pairs, products, dweights, lse, delta, GENERAL)[1]
-        dproducts = tiling.masked(dproducts, 0.0, seen, span, first_key)
+        dproducts = tiling.masked(dproducts, 0.0, seen, span, step, TILED)
         total = tl.dot(dproducts.to(k_tile.dtype), k_tile, total, input_precision=PRECISION)
     dq_row = ((tl.program_id(1) * sizes.batch + batch) * sizes.queries + rows.query) * sizes.heads + rows.head
     tiling.store(dq, dq_row, rows.exists, qk_element, total * rules.scale, sizes.accumulate)
@@ -125,7 +128,7 @@ def tiles_in(span: Span, PART: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def first_column(span: Span, index: tl.tensor, PART: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def step_at(span: Span, index: tl.tensor, PART: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     start = span.begin + index * COLUMNS
     if PART == INNER:
         start = span.inner_begin + index * COLUMNS
@@ -153,14 +156,17 @@ def key_gradients(
     V_WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
     GENERAL: tl.constexpr,
+    TILED: tl.constexpr,
     PRECISION: tl.constexpr,
     TWO_LOOPS: tl.constexpr,
     WITH_DQ: tl.constexpr,
 ) -> None:
     """A tile of keys against all heads of its group. `bounds` gives the queries of each key."""
-    tile, batch, kv_head = tiling.place(sizes, False)
+    tile, batch, kv_head = tiling.place(sizes, bounds, ROWS, False, TILED)
+    if tile * ROWS >= sizes.keys if TILED else False:
+        return
     last = tl.minimum(tile * ROWS + ROWS, sizes.keys) - 1
-    span = tiling.span_of(bounds, batch, tile * ROWS, last, COLUMNS, VECTOR_ELEMENTS)
+    span = tiling.span_of(bounds, batch, tile * ROWS, last, COLUMNS, VECTOR_ELEMENTS, TILED)
     if (sizes.accumulate != 0) & (span.begin == span.end):
         return
 
@@ -169,19 +175,22 @@ def key_gradients(
     qk_element, v_element = tiling.slice_of_head(QK_WIDTH, CHUNK), tiling.slice_of_head(V_WIDTH, CHUNK)
     k_at, v_at = tiling.tile_at(k, batch, key, kv_head), tiling.tile_at(v, batch, key, kv_head)
     k_tile, v_tile = tiling.load(k_at, qk_element), tiling.load(v_at, v_element)
-    seen = tiling.seen_by(bounds, batch, key)
-    if WITH_DQ:  # rows past the last key repeat it, and must add nothing
+    # Rows past the last key repeat it, and must add nothing to dq. A tile mask has no bits for them.
+    seen = tiling.seen_by(bounds, span, batch, tile * ROWS + tl.arange(0, ROWS) if TILED else key, TILED)
+    if WITH_DQ and not TILED:
         seen = Seen(seen.lo, tl.where(exists[:, None], seen.count, 0))
         inner_end = tl.where(last == tile * ROWS + ROWS - 1, span.inner_end, span.inner_begin)
-        span = Span(span.begin, span.inner_begin, inner_end, span.end)
+        span = Span(span.begin, span.inner_begin, inner_end, span.end, span.first_entry)
     first_head, heads = tiling.heads_of(sizes, kv_head)
     dk_total, dv_total = tl.zeros([ROWS, QK_WIDTH], tl.float32), tl.zeros([ROWS, V_WIDTH], tl.float32)
     for PART in tl.static_range(EDGES if TWO_LOOPS else WHOLE, WHOLE if TWO_LOOPS else WHOLE + 1):
         # One loop over tiles and heads, so that the pipeline of loads fills once.
         index, head = 0, first_head
+        listed = tiling.listed_tile(bounds, span, step_at(span, index, PART, COLUMNS), TILED)
         for _ in range(tiles_in(span, PART, COLUMNS) * heads):
-            first_query = tl.multiple_of(first_column(span, index, PART, COLUMNS), VECTOR_ELEMENTS)
-            query = tiling.columns_from(span, first_query, COLUMNS)
+            step = step_at(span, index, PART, COLUMNS)
+            first_query = tl.multiple_of(tiling.column_at(step, listed, TILED), VECTOR_ELEMENTS)
+            query = tiling.columns_from(bounds, span, first_query, COLUMNS, TILED)
             q_at, dout_at = tiling.tile_at(q, batch, query, head), tiling.tile_at(dout, batch, query, head)
             q_tile, dout_tile = tiling.load(q_at, qk_element), tiling.load(dout_at, v_element)
             products = tiling.products(k_tile, q_tile, k_at, q_at, CHUNK, PRECISION)
@@ -191,9 +200,9 @@ def key_gradients(
             delta = tl.load(statistics.delta + row + tl.arange(0, COLUMNS))[None, :]
             pairs = Pairs(batch, head, query[None, :], key[:, None])
             # Each arm does all the work on the scores, so that none joins the first products to the last; see `Tile`.
-            if tiling.at_edge(span, first_query) if PART == WHOLE and not GENERAL else PART != INNER:
+            if tiling.at_edge(span, step) if PART == WHOLE and not GENERAL else PART != INNER:
                 weights, dproducts = weights_and_gradients(rules, sizes, pairs, products, dweights, lse, delta, GENERAL)
-                visible = tiling.visible(seen, first_query, COLUMNS)
+                visible = tiling.visible(seen, step, COLUMNS, TILED)
                 weights = tl.where(visible, weights, 0.0).to(q_tile.dtype)
                 dproducts = tl.where(visible, dproducts, 0.0).to(q_tile.dtype)
             else:
@@ -209,6 +218,7 @@ def key_gradients(
                 tl.atomic_add(dq.data + row * QK_WIDTH + offsets, part, sem="relaxed")
             wraps = head + 1 == first_head + heads
             index, head = index + wraps.to(tl.int32), tl.where(wraps, first_head, head + 1)
+            listed = tiling.listed_tile(bounds, span, step_at(span, index, PART, COLUMNS), TILED)
     row = ((tl.program_id(1) * sizes.batch + batch) * sizes.keys + key) * sizes.kv_heads + kv_head
     tiling.store(dk, row, exists, qk_element, dk_total * rules.scale, sizes.accumulate)
     tiling.store(dv, row, exists, v_element, dv_total * rules.kept_scale, sizes.accumulate)

@@ -81,6 +81,7 @@ def sweep_source(function: triton.JITFunction, variant: Variant, tile: Tile, wit
         "V_WIDTH": tile.slice or variant.v_width,
         "CHUNK": tile.chunk,
         "GENERAL": variant.general,
+        "TILED": variant.tiled,
         "PRECISION": "tf32" if variant.tf32 else "ieee",
     }
     if function is backward.key_gradients:
@@ -94,14 +95,21 @@ def forward_sources(family: Family, variant: Variant) -> list[Source]:
     return [*(sweep_source(forward.attend, variant, tile) for tile in (row.forward, row.few_queries)), merge]
 
 
+def statistics_source(dtype: torch.dtype) -> Source:
+    constants = {"ROWS": STATISTICS_ROWS, "WIDTH": STATISTICS_WIDTH}
+    return Source(backward.row_statistics, dtype, {**constants}, Tile(STATISTICS_ROWS, 1, 4, 1))
+
+
+def sums_dq_atomically(family: Family, variant: Variant, deterministic: bool) -> bool:
+    return not deterministic and variant.row(family).all_gradients is not None
+
+
 def backward_sources(family: Family, variant: Variant, deterministic: bool) -> list[Source]:
-    """The statistics, dq if it has a kernel of its own, and dk and dv."""
-    row, constants = variant.row(family), {"ROWS": STATISTICS_ROWS, "WIDTH": STATISTICS_WIDTH}
-    statistics = Source(backward.row_statistics, variant.dtype, {**constants}, Tile(STATISTICS_ROWS, 1, 4, 1))
-    if row.all_gradients and not deterministic:
-        return [statistics, sweep_source(backward.key_gradients, variant, row.all_gradients, with_dq=True)]
+    """dq if it has a kernel of its own, and dk and dv."""
+    row = variant.row(family)
+    if row.all_gradients and sums_dq_atomically(family, variant, deterministic):
+        return [sweep_source(backward.key_gradients, variant, row.all_gradients, with_dq=True)]
     return [
-        statistics,
         sweep_source(backward.query_gradient, variant, row.query_gradient),
         sweep_source(backward.key_gradients, variant, row.key_gradients),
     ]
@@ -136,7 +144,12 @@ def message_kernels(device: torch.device, dtype: torch.dtype) -> tuple[Kernel, .
     return tuple(Kernel(source, device) for source in message_sources(dtype))
 
 
-# A pass gets all its kernels at once, so that no later length or plan has to wait for one.
+@cache
+def statistics_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
+    return Kernel(statistics_source(dtype), device)
+
+
+# A pass gets all its kernels at once, so that no later length or mask of that kind has to wait for one.
 @cache
 def forward_kernels(device: torch.device, variant: Variant) -> tuple[Kernel, ...]:
     message_kernels(device, variant.dtype)

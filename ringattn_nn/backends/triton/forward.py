@@ -35,13 +35,14 @@ def attend(
     V_WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
     GENERAL: tl.constexpr,
+    TILED: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    tile, batch, kv_head = tiling.place(sizes, True)
+    tile, batch, kv_head = tiling.place(sizes, bounds, ROWS, True, TILED)
     rows = tiling.packed_queries(sizes, tile, kv_head, ROWS)
     if rows.first > rows.last:
         return
-    span = tiling.span_of(bounds, batch, rows.first, rows.last, COLUMNS, 1)
+    span = tiling.span_of(bounds, batch, rows.first, rows.last, COLUMNS, 1, TILED)
     split_batch = tl.program_id(1) * sizes.batch + batch
     lse_row = (split_batch * sizes.heads + rows.head) * sizes.queries + rows.query
     if (sizes.accumulate != 0) & (span.begin == span.end):
@@ -51,19 +52,21 @@ def attend(
     qk_element, v_element = tl.arange(0, QK_WIDTH), tiling.slice_of_head(V_WIDTH, CHUNK)
     q_at = tiling.tile_at(q, batch, rows.query, rows.head)
     q_tile = tiling.load(q_at, qk_element)
-    seen = tiling.seen_by(bounds, batch, rows.query)
+    seen = tiling.seen_by(bounds, span, batch, rows.query, TILED)
     # A positive scale can wait until after the maximum, and then shares an instruction with the subtraction.
     late_scale = 1.0 if GENERAL else rules.scale * LOG2_E
     row_max, row_sum = tl.full([ROWS], NOTHING, tl.float32), tl.zeros([ROWS], tl.float32)
     total = tl.zeros([ROWS, V_WIDTH], tl.float32)
-    for first_key in range(span.begin, span.end, COLUMNS):
-        key = tiling.columns_from(span, first_key, COLUMNS)
+    listed = tiling.listed_tile(bounds, span, span.begin, TILED)
+    for step in range(span.begin, span.end, COLUMNS):
+        key = tiling.columns_from(bounds, span, tiling.column_at(step, listed, TILED), COLUMNS, TILED)
+        listed = tiling.listed_tile(bounds, span, step + COLUMNS, TILED)
         k_at = tiling.tile_at(k, batch, key, kv_head)
         score = tiling.products(q_tile, tiling.load(k_at, qk_element), q_at, k_at, CHUNK, PRECISION)
         if GENERAL:
             pairs = Pairs(batch, rows.head[:, None], rows.query[:, None], key[None, :])
             score = scores.biased(rules, pairs, scores.capped(rules, score))
-        score = tiling.masked(score, NOTHING, seen, span, first_key)
+        score = tiling.masked(score, NOTHING, seen, span, step, TILED)
         new_max = tl.maximum(row_max, tl.max(score, 1) * late_scale)
         weights, fade = tl.exp2(score * late_scale - finite(new_max)[:, None]), tl.exp2(row_max - finite(new_max))
         row_max, row_sum = new_max, row_sum * fade + tl.sum(weights, 1)

@@ -17,6 +17,7 @@ from ringattn_nn.backends.contract import (
     ScoreParams,
     batch_stride,
 )
+from ringattn_nn.backends.tile_mask import TILE, TileMask, count_tiles
 from ringattn_nn.backends.triton import compiler
 from ringattn_nn.backends.triton.arguments import (
     ALIGNMENT_BYTES,
@@ -34,6 +35,7 @@ from ringattn_nn.backends.triton.arguments import (
     Sums,
 )
 from ringattn_nn.backends.triton.compiler import Kernel
+from ringattn_nn.backends.triton.tile_lists import tile_lists
 from ringattn_nn.backends.triton.tiles import Tile, Variant, widths_of
 
 MAX_TOKEN_STRIDE = 1 << 28  # so that it has 31 bits in bytes
@@ -46,10 +48,10 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams, so_far: OutAndLse | None, final: bool
 ) -> OutAndLse:
     (batch, queries, heads, _), value_dim, device = q.shape, v.shape[3], q.device
-    many, few, merge = compiler.forward_kernels(device, _variant(q, value_dim, scores))
-    rows = queries * min(scores.group, heads)
-    attend = few if rows <= 2 * few.tile.rows else many
-    grid = _grid(attend.tile, k, rows, block.keys_of_query, value_dim, FORWARD_SPLIT_COLUMNS)
+    many, few, merge = compiler.forward_kernels(device, _variant(q, value_dim, scores, block.tiles is not None))
+    group, mask = min(scores.group, heads), block.tiles or block.keys_of_query
+    attend = few if queries * group <= 2 * few.tile.rows else many
+    grid = _grid(attend.tile, k, mask, group, value_dim, FORWARD_SPLIT_COLUMNS)
     splits, shape = grid[1], (batch, queries, heads, _aligned(value_dim))
 
     dtype = q.dtype if final else torch.float32
@@ -62,7 +64,7 @@ def forward(
     # Never in place: several programs may read one query's.
     lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
     sizes = _sizes(q, k, scores, out is state and splits == 1)
-    inputs = _operand(q), _operand(k), _operand(v), _bounds(block.keys_of_query), _rules(scores, block), sizes, start
+    inputs = _operand(q), _operand(k), _operand(v), _bounds(mask), _rules(scores, block), sizes, start
     if splits == 1:
         attend(grid, *inputs, _result(out), Lse(lse, 1))
     else:
@@ -77,30 +79,33 @@ class TritonBackward(BackwardPass):
     def __init__(
         self, q: Tensor, result: OutAndLse, dout: Tensor, dlse: Tensor | None, scores: ScoreParams, deterministic: bool
     ) -> None:
-        (batch, queries, heads, _), variant = q.shape, _variant(q, dout.shape[3], scores)
-        row_statistics, *for_dq, self._key_gradients = compiler.backward_kernels(q.device, variant, deterministic)
+        (batch, queries, heads, _), variant = q.shape, _variant(q, dout.shape[3], scores, False)
+        row_statistics = compiler.statistics_kernel(q.device, q.dtype)
+        self._variant, self._deterministic = variant, deterministic
         self._q, self._scores, self._q_operand, self._dout = q, scores, _operand(q), _operand(dout)
 
-        stride = _aligned(queries) + self._key_gradients.tile.columns  # a last tile of queries goes past the end
+        stride = _aligned(queries) + TILE  # a last tile of queries goes past the end
         lse, delta = q.new_empty((2, batch, heads, stride), dtype=torch.float32).unbind()
         self._statistics, self.delta = Statistics(lse, delta, stride), delta.narrow(2, 0, queries)
         grid = batch * heads * -(-queries // row_statistics.tile.rows), 1, 1
         given = Lse(result.lse.contiguous(), 1), Lse(None, 0) if dlse is None else Lse(_plain(dlse.contiguous()), 1)
         row_statistics(grid, _operand(result.out), self._dout, *given, _sizes(q, q, scores, False), self._statistics)
 
-        self._query_gradient = for_dq[0] if for_dq else None
-        self._dq: Tensor | None = None  # that kernel's sum so far, in fp32 unless the only block has been added
-        self._atomic_dq = None if for_dq else lse.new_zeros((batch, heads, stride, variant.qk_width))
+        self._dq: Tensor | None = None  # its own kernel's sum so far, in fp32 unless the only block has been added
+        atomic = compiler.sums_dq_atomically(compiler.chip_of(q.device).family, variant, deterministic)
+        self._atomic_dq = lse.new_zeros((batch, heads, stride, variant.qk_width)) if atomic else None
 
     def add_block(self, k: Tensor, v: Tensor, block: Block, dk: Tensor, dv: Tensor, accumulate: bool = False) -> None:
-        q, scores = self._q, self._scores
+        q, scores, mask = self._q, self._scores, block.tiles or block.keys_of_query
+        variant = self._variant._replace(tiled=block.tiles is not None)
+        *for_dq, key_gradients = compiler.backward_kernels(q.device, variant, self._deterministic)
         inputs, rules = (self._q_operand, _operand(k), _operand(v), self._dout, self._statistics), _rules(scores, block)
 
         def add(
-            kernel: Kernel, rows: int, intervals: Intervals, totals: list[Tensor], begun: bool, *rest: Sums
+            kernel: Kernel, mask: Intervals | TileMask, group: int, totals: list[Tensor], begun: bool, *rest: Sums
         ) -> None:
             dim = max(each.shape[3] for each in totals)
-            grid, bounds = _grid(kernel.tile, k, rows, intervals, dim, BACKWARD_SPLIT_COLUMNS), _bounds(intervals)
+            grid, bounds = _grid(kernel.tile, k, mask, group, dim, BACKWARD_SPLIT_COLUMNS), _bounds(mask)
             if grid[1] == 1 and all(map(_is_aligned, totals)):
                 kernel(grid, *inputs, bounds, rules, _sizes(q, k, scores, begun), *map(_result, totals), *rest)
                 return
@@ -110,14 +115,13 @@ class TritonBackward(BackwardPass):
             for total, part in zip(totals, parts, strict=True):
                 (total.add_ if begun else total.copy_)(part.sum(0)[..., : total.shape[3]])
 
-        if self._query_gradient:
+        if for_dq:
             (batch, queries, heads, head_dim), begun = q.shape, self._dq is not None
             if self._dq is None:
                 dtype = q.dtype if block.only else torch.float32
                 self._dq = q.new_empty((batch, queries, heads, _aligned(head_dim)), dtype=dtype)
-            add(self._query_gradient, queries * min(scores.group, heads), block.keys_of_query, [self._dq], begun)
-        queries_of_key = block.keys_of_query.transposed
-        add(self._key_gradients, k.shape[1], queries_of_key, [dk, dv], accumulate, Sums(self._atomic_dq))
+            add(for_dq[0], mask, min(scores.group, heads), [self._dq], begun)
+        add(key_gradients, mask.transposed, 1, [dk, dv], accumulate, Sums(self._atomic_dq))
 
     def finish(self) -> Tensor:
         q = self._q
@@ -149,10 +153,10 @@ def add_rows(dk: Tensor, dv: Tensor, terms: Tensor, groups: RowGroups) -> bool:
     return True
 
 
-def _variant(q: Tensor, value_dim: int, scores: ScoreParams) -> Variant:
+def _variant(q: Tensor, value_dim: int, scores: ScoreParams, tiled: bool) -> Variant:
     general = scores.softcap is not None or scores.needs_positions or not scores.scale > 0
     tf32 = q.dtype == torch.float32 and compiler.chip_of(q.device).has_tf32 and allows_tf32()
-    return Variant(q.dtype, *widths_of(q.shape[3], value_dim), general, tf32)
+    return Variant(q.dtype, *widths_of(q.shape[3], value_dim), general, tf32, tiled)
 
 
 def allows_tf32() -> bool:
@@ -161,14 +165,21 @@ def allows_tf32() -> bool:
     return bool(matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32)
 
 
-def _grid(tile: Tile, k: Tensor, rows: int, intervals: Intervals, dim: int, least_columns: int) -> tuple[int, int, int]:
-    """Tiles of rows, splits of their columns, and slices of the head. Columns are split only to fill the GPU."""
-    batch, _, kv_heads, _ = k.shape
+def _grid(
+    tile: Tile, k: Tensor, mask: Intervals | TileMask, group: int, dim: int, least_columns: int
+) -> tuple[int, int, int]:
+    """Tiles of rows, splits of their columns, and slices of the head. Columns are split only to fill the GPU.
+
+    Each row of the mask stands for `group` rows of the tiles.
+    """
+    (batch, _, kv_heads, _), rows, columns = k.shape, mask.rows * group, mask.columns
+    if isinstance(mask, TileMask):
+        if mask.rows > TILE:  # the ragged tile may come at any turn
+            rows = count_tiles(mask.rows) * TILE * group
+    elif mask.table is None:
+        columns = min(columns, mask.band[1] - mask.band[0] + mask.rows)
     tiles, slices = batch * kv_heads * -(-rows // tile.rows), -(-dim // tile.slice) if tile.slice else 1
     room = PROGRAMS_PER_MULTIPROCESSOR * compiler.chip_of(k.device).multiprocessors // (tiles * slices)
-    columns = intervals.columns
-    if intervals.table is None:
-        columns = min(columns, intervals.band[1] - intervals.band[0] + intervals.rows)
     return tiles, max(1, min(room, columns // least_columns, compiler.MOST_SPLITS)), slices
 
 
@@ -211,11 +222,16 @@ def _result(tensor: Tensor) -> Result:
     return Result(0, None, tensor, dim) if tensor.dtype == torch.float32 else Result(1, tensor, None, dim)
 
 
-def _bounds(intervals: Intervals) -> Bounds:
-    if (table := intervals.table) is None:
-        return Bounds(None, 0, 0, 0, *intervals.band, intervals.columns)
-    batch = table.shape[1]
-    return Bounds(table, 1, intervals.rows if batch > 1 else 0, batch * intervals.rows, 0, 0, intervals.columns)
+def _bounds(mask: Intervals | TileMask) -> Bounds:
+    if isinstance(mask, TileMask):
+        table, tiles, patterns = mask.derived(tile_lists)
+        return Bounds(
+            table, 1, table.stride(0) if len(table) > 1 else 0, 0, 0, 0, mask.columns, tiles, patterns, mask.bits
+        )
+    if mask.table is None:
+        return Bounds(None, 0, 0, 0, *mask.band, mask.columns)
+    batch = mask.table.shape[1]
+    return Bounds(mask.table, 1, mask.rows if batch > 1 else 0, batch * mask.rows, 0, 0, mask.columns)
 
 
 def _rules(scores: ScoreParams, block: Block) -> Rules:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ringattn_nn.backends.tile_mask import TILE
+
 MAX_HEAD_DIM = 512
 NARROWEST, MLA_WIDTHS = 64, (256, 128)
 FEWEST_COLUMNS = 16  # that a matrix product takes
@@ -107,12 +109,28 @@ _OTHER = Family(  # 64 KiB
     },
     _SINGLE_IN_64_KIB,
 )
+# On Max a warp has 8 KiB of registers, or 16 KiB in the large mode, to NVIDIA's 32. So tiles are dealt to more warps,
+# until each warp's sums take at most 4 KiB.
+_INTEL = Family(
+    {
+        64: _row((128, 64, 16, 2), (16, 64, 4, 2), (128, 32, 16, 2), (128, 32, 16, 2)),
+        128: _row((128, 32, 16, 2), (16, 64, 4, 2), (64, 32, 16, 2), (64, 32, 16, 2)),
+        256: _row((64, 32, 16, 2), (16, 32, 4, 2), (64, 32, 32, 1), (32, 32, 16, 1)),
+        512: _row((64, 32, 16, 2, 256, 64), (16, 32, 4, 2, 256, 64), *[(32, 32, 16, 2, 256, 64)] * 2, two_loops=False),
+    },
+    {
+        64: _row((64, 32, 8, 2), (16, 32, 4, 2), (32, 32, 8, 2), (32, 32, 8, 2)),
+        512: _row((64, 32, 16, 2, 128, 32), (16, 32, 4, 2, 128, 32), *[(64, 32, 32, 2, 128, 32)] * 2, two_loops=False),
+    },
+)
 _BY_CAPABILITY: dict[object, Family] = {80: _AMPERE, 87: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
 
 
 def family_of(vendor: str, architecture: object) -> Family:
     """For the `backend` and `arch` of a Triton target, such as "cuda" and 86."""
-    return _BY_CAPABILITY.get(architecture, _ADA) if vendor == "cuda" else _OTHER
+    if vendor == "cuda":
+        return _BY_CAPABILITY.get(architecture, _ADA)
+    return _INTEL if vendor == "xpu" else _OTHER
 
 
 class Variant(NamedTuple):
@@ -123,10 +141,13 @@ class Variant(NamedTuple):
     v_width: int
     general: bool  # softcap, ALiBi, dropout, or a scale that is not positive
     tf32: bool
+    tiled: bool = False  # with a tile mask
 
     def row(self, family: Family) -> Row:
         rows = family.single if self.dtype == torch.float32 else family.half
         row = rows[min(width for width in rows if width >= self.qk_width)]
+        if self.tiled:  # a program's rows must lie in one tile of the mask
+            row = row._replace(query_gradient=row.query_gradient._replace(rows=min(row.query_gradient.rows, TILE)))
         if not self.general:
             return row
         return Row(*map(_for_general_scores, (row.forward, row.few_queries, row.query_gradient, row.key_gradients)))

@@ -1,7 +1,7 @@
 """Device code that all kernels share: which tile a program takes, which columns it sees, and loads and products.
 
 A program holds a tile of rows and sweeps the columns that they see. Rows are queries, but for dk and dv, where they
-are keys.
+are keys. With a tile mask (`TILED`), a sweep counts along the row's listed tiles as if they lay side by side.
 """
 
 from __future__ import annotations
@@ -11,11 +11,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ringattn_nn.backends import tile_mask
+from ringattn_nn.backends.triton import tile_lists
 from ringattn_nn.backends.triton.arguments import ALIGNMENT_BYTES, ALIGNMENT_ELEMENTS, Bounds, Operand, Result, Sizes
 
 VECTOR_BYTES, VECTOR_ELEMENTS = tl.constexpr(ALIGNMENT_BYTES), tl.constexpr(ALIGNMENT_ELEMENTS)
 # Neighbouring programs work on this many KV heads: few enough to share tiles in L2, and enough to level the last wave.
 HEADS_AT_ONCE = tl.constexpr(8)
+MASK_TILE, MASK_WORDS = tl.constexpr(tile_mask.TILE), tl.constexpr(tile_mask.TILE_WORDS)
+WORD_BITS, TABLE_FIELDS = tl.constexpr(tile_mask.WORD_BITS), tl.constexpr(tile_lists.TABLE_FIELDS)
 
 
 class Span(NamedTuple):
@@ -25,6 +29,7 @@ class Span(NamedTuple):
     inner_begin: tl.tensor
     inner_end: tl.tensor
     end: tl.tensor
+    first_entry: tl.tensor  # of a tile mask
 
 
 class Seen(NamedTuple):
@@ -32,6 +37,14 @@ class Seen(NamedTuple):
 
     lo: tl.tensor
     count: tl.tensor
+
+
+class SeenBits(NamedTuple):
+    """The same with a tile mask: the patterns of the sweep, and each row's place in a pattern, as `[rows]`."""
+
+    patterns: tl.tensor
+    bits: tl.tensor
+    first_word: tl.tensor
 
 
 class Tile(NamedTuple):
@@ -53,16 +66,25 @@ class Queries(NamedTuple):
 
 
 @triton.jit
-def place(sizes: Sizes, LAST_FIRST: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's tile of rows, batch row and KV head. Under a causal mask, the longest sweeps start first."""
+def place(
+    sizes: Sizes, bounds: Bounds, ROWS: tl.constexpr, OF_QUERIES: tl.constexpr, TILED: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """This program's tile of rows, batch row and KV head. The longest sweeps of a causal or tile mask start first."""
     lanes = sizes.batch * sizes.kv_heads
     tiles = tl.num_programs(0) // lanes
     first_lane = tl.program_id(0) // tiles // HEADS_AT_ONCE * HEADS_AT_ONCE
     index, width = tl.program_id(0) - first_lane * tiles, tl.minimum(lanes - first_lane, HEADS_AT_ONCE)
     tile, lane = index // width, first_lane + index % width
-    if LAST_FIRST:
+    batch, kv_head = (lane // sizes.kv_heads).to(tl.int64), lane % sizes.kv_heads
+    if TILED:
+        per_mask_tile = (heads_of(sizes, kv_head)[1] if OF_QUERIES else 1) * (MASK_TILE // ROWS)
+        turn = tile // per_mask_tile
+        exists = turn < tl.cdiv(sizes.queries if OF_QUERIES else sizes.keys, MASK_TILE)
+        mask_tile = tl.load(bounds.table + batch * bounds.batch_stride + turn * TABLE_FIELDS + 3, exists, turn)
+        tile += (mask_tile - turn) * per_mask_tile
+    elif OF_QUERIES:
         tile = tiles - 1 - tile
-    return tile, (lane // sizes.kv_heads).to(tl.int64), lane % sizes.kv_heads
+    return tile, batch, kv_head
 
 
 @triton.jit
@@ -96,18 +118,36 @@ def interval(bounds: Bounds, batch: tl.tensor, row: tl.tensor) -> tuple[tl.tenso
 
 
 @triton.jit
-def seen_by(bounds: Bounds, batch: tl.tensor, row: tl.tensor) -> Seen:
-    lo, hi = interval(bounds, batch, row)
-    return Seen(lo[:, None], tl.maximum(hi - lo, 0).to(tl.uint32)[:, None])
+def seen_by(bounds: Bounds, span: Span, batch: tl.tensor, row: tl.tensor, TILED: tl.constexpr) -> Seen | SeenBits:
+    if TILED:
+        seen = SeenBits(bounds.patterns + span.first_entry, bounds.bits, row % MASK_TILE * MASK_WORDS)
+    else:
+        lo, hi = interval(bounds, batch, row)
+        seen = Seen(lo[:, None], tl.maximum(hi - lo, 0).to(tl.uint32)[:, None])
+    return seen
 
 
 @triton.jit
 def span_of(
-    bounds: Bounds, batch: tl.tensor, first: tl.tensor, last: tl.tensor, COLUMNS: tl.constexpr, ALIGN: tl.constexpr
+    bounds: Bounds,
+    batch: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    COLUMNS: tl.constexpr,
+    ALIGN: tl.constexpr,
+    TILED: tl.constexpr,
 ) -> Span:
     """This split's share of what the rows from `first` to `last` see. It begins at a multiple of `ALIGN`."""
-    first_lo, first_hi = interval(bounds, batch, first)
-    last_lo, last_hi = interval(bounds, batch, last)
+    if TILED:
+        fields = bounds.table + batch * bounds.batch_stride + first // MASK_TILE * TABLE_FIELDS
+        first_entry = tl.load(fields)
+        first_lo, last_lo = 0, (tl.load(fields + 1) - first_entry) * MASK_TILE
+        last_hi = (tl.load(fields + 2) - first_entry) * MASK_TILE
+        first_hi = last_hi
+    else:
+        first_entry = 0
+        first_lo, first_hi = interval(bounds, batch, first)
+        last_lo, last_hi = interval(bounds, batch, last)
     begin = first_lo // ALIGN * ALIGN
     length = tl.where(last_hi > first_lo, last_hi - begin, 0)
     share = tl.cdiv(length, COLUMNS * tl.num_programs(1)) * COLUMNS
@@ -116,13 +156,32 @@ def span_of(
     end = tl.maximum(begin, end)
     inner_begin = begin + tl.cdiv(tl.maximum(tl.minimum(last_lo, end) - begin, 0), COLUMNS) * COLUMNS
     inner_end = inner_begin + tl.maximum(tl.minimum(first_hi, end) - inner_begin, 0) // COLUMNS * COLUMNS
-    return Span(begin, inner_begin, inner_end, end)
+    return Span(begin, inner_begin, inner_end, end, first_entry)
 
 
 @triton.jit
-def columns_from(span: Span, start: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+def listed_tile(bounds: Bounds, span: Span, start: tl.tensor, TILED: tl.constexpr) -> tl.tensor:
+    """The tile mask's column tile at this point of the sweep.
+
+    Loops fetch it one step early. A load in the same step would take stages of the pipeline from the operands' loads.
+    """
+    return tl.load(bounds.tiles + span.first_entry + start // MASK_TILE, start < span.end, 0) if TILED else 0
+
+
+@triton.jit
+def within_tile(start: tl.tensor) -> tl.tensor:
+    return tl.cast(start, tl.int32) & (MASK_TILE - 1)
+
+
+@triton.jit
+def column_at(start: tl.tensor, listed: tl.tensor, TILED: tl.constexpr) -> tl.tensor:
+    return listed * MASK_TILE + within_tile(start) if TILED else start
+
+
+@triton.jit
+def columns_from(bounds: Bounds, span: Span, first: tl.tensor, COLUMNS: tl.constexpr, TILED: tl.constexpr) -> tl.tensor:
     """Those past the end repeat the last, so that no load needs a mask for them."""
-    return tl.minimum(start + tl.arange(0, COLUMNS), span.end - 1)
+    return tl.minimum(first + tl.arange(0, COLUMNS), (bounds.columns if TILED else span.end) - 1)
 
 
 @triton.jit
@@ -131,16 +190,38 @@ def at_edge(span: Span, start: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def visible(seen: Seen, start: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+def in_interval(seen: Seen, start: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """One comparison tests both bounds, as a column before `lo` wraps round."""
     return (tl.arange(0, COLUMNS)[None, :] + (start - seen.lo)).to(tl.uint32) < seen.count
 
 
 @triton.jit
-def masked(values: tl.tensor, fill: tl.constexpr, seen: Seen, span: Span, start: tl.tensor) -> tl.tensor:
+def in_bits(seen: SeenBits, start: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    pattern, column = tl.load(seen.patterns + start // MASK_TILE), tl.arange(0, COLUMNS)[None, :]
+    words = pattern.to(tl.int64) * (MASK_TILE * MASK_WORDS) + (seen.first_word + within_tile(start) // WORD_BITS)
+    partial = words >= 0
+    word = tl.load(seen.bits + words, partial, -1)[:, None]
+    if COLUMNS < WORD_BITS:
+        word >>= within_tile(start) % WORD_BITS
+    # Each register's column is known to be in one word, so these choices cost nothing.
+    for index in tl.static_range(1, COLUMNS // WORD_BITS):
+        later = tl.load(seen.bits + words + index, partial, -1)[:, None]
+        word = tl.where(column >= index * WORD_BITS, later, word)
+    return (word & (1 << (column & (WORD_BITS - 1)))) != 0
+
+
+@triton.jit
+def visible(seen: Seen | SeenBits, start: tl.tensor, COLUMNS: tl.constexpr, TILED: tl.constexpr) -> tl.tensor:
+    return in_bits(seen, start, COLUMNS) if TILED else in_interval(seen, start, COLUMNS)
+
+
+@triton.jit
+def masked(
+    values: tl.tensor, fill: tl.constexpr, seen: Seen | SeenBits, span: Span, start: tl.tensor, TILED: tl.constexpr
+) -> tl.tensor:
     changed, needs_mask = values, at_edge(span, start)
     if needs_mask:
-        changed = tl.where(visible(seen, start, values.shape[1]), values, fill)
+        changed = tl.where(visible(seen, start, values.shape[1], TILED), values, fill)
     return after_branch(needs_mask, changed, values)
 
 
