@@ -10,19 +10,21 @@ import torch
 from torch import Tensor
 
 from ringattn_nn.backends.contract import Backend, Block, Intervals, RowGroups, ScoreParams
+from ringattn_nn.backends.tile_mask import EMPTY, FULL, TILE, TILE_WORDS, TileMask
 from ringattn_nn.backends.tiled import TorchBackend
 
 # Whole tiles with and without a mask, and a ragged one, in every backend's tile sizes.
 TOKENS, FIRST_BLOCK, HEADS, KV_HEADS = 333, 200, 4, 2
 # Of each result's norm. Rounding gives a quarter of this or less; fp32 may run as TF32.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 8e-3}
+_PATTERNS = [[0, FULL, EMPTY], [EMPTY, EMPTY, EMPTY], [1, 2, EMPTY]]
 _ROWS_AND_GROUPS = [300, 7, 300], [7, 300], [0, 1, 3], [1, 0, 2]
 _HOST = torch.device("cpu")
 
 
 @cache
 def why_wrong(backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
-    """How the backend fails the check; None if it passes."""
+    """How the backend fails the check on that device, with that dtype and head size; None if it passes."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             f'backend "{backend.name}" checks itself at its first use on this GPU, which a CUDA graph cannot capture; '
@@ -51,20 +53,24 @@ def why_wrong(backend: Backend, device: torch.device, dtype: torch.dtype, head_d
 
 
 def _both_passes(backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: int) -> dict[str, Tensor]:
-    """Causal attention as two ring steps, one with a band and one with a table. Results are in fp32, on the host."""
+    """Three ring steps: with a band, a table of intervals, and a tile mask. Results are in fp32, on the host."""
     generator = torch.Generator().manual_seed(0)
     q, k, v, dout = (
         torch.randn(1, TOKENS, heads, head_dim, generator=generator, dtype=torch.float32).to(device, dtype)
         for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)
     )
     later = Intervals(TOKENS, TOKENS - FIRST_BLOCK, band=(-TOKENS, 1 - FIRST_BLOCK))
+    bits = torch.randint(-(2**31), 2**31, (3, TILE, TILE_WORDS), generator=generator, dtype=torch.int32)
+    bits[1:, TOKENS % TILE :] = 0
+    tiles = TileMask.from_grid(TOKENS, TOKENS, torch.tensor([_PATTERNS], device=device), bits.to(device))
     steps = [
         (slice(FIRST_BLOCK), Block(Intervals(TOKENS, FIRST_BLOCK, band=(-TOKENS, 1)))),
         (slice(FIRST_BLOCK, None), Block(Intervals(TOKENS, later.columns, later.bounds(device)))),
+        (slice(None), Block(Intervals.everything(TOKENS, TOKENS), tiles=tiles)),
     ]
     scores, result = ScoreParams(head_dim**-0.5, HEADS // KV_HEADS), None
     for keys, block in steps:
-        result = backend.forward(q, k[:, keys], v[:, keys], block, scores, result, final=result is not None)
+        result = backend.forward(q, k[:, keys], v[:, keys], block, scores, result, final=block is steps[-1][1])
     assert result is not None
     gradients = backend.backward(q, result, dout, None, scores, False)
     parts = [k.new_full((2, *k[:, keys].shape), torch.nan, dtype=torch.float32) for keys, _ in steps]
@@ -72,8 +78,8 @@ def _both_passes(backend: Backend, device: torch.device, dtype: torch.dtype, hea
         gradients.add_block(k[:, keys], v[:, keys], block, dk, dv)
     dk, dv = torch.cat(parts, 2)
     results = {"output": result.out, "lse": result.lse, "dq": gradients.finish(), "dk": dk, "dv": dv}
-    rows, targets, starts, order = (torch.tensor(each, dtype=torch.int32, device=device) for each in _ROWS_AND_GROUPS)
+    rows, targets, starts, order = (torch.tensor(ints, dtype=torch.int32, device=device) for ints in _ROWS_AND_GROUPS)
     results["message"], sums = backend.gather_rows((k, v), rows), dk.new_zeros((2, *k.shape))
     backend.add_rows(sums[0], sums[1], results["message"], RowGroups(targets, starts, order))
     results["sum of messages"] = sums
-    return {name: each.to(_HOST, torch.float32) for name, each in results.items()}
+    return {name: tensor.to(_HOST, torch.float32) for name, tensor in results.items()}

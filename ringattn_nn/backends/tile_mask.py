@@ -81,7 +81,8 @@ def _transpose(mask: TileMask) -> TileMask:
     """The host never waits for the device here."""
     batch, row_tiles, column_tiles = len(mask.starts), count_tiles(mask.rows), count_tiles(mask.columns)
     entries = torch.arange(len(mask.tiles), dtype=torch.int32, device=mask.tiles.device)
-    source = torch.searchsorted(mask.starts[:, 1:].flatten(), entries, right=True)  # an unused entry gets one past all
+    ends = mask.starts[:, 1:].contiguous().flatten()
+    source = torch.searchsorted(ends, entries, right=True)  # an unused entry gets one past all
     target = (source // row_tiles * column_tiles + mask.tiles).clamp_(max=batch * column_tiles)
     target, order = target.sort(stable=True)
     starts = torch.searchsorted(target, torch.arange(batch * column_tiles + 1, device=target.device))
