@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -28,7 +26,7 @@ from ringattn_nn.hf.enable.support import (
     transformers_model,
     with_its_head,
 )
-from ringattn_nn.hf.enable.swaps import WrappedForward, functions_swapped
+from ringattn_nn.hf.enable.swaps import ForwardWrapper, functions_swapped
 from ringattn_nn.hf.layers.mlp import Slices, find_mlps
 from ringattn_nn.hf.layers.rope import GlobalRope
 from ringattn_nn.hf.layers.wrappers import CountingForward, ScanningForward, find_scanning_layers, recurrent_mask
@@ -38,7 +36,7 @@ from ringattn_nn.hf.probe.probe import Findings, Occasion, Probe
 
 Model = TypeVar("Model", bound=nn.Module)
 ADAPTER = "ringattn_adapter"
-REPLACED_FORWARD = "ringattn_replaced_forward"
+ENTRY_FORWARD = "ringattn_entry_forward"
 RECURRENT_MASK = "create_recurrent_attention_mask"
 
 
@@ -77,7 +75,8 @@ def enable(
         adapter.saving.slices = Slices(adapter.decoder, mlps, mlp_slice)
     for entry in adapter.entries:
         setattr(entry.module, ADAPTER, adapter)
-        wrap_forward(entry.module)
+        if ENTRY_FORWARD not in vars(entry.module):
+            setattr(entry.module, ENTRY_FORWARD, EntryForward(entry.module))
     return model
 
 
@@ -89,7 +88,8 @@ def disable(model: Model) -> Model:
             change.remove()
         for entry in adapter.entries:
             delattr(entry.module, ADAPTER)
-            unwrap_forward(entry.module)
+            if vars(entry.module)[ENTRY_FORWARD].is_outermost():
+                vars(entry.module).pop(ENTRY_FORWARD).remove()
         take_own_config(adapter.model)
         adapter.decoder.set_attn_implementation(adapter.stock_attention)
     return model
@@ -151,7 +151,7 @@ class Adapter:
 
     def forward(self, module: nn.Module, args: tuple[Any, ...], call: dict[str, Any]) -> Any:
         """Every call of an entry comes here."""
-        stock = stock_forward(module)
+        stock = vars(module)[ENTRY_FORWARD].stock
         if self.call is not None and module is not self.decoder:
             return stock(*args, **call)
         depth = [entry.module is module for entry in self.entries].index(True)
@@ -199,8 +199,8 @@ class Adapter:
     def found(self, depth: int, *fields: Any) -> tuple[Any, ...]:
         occasion = Occasion(*fields)
         for change in self.changes:
-            if isinstance(change, WrappedForward):
-                change.restore()
+            if isinstance(change, ForwardWrapper):
+                change.renew()
         loss = self.model.loss_function if self.entries[0].head == "next_token" else None
         structure = hash(tuple(type(module).forward for module in self.model.modules())), loss
         if structure != self.structure:
@@ -247,28 +247,9 @@ def take_own_config(model: PreTrainedModel) -> None:
         setattr(module, name, copy.deepcopy(value, copies))
 
 
-def stock_forward(model: nn.Module) -> Callable[..., Any]:
-    return vars(model)[REPLACED_FORWARD] or partial(type(model).forward, model)
+class EntryForward(ForwardWrapper):
+    """Sends the calls of a module to its adapter. Inside accelerate's wrapper it outlives that, and serves the next."""
 
-
-def wrap_forward(model: PreTrainedModel) -> None:
-    """A hook would not do, as peft calls `forward` directly."""
-    if REPLACED_FORWARD in vars(model):
-        return
-
-    def forward(self: PreTrainedModel, *args: Any, **call: Any) -> Any:
-        adapter = vars(self).get(ADAPTER)
-        return stock_forward(self)(*args, **call) if adapter is None else adapter.forward(self, args, call)
-
-    # Trainer and generate read the signature. functools.wraps would let accelerate strip this wrapper with its own.
-    vars(forward).update(__signature__=inspect.signature(type(model).forward), is_ringattn_forward=True)
-    setattr(model, REPLACED_FORWARD, vars(model).get("forward"))
-    model.forward = MethodType(forward, model)
-
-
-def unwrap_forward(model: PreTrainedModel) -> None:
-    """If another library has wrapped ours since, ours stays, and passes every call on."""
-    if getattr(model.forward, "is_ringattn_forward", False) and not hasattr(model.forward, "__wrapped__"):
-        del model.forward
-        if (replaced := vars(model).pop(REPLACED_FORWARD)) is not None:
-            model.forward = replaced
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        adapter = vars(self.module).get(ADAPTER)
+        return self.stock(*args, **kwargs) if adapter is None else adapter.forward(self.module, args, kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,35 +19,82 @@ from torch import nn
 from ringattn_nn.exactness import replaced as replaced
 
 Function = Callable[..., Any]
+WRAPPERS = "ringattn_forward_wrappers"
 
 _stand_ins: ContextVar[Mapping[str, Function]] = ContextVar("stand_ins")
 _users: Counter[tuple[int, str]] = Counter()
 _lock = threading.Lock()
 
 
-class WrappedForward:
-    """Stands in for a module's `forward` until it is removed, and is copied along with the module."""
+class ForwardWrapper(ABC):
+    """Stands in for a module's `forward` until it is removed, and is copied along with the module.
+
+    A hook would not do, as peft calls `forward` directly. The module gets a real method, which accelerate expects, and
+    that finds the wrapper through the module, so that a copy of the module finds its own.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.install()
 
-    def install(self) -> None:
-        self.replaced = vars(self.module).get("forward")
-        self.stock = self.module.forward
-        vars(self.module)["forward"] = self
+    @abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
-    def restore(self) -> None:
-        """The `kernels` package resets `forward` to a plain method at every `train()` and `eval()`."""
-        current = self.module.forward
-        if isinstance(current, MethodType) and inspect.unwrap(current) is not self:
+    def stock(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The forward that it stands in for."""
+        return (self.replaced or partial(type(self.module).forward, self.module))(*args, **kwargs)
+
+    @torch.compiler.disable
+    def install(self) -> None:
+        wrappers = vars(self.module).setdefault(WRAPPERS, [])
+        self.replaced, self.slot = vars(self.module).get("forward"), (slot := len(wrappers))
+        wrappers.append(self)
+
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return vars(module)[WRAPPERS][slot](*args, **kwargs)
+
+        # Trainer and generate read the signature. functools.wraps would let accelerate strip this wrapper with its own.
+        vars(forward).update(__signature__=inspect.signature(type(self.module).forward), ringattn_slot=slot)
+        self.module.forward = MethodType(forward, self.module)
+
+    def is_outermost(self) -> bool:
+        forward = self.module.forward
+        return getattr(forward, "ringattn_slot", None) == self.slot and not hasattr(forward, "__wrapped__")
+
+    def renew(self) -> None:
+        """Liger overwrites a module's `forward`, and the `kernels` package does at every `train()` and `eval()`."""
+        if not hasattr(self.module.forward, "ringattn_slot"):
+            self.remove()
             self.install()
 
+    @torch.compiler.disable
     def remove(self) -> None:
-        self.restore()
-        del self.module.forward
-        if self.replaced is not None:
-            self.module.forward = self.replaced
+        """If another library has wrapped it since, its method stays, and passes every call on."""
+        wrappers = vars(self.module)[WRAPPERS]
+        wrappers[self.slot] = self.replaced or partial(type(self.module).forward, self.module)
+        if self.is_outermost():
+            del self.module.forward, wrappers[self.slot :]
+            if self.replaced is not None:
+                self.module.forward = self.replaced
+            if not wrappers:
+                delattr(self.module, WRAPPERS)
+
+
+class StandIn(ForwardWrapper):
+    """`function` is the module's forward within a `with` block."""
+
+    def __init__(self, module: nn.Module, function: Function) -> None:
+        super().__init__(module)
+        self.function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
 
 
 def namespaces_of(module: nn.Module) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from ringattn_nn.hf.enable.swaps import WrappedForward
+from ringattn_nn.hf.enable.swaps import ForwardWrapper
 
 
 def find_mlps(decoder: nn.Module) -> list[nn.Module]:
@@ -54,26 +54,21 @@ class Slices:
         self.hooks = [decoder.register_forward_hook(join_router_logits)] if mlps else []
 
     def renew(self) -> None:
-        """Liger, which a trainer applies after `enable`, overwrites a module's `forward`."""
-        self.mlps = [each if each.is_in_place() else SlicedForward(each.module, each.tokens) for each in self.mlps]
+        """A trainer applies Liger after `enable`. Its norms need no slices."""
+        for mlp in self.mlps:
+            mlp.renew()
 
     def remove(self) -> None:
-        for hook in self.hooks:
-            hook.remove()
-        for each in (*self.mlps, *self.norms):
-            if each.is_in_place():
-                each.remove()
+        for change in (*self.hooks, *self.mlps, *self.norms):
+            change.remove()
 
 
-class SlicedForward(WrappedForward):
+class SlicedForward(ForwardWrapper):
     """Each slice is computed again in the backward pass."""
 
     def __init__(self, module: nn.Module, tokens: int) -> None:
         super().__init__(module)
         self.tokens = tokens
-
-    def is_in_place(self) -> bool:
-        return vars(self.module).get("forward") is self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ringattn_nn.hf.enable.call import CallMask, LayerMask, call_among
-from ringattn_nn.hf.enable.swaps import WrappedForward, functions_swapped, namespaces_of
+from ringattn_nn.hf.enable.swaps import ForwardWrapper, functions_swapped, namespaces_of
 from ringattn_nn.hf.layers.scans import FUSED_LAYERS, SCANS, Scan
 
 
@@ -33,7 +33,7 @@ def recurrent_mask(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs) if call is None else LayerMask(call, None)
 
 
-class ScanningForward(WrappedForward):
+class ScanningForward(ForwardWrapper):
     """Gives the layer its shard of the padding mask, and has the call run its scans."""
 
     scans_per_call = 0  # as the probe saw it
@@ -66,7 +66,7 @@ class ScanningForward(WrappedForward):
         return output
 
 
-class CountingForward(WrappedForward):
+class CountingForward(ForwardWrapper):
     """For an attention layer that numbers its tokens with `arange`, as Llama 4 does for its temperature.
 
     One `arange` serves all rows. Where rows differ in their documents, the layer gets them laid end to end.

@@ -13,7 +13,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX
 from ringattn_nn.hf.enable.support import decoder_of, head_kind
-from ringattn_nn.hf.enable.swaps import replaced
+from ringattn_nn.hf.enable.swaps import StandIn
 from ringattn_nn.hf.loss.chunked import LogitTransform, chunks_of, linear_loss, token_losses
 
 # The first shows a scale, and the last a softcap.
@@ -141,7 +141,7 @@ def inside_the_head(head: nn.Module, call_model: Callable[[], Any], wanted: Want
         results.append(result)
         return known_logits()
 
-    with replaced(head, forward=in_chunks), head.register_forward_hook(swap_for_known):
+    with StandIn(head, in_chunks), head.register_forward_hook(swap_for_known):
         output = call_model()
     return output, results[0] if len(results) == 1 and explains(transform, output.logits) else None
 
@@ -165,7 +165,7 @@ def through_the_model(
         decoded.append(stock(*args, **kwargs))
         return type(decoded[0])(**{**decoded[0], "last_hidden_state": decoded[0][0][:, :1]})
 
-    with replaced(decoder, forward=first_token_only):
+    with StandIn(decoder, first_token_only):
         output = forward(**arguments)
     hidden, output_type = decoded[0][0], type(decoded[0])
     token_ids = hidden.new_zeros(hidden.shape[:2], dtype=torch.long) if token_ids is None else token_ids
@@ -176,7 +176,7 @@ def through_the_model(
         count = len(rows)
         if not count:  # models fail on an empty batch
             piece, rows = torch.cat([piece, piece.new_zeros(1, piece.shape[1])]), rows.new_zeros(1)
-        with replaced(decoder, forward=lambda *args, **kwargs: output_type(last_hidden_state=piece[None])):
+        with StandIn(decoder, lambda *args, **kwargs: output_type(last_hidden_state=piece[None])):
             ids = token_ids.flatten()[rows.to(token_ids.device)][None]
             return forward(input_ids=ids, **as_dict).logits[0, :count]
 

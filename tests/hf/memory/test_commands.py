@@ -14,7 +14,6 @@ from ringattn_nn.bench import llama, llama_memory
 from ringattn_nn.cli import main
 from ringattn_nn.finetune import FinetuneOptions, finetune
 from ringattn_nn.finetune.models import with_new_adapter
-from ringattn_nn.hf.layers.mlp import SlicedForward
 from ringattn_nn.hf.memory import offload, saving
 from ringattn_nn.hf.memory.advice import count_parameters
 from ringattn_nn.hf.trainers.trainer import CHECKPOINTING
@@ -49,8 +48,8 @@ def test_a_checkpointing_trainer_slices_the_norms(tmp_path, monkeypatch):
         norm = model.model.layers[0].input_layernorm
         norm.weight.register_hook(lambda gradient, gradients=gradients: gradients.append(gradient.clone()))
         trainer(tmp_path, model, {name: is_on}).train()
-        assert isinstance(norm.forward, SlicedForward) == is_on
-        assert not isinstance(hf.disable(model).model.norm.forward, SlicedForward)
+        assert ("forward" in vars(norm)) == is_on
+        assert "forward" not in vars(hf.disable(model).model.norm)
         results.append(sum(gradients))
     torch.testing.assert_close(*results)
 
@@ -74,7 +73,7 @@ def test_a_trainer_gets_ligers_kernels_without_its_loss_and_still_slices(tmp_pat
     model, arguments = make_model(), {"use_liger_kernel": True, "liger_kernel_config": {"rope": False}}
     trainer(tmp_path, model, arguments, mlp_slice=7).train()
     assert max(sizes) == 7
-    assert not isinstance(hf.disable(model).model.layers[0].mlp.forward, SlicedForward)
+    assert hf.disable(model).model.layers[0].mlp.forward.__name__ == "<lambda>"
 
 
 def finetune_with_and_without(folder):
