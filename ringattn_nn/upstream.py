@@ -17,6 +17,7 @@ def find(name: str) -> Any:
         raise ImportError(f"ringattn_nn needs {name}, which {library} {version} does not have") from error
 
 
+DispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode")
 count_dispatch_modes = find("torch._C:_len_torch_dispatch_stack")
 dispatch_mode = find("torch._C:_get_dispatch_mode")
 TRACING_MODES = find("torch._C:_TorchDispatchModeKey.PROXY"), find("torch._C:_TorchDispatchModeKey.FAKE")
@@ -25,6 +26,7 @@ are_transforms_active = find("torch._C:_are_functorch_transforms_active")
 without_transforms = find("torch._C:_DisableFuncTorch")
 # `torch.compiler.disable` would import the compiler with this package, which takes seconds.
 disable_dynamo = find("torch:_disable_dynamo")
+backward_pass_id = find("torch._C:_current_graph_task_id")  # -1 outside one
 version_of = find("torch:Tensor._version").__get__
 profiler = find("torch.autograd:profiler")
 find("torch.autograd.profiler:_is_profiler_enabled")

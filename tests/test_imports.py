@@ -15,7 +15,7 @@ LAYERS = [
     "bench",
     "finetune",
     "hf diffusion compat",
-    "modules functional noise exactness",
+    "modules functional noise exactness trial_runs",
     "config",
     "sequence_plan",
     "attention",

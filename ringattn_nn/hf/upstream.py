@@ -33,6 +33,12 @@ class Name(NamedTuple):
 ATTENTION_NAME = Name("transformers:PreTrainedConfig._attn_implementation")  # it has a public setter, and no getter
 RECURRENT_MASK = Name("transformers.masking_utils:create_recurrent_attention_mask")
 
+
+def own_loss_function(model: nn.Module) -> Any:
+    """The `loss_function` that was set on a model, or None. The property would log a warning for a backbone."""
+    return getattr(model, "_loss_function", None)
+
+
 # transformers: Trainer
 
 TRAINER_STEPS = tuple(
@@ -56,6 +62,15 @@ VLLM_GENERATE = Name(f"{VLLM_GENERATION.path}.generate")
 # torch
 
 VIEW_BASE = Name("torch:Tensor._base")
+GLOBAL_HOOKS = tuple(
+    Name(f"torch.nn.modules.module:_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+)
+
+
+def global_hooks() -> list[Any]:
+    """The functions that are registered as hooks of all modules."""
+    return [hook for table in GLOBAL_HOOKS for hook in table.get().values()]
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
