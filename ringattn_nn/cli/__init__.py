@@ -20,6 +20,7 @@ COMMANDS = {
     "check": "test the collectives and the attention modules on the ranks that it is launched on",
     "plan": "compare the layouts' balance, traffic and memory for a job",
     "bench": "time attention beside its peers",
+    "run": "run an unchanged script, in which every transformers Trainer is sequence-parallel",
     "finetune": "fine-tune a HuggingFace model on long sequences",
     "evaluate": "measure the loss of models on long files, in all and by position",
     "generate": "ask a model about a long file",

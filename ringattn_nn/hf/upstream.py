@@ -46,10 +46,14 @@ TRAINER_STEPS = tuple(
     for method in ("training_step", "prediction_step", "compute_loss", "get_batch_samples")
 )
 TRAINER_LOADERS = tuple(Name(f"transformers:Trainer.get_{split}_dataloader") for split in ("train", "eval", "test"))
+ACCELERATOR_ARGUMENTS = Name("transformers:Trainer._build_accelerator_args")
+TP_SIZE = Name("transformers:Trainer.get_tp_size")
+UNSPLIT_MODULES = Name("transformers:PreTrainedModel._no_split_modules")
 
 # accelerate
 
 ACCELERATOR_GATHER = Name("accelerate:Accelerator.gather")
+ACCELERATOR_GATHER_FOR_METRICS = Name("accelerate:Accelerator.gather_for_metrics")
 ACCELERATOR_PREPARE_LOADER = Name("accelerate:Accelerator.prepare_data_loader")
 COLLECTIVES = tuple(Name(f"accelerate.utils:{function}") for function in ("gather", "gather_object", "reduce"))
 
@@ -58,9 +62,11 @@ COLLECTIVES = tuple(Name(f"accelerate.utils:{function}") for function in ("gathe
 PRECOMPUTE = {name: Name(f"trl:{name}._precompute_ref_logps") for name in ("DPOTrainer", "KTOTrainer")}
 VLLM_GENERATION = Name("trl.generation.vllm_generation:VLLMGeneration")
 VLLM_GENERATE = Name(f"{VLLM_GENERATION.path}.generate")
+TRL_TP_SIZE = "_tp_size"  # set by its trainers' __init__, so there is no path to look up
 
 # torch
 
+AFTER_BACKWARD = Name("torch.autograd:Variable._execution_engine.queue_callback")
 VIEW_BASE = Name("torch:Tensor._base")
 GLOBAL_HOOKS = tuple(
     Name(f"torch.nn.modules.module:_global_{kind}_hooks")

@@ -6,26 +6,34 @@ import copy
 import random
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial, wraps
 from itertools import chain, cycle, islice
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
+from accelerate.utils import concatenate, recursively_apply, send_to_device
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ringattn_nn.config import SPConfig
+from ringattn_nn.hf import upstream
 from ringattn_nn.hf.trainers.replicas import Replicas
 
 END = object()
 
 
 def data_loader(loader: DataLoader, config: SPConfig) -> GroupLoader:
-    """Shard the batches of a one-process `loader` over the groups. Every rank calls it, and iterates the result.
+    """Deal the batches of a one-process loader to the groups, in turn. Every rank calls it.
 
-    The order is that of rank 0's sampler. Random draws in the dataset and the collator agree within a group.
+    Args:
+        loader: a plain `DataLoader`. Rank 0's sampler gives the order.
+        config: this rank's group, within which the dataset and the collator draw the same random numbers.
+
+    Returns:
+        An iterable over this group's whole batches. The first batches fill the last round, unless `drop_last` is set.
     """
     if not isinstance(config, SPConfig):
         raise TypeError(f"config must be a ringattn_nn.SPConfig, got {type(config).__name__}")
@@ -51,7 +59,8 @@ class GroupLoader(DataLoaderStateMixin):
         self.dataset, self.batch_size = loader.dataset, loader.batch_size
         self.sampler, self.batch_sampler = loader.sampler, loader.batch_sampler
         self.drop_last = getattr(loader.batch_sampler, "drop_last", False)
-        self.gradient_state = GradientState()
+        self.gradient_state, self.is_filler = GradientState(), False
+        leave_filler_out_of_metrics()
 
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         self.is_sharded = isinstance(sampler, DistributedSampler)
@@ -80,29 +89,26 @@ class GroupLoader(DataLoaderStateMixin):
         indices = list(self.index_sampler) if self.has_indices else []
         seed, first_ranks = self.replicas.from_rank_zero((seed, [] if self.is_sharded else indices))
         if self.has_indices:
-            self.indices[:] = indices if self.is_sharded else self.own(first_ranks)
-            batches = Draws(seed + self.replicas.index).iterate(self.loader)
+            rounds = [(batch, False) for batch in indices] if self.is_sharded else list(self.own(first_ranks))
+            self.indices[:] = [batch for batch, _ in rounds]
+            loaded = Draws(seed + self.replicas.index).iterate(self.loader)
+            batches: Iterator[tuple[Any, bool]] = (
+                (batch, is_filler) for batch, (_, is_filler) in zip(loaded, rounds, strict=True)
+            )
         else:  # every rank reads the whole stream, which must shuffle alike on all
             batches = self.own(Draws(seed).iterate(self.loader))
         self.begin()
         try:
-            batch = next(batches, END)
-            while batch is not END:
-                following = next(batches, END)
-                self.end_of_dataloader = following is END
+            following = next(batches, None)
+            while following is not None:
+                (batch, self.is_filler), following = following, next(batches, None)
+                self.end_of_dataloader = following is None
                 yield batch
-                batch = following
         finally:
             self.end()
 
-    def own(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """This replica's batch of each round. The first batches fill the last round, as replicas step together."""
-        count, remaining = self.replicas.count, iter(batches)
-        first: list[Any] = []
-        while this_round := list(islice(remaining, count)):
-            first = first or this_round
-            if len(this_round) == count or not self.drop_last:
-                yield next(islice(chain(this_round, cycle(first)), self.replicas.index, None))
+    def own(self, batches: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
+        return dealt(batches, self.replicas, self.drop_last)
 
     @property
     def prefetch_factor(self) -> NoReturn:
@@ -116,6 +122,38 @@ class GroupLoader(DataLoaderStateMixin):
         for part in (self.dataset, self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None)):
             if (set_epoch := getattr(part, "set_epoch", None)) is not None:
                 set_epoch(epoch)
+
+
+def dealt(batches: Iterable[Any], replicas: Replicas, drop_last: bool = False) -> Iterator[tuple[Any, bool]]:
+    """This replica's batch of each round, and whether it is one of the first again: replicas step together."""
+    remaining = iter(batches)
+    first: list[Any] = []
+    while this_round := list(islice(remaining, replicas.count)):
+        first = first or this_round
+        if len(this_round) == replicas.count or not drop_last:
+            yield next(islice(chain(this_round, cycle(first)), replicas.index, None)), replicas.index >= len(this_round)
+
+
+@cache
+def leave_filler_out_of_metrics() -> None:
+    """In the last round of a `GroupLoader`, `gather_for_metrics` takes a short batch, and none that is repeated."""
+    stock = upstream.ACCELERATOR_GATHER_FOR_METRICS.get()
+
+    @wraps(stock)
+    def gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
+        loader = accelerator.gradient_state.active_dataloader
+        if not isinstance(loader, GroupLoader) or not loader.end_of_dataloader or loader.replicas.count == 1:
+            return stock(accelerator, input_data, use_gather_object)
+        by_rank = loader.replicas.from_all_ranks([] if loader.is_filler else [send_to_device(input_data, "cpu")])
+        parts = list(chain.from_iterable(by_rank))
+        try:
+            tensors = [recursively_apply(torch.atleast_1d, part, error_on_other_type=True) for part in parts]
+        except TypeError:
+            use_gather_object = True
+        gathered = list(chain.from_iterable(parts)) if use_gather_object else concatenate(tensors)
+        return send_to_device(gathered, accelerator.device)
+
+    setattr(Accelerator, upstream.ACCELERATOR_GATHER_FOR_METRICS.checked(), gather_for_metrics)
 
 
 def deal_by_replica(sampler: DistributedSampler, replicas: Replicas) -> None:

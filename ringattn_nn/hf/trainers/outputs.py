@@ -125,17 +125,19 @@ class WholeOutput(ModelOutput):
         return [self.unread(name) for name in self]
 
 
-class NextTokenSmoother(LabelSmoother):
-    """Label smoothing for a causal language model, from this rank's logits alone."""
+class ShardedSmoother(LabelSmoother):
+    """Label smoothing for a language model, from this rank's logits alone."""
+
+    always_shifts = False
 
     def __call__(
         self, model_output: Any, labels: Tensor, shift_labels: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
+        shifts = shift_labels or self.always_shifts
         shard = model_output.unread("logits") if isinstance(model_output, WholeOutput) else None
         if not isinstance(shard, Shard) or shard.kept is not None:
-            return super().__call__(model_output, labels, shift_labels, num_items_in_batch)
-        # Always shifted: Trainer decides that by the model's class name, which FSDP2 changes.
-        targets = pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)[:, : shard.plan.seq_len]
+            return super().__call__(model_output, labels, shifts, num_items_in_batch)
+        targets = pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX) if shifts else labels
         count = (targets != IGNORE_INDEX).sum() if num_items_in_batch is None else num_items_in_batch
         share = super().__call__({"logits": shard.local}, shard.plan.shard(targets, fill=IGNORE_INDEX), False, count)
         return group_sum(share, shard.plan.config)

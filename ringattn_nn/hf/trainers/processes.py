@@ -6,6 +6,7 @@ import copy
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.swaps import replaced
-from ringattn_nn.hf.trainers.loader import seeding_by_replica
+from ringattn_nn.hf.trainers.loader import dealt, seeding_by_replica
 from ringattn_nn.hf.trainers.replicas import Replicas
 
 
@@ -25,6 +26,8 @@ class Processes:
 
     All ranks of a group then load the same batches, and a gathered sample or token count appears once.
     """
+
+    keeps_batches = False  # while a loader for evaluation is made
 
     def __init__(self, accelerator: Accelerator, replicas: Replicas) -> None:
         self.accelerator, self.replicas = accelerator, replicas
@@ -47,7 +50,9 @@ class Processes:
             shown = AcceleratorView(
                 self.accelerator, num_processes=self.replicas.count, process_index=self.replicas.index
             )
-            stack.enter_context(replaced(trainer, accelerator=shown))
+            vars(shown)["backward"] = partial(trainer.group_backward, self.accelerator.backward)
+            no_tp = {upstream.TP_SIZE.checked(): lambda: 1, upstream.TRL_TP_SIZE: 1}  # its ranks are in one replica
+            stack.enter_context(replaced(trainer, accelerator=shown, **no_tp))
             yield
 
     def gather_results(self, tensor: Any) -> Any:
@@ -63,14 +68,24 @@ class Processes:
             by_rank = gathered.unflatten(0, (self.replicas.world, len(gathered) // self.replicas.world))
             return by_rank[self.replicas.leaders].flatten(0, 1)
 
+        def of_last_round(own: Tensor) -> Tensor:
+            own = torch.atleast_1d(own)
+            rows = utils.gather(torch.tensor([len(own)], device=own.device)).tolist()
+            padded = torch.cat([own, own.new_zeros(max(rows) - len(own), *own.shape[1:])])
+            by_rank = utils.gather(padded).unflatten(0, (self.replicas.world, len(padded)))
+            return torch.cat([by_rank[leader, : rows[leader]] for leader in self.replicas.leaders[:count]])
+
         if self.replicas.world == 1:
             return self.gather_results(tensor)
+        if count := self.in_last_round():
+            return utils.recursively_apply(of_last_round, tensor, error_on_other_type=True)
         return utils.recursively_apply(from_leaders, utils.gather(tensor))
 
     def gather_object(self, items: Any) -> Any:
         if self.replicas.count == 1:
             return items
-        return [item for of_replica in self.replicas.from_leaders(items) for item in of_replica]
+        by_replica = self.replicas.from_leaders(items)[: self.in_last_round() or None]
+        return [item for of_replica in by_replica for item in of_replica]
 
     def reduce(self, tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
         def reduce_one(one: Tensor) -> Tensor:
@@ -78,7 +93,7 @@ class Processes:
             if reduction == "max":
                 return by_replica.amax(0)
             total = by_replica.sum(0, dtype=one.dtype)
-            return total / self.replicas.count if reduction == "mean" else total
+            return total / len(by_replica) if reduction == "mean" else total
 
         return utils.recursively_apply(reduce_one, tensor, error_on_other_type=True)
 
@@ -87,12 +102,15 @@ class Processes:
         loader.worker_init_fn = seeding_by_replica(loader.worker_init_fn, self.replicas)
         if isinstance(loader.dataset, IterableDataset) and self.replicas.count > 1:
             vars(loader)["dataset"] = Stream.of(loader.dataset)  # DataLoader forbids the plain assignment
-        settings = self.accelerator.dataloader_config
+        settings, count, index = self.accelerator.dataloader_config, self.replicas.count, self.replicas.index
+        is_plain = loader.batch_size is not None and not loader.drop_last and not settings.split_batches
+        if self.keeps_batches and is_plain and count > 1 and not isinstance(loader.dataset, IterableDataset):
+            vars(loader)["batch_sampler"], count, index = WholeBatches(loader.batch_sampler, self.replicas), 1, 0
         return prepare_data_loader(
             loader,
             self.accelerator.device,
-            num_processes=self.replicas.count,
-            process_index=self.replicas.index,
+            num_processes=count,
+            process_index=index,
             put_on_device=self.accelerator.device_placement if device_placement is None else device_placement,
             rng_types=list(self.accelerator.rng_types),
             dispatch_batches=False,
@@ -103,14 +121,26 @@ class Processes:
             non_blocking=settings.non_blocking,
         )
 
-    def rows_not_repeated(self, rows: int) -> int:
-        """How many rows of the current batch are new: accelerate fills the last batches with the first samples."""
-        loading, count = self.accelerator.gradient_state, self.replicas.count
-        if count == 1 or not loading.end_of_dataloader or loading.remainder <= 0:
-            return rows
-        if rows * count != loading.active_dataloader.total_batch_size:  # flattened: rows are not samples
-            return rows
-        return min(rows, max(0, loading.remainder - self.replicas.index * rows))
+    def in_last_round(self) -> int:
+        """At the end of an evaluation, how many replicas have a batch of their own. Otherwise 0."""
+        loading = self.accelerator.gradient_state
+        batches = getattr(loading.active_dataloader, "batch_sampler", None)
+        return batches.in_last_round if loading.end_of_dataloader and isinstance(batches, WholeBatches) else 0
+
+
+class WholeBatches:
+    """The batches of one process, dealt to the replicas. accelerate's sampler would fill up the last one."""
+
+    def __init__(self, batch_sampler: Any, replicas: Replicas) -> None:
+        self.batches, self.replicas = batch_sampler, replicas
+        self.batch_size, self.num_processes = batch_sampler.batch_size, replicas.count  # accelerate reads these
+        self.in_last_round = (len(batch_sampler) - 1) % replicas.count + 1
+
+    def __len__(self) -> int:
+        return -(-len(self.batches) // self.replicas.count)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for batch, _ in dealt(self.batches, self.replicas))
 
 
 class AcceleratorView:

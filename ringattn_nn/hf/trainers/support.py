@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import functools
+import os
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig, PartialState
+from accelerate.utils import parse_flag_from_env, patch_environment
 
-from ringattn_nn.config import SPConfig
+from ringattn_nn.hf.trainers.parallelism import for_weights
 
+CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the argument's new name, and its old one
 AFTER_TORCHS_OWN_DEVICES = 917  # a priority among torch.load's handlers; no two may be equal
 
 
@@ -19,17 +23,21 @@ def trl_bases(trainer_class: type) -> set[str]:
     return {base.__name__ for base in trainer_class.__mro__ if base.__module__.startswith("trl.")}
 
 
-def refuse_unsupported(args: Any, config: SPConfig) -> None:
+def refuse_unsupported(args: Any) -> None:
     world = dist.get_world_size() if dist.is_initialized() else 1
-    if args.world_size != world or world % config.size:
+    if args.world_size != world:
         raise ValueError(
-            f"Trainer sees {args.world_size} process(es), torch.distributed {world}, and sp_config has groups of "
-            f"{config.size}, so gradients would not be summed. Call ringattn_nn.init_distributed() before making the "
-            "TrainingArguments, and on CPUs pass use_cpu=True"
+            f"Trainer sees {args.world_size} process(es) and torch.distributed {world}, so gradients would not be "
+            "summed. Call ringattn_nn.init_distributed() before making the TrainingArguments, and on CPUs pass "
+            "use_cpu=True"
         )
+    deepspeed = {} if args.deepspeed_plugin is None else args.deepspeed_plugin.deepspeed_config
     refusals = {
-        "deepspeed (use DDP or fsdp)": args.deepspeed,
-        "parallelism_config (sp_config takes its place)": args.parallelism_config,
+        "DeepSpeed's autotp_size (load the model with a DistributedConfig)": (
+            deepspeed.get("tensor_parallel", {}).get("autotp_size", 1) > 1
+        ),
+        "DeepSpeed's sequence_parallel_size (sp_config takes its place)": deepspeed.get("sequence_parallel_size", 1)
+        > 1,
         "several GPUs in one process (start a rank for each)": args.n_gpu > 1,
         "dispatch_batches=True (ranks of a group need the same batch)": args.accelerator_config.dispatch_batches,
         "dataloader_in_order=False (ranks of a group need the same batch)": not args.dataloader_in_order,
@@ -46,19 +54,35 @@ def refuse_unsupported(args: Any, config: SPConfig) -> None:
             raise ValueError(f"a sequence-parallel trainer does not support {option}")
 
 
-def complete_accelerator(trainer: Any) -> None:
-    """Refuses what the launcher's environment has switched on, and lets FSDP2 and resuming work on CPUs."""
+def accelerator_environment(args: Any) -> AbstractContextManager[None]:
+    """While the accelerator is made. It must not shard sequences too, nor leave DeepSpeed out on CPUs."""
+    variables = {"ACCELERATE_USE_PARALLELISM_CONFIG": "false", "ACCELERATE_USE_CPU": "false"}
+    if args.device.type == "cpu":  # accelerate sets it for good, and `complete_accelerator` wants the launcher's
+        variables["ACCELERATE_USE_FSDP"] = os.environ.get("ACCELERATE_USE_FSDP", "false")
+    return patch_environment(**variables)
+
+
+def complete_accelerator(trainer: Any, parallelism: ParallelismConfig) -> None:
+    """Lets FSDP2 and resuming work on CPUs, and gives accelerate the mesh for the weights."""
     state = trainer.accelerator.state
-    if trainer.is_deepspeed_enabled or state.parallelism_config is not None:
-        raise ValueError("a sequence-parallel trainer works with DDP and FSDP, not deepspeed or a parallelism_config")
-    if state.distributed_type == DistributedType.MULTI_CPU:
+    if state.device.type == "cpu":
         let_torch_load_to_numbered_cpus()
-        if trainer.args.fsdp:  # accelerate would quietly use DDP on CPUs, though FSDP2 runs there
-            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-            state.fsdp_plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
-            if state.mixed_precision != "no":
-                state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
-            trainer.is_fsdp_enabled = True
+    wants_fsdp = trainer.args.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP")
+    if wants_fsdp and state.distributed_type == DistributedType.MULTI_CPU:  # accelerate would quietly use DDP there
+        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args or {})
+        if state.mixed_precision != "no":
+            state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
+        trainer.is_fsdp_enabled = True
+    state.parallelism_config = state.device_mesh = None
+    if parallelism.tp_size > 1 or (trainer.is_fsdp_enabled and 1 < parallelism.dp_replicate_size < state.num_processes):
+        state.parallelism_config = for_weights(parallelism, state.num_processes)
+        state.device_mesh = state.parallelism_config.get_device_mesh(state.device.type)
+    # A tower on rows of text has no gradient, nor has an expert that gets none of this rank's tokens. Trainer stops
+    # looking for those under activation checkpointing, though only the reentrant kind is in the way.
+    reentrant = any((vars(trainer.args).get(f"{name}_kwargs") or {}).get("use_reentrant") for name in CHECKPOINTING)
+    if trainer.args.ddp_find_unused_parameters is None and not reentrant:
+        trainer.accelerator.ddp_handler.find_unused_parameters = True
 
 
 @functools.cache

@@ -3,39 +3,54 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
-import torch
+from accelerate import ParallelismConfig
+from accelerate.utils import parse_flag_from_env
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.adapter import adapter_of, enable, require_adapter
-from ringattn_nn.hf.enable.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, count_targets, loss_divisor
+from ringattn_nn.hf.enable.batch import LABEL_KEYS
 from ringattn_nn.hf.enable.support import head_kind, transformers_model
 from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.loss.head import check_chunkable
 from ringattn_nn.hf.memory.liger import leave_out_ligers_loss
-from ringattn_nn.hf.trainers import rollouts
+from ringattn_nn.hf.trainers import rollouts, towers
 from ringattn_nn.hf.trainers.options import carrying_options, with_carried_options
-from ringattn_nn.hf.trainers.outputs import NextTokenSmoother
+from ringattn_nn.hf.trainers.outputs import ShardedSmoother, WholeOutput
+from ringattn_nn.hf.trainers.parallelism import Degrees, group_config
 from ringattn_nn.hf.trainers.processes import AcceleratorView, Processes
 from ringattn_nn.hf.trainers.replicas import Replicas
-from ringattn_nn.hf.trainers.support import complete_accelerator, refuse_unsupported, trl_bases
+from ringattn_nn.hf.trainers.support import (
+    CHECKPOINTING,
+    accelerator_environment,
+    complete_accelerator,
+    refuse_unsupported,
+    trl_bases,
+)
 from ringattn_nn.hf.trainers.whole import CallSettings, WholeBatchModel
+from ringattn_nn.plan.layouts import check_layout
 
 MODELS = ("model", "ref_model", "teacher_model", "teacher_models")
-CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the argument's new name, and its old one
 
 
 def sequence_parallel(trainer_class: type[Trainer]) -> type[Any]:
-    """A subclass that also takes `sp_config` and the other options of `SPTrainer`. Its loss code runs unchanged."""
+    """Make any trainer sequence-parallel. Its loss code runs unchanged.
+
+    Args:
+        trainer_class: `transformers.Trainer` or a subclass, such as one of TRL's.
+
+    Returns:
+        A subclass that also takes `sp_config` and the other options of `SPTrainer`.
+    """
     if not isinstance(trainer_class, type) or not issubclass(trainer_class, Trainer):
         raise TypeError(f"trainer_class must be transformers.Trainer or a subclass of it, got {trainer_class!r:.80}")
     if issubclass(trainer_class, SPTrainer):
@@ -48,21 +63,25 @@ def sequence_parallel(trainer_class: type[Trainer]) -> type[Any]:
 
 
 class SPTrainer(Trainer):
-    """Gives the result of `Trainer` on as many processes as there are groups, and enables the model itself.
+    """A `Trainer` in which each group acts as one process, so batch sizes are per group. It enables the model itself.
 
-    Batch sizes are per group. `layout` is that of `shard_batch`, and the other options are those of `enable`.
+    Args:
+        sp_config: this rank's group. Without it, `cp_size` and `sp_size` of the `parallelism_config` give the degrees.
+        chunked_loss, mlp_slice, keep_attention, offload: as for `enable`.
+        layout: as for `shard_batch`.
     """
 
     model: Any
     eval_dataset: Any
     label_smoother: Any
+    default_degrees: Degrees | None = None  # under `ringattn-nn run`
     _in_step = False
 
     @with_carried_options
     def __init__(
         self,
         *args: Any,
-        sp_config: SPConfig,
+        sp_config: SPConfig | None = None,
         chunked_loss: bool = True,
         mlp_slice: int | None = None,
         layout: str = "auto",
@@ -70,10 +89,10 @@ class SPTrainer(Trainer):
         offload: bool = False,
         **kwargs: Any,
     ) -> None:
-        if not isinstance(sp_config, SPConfig):
+        if sp_config is not None and not isinstance(sp_config, SPConfig):
             raise TypeError(f"sp_config must be a ringattn_nn.SPConfig, got {type(sp_config).__name__}")
-        sp_config.plan(1, layout=layout)  # refuses an unknown layout now
-        self.sp_config, self.chunked_loss, self.mlp_slice, self.layout = sp_config, chunked_loss, mlp_slice, layout
+        check_layout(layout)
+        self._given_config, self.chunked_loss, self.mlp_slice, self.layout = sp_config, chunked_loss, mlp_slice, layout
         self.enable_options: dict[str, Any] = {
             "mlp_slice": mlp_slice,
             "keep_attention": keep_attention,
@@ -89,11 +108,14 @@ class SPTrainer(Trainer):
             upstream.PRECOMPUTE[base].checked() for base in trl_bases(type(self)) & upstream.PRECOMPUTE.keys()
         ):
             vars(self)[name] = functools.partial(self.precompute, getattr(self, name))
+        vars(self)["compute_loss"] = functools.partial(self.checked_loss, self.compute_loss)
         super().__init__(*args, **kwargs)
 
         self.enable_model(self.model)
+        if self.is_fsdp_enabled and self.replicas.count > 1:
+            towers.keep_towers_in_root_unit(self.accelerator.state.fsdp_plugin, self.model)
         if self.is_language_model() and self.label_smoother is not None:
-            self.label_smoother = NextTokenSmoother(self.label_smoother.epsilon)
+            self.label_smoother = ShardedSmoother(self.label_smoother.epsilon)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -104,14 +126,29 @@ class SPTrainer(Trainer):
             cls.__init__ = carrying_options(cls.__init__, SPTrainer.__init__)  # type: ignore[method-assign]
 
     def create_accelerator_and_postprocess(self) -> None:
-        refuse_unsupported(self.args, self.sp_config)
+        refuse_unsupported(self.args)
         leave_out_ligers_loss(self.args)
-        super().create_accelerator_and_postprocess()
-        complete_accelerator(self)
-        self.replicas = Replicas(self.sp_config)
+        upstream.ACCELERATOR_ARGUMENTS.checked()
+        from_launcher = parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG")
+        self._parallelism = ParallelismConfig() if from_launcher else ParallelismConfig(1, 1, 1, 1, sp_size=1)
+        with accelerator_environment(self.args):
+            super().create_accelerator_and_postprocess()
+        if self._given_config is not None and self.default_degrees not in (None, Degrees()):
+            raise ValueError("the script passes sp_config itself, so leave out --ring and --ulysses")
+        given, tp = self._given_config or self.default_degrees, self._parallelism.tp_size
+        if tp > 1 and rollouts.samples_completions(self.args):
+            raise ValueError("a sequence-parallel trainer that samples completions does not support tp_size")
+        self.sp_config = group_config(given, self._parallelism, self.args.world_size, self.args.device.type)
+        complete_accelerator(self, self._parallelism)
+        self.replicas = Replicas(self.sp_config, tp)
         self._processes = Processes(self.accelerator, self.replicas)
         self._calls.shards_generation = rollouts.samples_completions(self.args)
         rollouts.count_generations_by_replica(self.args, self.replicas)
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        arguments = super()._build_accelerator_args(**kwargs)
+        self._parallelism = arguments.pop("parallelism_config", None) or self._parallelism
+        return arguments
 
     # Models
 
@@ -189,47 +226,34 @@ class SPTrainer(Trainer):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
-        counted = self.with_length(dataset)
-        return super().get_eval_dataloader(eval_dataset if counted is dataset else counted)
+        listed = self.listed(dataset)
+        with replaced(self._processes, keeps_batches=not rollouts.samples_completions(self.args)):
+            return super().get_eval_dataloader(eval_dataset if listed is dataset else listed)
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
-        return super().get_test_dataloader(self.with_length(test_dataset))
+        with replaced(self._processes, keeps_batches=not rollouts.samples_completions(self.args)):
+            return super().get_test_dataloader(self.listed(test_dataset))
 
-    def with_length(self, dataset: Any) -> Any:
-        """Without a length, the samples that even out the replicas' last batches would be evaluated twice."""
-        if self.replicas.count > 1 and isinstance(dataset, IterableDataset) and not isinstance(dataset, Sized):
-            return list(dataset)
-        return dataset
+    def listed(self, dataset: Any) -> Any:
+        """A stream does not tell which batches only fill the replicas' last round."""
+        return list(dataset) if self.replicas.count > 1 and isinstance(dataset, IterableDataset) else dataset
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        """Counts the targets that `shard_batch` keeps, which leaves out padding that has a label."""
-        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if batches and (count is not None or self.model_accepts_loss_kwargs) and self.has_targets(batches[0]):
-            count = torch.stack([count_targets(batch).to(device) for batch in batches]).sum()
-            spans_replicas = self.args.average_tokens_across_devices
-            count = loss_divisor(self.accelerator.gather(count).sum() if spans_replicas else count)
-        return batches, count
+    # Steps
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        """A head that labels each token leaves out the labels at padding too."""
-        if head_kind(self.model) == "token":
-            batch_samples = list(map(without_labels_at_padding, batch_samples))
-        return super()._get_num_items_in_batch(batch_samples, device)
+    def checked_loss(
+        self, compute_loss: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Stands round the `compute_loss` of any subclass."""
+        if self.replicas.count > 1 and (modules := towers.tower_modules(self.model)):
+            zero_stage = self.accelerator.state.deepspeed_plugin.zero_stage if self.is_deepspeed_enabled else 0
+            towers.check_media(inputs, modules, zero_stage, self.replicas)
+        return compute_loss(model, inputs, *args, **kwargs)
 
-    def own_count(self, batch: dict[str, Any]) -> Tensor | int:
-        """The `num_items_in_batch` that gives the mean over this batch alone, after Trainer's own scaling."""
-        scale = self.replicas.count if self.args.average_tokens_across_devices else 1
-        return loss_divisor(count_targets(batch)) * scale
-
-    def has_targets(self, batch: Any) -> bool:
-        """Whether it is a language model's batch with a label per token."""
-        if not isinstance(batch, Mapping) or not self.is_language_model():
-            return False
-        tokens = batch.get("input_ids", batch.get("inputs_embeds"))
-        shapes = [getattr(batch.get(name), "shape", None) for name in LABEL_KEYS]
-        return isinstance(tokens, Tensor) and tokens.shape[:2] in shapes
-
-    # Losses
+    def group_backward(self, backward: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
+        """Stands round `accelerator.backward`."""
+        if self.is_fsdp_enabled and self.replicas.count > 1:
+            towers.fill_unused_gradients(loss, towers.tower_modules(self.model), self.replicas)
+        backward(loss, **kwargs)
 
     def compute_loss(
         self,
@@ -240,50 +264,35 @@ class SPTrainer(Trainer):
     ) -> Any:
         """Trainer's own. It reads no logits, so the model need not form them."""
         takes_models_loss = self.takes_models_loss(self.model)
-        if self.has_targets(inputs):
-            if num_items_in_batch is None and self.model_accepts_loss_kwargs:
-                num_items_in_batch = self.own_count(inputs)
-            if not takes_models_loss:
-                inputs = self.with_masked_labels(inputs)
-        elif takes_models_loss and all(inputs.get(name) is None for name in LABEL_KEYS):
+        if takes_models_loss and all(inputs.get(name) is None for name in LABEL_KEYS):
             raise ValueError(f"the batch has no labels to take a loss from; its keys are {sorted(inputs)}")
-        chunked = self.chunked_loss and takes_models_loss and not return_outputs
-        with self.as_one_process(), replaced(self._calls, by_stock_loss=True, chunked_loss=chunked):
+        chunked = self.chunked_loss and takes_models_loss and (self._calls.drops_outputs or not return_outputs)
+        with (
+            self.as_one_process(),
+            replaced(self._calls, by_stock_loss=True, chunked_loss=chunked),
+            ExitStack() as stack,
+        ):
+            if isinstance(
+                self.label_smoother, ShardedSmoother
+            ):  # Trainer goes by the class's name, which FSDP2 changes
+                name = type(transformers_model(self.model)).__name__.removeprefix("FSDP")
+                shifts = name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+                stack.enter_context(replaced(self.label_smoother, always_shifts=shifts))
             result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        return (result[0], as_stock(result[1])) if return_outputs else result
-
-    def with_masked_labels(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """For a loss that shifts `labels` itself. The smoother also takes a target that lies past the last token."""
-        targets = WholeBatch(batch).targets()
-        assert targets is not None
-        labels = pad(targets, (1, 0 if self.compute_loss_func is None else -1), value=IGNORE_INDEX)
-        return {name: value for name, value in batch.items() if name not in LABEL_KEYS} | {"labels": labels}
+        if return_outputs and isinstance(result[1], WholeOutput) and not self._calls.drops_outputs:
+            return result[0], result[1].as_stock()
+        return result
 
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Any, Any, Any]:
-        """Unlike Trainer's, it asks for logits only if they are wanted, and leaves repeated samples out of the loss."""
-        if not self.has_targets(inputs):
-            with replaced(self._calls, gathers_at_once=True):
-                return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-
-        inputs = dict(self._prepare_inputs(inputs))
-        labels = tuple(inputs[name] for name in self.label_names if inputs.get(name) is not None)
-        for name in LABEL_KEYS:
-            if inputs.get(name) is not None:
-                inputs[name] = masked = inputs[name].clone()
-                masked[self._processes.rows_not_repeated(len(masked)) :] = IGNORE_INDEX
-        count = self.own_count(inputs) if self.model_accepts_loss_kwargs or self.compute_loss_func else None
-        with torch.no_grad(), self.compute_loss_context_manager():
-            result = self.compute_loss(model, inputs, not prediction_loss_only, num_items_in_batch=count)
-        if prediction_loss_only:
-            return result.mean(), None, None
-        loss, outputs = result[0].mean(), as_stock(result[1])
-        if ignore_keys is None:
-            ignore_keys = getattr(self.model.config, "keys_to_ignore_at_inference", [])
-        if isinstance(outputs, Mapping):
-            outputs = (loss, *(value for name, value in outputs.items() if name not in ("loss", *ignore_keys)))
-        return loss, unwrap_single(outputs[1:]), unwrap_single(labels) if labels else None
+        """Trainer's own, on a batch that counts its own labels as in one process. Logits are formed if wanted."""
+        drops_outputs = prediction_loss_only and type(self).compute_loss is SPTrainer.compute_loss
+        with (
+            replaced(self._calls, drops_outputs=drops_outputs, gathers_at_once=not prediction_loss_only),
+            replaced(self.args, average_tokens_across_devices=False),
+        ):
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
 
 
 def models_in(attribute: Any) -> list[nn.Module]:
@@ -293,18 +302,3 @@ def models_in(attribute: Any) -> list[nn.Module]:
         held = [attribute]
     modules = (value for value in held if isinstance(value, nn.Module))
     return [module for module in modules if any(isinstance(part, PreTrainedModel) for part in module.modules())]
-
-
-def without_labels_at_padding(batch: Any) -> Any:
-    labels, mask = (batch.get(name) if isinstance(batch, Mapping) else None for name in ("labels", "attention_mask"))
-    if not isinstance(labels, Tensor) or not isinstance(mask, Tensor) or labels.shape != mask.shape:
-        return batch
-    return {**batch, "labels": labels.masked_fill(mask == 0, IGNORE_INDEX)}
-
-
-def as_stock(outputs: Any) -> Any:
-    return outputs.as_stock() if hasattr(outputs, "as_stock") else outputs
-
-
-def unwrap_single(values: Any) -> Any:
-    return values[0] if len(values) == 1 else values

@@ -43,6 +43,7 @@ class CallSettings:
     shards_generation: bool = False
     by_stock_loss: bool = False  # the caller is transformers' own compute_loss
     chunked_loss: bool = False  # it reads nothing but the loss
+    drops_outputs: bool = False  # an evaluation asks for them, and keeps the loss alone
     gathers_at_once: bool = False  # the caller iterates over the output
 
 
@@ -96,6 +97,7 @@ class WholeBatchModel:
     @torch.compiler.disable(recursive=False)
     def sharded_forward(self, module: Any, forward: Callable[..., Any], call: dict[str, Any]) -> Any:
         as_dict, keep = call.pop("return_dict", module.config.return_dict), call.pop("logits_to_keep", 0)
+        call.pop("skip_logits", None)  # for Liger's loss, which is left out
         is_fused = call.get("fused_lm_head", False)
         batch = with_shifted_ids(call) if is_fused else call
         local = shard_whole(batch, self.config, layout=self.settings.layout, model=module)

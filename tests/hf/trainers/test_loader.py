@@ -79,6 +79,21 @@ def test_groups_take_equally_many_steps(ranks):
     assert ranks.run(last_round, False, None)[::2] == [["0", "2", "4"], ["1", "3", "5"]]
 
 
+def gathered_for_metrics(rows):
+    accelerate.state.AcceleratorState._reset_state(True)  # as in a new process
+    accelerator = accelerate.Accelerator(cpu=True)
+    tensors, objects = [], []
+    for batch in hf.data_loader(DataLoader(range(rows), 2), config_of(2)):
+        tensors += accelerator.gather_for_metrics({"ids": batch})["ids"].tolist()
+        objects += accelerator.gather_for_metrics(batch.tolist())
+    return sorted(tensors), sorted(objects)
+
+
+@pytest.mark.parametrize("rows", [5, 6, 7])
+def test_metrics_get_each_sample_from_each_rank_of_one_group(ranks, rows):
+    assert ranks.run(gathered_for_metrics, rows) == [(sorted([*range(rows)] * 2),) * 2] * 4
+
+
 @pytest.mark.parametrize("samples", [range(4), Shuffled()], ids=["indexed", "stream"])
 def test_accelerate_cannot_rebuild_it_to_skip_batches(samples, monkeypatch):
     monkeypatch.setattr(accelerate.data_loader, "PartialState", mock.Mock())  # its state would outlive the test

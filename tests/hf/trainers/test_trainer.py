@@ -2,7 +2,6 @@
 
 import os
 import random
-from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -12,8 +11,6 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 from transformers import (
-    AutoModelForSequenceClassification,
-    AutoModelForTokenClassification,
     LlamaForSequenceClassification,
     LlamaForTokenClassification,
     PrinterCallback,
@@ -24,7 +21,6 @@ from transformers import (
 import ringattn_nn as ra
 from ringattn_nn import hf
 from tests.hf.models import VOCABULARY, make_model, relative_error, tokens
-from tests.hf.tiny import PAD, tiny_model
 from tests.support.ranks import config_of
 
 pytest.importorskip("accelerate")
@@ -181,48 +177,6 @@ def test_classifiers_match_one_process(ranks, tmp_path, model_class):
     expected = classify(tmp_path / "stock", None, model_class)
     curves = ranks.run(classify, tmp_path / "sharded", (2, 1), model_class)
     assert_same_run(curves, tmp_path / "sharded", expected, tmp_path / "stock")
-
-
-def one_step(folder, config, make, **options):
-    trainer = make_trainer(folder, config, 4, model=make(), max_steps=1, **options)
-    trainer.train()
-    return [
-        *(trainer.state.log_history[0][name] for name in ("loss", "grad_norm")),
-        trainer.evaluate(SAMPLES)["eval_loss"],
-    ]
-
-
-def with_labels(make_labels):
-    def collator(samples):
-        batch = collate(samples)
-        return batch | {"input_ids": batch["labels"].where(batch["labels"] >= 0, PAD), "labels": make_labels(batch)}
-
-    return {"extra": {"data_collator": collator}, "gradient_accumulation_steps": 1}
-
-
-def test_several_labels_for_each_row(tmp_path):
-    make = partial(tiny_model, "llama", AutoModelForSequenceClassification, num_labels=3)
-    options = with_labels(lambda batch: batch["input_ids"][:, :3].float() % 2)
-    found, expected = (one_step(tmp_path, config, make, **options) for config in (ra.SPConfig(), None))
-    assert found == pytest.approx(expected, rel=1e-5)
-
-
-def test_token_labels_at_padding_are_not_counted(tmp_path):
-    make = partial(tiny_model, "llama", AutoModelForTokenClassification, classifier_dropout=0.0)
-    everywhere = with_labels(lambda batch: batch["input_ids"] % 2)
-    masked = with_labels(lambda batch: batch["labels"].where(batch["labels"] < 0, batch["labels"] % 2))
-    expected = one_step(tmp_path, None, make, **masked)
-    assert one_step(tmp_path, ra.SPConfig(), make, **everywhere) == pytest.approx(expected, rel=1e-5)
-
-
-def test_a_model_that_takes_no_count_is_averaged_over_micro_batches(tmp_path):
-    def make():
-        model = tiny_model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
-        model.accepts_loss_kwargs = False  # as Qwen's multimodal classes have it
-        return model
-
-    found, expected = (one_step(tmp_path, config, make) for config in (ra.SPConfig(), None))
-    assert found == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("wrapper", [pytest.param({}, marks=pytest.mark.sweep), FSDP], ids=["ddp", "fsdp2"])
