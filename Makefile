@@ -23,7 +23,7 @@ install = cat pyproject.toml "$(CONSTRAINTS)" | cmp -s - .venv/$(1) || { set -ex
 SANITIZED_PYTHON = PYTHONPATH="$$(echo "$(BIN)"/../lib/python*/site-packages)" ASAN_OPTIONS=detect_leaks=0 \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" "$(BIN)/python" -S
 
-.PHONY: build compile tools environment demo test sweeps sweep-models triton-chips lint sanitize install-routes clean
+.PHONY: build compile tools environment demo test sweeps sweep-models triton-chips lint launchers sanitize install-routes clean
 
 # pip keeps one core busy for minutes, so the compilers run beside it.
 build: tools
@@ -74,6 +74,11 @@ sweep-models: build
 # Compiles every row of the Triton tile table for each chip, with no GPU.
 triton-chips: environment
 	$(RUN) pytest -m sweep --timeout 0 tests/backends/test_triton.py
+
+# On a real Slurm and MPICH; .ci/with-slurm says what that needs. MPICH has a folder, since Intel's MPI has an mpiexec too.
+launchers: environment
+	test -d build/mpich || $(RUN) pip install --no-deps --target build/mpich mpich
+	$(RUN) MPICH_DIR="$(CURDIR)/build/mpich" .ci/with-slurm pytest -m sweep tests/comm/test_slurm.py
 
 # In a copy of the package, since a sanitised library aborts any Python that has not preloaded the sanitiser.
 sanitize: environment

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 import socket
 import zlib
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,13 +65,35 @@ class Launch(NamedTuple):
     local_size: int | None
 
 
+class MeetingPoint(NamedTuple):
+    """Where the job's store listens."""
+
+    host: str
+    port: int
+    # This rank's host in the scheduler's list, where `host` is only the list's first, and rank 0 may run on another.
+    own_host: str | None = None
+
+
 def find_launcher(environment: Mapping[str, str]) -> Launcher | None:
     """The innermost launcher that the variables show, if any."""
     present = [launcher for launcher in LAUNCHERS if environment.get(launcher.sign)]
     # Slurm's cray_shasta plug-in sets PALS's variables too, with the step as the application's id.
-    if environment.get("PALS_APID") == "{}.{}".format(*map(environment.get, ("SLURM_JOB_ID", "SLURM_STEP_ID"))):
-        present.sort(key=lambda launcher: launcher.name == "PALS")
+    step = "{}.{}".format(*map(environment.get, ("SLURM_JOB_ID", "SLURM_STEP_ID")))
+    imitated = ["PALS"] if environment.get("PALS_APID") == step else []
+    present.sort(key=lambda launcher: launcher.name in imitated)
+    # `srun --pty bash` makes a step whose other tasks have ended. A further `srun` from there inherits the port.
+    if environment.get("SLURM_PTY_PORT") and _was_typed_in_a_shell():
+        present = [launcher for launcher in present if launcher.name not in ("Slurm", "PMI", *imitated)]
     return next(iter(present), None)
+
+
+def _was_typed_in_a_shell() -> bool:
+    """Such a command has a terminal, and a process group of its own. A task that `srun` starts lacks one of the two."""
+    try:
+        Path(os.ctermid()).open("rb").close()
+    except OSError:
+        return False
+    return os.getpgrp() != os.getsid(0)
 
 
 def detect_launch(environment: Mapping[str, str]) -> Launch | None:
@@ -87,19 +111,32 @@ def detect_launch(environment: Mapping[str, str]) -> Launch | None:
     if rank >= size:
         raise LaunchError(f"{launcher.rank} is {rank}, which must be below the number of ranks, {size}")
     local_size = _number(environment, *launcher.local_size)
-    if launcher.name == "Slurm" and environment.get("SLURM_STEP_NUM_NODES") == "1":
-        local_size = size
+    if launcher.name == "Slurm":
+        local_size = size if environment.get("SLURM_STEP_NUM_NODES") == "1" else _slurm_local_size(environment)
     return Launch(launcher.name, rank, size, _number(environment, *launcher.local_rank), local_size)
 
 
-def meeting_point(launch: Launch, environment: Mapping[str, str]) -> tuple[str, int]:
-    """The host of rank 0, and a port there."""
+def _slurm_local_size(environment: Mapping[str, str]) -> int | None:
+    """`8(x3),2` stands for three nodes with 8 tasks and one with 2."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    sizes = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    node = _number(environment, "SLURM_NODEID")
+    return sizes[node] if node is not None and node < len(sizes) else None
+
+
+def meeting_point(launch: Launch, environment: Mapping[str, str]) -> MeetingPoint:
+    """From the user's variables, or else the launcher's. With mpi4py, all ranks must call it."""
     port = _number(environment, "MASTER_PORT")
     if port is None:
         port = _job_port(launch, environment)
     if not 0 < port <= LARGEST_PORT:
         raise LaunchError(f"MASTER_PORT must be from 1 to {LARGEST_PORT}, got {port}")
-    return environment.get("MASTER_ADDR") or _first_host(launch, environment), port
+    if host := environment.get("MASTER_ADDR"):
+        return MeetingPoint(host, port)
+    hosts = _hosts_of_rank_0(launch, environment)
+    own_name = (launch.launcher == "Slurm" and environment.get("SLURMD_NODENAME")) or socket.gethostname()
+    own = [host for host in hosts if host.partition(".")[0] == own_name.partition(".")[0]]
+    return MeetingPoint(hosts[0], port, own[0] if len(own) == 1 < len(hosts) else None)
 
 
 def _job_port(launch: Launch, environment: Mapping[str, str]) -> int:
@@ -113,30 +150,39 @@ def _job_port(launch: Launch, environment: Mapping[str, str]) -> int:
     return JOB_PORTS[zlib.crc32(job.encode()) % len(JOB_PORTS)]
 
 
-def _first_host(launch: Launch, environment: Mapping[str, str]) -> str:
+def _hosts_of_rank_0(launch: Launch, environment: Mapping[str, str]) -> list[str]:
+    """The hosts on which it may run, the likeliest first."""
     if launch.size in (1, launch.local_size):
-        return LOOPBACK
+        return [LOOPBACK]
     if launch.launcher == "Slurm":
         if hosts := environment.get("SLURM_STEP_NODELIST"):
-            return first_slurm_host(hosts)
+            return slurm_hosts(hosts)
     elif launch.launcher != "torchrun":
-        # MPI itself knows where rank 0 is; the scheduler's list is right only if the job uses its first node.
         if (world := _mpi_world()) and world.Get_size() == launch.size:
-            return world.bcast(socket.gethostname(), root=0)
+            return [world.bcast(socket.gethostname(), root=0)]
         node_file = Path(environment.get("PBS_NODEFILE", ""))
         if node_file.is_file() and (nodes := node_file.read_text().split()):
-            return nodes[0]
+            return list(dict.fromkeys(nodes))
         if hosts := environment.get("SLURM_JOB_NODELIST"):
-            return first_slurm_host(hosts)
+            return slurm_hosts(hosts)
     raise LaunchError(
         f"cannot tell where rank 0 of these {launch.size} ranks runs (launcher: {launch.launcher}): set MASTER_ADDR "
         "to its host name on every rank"
     )
 
 
-def first_slurm_host(hosts: str) -> str:
-    """`gpu[07-09,12],cpu3` gives `gpu07`."""
-    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hosts).split(",")[0]
+def slurm_hosts(pattern: str) -> list[str]:
+    """`gpu[07-08,12],cpu3` gives gpu07, gpu08, gpu12 and cpu3."""
+
+    def numbers(spans: str) -> list[str]:
+        ends = [(span.split("-")[0], span.split("-")[-1]) for span in spans.split(",")]
+        return [str(number).zfill(len(first)) for first, last in ends for number in range(int(first), int(last) + 1)]
+
+    hosts: list[str] = []
+    for entry in re.findall(r"(?:\[.*?\]|[^,])+", pattern):
+        parts = enumerate(re.split(r"\[(.*?)\]", entry))
+        hosts += map("".join, product(*(numbers(part) if place % 2 else [part] for place, part in parts)))
+    return hosts
 
 
 def _number(environment: Mapping[str, str], *names: str) -> int | None:

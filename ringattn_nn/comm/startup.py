@@ -151,7 +151,12 @@ def _share_cores(launch: Launch) -> None:
 
 
 def _meet(launch: Launch, seconds: float) -> dist.Store:
-    host, port = meeting_point(launch, os.environ)
+    host, port, own_host = meeting_point(launch, os.environ)
+    # Under `srun -m arbitrary` or `mpiexec -hosts b,a`, rank 0 is not on the first host, where another rank stands in.
+    role = launch.rank  # to torch, 0 runs the store
+    if own_host is not None and launch.local_rank is not None:
+        role = 0 if (own_host, launch.local_rank) == (host, 0) else max(1, launch.rank)
+    is_guess = "MASTER_ADDR" not in os.environ
     variables = {
         "RANK": launch.rank,
         "WORLD_SIZE": launch.size,
@@ -162,11 +167,16 @@ def _meet(launch: Launch, seconds: float) -> dist.Store:
     }
     os.environ.update({name: str(value) for name, value in variables.items() if value is not None})
     try:
-        store, _, _ = next(dist.rendezvous("env://", launch.rank, launch.size, timeout=timedelta(seconds=seconds)))
+        store, _, _ = next(dist.rendezvous("env://", role, launch.size, timeout=timedelta(seconds=seconds)))
+        store = dist.PrefixStore("ringattn_nn", store)
+        if is_guess:  # other libraries expect MASTER_ADDR to be rank 0's
+            if launch.rank == 0:
+                store.set("host of rank 0", own_host or host)
+            os.environ["MASTER_ADDR"] = store.get("host of rank 0").decode()
     except RuntimeError as error:
         raise LaunchError(
             f"rank {launch.rank} of {launch.size} could not meet the others at {host}:{port} ({launch.launcher}; "
             f"limit {seconds:g} s). Set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there, the same "
             f"on every rank. torch said: {str(error).splitlines()[0]}"
         ) from error
-    return dist.PrefixStore("ringattn_nn", store)
+    return store

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ringattn_nn.comm import LaunchError, init_distributed, launchers, startup
-from ringattn_nn.comm.launchers import LOOPBACK, Launch, detect_launch, first_slurm_host, meeting_point
+from ringattn_nn.comm.launchers import LOOPBACK, Launch, detect_launch, meeting_point, slurm_hosts
 from tests.comm.jobs import results_of, torchrun_variables
 from tests.support.ranks import reserve_port
 
@@ -74,7 +74,7 @@ def test_the_first_host_comes_from_the_user_or_the_scheduler(tmp_path):
     (tmp_path / "nodes").write_text("x4001.hsn\nx4002.hsn\n")
     pbs = started_by("PALS") | {"PBS_NODEFILE": str(tmp_path / "nodes")}
     assert where(pbs)[0] == "x4001.hsn"
-    assert where(pbs | {"MASTER_ADDR": "login", "MASTER_PORT": "1234"}) == ("login", 1234)
+    assert where(pbs | {"MASTER_ADDR": "login", "MASTER_PORT": "1234"}) == ("login", 1234, None)
     assert where(BATCH_SHELL | started_by("Slurm") | {"SLURM_STEP_NODELIST": "gpu04"})[0] == "gpu04"
     assert where(BATCH_SHELL | started_by("Open MPI"))[0] == "gpu03"
     assert where(started_by("Open MPI", 1, 2, 1, 2))[0] == LOOPBACK
@@ -88,11 +88,32 @@ def test_mpi4py_gives_the_size_and_the_first_host(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "first"),
-    [("gpu7", "gpu7"), ("a,b", "a"), ("gpu[07-09,12],cpu3", "gpu07"), ("r[1,3]n[004-008]-ib", "r1n004-ib")],
+    ("pattern", "hosts"),
+    [
+        ("gpu7", "gpu7"),
+        ("gpu[08-10,12],cpu3", "gpu08 gpu09 gpu10 gpu12 cpu3"),
+        ("r[1,3]n[004-005]-ib", "r1n004-ib r1n005-ib r3n004-ib r3n005-ib"),
+    ],
 )
-def test_slurm_host_lists(hosts, first):
-    assert first_slurm_host(hosts) == first
+def test_slurm_host_lists(pattern, hosts):
+    assert slurm_hosts(pattern) == hosts.split()
+
+
+def test_slurm_tells_how_many_ranks_share_each_node():
+    step = started_by("Slurm", 5, 26, 1) | {"SLURM_STEP_TASKS_PER_NODE": "8(x3),2", "SLURM_STEP_NUM_NODES": "4"}
+    assert [detect_launch(step | {"SLURM_NODEID": str(node)}).local_size for node in range(4)] == [8, 8, 8, 2]
+
+
+def join_from_the_second_host_first():
+    socket.gethostname = lambda: ["localhost", LOOPBACK][int(os.environ["PMI_RANK"])]
+    return join_and_sum()[0], os.environ["MASTER_ADDR"]
+
+
+def test_rank_0_need_not_be_on_the_schedulers_first_host(tmp_path):
+    (tmp_path / "nodes").write_text(f"{LOOPBACK}\nlocalhost\n")
+    shared = {"MASTER_PORT": str(reserve_port()), "PBS_NODEFILE": str(tmp_path / "nodes")}
+    variables = [shared | started_by("Intel MPI or MPICH", rank, 2, 0, 1) for rank in range(2)]
+    assert results_of(variables, join_from_the_second_host_first) == [(3, "localhost")] * 2
 
 
 def test_the_port_is_the_jobs_own_and_the_same_on_all_its_hosts():
