@@ -57,12 +57,17 @@ endfunction()
 
 # A SYCL library runs only on its compiler's release of the runtime. Pinning that release from PyPI would make pip
 # replace an XPU torch, which pins another. So the package carries the few files that must match.
+# NOTICE says which licence covers which.
 function(ra_copy_sycl_runtime)
+  set(umf ${RA_ICPX_PREFIX})
+  if(DEFINED ENV{UMF_ROOT} AND NOT EXISTS ${umf}/share/doc/umf)  # oneAPI's installer gives it a folder of its own
+    set(umf $ENV{UMF_ROOT})
+  endif()
   foreach(name libsycl.so libur_loader.so.0 libur_adapter_opencl.so.0 libumf.so.1 libsycl-fallback-bfloat16.spv
-               libsycl-native-bfloat16.spv "Intel Developer Tools EULA")
+               libsycl-native-bfloat16.spv "Intel Developer Tools EULA" LICENSE.TXT third-party-programs.txt)
     unset(found)
-    find_file(found ${name} PATHS ${RA_ICPX_PREFIX}/lib ${RA_ICPX_PREFIX}/licensing/compiler ENV LD_LIBRARY_PATH
-              NO_DEFAULT_PATH NO_CACHE)
+    find_file(found ${name} PATHS ${RA_ICPX_PREFIX}/lib ${RA_ICPX_PREFIX}/licensing/compiler ${umf}/share/doc/umf
+              ${umf}/share/doc/umf/licensing ENV LD_LIBRARY_PATH NO_DEFAULT_PATH NO_CACHE)
     if(found)  # another release has other parts, and its own environment supplies them
       file(REAL_PATH ${found} found)
       install(FILES ${found} DESTINATION ${RA_LIBRARY_DIR}/sycl RENAME ${name})

@@ -1,8 +1,10 @@
 """What pyproject.toml asks of an environment. `make install-routes` puts the first question to pip itself."""
 
+import re
 from pathlib import Path
 
 import pytest
+from packaging.licenses import canonicalize_license_expression
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
@@ -20,6 +22,15 @@ def test_no_extra_bounds_torch_or_what_a_torch_pins(extras):
     bounded = {each.name for extra in extras.values() for each in extra if each.specifier}
     assert "transformers" in bounded
     assert not [name for name in bounded if name == "torch" or name.startswith(PINNED_BY_SOME_TORCH)]
+
+
+def test_every_library_that_a_wheel_copies_has_its_notice():
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert "Apache-2.0 WITH LLVM-exception AND LicenseRef-Intel" in canonicalize_license_expression(project["license"])
+    notices = "".join((ROOT / name).read_text() for name in project["license-files"])
+    copied = re.search(r"foreach\(name (libsycl.*?)\)", (ROOT / "cmake/Libraries.cmake").read_text(), re.DOTALL)[1]
+    names = [name for name in re.findall(r"\S+\.\S+", copied) if not name.endswith(".spv")]
+    assert "LICENSE.TXT" in names and [name for name in names if name not in notices] == []
 
 
 def test_the_floors_are_the_versions_that_are_tested(extras):
