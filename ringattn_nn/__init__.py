@@ -1,16 +1,19 @@
 """Exact attention over one long sequence that many devices share."""
 
+from ringattn_nn.attention.merging import merge
 from ringattn_nn.comm import CommunicationError, init_distributed
 from ringattn_nn.comm.agreement import RankMismatchError
 from ringattn_nn.config import SPConfig
 from ringattn_nn.functional import attention
 from ringattn_nn.modules import HybridSPAttention, RingAttention, UlyssesAttention
+from ringattn_nn.plan.key_ranges import KeyRanges
 from ringattn_nn.sequence_plan import SequencePlan
 
 __version__ = "0.1.0"
 __all__ = [
     "CommunicationError",
     "HybridSPAttention",
+    "KeyRanges",
     "RankMismatchError",
     "RingAttention",
     "SPConfig",
@@ -18,4 +21,5 @@ __all__ = [
     "UlyssesAttention",
     "attention",
     "init_distributed",
+    "merge",
 ]

@@ -29,7 +29,7 @@ from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.cost import LINK_BANDWIDTH, Rates
 from ringattn_nn.plan.layouts import check_layout
 from ringattn_nn.plan.limits import MAX_TOKENS
-from ringattn_nn.plan.masks import Masks, Window, read_tokens, read_window
+from ringattn_nn.plan.masks import Mask, Masks, Window, read_plan_tokens, read_window
 from ringattn_nn.plan.placement import place
 from ringattn_nn.sequence_plan import SequencePlan
 
@@ -155,11 +155,12 @@ class SPConfig:
         seq_len: int,
         *,
         layout: str = "auto",
+        mask: Mask | None = None,
         attention_mask: Tensor | None = None,
         document_ids: Tensor | None = None,
         cu_seqlens: Tensor | Sequence[int] | None = None,
         block_ids: Tensor | None = None,
-        causal: bool = True,
+        causal: bool | None = None,
         window: Window | None = None,
     ) -> SequencePlan:
         """Lay one batch out over the group. Never communicates.
@@ -171,12 +172,10 @@ class SPConfig:
         if seq_len > MAX_TOKENS:
             raise ValueError(f"seq_len is {seq_len}; the limit is {MAX_TOKENS}")
         check_layout(layout)
+        causal = mask is None if causal is None else causal
         check_flag("causal", causal)
         hint = read_window(causal, window)
-        with torch.inference_mode(False):  # a plan made for evaluation must serve for training too
-            tokens = read_tokens(
-                seq_len, Masks(attention_mask, document_ids, cu_seqlens, block_ids), torch.device("cpu")
-            )
+        tokens = read_plan_tokens(seq_len, Masks(attention_mask, document_ids, cu_seqlens, block_ids, mask))
         slots = -(-seq_len // self.size) * self.ulysses_size
         placement = place(layout, tokens, hint, self.ring_size, slots, self.group.rates)
         return SequencePlan(self, PlacedBatch(tokens, self.ring_size, self.ulysses_size, self.rank, placement))

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ringattn_nn.attention import entry
 from ringattn_nn.attention.arguments import check_flag
+from ringattn_nn.attention.calls import outside_graph
 from ringattn_nn.attention.group import one_device
 from ringattn_nn.attention.handles import handle_to
-from ringattn_nn.attention.operators import OneDevice
+from ringattn_nn.attention.operators import OneDevice, is_operand
 from ringattn_nn.backends import Backend
-from ringattn_nn.plan.masks import Masks, Window
+from ringattn_nn.plan.masks import Mask, Masks, Window
 
 
 def attention(
@@ -28,6 +30,8 @@ def attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    mask: Mask | None = None,
+    indices: Tensor | None = None,
     attention_mask: Tensor | None = None,
     document_ids: Tensor | None = None,
     cu_seqlens: Tensor | Sequence[int] | None = None,
@@ -44,10 +48,12 @@ def attention(
     check_flag("deterministic", deterministic)
     check_flag("heads_first", heads_first)
     options = causal, window, scale, softcap, dropout, heads_first, return_lse
-    masks = Masks(attention_mask, document_ids, cu_seqlens, block_ids)
-    given = entry.Arguments(q, k, v, alibi_slopes, sinks, *options, masks=masks)
+    masks = Masks(attention_mask, document_ids, cu_seqlens, block_ids, mask)
+    given = entry.Arguments(q, k, v, alibi_slopes, sinks, indices, *options, masks=masks)
     if not entry.is_traced(q):
         return entry.attend(one_device(backend, deterministic), given)
+    if torch.compiler.is_dynamo_compiling() and not is_operand(mask):
+        return outside_graph(lambda: entry.attend(one_device(backend, deterministic), given))
     if isinstance(backend, str):
         return entry.attend_as_operator(OneDevice(backend, deterministic), given)
     return entry.attend_as_operator(OneDevice("", deterministic, handle_to(one_device(backend, deterministic))), given)

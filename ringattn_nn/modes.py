@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -29,7 +30,9 @@ def unobserved(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
     def run(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         if torch.compiler.is_compiling() or not _is_observed() or has_tracing_mode():
             return function(*args, **kwargs)
-        with upstream.without_dispatch_modes(), upstream.without_transforms():
+        # Only if needed, since a mask's function is evaluated under a transform of our own.
+        transforms = upstream.without_transforms if upstream.are_transforms_active() else nullcontext
+        with upstream.without_dispatch_modes(), transforms():
             return function(*args, **kwargs)
 
     return run

@@ -58,6 +58,7 @@ class HybridSPAttention(nn.Module):
         plan: SequencePlan | None = None,
         *,
         kv_plan: SequencePlan | None = None,
+        indices: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         sinks: Tensor | None = None,
         return_lse: bool = False,
@@ -67,13 +68,15 @@ class HybridSPAttention(nn.Module):
         Args:
             plan: the plan that made the shards. Without one, rank r holds the r-th contiguous chunk.
             kv_plan: the plan that sharded k and v, if they are another sequence. The two align at their last tokens.
+            indices: integers `[batch, tokens, k]`, the positions in the whole sequence that each of this rank's queries
+                sees, as far as the masks allow. -1 is none, and a position that repeats counts once.
             alibi_slopes: `[heads]` or `[batch, heads]`, the same on all ranks.
             sinks: `[heads]`, the same on all ranks. Their gradient is this rank's share.
             return_lse: also return the natural log of the softmax's denominator, fp32 `[batch, heads, tokens]`.
         """
         options = self.causal, self.window, self.scale, self.softcap, self.dropout if self.training else 0.0
         plans = plan, None if kv_plan is plan else kv_plan
-        given = entry.Arguments(q, k, v, alibi_slopes, sinks, *options, self.heads_first, return_lse, *plans)
+        given = entry.Arguments(q, k, v, alibi_slopes, sinks, indices, *options, self.heads_first, return_lse, *plans)
         if entry.is_traced(q):
             return entry.attend_as_operator(self.config, given)
         return entry.attend(self.config.group, given)

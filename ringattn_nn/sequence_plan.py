@@ -19,7 +19,7 @@ from ringattn_nn.comm.agreement import fingerprint, wants_gradient
 from ringattn_nn.exchange.reshard import Permutation, Resharding, head_shares
 from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.layouts import LAYOUTS
-from ringattn_nn.plan.masks import Masks, read_tokens
+from ringattn_nn.plan.masks import Mask, Masks, read_plan_tokens
 
 
 # Not a dataclass: FSDP2 would copy one that is passed to a model.
@@ -48,18 +48,18 @@ class SequencePlan:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (*self.config.reference(), self.placed)
 
+    @unobserved
     def with_masks(
         self,
         *,
+        mask: Mask | None = None,
         attention_mask: Tensor | None = None,
         document_ids: Tensor | None = None,
         cu_seqlens: Tensor | Sequence[int] | None = None,
         block_ids: Tensor | None = None,
     ) -> SequencePlan:
         """A plan for the same shards, with these masks in place of its own. For layers that differ in their masks."""
-        with torch.inference_mode(False):
-            masks = Masks(attention_mask, document_ids, cu_seqlens, block_ids)
-            tokens = read_tokens(self.seq_len, masks, torch.device("cpu"))
+        tokens = read_plan_tokens(self.seq_len, Masks(attention_mask, document_ids, cu_seqlens, block_ids, mask))
         placed = PlacedBatch(tokens, *self.placed.place, self.placed.placement)
         placed.compare_also(self.placed.also_compared)
         return SequencePlan(self.config, placed)

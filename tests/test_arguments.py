@@ -146,3 +146,14 @@ assert "libringattn" not in open("/proc/self/maps").read()
 def test_options_that_a_transport_would_ignore_are_refused(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))} cannot apply to a Transport"):
         ra.SPConfig(Replay(0, 2), **option)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_floating_point_mask_of_zeros_may_be_additive(dtype):
+    x, zeros = torch.ones(2, 5, 1, 8), torch.zeros(2, 5, dtype=dtype)
+    with pytest.raises(ValueError, match="may be an additive mask"):
+        ra.attention(x, x, x, attention_mask=zeros)
+    with pytest.raises(ValueError, match="may be an additive mask"):
+        ra.SPConfig().plan(5, attention_mask=zeros)
+    zeros[1] = 1
+    assert ra.attention(x, x, x, attention_mask=zeros).sum((1, 2, 3)).tolist() == pytest.approx([0, 40])

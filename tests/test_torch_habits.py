@@ -242,10 +242,11 @@ def test_a_plan_is_freed_with_its_last_user():
 def test_opcheck():
     inputs = EVERYTHING.inputs()
     tensors = [*leaves(), inputs["alibi_slopes"], inputs["sinks"].requires_grad_(), torch.tensor([5])]
-    settings = [*EVERYTHING.masks().values(), None, None, None, None, None, [3, 0], [0.3, 5.0, 0.3], "auto"]
+    tensors.append(replace(EVERYTHING, top_k=7).indices().int())
+    settings = [*EVERYTHING.masks().values(), *[None] * 7, [3, 0], [0.3, 5.0, 0.3], "auto"]
     checks = torch.library.opcheck(torch.ops.ringattn_nn.attention.default, (*tensors, *settings))
     tensors = [each.detach() for each in tensors]
-    out, lse, (number, _, *kept) = torch.ops.ringattn_nn.attention(*tensors, *settings)
+    out, lse, (number, _, tensors[-1], *kept) = torch.ops.ringattn_nn.attention(*tensors, *settings)
     arguments = inputs["dout"], inputs["dlse"], number, [*tensors[:3], out, lse, *kept], tensors[1].shape, *tensors[3:]
     backward_checks = torch.library.opcheck(torch.ops.ringattn_nn.attention_backward.default, (*arguments, *settings))
     assert set(checks.values()) == set(backward_checks.values()) == {"SUCCESS"}

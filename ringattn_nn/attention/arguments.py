@@ -30,6 +30,7 @@ class Inputs(NamedTuple):
     alibi_slopes: Tensor | None
     sinks: Tensor | None
     first_head: int = 0  # among the heads of all tensor-parallel ranks
+    indices: Tensor | None = None
 
 
 def read_options(
@@ -60,6 +61,20 @@ def read_inputs(
             raise ValueError("alibi_slopes requires a gradient, which is not computed; pass alibi_slopes.detach()")
         alibi_slopes = _read_per_head("alibi_slopes", alibi_slopes, q, per_row=True)
     return Inputs(q, k, v, alibi_slopes, None if sinks is None else _read_per_head("sinks", sinks, q, per_row=False))
+
+
+def check_indices(indices: Tensor, q: Tensor) -> None:
+    """`q` has its tokens first."""
+    if not isinstance(indices, Tensor) or indices.is_floating_point() or indices.dtype == torch.bool:
+        found = indices.dtype if isinstance(indices, Tensor) else f"a {type(indices).__name__}"
+        raise TypeError(f"indices is {found}; it must be a tensor of integers")
+    check_plain(indices, "indices")
+    _check_device("indices", indices, q)
+    if indices.dim() != 3 or indices.shape[:2] != q.shape[:2]:
+        raise ValueError(
+            f"indices has shape {list(indices.shape)}; it must be [{q.shape[0]}, {q.shape[1]}, k], "
+            "the positions that each of this rank's queries sees, for all heads alike"
+        )
 
 
 def is_dtensor(tensor: object) -> bool:

@@ -36,13 +36,14 @@ class Attention(torch.autograd.Function):
         out, lse, *saved = results
         ctx.spec, ctx.number, ctx.returns_lse = spec, calls.call_number(spec), returns_lse
         # A saved output ties a second derivative to the inputs. Under Ulysses only `lse` is one.
-        ctx.save_for_backward(scores.seed, scores.slopes, sinks, *saved, lse if spec.stages else None)
+        ctx.save_for_backward(scores.seed, scores.indices, scores.slopes, sinks, *saved, lse if spec.stages else None)
         return out, lse if returns_lse or spec.stages else None
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, dlse: Tensor | None) -> _Gradients:
-        seed, slopes, sinks, *saved = ctx.saved_tensors
-        scores = ctx.spec.scores._replace(seed=seed, slopes=slopes, sinks=None if sinks is None else sinks.detach())
+        seed, indices, slopes, sinks, *saved = ctx.saved_tensors
+        values = None if sinks is None else sinks.detach()
+        scores = ctx.spec.scores._replace(seed=seed, indices=indices, slopes=slopes, sinks=values)
 
         def compute() -> _Gradients:
             # Whether a loss uses lse may differ from rank to rank, but all must send the same messages.

@@ -18,9 +18,10 @@ from ringattn_nn.attention.placed import PlacedBatch
 from ringattn_nn.attention.spec import Call, Spec
 from ringattn_nn.attention.tape import Recording
 from ringattn_nn.backends.contract import ScoreParams
+from ringattn_nn.backends.indexed import distinct
 from ringattn_nn.comm.agreement import Agreement, report_of
 from ringattn_nn.comm.agreement.reports import CALLS_SINCE
-from ringattn_nn.plan.masks import Masks, Tokens, read_tokens
+from ringattn_nn.plan.masks import Masks, Tokens, read_general_mask, read_tokens
 
 _Result = TypeVar("_Result")
 _ANY_TIME = nullcontext()
@@ -41,13 +42,18 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def scores_of(spec: Spec, inputs: Inputs, seed: Tensor | None, replayed: Recording | None = None) -> ScoreParams:
-    """With this call's tensors. The seed becomes the first rank's, without a visit to the host."""
+    """With this call's tensors. The seed becomes the first rank's, and the indices those of the ring rank's queries."""
+    grid, indices = spec.grid, inputs.indices
     if replayed is not None:
-        seed = replayed.seed
-    elif seed is not None and spec.grid.size > 1:
-        spec.grid.all_reduce(seed := seed * (spec.grid.rank == 0), "sharing the dropout seed")
+        seed, indices = replayed.seed, replayed.indices
+    else:
+        if seed is not None and grid.size > 1:
+            grid.all_reduce(seed := seed * (grid.rank == 0), "sharing the dropout seed")
+        indices = None if indices is None else distinct(indices)
+        if indices is not None and grid.ulysses.size > 1:
+            indices = grid.ulysses.all_gather(indices, "sharing the indices").movedim(0, 1).flatten(1, 2).contiguous()
     sinks = None if inputs.sinks is None else inputs.sinks.detach()
-    return spec.scores._replace(seed=seed, slopes=inputs.alibi_slopes, sinks=sinks)
+    return spec.scores._replace(seed=seed, slopes=inputs.alibi_slopes, sinks=sinks, indices=indices)
 
 
 def call_number(of: Spec | Group) -> int:
@@ -81,16 +87,17 @@ def with_masks(call: Call, masks: Masks) -> Call:
 
 
 def plans_of(masks: Masks, q: Tensor, k: Tensor) -> tuple[PlacedBatch | None, PlacedBatch | None]:
-    """The plans of q and k on one device. With unequal lengths the masks describe the keys."""
-    tokens = read_tokens(k.shape[1], masks, q.device)
+    """The plans of q and k on one device. With unequal lengths all masks but `mask` describe the keys."""
+    tokens = read_tokens(k.shape[1], masks._replace(mask=None), q.device)
+    general = None if masks.mask is None else read_general_mask(masks.mask, q.shape[1])
     if not tokens.length:
         return None, None
-    if tokens.rows != q.shape[0]:
-        given = " and ".join(name for name, mask in masks._asdict().items() if mask is not None)
+    if tokens.rows not in (None, q.shape[0]):
+        given = " and ".join(name for name, mask in masks._asdict().items() if mask is not None and name != "mask")
         raise ValueError(f"{given} describes {tokens.rows} rows, but q has {q.shape[0]}; they must be the same")
     if q.shape[1] == k.shape[1]:
-        return PlacedBatch(tokens, 1, 1, 0), None
+        return PlacedBatch(tokens._replace(mask=general), 1, 1, 0), None
     if tokens.has_documents or tokens.block_ends is not None:
         given = "document_ids and cu_seqlens" if tokens.has_documents else "block_ids"
         raise ValueError(f"{given} need as many queries as keys, but q has {q.shape[1]} and k {k.shape[1]}")
-    return PlacedBatch(Tokens(q.shape[1]), 1, 1, 0), PlacedBatch(tokens, 1, 1, 0)
+    return PlacedBatch(Tokens(q.shape[1], mask=general), 1, 1, 0), PlacedBatch(tokens, 1, 1, 0)

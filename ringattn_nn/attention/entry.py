@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ringattn_nn.attention import calls, operators, tape
-from ringattn_nn.attention.arguments import is_dtensor, read_inputs, read_options
+from ringattn_nn.attention.arguments import check_indices, is_dtensor, read_inputs, read_options
 from ringattn_nn.attention.autograd import Attention
 from ringattn_nn.attention.dtensors import HeadSplit, read_dtensors
 from ringattn_nn.attention.group import Group
@@ -28,6 +28,7 @@ class Arguments(NamedTuple):
     v: Tensor
     alibi_slopes: Tensor | None
     sinks: Tensor | None
+    indices: Tensor | None
     causal: bool
     window: Window | None
     scale: float | None
@@ -50,7 +51,7 @@ def attend(group: Group, given: Arguments) -> Tensor | tuple[Tensor, Tensor]:
     with calls.turn(group.agreement):
         replayed = tape.replay()
         call, spec = resolve(group, partial(_read_with_masks, given), compare=replayed is None)
-        q, k, v, _, sinks, _ = call.inputs
+        q, k, v, _, sinks, *_ = call.inputs
         seed = calls.draw_seed(q.device) if call.options.dropout else None  # in a replay too, for the draws that follow
         scores = calls.scores_of(spec, call.inputs, seed, replayed)
         out, lse = Attention.apply(spec, scores, call.returns_lse, replayed, q, k, v, sinks)
@@ -74,6 +75,9 @@ def _read(given: Arguments) -> Call:
         inputs, split = read_dtensors(*tensors, given.heads_first)
     else:
         inputs, split = read_inputs(*tensors, given.heads_first), None
+    if given.indices is not None:
+        check_indices(given.indices, inputs.q)
+        inputs = inputs._replace(indices=given.indices)
     backward = wants_gradient(inputs.q, inputs.k, inputs.v, inputs.sinks)
     plan, kv_plan = _placed("plan", given.plan), _placed("kv_plan", given.kv_plan)
     return Call(inputs, options, plan, kv_plan, backward, bool(given.return_lse), split)

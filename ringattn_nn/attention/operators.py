@@ -17,6 +17,7 @@ from ringattn_nn.attention.remainder import keeps_remainder
 from ringattn_nn.attention.spec import Call, Spec, resolve
 from ringattn_nn.backends.contract import accumulator_dtype
 from ringattn_nn.plan.cost import STEP_ROWS, STEP_SHARDS
+from ringattn_nn.plan.key_ranges import KeyRanges
 from ringattn_nn.plan.masks import Masks, WindowSize
 
 
@@ -51,10 +52,13 @@ class _Settings(NamedTuple):
     alibi_slopes: Tensor | None
     sinks: Tensor | None
     seed: Tensor | None
+    indices: Tensor | None
     attention_mask: Tensor | None
     document_ids: Tensor | None
     cu_seqlens: Tensor | None
     block_ids: Tensor | None
+    boolean_mask: Tensor | None
+    key_ranges: Tensor | None
     group: Tensor | None
     plan: Tensor | None
     kv_plan: Tensor | None
@@ -67,13 +71,21 @@ _TENSOR_SETTINGS = _Settings._fields[:-3]
 _SETTINGS = "".join(f"Tensor? {name}, " for name in _TENSOR_SETTINGS) + "int[] counts, float[] numbers, str backend"
 
 
+def is_operand(mask: object) -> bool:
+    return mask is None or isinstance(mask, (Tensor, KeyRanges))
+
+
 def attend(config: Any, call: Call, plan: Any, kv_plan: Any, masks: Masks) -> tuple[Tensor, Tensor]:
     """Spell a call out in tensors, numbers and strings, which are all that an operator takes."""
-    (q, k, v, slopes, sinks, first_head), options = call.inputs, call.options
+    (q, k, v, slopes, sinks, first_head, indices), options = call.inputs, call.options
     seed = torch.ops.ringattn_nn.draw_seed(torch.empty(1, device=q.device)) if options.dropout else None
     cu_seqlens = None if masks.cu_seqlens is None else torch.as_tensor(masks.cu_seqlens)
     handles = [None if owner is None else owner.handle for owner in (config, plan, kv_plan)]
-    tensors = slopes, sinks, seed, masks.attention_mask, masks.document_ids, cu_seqlens, masks.block_ids, *handles
+    if not is_operand(masks.mask):
+        raise TypeError(f"mask is a {type(masks.mask).__name__}, which a graph cannot hold; give it to config.plan")
+    general = (None, masks.mask.ranges) if isinstance(masks.mask, KeyRanges) else (masks.mask, None)
+    of_masks = masks.attention_mask, masks.document_ids, cu_seqlens, masks.block_ids, *general
+    tensors = slopes, sinks, seed, indices, *of_masks, *handles
     counts = _Counts(
         *options.window,
         first_head=first_head,
@@ -109,11 +121,12 @@ def _options(settings: _Settings) -> Options:
 def _resolve(group: Group, q: Tensor, k: Tensor, v: Tensor, settings: _Settings, compare: bool) -> tuple[Call, Spec]:
     """q, k and v give only shapes, dtype and device."""
     counts, options = _Counts(*settings.counts), _options(settings)
-    inputs = Inputs(q, k, v, settings.alibi_slopes, settings.sinks, counts.first_head)
+    inputs = Inputs(q, k, v, settings.alibi_slopes, settings.sinks, counts.first_head, settings.indices)
 
     def read() -> Call:
         plans = target_of(settings.plan), target_of(settings.kv_plan)
-        masks = Masks(settings.attention_mask, settings.document_ids, settings.cu_seqlens, settings.block_ids)
+        general = settings.boolean_mask if settings.key_ranges is None else KeyRanges(settings.key_ranges)
+        masks = Masks(settings.attention_mask, settings.document_ids, settings.cu_seqlens, settings.block_ids, general)
         return calls.with_masks(Call(inputs, options, *plans, bool(counts.backward_may_follow), True), masks)
 
     return resolve(group, read, compare)
@@ -127,7 +140,7 @@ def _resolve(group: Group, q: Tensor, k: Tensor, v: Tensor, settings: _Settings,
 def attention(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Returns the output, `lse`, and what the backward pass needs that is neither an input nor an output.
 
-    That is the call's number, the seed that was used, and each stage's tensors.
+    That is the call's number, the seed and the indices that were used, and each stage's tensors.
     """
     settings = _Settings(*arguments)
     group = _group(settings)
@@ -141,6 +154,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor,
         out, lse, *of_stages = results
         number = _room_for_number(q, settings).fill_(calls.call_number(spec))
         kept = [number, q.new_empty(0, dtype=torch.int64) if scores.seed is None else scores.seed]
+        kept.append(q.new_empty(0, dtype=torch.int32) if scores.indices is None else scores.indices)
     for saved in execute.unflatten(spec, of_stages):
         if spec.stages:
             kept += [tensor.contiguous() for tensor in saved[:5]]
@@ -180,6 +194,11 @@ def _(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor,
 
     out, lse = results(q)
     kept = [_room_for_number(q, settings), q.new_empty(int(settings.seed is not None), dtype=torch.int64)]
+    if settings.indices is None:
+        kept.append(q.new_empty(0, dtype=torch.int32))
+    else:
+        batch, queries, width = settings.indices.shape
+        kept.append(q.new_empty((batch, queries * counts.ulysses_size, width), dtype=torch.int32))
     if counts.ulysses_size == 1:
         return out, lse, kept + optional(q, k, v)
     for query_heads, key_heads in split_heads(
@@ -218,8 +237,11 @@ def attention_backward(
     """Returns dq, dk, dv and the sinks' gradient, which is empty if there are none."""
     settings, nothing = _Settings(*arguments), dout.new_empty(())
     q, k, v = (nothing.expand(shape) for shape in _input_shapes(dout, key_shape))
-    _, spec = _resolve(_group(settings), q, k, v, settings, compare=False)
-    scores = spec.scores._replace(seed=settings.seed, slopes=settings.alibi_slopes, sinks=settings.sinks)
+    own_indices = None if settings.indices is None else settings.indices[:, : q.shape[1]]  # only their shape counts
+    _, spec = _resolve(_group(settings), q, k, v, settings._replace(indices=own_indices), compare=False)
+    scores = spec.scores._replace(
+        seed=settings.seed, indices=settings.indices, slopes=settings.alibi_slopes, sinks=settings.sinks
+    )
     forward_call = int(number) if number.numel() else 0
     dq, dk, dv, dsinks = calls.backward(spec, scores, forward_call, (dout, dlse, *saved))
     return dq, dk, dv, dlse.new_empty(0) if dsinks is None else dsinks
@@ -238,10 +260,12 @@ def _input_shapes(dout: Tensor, key_shape: list[int]) -> list[list[int]]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, list[Tensor]]) -> None:
-    (q, k, v), settings, (out, lse, (number, seed, *kept)) = inputs[:3], _Settings(*inputs[3:]), output
+    (q, k, v), settings, (out, lse, (number, seed, indices, *kept)) = inputs[:3], _Settings(*inputs[3:]), output
     ctx.key_shape, ctx.plain_settings = k.shape, settings[len(_TENSOR_SETTINGS) :]
     ctx.mark_non_differentiable(*output[2])
-    settings = settings._replace(seed=None if settings.seed is None else seed)
+    settings = settings._replace(
+        seed=None if settings.seed is None else seed, indices=None if settings.indices is None else indices
+    )
     saved = kept if _Counts(*settings.counts).ulysses_size > 1 else [q, k, v, out, lse, *kept]
     ctx.save_for_backward(*settings[: len(_TENSOR_SETTINGS)], number, *saved)
 

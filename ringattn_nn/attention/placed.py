@@ -12,6 +12,7 @@ from ringattn_nn.comm.agreement import fingerprint, report_of
 from ringattn_nn.exchange.steps import Steps, single_step, upload
 from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.cost import Rates
+from ringattn_nn.plan.key_ranges import RangeMask
 from ringattn_nn.plan.layouts import Placement, lay_out
 from ringattn_nn.plan.masks import Tokens, WindowSize
 from ringattn_nn.plan.schedule import make_schedule
@@ -67,7 +68,7 @@ class PlacedBatch:
     @unobserved
     def description(self) -> dict[str, object]:
         """What must be the same on all ranks."""
-        length, spans, _, holes, block_ends = self.tokens
+        length, spans, _, holes, block_ends, _ = self.tokens
         masks = {"documents and padding": spans, "padding's holes": holes, "block_ids": block_ends}
         fields = {name: "none" if each is None else fingerprint(each, in_runs=True) for name, each in masks.items()}
         return {"seq_len": length, "layout": str(self.placement), **fields}
@@ -79,11 +80,15 @@ class PlacedBatch:
     @cached_property
     @unobserved
     def is_masked(self) -> bool:
-        """Whether it has documents, padding, blocks or filler."""
-        length, spans, _, holes, block_ends = self.tokens
+        """Whether it has documents, padding, blocks, a general mask or filler."""
+        length, spans, _, holes, block_ends, general = self.tokens
         whole_rows = spans is None or bool((spans[1] - spans[0] == length).all())
         no_filler = length == self.placement.ranks * self.placement.slots
-        return not (whole_rows and no_filler and holes is None and block_ends is None)
+        return not (whole_rows and no_filler and holes is block_ends is general is None)
+
+    def general_mask(self, keys: PlacedBatch | None, batch: int) -> RangeMask | None:
+        """Its `mask=`, for a call of that batch size on those keys."""
+        return None if self.tokens.mask is None else self.tokens.mask.for_call(batch, (keys or self).tokens.length)
 
     def compare_also(self, fields: dict[str, str]) -> None:
         self.also_compared |= fields
@@ -113,16 +118,16 @@ class PlacedBatch:
         if all(each._is_whole_on(device) for each in sides):
             return single_step(window, self.tokens, of_keys, device, with_positions)
         placement, rank = self.placement, self.place[2] // self.place[1]
-        mask = Visibility(
-            window, self.tokens.to(_HOST), of_keys and of_keys.to(_HOST), placement.ranks * placement.slots
-        )
+        queries = self.tokens.to(_HOST)._replace(mask=self.general_mask(keys, batch))
+        mask = Visibility(window, queries, of_keys and of_keys.to(_HOST), placement.ranks * placement.slots)
         schedule = make_schedule(mask, placement, sides[-1].placement, rank, batch, rates, with_positions)
         offset = sides[-1].tokens.length - self.tokens.length
-        return upload(schedule, placement.positions(rank) + offset if with_positions else None, batch, device)
+        positions = placement.positions(rank) + offset if with_positions else None
+        return upload(schedule, placement.slots, positions, batch, device)
 
     def _is_whole_on(self, device: torch.device) -> bool:
         """Whether this rank's ring holds just the tokens, with any masks on the device already."""
         ring_size, ulysses_size, _ = self.place
-        length, spans, _, holes, block_ends = self.tokens
+        length, spans, _, holes, block_ends, general = self.tokens
         at_hand = all(each is None or each.device == device for each in (spans, block_ends))
-        return ring_size == 1 and length % ulysses_size == 0 and holes is None and at_hand
+        return ring_size == 1 and length % ulysses_size == 0 and holes is general is None and at_hand

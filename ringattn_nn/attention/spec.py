@@ -19,6 +19,7 @@ from ringattn_nn.attention.remainder import keeps_remainder
 from ringattn_nn.backends import Backend, choose_backend
 from ringattn_nn.backends.adapters import adapted
 from ringattn_nn.backends.contract import Block, ScoreParams
+from ringattn_nn.backends.indexed import Indexed
 from ringattn_nn.comm.agreement import Agreement, report_of
 from ringattn_nn.comm.agreement.reports import CHECKSUM
 from ringattn_nn.comm.grid import Grid
@@ -51,7 +52,7 @@ class Spec(NamedTuple):
     backward_blocks: tuple[Block | None, ...]
     final_step: int | None  # whose kernel rounds the output
     holes: Holes | None
-    scores: ScoreParams  # for all heads, without the seed, slopes and sinks
+    scores: ScoreParams  # for all heads, without the call's tensors
     keeps_remainder: bool
     deterministic: bool
     grid: Grid
@@ -66,10 +67,19 @@ def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tup
     agreement = group.agreement if compare else None
     try:
         call = read()
-        (q, k, v, slopes, sinks, first_head), options, plan, kv_plan, backward, returns_lse, _ = call
+        (q, k, v, slopes, sinks, first_head, indices), options, plan, kv_plan, backward, returns_lse, _ = call
         deterministic = group.deterministic or torch.are_deterministic_algorithms_enabled()
         tensors = q.shape, k.shape, v.shape, q.dtype, q.device, slopes is not None and slopes.dim(), sinks is None
-        key = group, tensors, first_head, options, backward, returns_lse, deterministic
+        key = (
+            group,
+            tensors,
+            indices is not None and indices.shape,
+            first_head,
+            options,
+            backward,
+            returns_lse,
+            deterministic,
+        )
         if plan is None and group.grid.size > 1:
             _refuse_forgotten_plan(group, call)
         known = group.specs if plan is None else plan.cache(kv_plan).specs
@@ -98,7 +108,7 @@ def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tup
         with group.grid.guard("attention"):
             spec = _new_spec(group, placed, group.backend_for(*kind), deterministic, report)
         # A CUDA graph may go on reading a spec's tensors, so on one device only a plan may hold any.
-        if plan is not None or group.grid.size > 1 or not (slopes is not None or options.dropout):
+        if plan is not None or group.grid.size > 1 or (slopes is indices is None and not options.dropout):
             if len(known) >= _MOST_SPECS:
                 known.clear()
             known[key] = spec
@@ -106,17 +116,20 @@ def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tup
 
 
 def score_params(inputs: Inputs, options: Options) -> ScoreParams:
-    """With the slopes and sinks, and no seed."""
-    q, k, _, slopes, sinks, first_head = inputs
+    """With the call's tensors as they were given, and no seed."""
+    q, k, _, slopes, sinks, first_head, indices = inputs
     scale = q.shape[3] ** -0.5 if options.scale is None else options.scale
     rules = scale, q.shape[2] // k.shape[2], first_head, options.softcap, options.dropout
-    return ScoreParams(*rules, None, slopes, None if sinks is None else sinks.detach())
+    return ScoreParams(*rules, None, slopes, None if sinks is None else sinks.detach(), indices)
 
 
 @unobserved
 def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, report: bytes) -> Spec:
     (q, k, v, *_), options, plan, kv_plan, *_ = call
     assert plan is not None
+    if not backend.takes_tile_masks and not (plan.tokens.mask is call.inputs.indices is None):
+        raise ValueError(f'backend "{backend.name}" takes neither mask nor indices; see Backend.takes_tile_masks')
+    fitted = adapted(backend, q.shape[3], v.shape[3])
     ring, ulysses, scores = group.grid.ring, group.grid.ulysses, score_params(call.inputs, options)
     use = Use(options.window, len(q), group.rates, q.device, scores.needs_positions)
     steps, relayed, key_order, hole_queries = plan.steps(kv_plan, use)
@@ -135,13 +148,13 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
     last = len(steps) - 1
     remainder = keeps_remainder(q, v, options.scale, options.dropout, ulysses.size)
     return Spec(
-        backend=adapted(backend, q.shape[3], v.shape[3]),
+        backend=fitted if call.inputs.indices is None else Indexed(fitted),
         exchange=(RelayedRing if relayed else PlannedExchange)(ring, steps, backend),
         forward_blocks=blocks(lambda step: step < last),
         backward_blocks=blocks(lambda step: step < last or last > 1),
         final_step=busy[-1] if busy and not remainder else None,
         holes=None if key_order is None and hole_queries is None else Holes(hole_queries, key_order),
-        scores=scores._replace(slopes=None, sinks=None),
+        scores=scores._replace(slopes=None, sinks=None, indices=None),
         keeps_remainder=remainder,
         deterministic=deterministic,
         grid=group.grid,
@@ -158,6 +171,7 @@ def _with_plans(group: Group, call: Call) -> Call:
     place = grid.ring.size, grid.ulysses.size, grid.rank
     check_shards(place, q, k, call.plan, call.kv_plan)
     if call.plan is not None:
+        call.plan.general_mask(call.kv_plan, len(q))  # here, so that its errors reach all ranks
         return call
     plan, kv_plan = (PlacedBatch(Tokens(each.shape[1] * grid.size), *place) for each in (q, k))
     return call._replace(plan=plan, kv_plan=None if q.shape[1] == k.shape[1] else kv_plan)
@@ -189,10 +203,13 @@ def check_shards(
             raise ValueError(f"{plan_name} has documents (document_ids or cu_seqlens), which kv_plan does not support")
         if kv_plan is not None and its_plan.tokens.block_ends is not None:
             raise ValueError(f"{plan_name} has block_ids, which kv_plan does not support")
+    if kv_plan is not None and kv_plan.tokens.mask is not None:
+        raise ValueError("kv_plan has a mask, but a mask belongs to the plan of the queries; see with_masks")
 
 
+@unobserved
 def _describe(group: Group, call: Call, deterministic: bool) -> bytes:
-    (q, k, v, slopes, sinks, first_head), options, plan, kv_plan, backward, returns_lse, _ = call
+    (q, k, v, slopes, sinks, first_head, indices), options, plan, kv_plan, backward, returns_lse, _ = call
     left, right = (None if side == MAX_TOKENS else side for side in options.window)
     fields = {
         "batch size": q.shape[0],
@@ -212,6 +229,7 @@ def _describe(group: Group, call: Call, deterministic: bool) -> bytes:
         "dropout": options.dropout,
         "alibi_slopes": None if slopes is None else f"{list(slopes.shape)} with checksum {CHECKSUM}",
         "sinks": None if sinks is None else f"{list(sinks.shape)} with checksum {CHECKSUM}",
+        "indices": None if indices is None else list(indices.shape),
         "requires_grad": backward,
         "return_lse": backward and returns_lse,
         "deterministic": deterministic,
@@ -219,6 +237,8 @@ def _describe(group: Group, call: Call, deterministic: bool) -> bytes:
         "ulysses_stages": group.ulysses_stages,
         "link_bandwidth": group.rates.bandwidth,
     }
+    general = plan and plan.general_mask(kv_plan, len(q))
+    fields["mask"] = "none" if general is None else general.digest
     for prefix, each in (("", plan), ("kv_plan's ", kv_plan)):
         if each is not None:
             fields |= {prefix + name: value for name, value in each.description.items()}
@@ -227,7 +247,9 @@ def _describe(group: Group, call: Call, deterministic: bool) -> bytes:
 
 def _refuse_forgotten_plan(group: Group, call: Call) -> None:
     """Without a plan, the shards are taken for contiguous chunks. That is wrong for most plans' shards."""
-    order_matters = min(call.options.window) < MAX_TOKENS or call.inputs.alibi_slopes is not None
+    order_matters = min(call.options.window) < MAX_TOKENS or not (
+        call.inputs.alibi_slopes is call.inputs.indices is None
+    )
 
     def suspect() -> str | None:
         plan = group.last_to_shard.get(call.inputs.q.shape[1])

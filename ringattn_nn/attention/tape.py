@@ -22,6 +22,7 @@ class Recording(NamedTuple):
     """One call."""
 
     seed: Tensor | None
+    indices: Tensor | None
     tensors: list[Any]  # the output, `lse`, and what else the backward pass needs but the call's own q, k and v
 
     def results(self, spec: Spec, q: Tensor, k: Tensor, v: Tensor) -> list[Any]:
@@ -71,8 +72,8 @@ def replay() -> Recording | None:
     tape = running.get()
     if tape is None or tape.hold is not None or not tape.calls:
         return None
-    seed, *tensors = (None if get is None else get() for get in tape.calls.popleft())
-    return Recording(seed, tensors)
+    seed, indices, *tensors = (None if get is None else get() for get in tape.calls.popleft())
+    return Recording(seed, indices, tensors)
 
 
 def record(spec: Spec, scores: ScoreParams, results: Sequence[Any], copy: bool = False) -> None:
@@ -82,5 +83,5 @@ def record(spec: Spec, scores: ScoreParams, results: Sequence[Any], copy: bool =
         return
     out, lse, *saved = results
     # Under Ulysses, q, k and v are those that the all-to-all brought.
-    tensors = scores.seed, out, lse, *(saved if spec.stages else saved[5:])
+    tensors = scores.seed, scores.indices, out, lse, *(saved if spec.stages else saved[5:])
     tape.calls.append([None if x is None else hold(x.clone() if copy else x) for x in tensors])

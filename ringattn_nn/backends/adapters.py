@@ -13,8 +13,8 @@ def adapted(backend: Backend, head_dim: int, value_dim: int) -> Backend:
     return backend if value_dim == head_dim or backend.takes_value_dim(head_dim, value_dim) else _Padded(backend)
 
 
-class _Padded(Backend):
-    """Zeros widen the narrower of the keys and the values, which changes no product."""
+class Adapter(Backend):
+    """Changes the arguments of another backend's passes."""
 
     def __init__(self, inner: Backend) -> None:
         self.inner, self.name = inner, inner.name
@@ -24,6 +24,10 @@ class _Padded(Backend):
 
     def why_unsuited(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
         return self.inner.why_unsuited(device, dtype, head_dim)
+
+
+class _Padded(Adapter):
+    """Zeros widen the narrower of the keys and the values, which changes no product."""
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams, so_far: OutAndLse | None, final: bool

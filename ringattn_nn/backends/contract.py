@@ -100,10 +100,11 @@ class ScoreParams(NamedTuple):
     seed: Tensor | None = None  # int64 `[1]`, on the tensors' device
     slopes: Tensor | None = None
     sinks: Tensor | None = None
+    indices: Tensor | None = None  # `[batch, queries, k]`. `indexed.py` turns them into `Block.tiles`
 
     @property
     def needs_positions(self) -> bool:
-        return self.slopes is not None or self.dropout > 0
+        return self.slopes is not None or self.dropout > 0 or self.indices is not None
 
 
 class OutAndLse(NamedTuple):

@@ -194,7 +194,7 @@ def _tensor(tensor: Tensor) -> tuple[int, ...]:
 
 
 def _scores(scores: ScoreParams, block: Block) -> tuple[float, ...]:
-    scale, _, _, softcap, dropout, seed, slopes, sinks = scores
+    scale, _, _, softcap, dropout, seed, slopes, sinks, _ = scores
     if seed is None and slopes is None and sinks is None:
         return scale, softcap or 0.0, dropout, 0, 0, 0, 0, 0, 0, 0
     query_positions, key_positions, key_stride = _positions(block)

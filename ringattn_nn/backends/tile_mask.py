@@ -39,11 +39,20 @@ class TileMask:
         """`grid` is `[batch or 1, row tiles, column tiles]`: each tile's pattern, or EMPTY."""
         seen = grid != EMPTY
         ends = seen.sum(2).flatten().cumsum(0)
-        entries = seen.flatten().nonzero()[:, 0]
-        tiles, patterns = entries % grid.shape[2], grid.flatten()[entries]
-        return TileMask(
-            rows, columns, _by_batch_row(pad(ends, (1, 0)), grid.shape[1]), tiles.int(), patterns.int(), bits
+        entries = seen.flatten().argsort(descending=True, stable=True)  # `nonzero` would make the host wait
+        tiles, patterns = (entries % grid.shape[2]).int(), grid.flatten()[entries].clamp_(min=FULL).int()
+        return TileMask(rows, columns, _by_batch_row(pad(ends, (1, 0)), grid.shape[1]), tiles, patterns, bits)
+
+    def shows(self, columns: Tensor) -> Tensor:
+        """Whether each row sees each of its `[batch, rows, n]` columns."""
+        row = torch.arange(self.rows, device=columns.device)[:, None]
+        pattern = (
+            self.derived(_grid)[:, row[:, 0] // TILE].expand(len(columns), -1, -1).gather(2, columns.long() // TILE)
         )
+        if not len(self.bits):
+            return pattern == FULL
+        word = self.bits[pattern.clamp(min=0), row % TILE, columns % TILE // WORD_BITS]
+        return (pattern == FULL) | ((pattern != EMPTY) & (word >> columns % WORD_BITS & 1).bool())
 
     def derived(self, make: Callable[[TileMask], _Derived]) -> _Derived:
         """`make(self)`, computed once. For whatever else a backend wants to know of a mask."""
@@ -77,12 +86,23 @@ def _by_batch_row(starts: Tensor, row_tiles: int) -> Tensor:
     return starts.unfold(0, row_tiles + 1, row_tiles).int().contiguous()
 
 
+def _row_tile_of_entries(mask: TileMask) -> Tensor:
+    """Counted through all batch rows. An unused entry gets the number after the last."""
+    entries = torch.arange(len(mask.tiles), dtype=torch.int32, device=mask.tiles.device)
+    return torch.searchsorted(mask.starts[:, 1:].flatten().contiguous(), entries, right=True)
+
+
+def _grid(mask: TileMask) -> Tensor:
+    """As `from_grid` takes it."""
+    grid = mask.tiles.new_full((len(mask.starts) * count_tiles(mask.rows) + 1, count_tiles(mask.columns)), EMPTY)
+    grid[_row_tile_of_entries(mask), mask.tiles] = mask.patterns
+    return grid[:-1].unflatten(0, (len(mask.starts), -1))
+
+
 def _transpose(mask: TileMask) -> TileMask:
     """The host never waits for the device here."""
     batch, row_tiles, column_tiles = len(mask.starts), count_tiles(mask.rows), count_tiles(mask.columns)
-    entries = torch.arange(len(mask.tiles), dtype=torch.int32, device=mask.tiles.device)
-    ends = mask.starts[:, 1:].contiguous().flatten()
-    source = torch.searchsorted(ends, entries, right=True)  # an unused entry gets one past all
+    source = _row_tile_of_entries(mask)
     target = (source // row_tiles * column_tiles + mask.tiles).clamp_(max=batch * column_tiles)
     target, order = target.sort(stable=True)
     starts = torch.searchsorted(target, torch.arange(batch * column_tiles + 1, device=target.device))

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import argparse
+import runpy
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from ringattn_nn.attention.heads import split_heads
 from ringattn_nn.cli import shapes
 from ringattn_nn.cli.options import positive_float, positive_int
+from ringattn_nn.cli.plan_drawing import draw, holdings
 from ringattn_nn.config import read_bandwidth
 from ringattn_nn.finetune.options import DEFAULT_LORA_RANK, flag
 from ringattn_nn.plan.cost import LINK_BANDWIDTH, Rates
 from ringattn_nn.plan.estimate import Shape, estimate
-from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, Placement
+from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS
 from ringattn_nn.plan.limits import MAX_BATCH, MAX_HEADS, MAX_TOKENS
-from ringattn_nn.plan.masks import Masks, read_tokens, read_window
+from ringattn_nn.plan.masks import Mask, Masks, read_plan_tokens, read_window
 from ringattn_nn.plan.placement import place
 from ringattn_nn.plan.traffic import Visibility
 
 MIB = 2**20
 MOST_RANKS = 4096
-PIXELS = 499  # a prime, so that the samples of a striped layout do not all fall on one rank
-COLUMNS, MOST_RANKS_SHOWN = 96, 16
 MOST_STRIPED_TOKENS = 1 << 22  # its runs are single tokens, so counting more would take minutes
 MEMORY_SWITCHES = ("activation_checkpointing", "keep_attention", "offload", "liger", "fsdp")
 
@@ -34,6 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes.add_arguments(parser)
     parser.add_argument(
         "--link-bandwidth", type=float, default=LINK_BANDWIDTH, metavar="BYTES", help="a second (default: 50e9)"
+    )
+    parser.add_argument(
+        "--mask-from", type=Path, metavar="FILE.py", help="a script that is given `seq_len`, and defines any `mask`"
     )
     parser.add_argument("--draw", type=Path, metavar="FILE.png", help="draw which rank holds and computes what")
     memory = parser.add_argument_group("the memory of a training step; the options are those of finetune")
@@ -60,6 +62,8 @@ def run(args: argparse.Namespace) -> int:
     for name in (*MEMORY_SWITCHES, "mlp_slice", "lora", "no_optimizer", "gpu_memory", "host_memory"):
         if args.model is None and getattr(args, name):
             raise ValueError(f"{flag(name)} needs --model")
+    if args.mask_from and args.mask is None:
+        args.mask = "full"
     job = shapes.fill_defaults(args)
     limits = {"seq_len": MAX_TOKENS, "batch": MAX_BATCH, "heads": MAX_HEADS, "ring": MOST_RANKS, "ulysses": MOST_RANKS}
     for name, limit in limits.items():
@@ -69,11 +73,13 @@ def run(args: argparse.Namespace) -> int:
         shapes.require_matplotlib("--draw")
     rates, local_len = Rates(read_bandwidth(job.link_bandwidth)), -(-job.seq_len // (job.ring * job.ulysses))
     offsets = job.documents and torch.tensor([0, *job.documents]).cumsum(0)
-    tokens = read_tokens(job.seq_len, Masks(cu_seqlens=offsets), torch.device("cpu"))
+    general = job.mask_from and _mask_in(job.mask_from, job.seq_len)
+    tokens = read_plan_tokens(job.seq_len, Masks(cu_seqlens=offsets, mask=general))
+    tokens = tokens._replace(mask=tokens.mask and tokens.mask.for_call(job.batch, job.seq_len))
     window, slots = read_window(job.mask == "causal", job.window), local_len * job.ulysses
     mask = Visibility(window, tokens, None, slots * job.ring)
     (heads,) = split_heads(job.heads, job.key_heads, job.ulysses, 1)
-    most_heads, most_key_heads = (max(map(len, each)) for each in heads)
+    most_heads, most_key_heads = (max(map(len, shares)) for shares in heads)
     shape = Shape(job.batch, most_heads, most_key_heads, job.head_dim, job.dtype.itemsize)
 
     chosen = place("auto", tokens, window, job.ring, slots, rates)
@@ -86,54 +92,25 @@ def run(args: argparse.Namespace) -> int:
     print(
         f"{'layout':<12}{'exchange':<9}{'steps':>6}{'balance':>9}{'sent MiB':>10}{'peak MiB':>10}{'ms':>10}  of ideal"
     )
-    for each in placements:
-        relayed, steps, balance, sent, peak, seconds, ideal = estimate(mask, each, job.ulysses, shape, rates)
+    for placement in placements:
+        relayed, steps, balance, sent, peak, seconds, ideal = estimate(mask, placement, job.ulysses, shape, rates)
         exchange = "relayed" if relayed else "planned" if steps > 1 else "none"
         counts = f"{exchange:<9}{steps:>6}{balance:>9.0%}{sent / MIB:>10.1f}{peak / MIB:>10.1f}"
-        print(
-            f"{each.layout:<12}{counts}{seconds * 1e3:>10.2f}{ideal / seconds:>10.0%}{'  <- auto' * (each is chosen)}"
-        )
+        times = f"{seconds * 1e3:>10.2f}{ideal / seconds:>10.0%}"
+        print(f"{placement.layout:<12}{counts}{times}{'  <- auto' * (placement is chosen)}")
     print(f"\nms: an estimate of both passes on an H100, with {rates.bandwidth / 1e9:g} GB/s between ring ranks.")
     print("sent: forward plus backward. peak: the backward pass, with q, k, v, the output and their gradients.")
-    print(f"\nWho holds which tokens under {chosen.layout}:\n{_holdings(chosen)}")
+    print(f"\nWho holds which tokens under {chosen.layout}:\n{holdings(chosen)}")
     if job.draw:
-        _draw(mask, placements, job.draw)
+        draw([(placement.layout, mask, placement) for placement in placements], job.draw)
         print(f"Drew {job.draw}")
     if job.model is not None:
         plan_memory.report(job, config, local_len)
     return 0
 
 
-def _holdings(placement: Placement) -> str:
-    """A line for each rank, with `#` where it holds most of a stretch of the sequence and `.` where it holds some."""
-    total = placement.ranks * placement.slots
-    columns = min(COLUMNS, total)
-    lines = []
-    for rank in range(min(placement.ranks, MOST_RANKS_SHOWN)):
-        held = np.bincount(placement.positions(rank) * columns // total, minlength=columns)
-        marks = "".join("#" if count * 2 > total / columns else "." if count else " " for count in held)
-        lines.append(f"rank {rank:<3}|{marks}|")
-    return "\n".join(lines + [f"and {placement.ranks - len(lines)} more"] * (placement.ranks > len(lines)))
-
-
-def _draw(mask: Visibility, placements: list[Placement], path: Path) -> None:
-    from matplotlib import colormaps
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    ring, seq_len = placements[0].ranks, mask.queries.length
-    figure = Figure(figsize=(2.9 * len(placements), 3.4), layout="constrained")
-    panels = figure.subplots(2, len(placements), sharex=True, sharey="row", height_ratios=(12, 1))
-    colours = colormaps["turbo"].resampled(ring).with_extremes(under="white")
-    style = {"cmap": colours, "interpolation": "nearest", "vmin": -0.5, "vmax": ring - 0.5, "aspect": "auto"}
-    sample = np.linspace(0, seq_len - 1, min(PIXELS, seq_len)).astype(np.int64)
-    visible = (mask.lo[0, sample, None] <= sample) & (sample < mask.hi[0, sample, None])
-    for (pairs, tokens), placement in zip(panels.T, placements, strict=True):
-        owners = placement.owner_of(sample)
-        image = pairs.imshow(np.where(visible, owners[:, None], -1), extent=(0, seq_len, seq_len, 0), **style)
-        tokens.imshow(owners[None], extent=(0, seq_len, 0, 1), **style)
-        pairs.set(title=placement.layout)
-        tokens.set(xlabel="key, and its holder", yticks=[])
-    panels[0, 0].set_ylabel("query")
-    figure.colorbar(image, ax=panels, label="ring rank", ticks=MaxNLocator(integer=True))
-    figure.savefig(path, dpi=90)
+def _mask_in(path: Path, seq_len: int) -> Mask:
+    names = runpy.run_path(str(path), {"seq_len": seq_len})
+    if names.get("mask") is None:
+        raise ValueError(f"{path} defines no `mask`; see docs/masks.md")
+    return names["mask"]

@@ -127,8 +127,7 @@ class _ReturnedGradients(KeyGradients):
         return dk, dv
 
     def _post(self, step: int) -> tuple[int, Tensor, Pending]:
-        """A step without work received no keys, and so returns an empty message."""
-        exchange, (dk, dv) = self._exchange, self._of_block or self._new_block(step)
+        exchange, (dk, dv) = self._exchange, self._of_block or map(Tensor.zero_, self._new_block(step))
         transfer, width = exchange.transfers[step], dk.shape[2] * (dk.shape[3] + dv.shape[3])
         sent = exchange.backend.gather_rows((dk, dv), transfer.block_rows)
         self._of_block = None

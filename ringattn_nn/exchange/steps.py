@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,11 @@ import torch
 from torch import Tensor
 
 from ringattn_nn.backends.contract import Block, Intervals, RowGroups
+from ringattn_nn.backends.tile_mask import TileMask
 from ringattn_nn.plan import schedule
 from ringattn_nn.plan.layouts import Integers
 from ringattn_nn.plan.masks import Tokens, WindowSize, key_bounds
+from ringattn_nn.plan.tiles import Tiles
 
 
 class Transfer(NamedTuple):
@@ -62,12 +65,14 @@ def single_step(
     return Steps((Step(key_count, block),))
 
 
-def upload(plan: schedule.Schedule, query_positions: Integers | None, batch: int, device: torch.device) -> Steps:
+def upload(
+    plan: schedule.Schedule, queries: int, query_positions: Integers | None, batch: int, device: torch.device
+) -> Steps:
     """`query_positions` are in the keys' coordinates."""
     indices = [[] if step.transfer is None else _indices(step.transfer, batch * step.keys) for step in plan.steps]
     arrays = [query_positions, plan.key_order]
     for step, of_transfer in zip(plan.steps, indices, strict=True):
-        arrays += [step.table, step.key_positions, *of_transfer]
+        arrays += [*(step.table if isinstance(step.table, Tiles) else [step.table]), step.key_positions, *of_transfer]
     tensors = _in_one_copy([each for each in arrays if each is not None], device)
     intervals: dict[int, Intervals] = {}  # steps with one table share its transpose too
 
@@ -76,12 +81,16 @@ def upload(plan: schedule.Schedule, query_positions: Integers | None, batch: int
 
     def convert(step: schedule.Step, of_transfer: list[Integers]) -> Step:
         block = transfer = None
-        if (table := step.table) is not None:
+        positions = on_device(query_positions), on_device(step.key_positions)
+        if isinstance(table := step.table, Tiles):
+            tiles = TileMask(queries, step.keys, *(tensors[id(array)] for array in table))
+            block = Block(Intervals.everything(queries, step.keys), *positions, tiles=tiles)
+        elif table is not None:
             if id(table) not in intervals:
                 sizes = table[1] - table[0]
                 typical = int(sizes.sum()) // int(np.count_nonzero(sizes))
-                intervals[id(table)] = Intervals(table.shape[2], step.keys, on_device(table), typical_size=typical)
-            block = Block(intervals[id(table)], on_device(query_positions), on_device(step.key_positions))
+                intervals[id(table)] = Intervals(queries, step.keys, on_device(table), typical_size=typical)
+            block = Block(intervals[id(table)], *positions)
         if step.transfer is not None:
             _, sent, received, order = step.transfer
             rows, block_rows, arrivals, *groups = (tensors[id(each)] for each in of_transfer)
@@ -110,6 +119,10 @@ def _in_one_copy(arrays: Sequence[Integers], device: torch.device) -> dict[int, 
     distinct = {id(each): each for each in arrays}
     if not distinct:
         return {}
-    joined = torch.from_numpy(np.concatenate([each.ravel() for each in distinct.values()], dtype=np.int32))
-    pieces = joined.to(device, non_blocking=True).split([each.size for each in distinct.values()])
-    return {key: piece.view(array.shape) for (key, array), piece in zip(distinct.items(), pieces, strict=True)}
+    # Each begins on 16 bytes, for the kernels' vector loads.
+    sizes = [array.size + -array.size % 4 for array in distinct.values()]
+    joined = np.zeros(sum(sizes), np.int32)
+    for array, first in zip(distinct.values(), accumulate([0, *sizes]), strict=False):
+        joined[first : first + array.size] = array.ravel()
+    pieces = torch.from_numpy(joined).to(device, non_blocking=True).split(sizes)
+    return {key: x[: array.size].view(array.shape) for (key, array), x in zip(distinct.items(), pieces, strict=True)}

@@ -1,18 +1,24 @@
-"""Every mask as one interval of keys per query, in global positions."""
+"""Reading a batch's masks. All but `mask=` become one interval of keys per query, in global positions."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ringattn_nn.plan.dense_masks import MaskFunction, MaskMod, ranges_of_block_mask, ranges_of_tensor, without_heads
+from ringattn_nn.plan.key_ranges import KeyRanges, RangeMask
 from ringattn_nn.plan.limits import MAX_BATCH, MAX_TOKENS
 
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
 Window = tuple[int | None, int | None]
+Mask: TypeAlias = "Tensor | KeyRanges | MaskMod | BlockMask"
 
 
 class WindowSize(NamedTuple):
@@ -45,10 +51,11 @@ class Masks(NamedTuple):
     document_ids: Tensor | None = None
     cu_seqlens: Tensor | Sequence[int] | None = None
     block_ids: Tensor | None = None
+    mask: Mask | None = None
 
     @property
     def are_absent(self) -> bool:
-        return self.attention_mask is self.document_ids is self.cu_seqlens is self.block_ids is None
+        return self.attention_mask is self.document_ids is self.cu_seqlens is self.block_ids is self.mask is None
 
 
 class Tokens(NamedTuple):
@@ -63,11 +70,13 @@ class Tokens(NamedTuple):
     # one would break the order, so the schedule takes these keys away and the engine blanks these queries.
     holes: Tensor | None = None
     block_ends: Tensor | None = None  # int32 `[batch, length]`: a token sees ahead to here, whatever the window
+    mask: RangeMask | MaskFunction | None = None  # of these tokens as queries
 
     @property
     def rows(self) -> int | None:
         """The batch size, if the description fixes it."""
-        return next((each.shape[-2] for each in (self.spans, self.block_ends) if each is not None), None)
+        of_mask = self.mask.rows if self.mask is not None and self.mask.rows != 1 else None
+        return next((table.shape[-2] for table in (self.spans, self.block_ends) if table is not None), of_mask)
 
     def to(self, device: torch.device) -> Tokens:
         return Tokens._make(each.to(device) if isinstance(each, Tensor) else each for each in self)
@@ -75,7 +84,7 @@ class Tokens(NamedTuple):
 
 def read_tokens(length: int, masks: Masks, device: torch.device) -> Tokens:
     """Check the user's description of a batch, and work out its spans on `device`."""
-    attention_mask, document_ids, cu_seqlens, block_ids = masks
+    attention_mask, document_ids, cu_seqlens, block_ids, mask = masks
     if document_ids is not None and cu_seqlens is not None:
         raise ValueError("document_ids and cu_seqlens both describe the documents; pass only one")
     real = None if attention_mask is None else _read_mask(attention_mask, length).to(device)
@@ -87,6 +96,9 @@ def read_tokens(length: int, masks: Masks, device: torch.device) -> Tokens:
     ids = None if block_ids is None else _read_ids("block_ids", block_ids, length).to(device)
     read = {"attention_mask": real, "document_ids" if cu_seqlens is None else "cu_seqlens": opens, "block_ids": ids}
     rows = [(name, len(each)) for name, each in read.items() if each is not None]
+    general = None if mask is None else read_general_mask(mask, length)
+    if general is not None and general.rows != 1:
+        rows.append(("mask", general.rows))
     for name, count in rows[1:]:
         if count != rows[0][1]:
             raise ValueError(f"{rows[0][0]} has {rows[0][1]} rows but {name} describes {count}; they must agree")
@@ -94,7 +106,44 @@ def read_tokens(length: int, masks: Masks, device: torch.device) -> Tokens:
     covered = real if real is None or holes is None else real | holes
     spans = None if real is None and opens is None else _spans(covered, opens)
     block_ends = None if ids is None else _spans(None, _changes(ids) | (ids < 0))[1]
-    return Tokens(length, spans, opens is not None, holes, block_ends)
+    return Tokens(length, spans, opens is not None, holes, block_ends, general)
+
+
+def read_plan_tokens(length: int, masks: Masks) -> Tokens:
+    """On the host. A mask's function is evaluated now if it can be, while it still means what the caller meant."""
+    with torch.inference_mode(False):  # a plan made for evaluation must serve for training too
+        tokens = read_tokens(length, masks, torch.device("cpu"))
+    if isinstance(tokens.mask, MaskFunction):
+        tokens.mask.evaluate_ahead(tokens.rows)
+    return tokens
+
+
+def read_general_mask(mask: Mask, queries: int) -> RangeMask | MaskFunction:
+    read: RangeMask | MaskFunction
+    if isinstance(mask, KeyRanges):
+        _refuse_graph_capture("mask", mask.ranges)
+        read = RangeMask.of(mask)
+    elif isinstance(mask, Tensor):
+        _refuse_graph_capture("mask", mask)
+        if mask.dtype != torch.bool:
+            raise TypeError(
+                f"mask has dtype {mask.dtype}; it must be boolean, True where a query sees a key. "
+                "Wrap integer ranges in KeyRanges; additive masks are not supported"
+            )
+        if mask.dim() not in (3, 4) or mask.shape[-2] != queries:
+            raise ValueError(
+                f"mask has shape {list(mask.shape)}; it must be [batch or 1, {queries}, keys], of the whole sequence"
+            )
+        read = ranges_of_tensor(mask if mask.dim() == 3 else without_heads(mask))
+    elif hasattr(mask, "kv_num_blocks"):  # without importing FlexAttention, which takes a second
+        read = ranges_of_block_mask(mask)
+    elif callable(mask):
+        read = MaskFunction(mask, queries)
+    else:
+        raise TypeError(f"mask is a {type(mask).__name__}; it must be a tensor, a KeyRanges, a mask_mod or a BlockMask")
+    if read.queries != queries:
+        raise ValueError(f"mask covers {read.queries} queries, but the whole sequence has {queries}")
+    return read
 
 
 def key_bounds(window: WindowSize, queries: Tokens, keys: Tokens | None, slots: int, device: torch.device) -> Tensor:
@@ -152,6 +201,11 @@ def _read_mask(attention_mask: Tensor, length: int) -> Tensor:
     real = attention_mask != 0
     if attention_mask.dtype != torch.bool and (odd := attention_mask[real & (attention_mask != 1)]).numel():
         raise ValueError(f"attention_mask holds {odd[0].item()}; it must be 1 at real tokens and 0 at padding")
+    if attention_mask.is_floating_point() and real.numel() and not real.any():
+        raise ValueError(
+            "attention_mask is floating-point and all 0, so it may be an additive mask that hides nothing. It must be "
+            "1 at real tokens and 0 at padding; pass booleans if every token is padding"
+        )
     return real
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -11,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringattn_nn.plan.cost import Rates, choose_exchange
-from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, Integers, LayoutName, Placement, lay_out
+from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, TILE, Integers, LayoutName, Placement, lay_out
 from ringattn_nn.plan.masks import Tokens, WindowSize
-from ringattn_nn.plan.traffic import Visibility, count_load, count_work
+from ringattn_nn.plan.traffic import Visibility, count_load, count_work, wanted_keys
 
 # The largest piece of a document, as a share of one rank's fair work. Smaller pieces level better and travel more.
 PIECE_SHARES = (1.6, 1.15, 0.92, 0.85, 0.75, 0.3)
-# Where rows have different documents, none can stay whole. Then these many chunks a rank are placed instead.
+# Where rows have different documents, or the mask is general, these many chunks a rank are tried too.
 CHUNKS_PER_RANK = (2, 4, 8)
 # Whichever is more. Shorter documents move together, to bound the planning time.
 _MOST_SEGMENTS, _MOST_SEGMENTS_PER_RANK = 512, 32
@@ -49,15 +50,18 @@ def place(layout: str, tokens: Tokens, window: WindowSize, ranks: int, slots: in
         return lay_out(layout, ranks, slots)
     if tokens.rows == 0:
         tokens = Tokens(tokens.length)
-    if layout == "auto" and (ranks == 1 or (tokens.rows is None and window.left >= tokens.length)):
+    general = None if tokens.mask is None else tokens.mask.hint
+    if layout == "auto" and (ranks == 1 or (tokens.rows is general is None and window.left >= tokens.length)):
         return lay_out("contiguous" if ranks == 1 else "zigzag", ranks, slots)
-    return _fastest_placement(Visibility(window, tokens, None, ranks * slots), ranks, rates, layout == "auto")
+    keys = None if general is None or general.keys in (None, 0, tokens.length) else Tokens(general.keys or 0)
+    mask = Visibility(window, tokens._replace(mask=general), keys, ranks * slots)
+    return _fastest_placement(mask, ranks, rates, layout == "auto")
 
 
 def _fastest_placement(mask: Visibility, ranks: int, rates: Rates, with_layouts: bool) -> Placement:
     """Every rank gets the same: the model uses only arithmetic that IEEE 754 fixes."""
     slots = mask.lo.shape[1] // ranks
-    layouts = ["zigzag", "contiguous", *["balanced"] * (mask.rows > 1)] if with_layouts else []
+    layouts = ["zigzag", "contiguous", *["balanced"] * _is_irregular(mask)] if with_layouts else []
     candidates = [*(lay_out(name, ranks, slots) for name in layouts), *_placements_by_work(mask, ranks)]
     ranked = []
     for order, each in enumerate(candidates):
@@ -68,42 +72,58 @@ def _fastest_placement(mask: Visibility, ranks: int, rates: Rates, with_layouts:
     for at_least, order, handicap in sorted(ranked):
         if at_least > best[0]:
             break
-        job = count_load(mask, candidates[order], candidates[order]), slots, mask.rows, rates
+        keys = queries = candidates[order]
+        if mask.keys is not mask.queries:  # another plan will place them
+            keys = lay_out("contiguous", ranks, -(-mask.keys.length // ranks))
+        job = count_load(mask, queries, keys, wanted_keys(mask, queries, roughly=True)), keys.slots, mask.rows, rates
         best = min(best, (handicap * choose_exchange(*job, mask.keys.holes is None).seconds_at(*job).max(), order))
     return candidates[best[1]]
 
 
+def _is_irregular(mask: Visibility) -> bool:
+    return mask.rows > 1 or mask.ranges is not None
+
+
 def _placements_by_work(mask: Visibility, ranks: int) -> Iterator[Placement]:
-    total = mask.lo.shape[1]
-    slots, fair = total // ranks, max(int(mask.work_before[-1]), 1) / ranks
-    documents, tried = (
-        _segments(mask, _document_starts(mask, -(-total // max(_MOST_SEGMENTS, _MOST_SEGMENTS_PER_RANK * ranks)))),
-        set(),
-    )
+    # Under a general mask whole tiles are placed, where the shards allow: a tile that is cut would be computed twice.
+    unit = TILE if mask.ranges is not None and mask.lo.shape[1] % (ranks * TILE) == 0 else 1
+    work_before, total = mask.work_before[::unit], mask.lo.shape[1] // unit
+    slots, fair = total // ranks, max(int(work_before[-1]), 1) / ranks
+
+    def fill(segments: _Segments, pieces: Integers, exactly: bool = False) -> Placement:
+        placement = _fill(segments, pieces, ranks, slots, fair, exactly)
+        return replace(placement, slots=slots * unit, starts=placement.starts * unit, lengths=placement.lengths * unit)
+
+    grain = -(-mask.lo.shape[1] // max(_MOST_SEGMENTS, _MOST_SEGMENTS_PER_RANK * ranks))
+    documents, tried = _segments(work_before, np.unique(_document_starts(mask, grain) // unit)), set()
     for share in PIECE_SHARES:
         pieces = np.clip(np.ceil(documents.work / (share * fair)), 1, ranks).astype(np.int64)
         if pieces.tobytes() not in tried:
             tried.add(pieces.tobytes())
             if pieces.max() == 1:
-                yield _fill(documents, pieces, ranks, slots, fair, exactly=True)
-            yield _fill(documents, pieces, ranks, slots, fair, exactly=False)
-    for count in CHUNKS_PER_RANK if mask.rows > 1 else ():
-        chunks = _segments(mask, np.unique(np.arange(count * ranks) * total // (count * ranks)))
-        yield _fill(chunks, np.ones_like(chunks.starts), ranks, slots, fair, exactly=False)
+                yield fill(documents, pieces, exactly=True)
+            yield fill(documents, pieces)
+    for count in CHUNKS_PER_RANK if _is_irregular(mask) else ():
+        chunks = _segments(work_before, np.unique(np.arange(count * ranks) * total // (count * ranks)))
+        yield fill(chunks, np.ones_like(chunks.starts))
 
 
 def _document_starts(mask: Visibility, grain: int) -> Integers:
     """The positions across which no query of any row sees, at most one in each `grain`."""
-    position = np.arange(1, mask.lo.shape[1], dtype=np.int32)
-    apart = ((mask.hi[:, :-1] <= position) & (mask.lo[:, 1:] >= position)).all(0)
+    lo, hi = mask.lo, mask.hi
+    if mask.ranges is not None:  # whose bounds may fall
+        first, end = mask.ranges.hull()
+        lo, hi = np.minimum.accumulate(first[::-1])[None, ::-1], np.maximum.accumulate(end)[None]
+    position = np.arange(1, lo.shape[1], dtype=np.int32)
+    apart = ((hi[:, :-1] <= position) & (lo[:, 1:] >= position)).all(0)
     starts = np.concatenate([[0], apart.nonzero()[0] + 1])
     # Of several in a grain the last is kept, since a long document may begin there.
     return np.union1d(0, starts[np.diff(starts // grain, append=-1) != 0])
 
 
-def _segments(mask: Visibility, starts: Integers) -> _Segments:
-    ends = np.append(starts[1:], mask.lo.shape[1])
-    begin, middle, end = (mask.work_before[each] for each in (starts, (starts + ends) // 2, ends))
+def _segments(work_before: Integers, starts: Integers) -> _Segments:
+    ends = np.append(starts[1:], len(work_before) - 1)
+    begin, middle, end = (work_before[position] for position in (starts, (starts + ends) // 2, ends))
     order = np.argsort((begin - end) / (ends - starts), kind="stable")
     rising = 3 * (middle - begin) < 2 * (end - middle)
     return _Segments(starts[order], (ends - starts)[order], (end - begin)[order], rising[order])

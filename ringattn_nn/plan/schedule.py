@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringattn_nn.plan.cost import Exchange, Rates, choose_exchange
-from ringattn_nn.plan.layouts import Integers, Placement, ranges
+from ringattn_nn.plan.layouts import TILE, Integers, Placement, ranges
 from ringattn_nn.plan.limits import MAX_TOKENS
+from ringattn_nn.plan.tiles import QueryRanges, Tiles
 from ringattn_nn.plan.traffic import Visibility, Wanted, count_load, wanted_keys
 
 NO_KEY = 2 * MAX_TOKENS  # the position of a slot that no query sees
@@ -32,7 +33,8 @@ class Transfer(NamedTuple):
 
 class Step(NamedTuple):
     keys: int  # in each row of the block
-    table: Integers | None  # `[2, mask rows, queries]`: the keys `[lo, hi)` of each query. None if none sees any
+    # `[2, mask rows, queries]`: the keys `[lo, hi)` of each query; tiles under a general mask. None if none sees any.
+    table: Integers | Tiles | None
     key_positions: Integers | None  # `[keys]` or `[batch, keys]`, if they were asked for
     transfer: Transfer | None = None  # None for the rank's own keys, and on a relayed ring
 
@@ -60,14 +62,19 @@ def make_schedule(
 ) -> Schedule:
     exchange = Exchange(False, ())
     if keys.ranks > 1:
-        exchange = choose_exchange(count_load(mask, queries, keys), keys.slots, batch, rates, mask.keys.holes is None)
+        wanted = wanted_keys(mask, queries)
+        load = count_load(mask, queries, keys, wanted)
+        exchange = choose_exchange(load, keys.slots, batch, rates, mask.keys.holes is None)
     mine = queries.positions(rank)
     bounds = np.stack([mask.lo[:, mine], mask.hi[:, mine]])
+    general = None if mask.ranges is None else QueryRanges(mask.ranges, mine)
 
     def step_over(positions: Integers, transfer: Transfer | None = None) -> Step:
         """`positions` is `[mask rows or 1, keys]`."""
-        table = _search_rows(positions, bounds)
         asked = (positions if len(positions) > 1 else positions[0]) if with_positions else None
+        if general is not None:
+            return Step(positions.shape[1], general.tiles_over(positions), asked, transfer)
+        table = _search_rows(positions, bounds)
         return Step(positions.shape[1], table if (table[0] < table[1]).any() else None, asked, transfer)
 
     own, key_order = keys.positions(rank)[None], None
@@ -80,15 +87,16 @@ def make_schedule(
         tables: dict[bytes, Integers] = {}  # a dense mask has only a few, however long the ring
         for distance in range(1, keys.ranks):
             step = step_over(keys.positions((rank - distance) % keys.ranks)[None])
-            table = None if step.table is None else tables.setdefault(step.table.tobytes(), step.table)
-            steps.append(step._replace(table=table))
+            if isinstance(step.table, np.ndarray):
+                step = step._replace(table=tables.setdefault(step.table.tobytes(), step.table))
+            steps.append(step)
     elif exchange.weights:
-        wanted = wanted_keys(mask, queries)
         incoming, outgoing = _incoming(mask, keys, rank, wanted), _outgoing(mask, rank, own, wanted)
-        parts = (_split(rows, mask.rows, exchange.weights) for rows in (incoming, outgoing))
+        parts = (_split(rows, mask.rows, exchange.weights, general is not None) for rows in (incoming, outgoing))
         for received, sent in zip(*parts, strict=True):
             positions, slots = _block_of(received, mask.rows)
-            as_they_come = batch == 1 and not with_positions and _is_as_good_as_sorted(received.token, bounds[:, 0])
+            any_order = batch == 1 and not with_positions and general is None
+            as_they_come = any_order and _is_as_good_as_sorted(received.token, bounds[:, 0])
             received, sent = (_for_every_row(rows, mask.rows, batch) for rows in (received._replace(token=slots), sent))
             block_rows = None if as_they_come else received.batch_row * positions.shape[1] + received.token
             out, back = (np.bincount(rows.peer, minlength=keys.ranks).tolist() for rows in (sent, received))
@@ -142,13 +150,15 @@ def _take(rows: _Rows, index: Integers) -> _Rows:
     return _Rows(*(each[index] for each in rows))
 
 
-def _split(rows: _Rows, mask_rows: int, weights: tuple[int, ...]) -> Iterator[_Rows]:
+def _split(rows: _Rows, mask_rows: int, weights: tuple[int, ...], by_tiles: bool) -> Iterator[_Rows]:
     """Cut what each pair of ranks swaps in the same proportions.
 
     Then every step loads every link and every rank alike, and sender and receiver cut alike without a word.
     """
     counts = np.bincount(rows.peer * mask_rows + rows.batch_row)
     cuts = (2 * np.cumsum((0, *weights))[:, None] * counts + sum(weights) - 1) // (2 * sum(weights))
+    if by_tiles:  # whole tiles stay whole. Rounding up can only shrink the last block, which is saved
+        cuts = np.where(counts % TILE == 0, -(-cuts // TILE) * TILE, cuts)
     firsts = counts.cumsum() - counts
     return (_take(rows, ranges(firsts + begin, end - begin)) for begin, end in pairwise(cuts))
 

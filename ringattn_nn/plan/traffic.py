@@ -9,20 +9,32 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ringattn_nn.plan.key_ranges import RangeMask
 from ringattn_nn.plan.layouts import Integers, Placement
 from ringattn_nn.plan.limits import MAX_TOKENS
 from ringattn_nn.plan.masks import Tokens, WindowSize, key_bounds
 
 _HOST = torch.device("cpu")
 _SAMPLED_QUERIES = 32  # for each rank
+_SAMPLED_FOR_TRAFFIC = 256  # likewise
 
 
 class Visibility:
-    """A mask on the host: the query at position i of row b sees the real keys in `[lo[b, i], hi[b, i])`."""
+    """A mask on the host: the query at position i of row b sees the real keys in `[lo[b, i], hi[b, i])`.
+
+    If there are `ranges`, which lie within those bounds, it sees only these.
+    """
 
     def __init__(self, window: WindowSize, queries: Tokens, keys: Tokens | None, slots: int) -> None:
         self.queries, self.keys = queries, keys or queries
         self.lo, self.hi = key_bounds(window, queries, keys, slots, _HOST).numpy()
+        self.ranges: RangeMask | None = None
+        if (general := queries.mask) is not None:
+            assert isinstance(general, RangeMask)
+            shape = max(len(self.lo), general.rows), slots
+            self.lo, self.hi = np.broadcast_to(self.lo, shape), np.broadcast_to(self.hi, shape)
+            lo, hi = self.lo[:, : queries.length], self.hi[:, : queries.length]
+            self.ranges = general.within(lo, hi if queries.holes is None else np.where(queries.holes.numpy(), lo, hi))
         self.rows = len(self.lo)  # 1 if all rows of the batch are alike
         self.each_row = np.arange(self.rows)[:, None]
         self._lengths = np.full((self.rows, 1), self.keys.length)
@@ -37,6 +49,9 @@ class Visibility:
     def work_before(self) -> Integers:
         """The visible pairs, in all rows, of the queries before each position."""
         work = np.zeros(self.lo.shape[1] + 1, np.int64)
+        if self.ranges is not None:
+            work[1 : self.queries.length + 1] = self.ranges.count_pairs()
+            return work.cumsum(out=work)
         np.subtract(self.hi[0], self.lo[0], out=work[1:])
         if self.rows > 1:
             work[1:] += (self.hi[1:] - self.lo[1:]).sum(0, dtype=np.int64)
@@ -70,7 +85,10 @@ class Wanted(NamedTuple):
     hi: Integers
 
 
-def wanted_keys(mask: Visibility, queries: Placement) -> Wanted:
+def wanted_keys(mask: Visibility, queries: Placement, roughly: bool = False) -> Wanted:
+    """`roughly` allows a sample of the queries."""
+    if mask.ranges is not None:
+        return _wanted_by_ranges(mask.ranges, queries, roughly)
     lo, hi = mask.lo[:, queries.starts], mask.hi[:, _ends(queries) - 1]
     earlier = np.concatenate([hi[:, :1], hi[:, :-1]], 1)
     earlier[:, queries.first_runs[:-1]] = 0
@@ -83,12 +101,28 @@ def wanted_keys(mask: Visibility, queries: Placement) -> Wanted:
     )
 
 
+def _wanted_by_ranges(mask: RangeMask, queries: Placement, roughly: bool) -> Wanted:
+    by_rank = []
+    for rank in range(queries.ranks):
+        starts, lengths = queries.starts[queries.runs_of(rank)], queries.lengths[queries.runs_of(rank)]
+        if roughly:
+            starts = queries.positions(rank)[:: -(-queries.slots // _SAMPLED_FOR_TRAFFIC)]
+            lengths = np.ones_like(starts)
+        unions = [mask.union(row, starts, lengths) for row in range(mask.rows)]
+        stretches = np.zeros((2, mask.rows, max(1, *(len(lo) for lo, _ in unions))), np.int64)  # rest empty
+        for row, (lo, hi) in enumerate(unions):
+            stretches[:, row, : len(lo)] = lo, hi
+        by_rank.append(stretches)
+    ranks = np.arange(queries.ranks).repeat([stretches.shape[2] for stretches in by_rank])
+    return Wanted(ranks, *np.concatenate(by_rank, 2))
+
+
 def count_work(mask: Visibility, queries: Placement) -> Integers:
     return _by_rank(mask.work_before[_ends(queries)] - mask.work_before[queries.starts], queries)
 
 
-def count_load(mask: Visibility, queries: Placement, keys: Placement) -> Load:
-    ranks, lo, hi = wanted_keys(mask, queries)
+def count_load(mask: Visibility, queries: Placement, keys: Placement, wanted: Wanted | None = None) -> Load:
+    ranks, lo, hi = wanted or wanted_keys(mask, queries)
     first_stretches = np.searchsorted(ranks, np.arange(queries.ranks))
     begin, end = mask.real_before(lo), mask.real_before(hi)
     edges, runs = mask.real_before(np.concatenate([keys.starts, _ends(keys)])), len(keys.starts)
@@ -105,10 +139,13 @@ def count_load(mask: Visibility, queries: Placement, keys: Placement) -> Load:
     own_pairs, pairs = (
         each.reshape(mask.rows, queries.ranks, -1).sum((0, 2)) for each in (held[:, len(ranks) :], last - first)
     )
+    needed = np.add.reduceat(end - begin, first_stretches, 1)
+    if mask.ranges is not None:  # the sample's intervals say nothing of these, so keys stand in for pairs
+        own_pairs, pairs = own.sum(0), needed.sum(0)
     return Load(
         work=count_work(mask, queries),
         own_share=own_pairs / np.maximum(pairs, 1),
-        received=np.add.reduceat(end - begin, first_stretches, 1) - own,
+        received=needed - own,
         sent=_by_rank(wanted_before[:, runs:] - wanted_before[:, :runs], keys) - own,
     )
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ringattn_nn as ra
 from ringattn_nn.attention import execute
+from ringattn_nn.backends import indexed
 from ringattn_nn.plan import cost
 from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS
 from tests.support.backends import EVERY_BACKEND, Target
@@ -33,6 +34,7 @@ def is_exact(
     relay=False,
     step_shards=cost.STEP_SHARDS,
     group_elements=execute.GROUP_ELEMENTS,
+    indexed_keys=indexed.KEYS_AT_ONCE,
     earlier_layers=0,
     **options,
 ):
@@ -41,6 +43,7 @@ def is_exact(
             relaying(relay),
             mock.patch.object(cost, "STEP_SHARDS", step_shards),
             mock.patch.object(execute, "GROUP_ELEMENTS", group_elements),
+            mock.patch.object(indexed, "KEYS_AT_ONCE", indexed_keys),
         ):
             results = across_ranks(case, config, layout, device, kv_layout=kv_layout, earlier_layers=earlier_layers)
         if config.rank == 0:  # the others' results were gathered
@@ -58,7 +61,8 @@ def cpu_targets():
 def test_everything_at_once(ranks, data):
     targets = cpu_targets()
     backend = data.draw(st.sampled_from(list(targets)))
-    case = data.draw(full_cases(targets[backend].dtypes, (1, 8, 24, 64), longest=140, pad_cross_queries=True))
+    kinds = targets[backend].dtypes, (1, 8, 24, 64), 140, True, targets[backend].backend.takes_tile_masks
+    case = data.draw(full_cases(*kinds))
     layouts = st.sampled_from([*LAYOUTS, BY_WORK, "auto"])
     options = {
         "backend": backend,
@@ -68,6 +72,7 @@ def test_everything_at_once(ranks, data):
         "link_bandwidth": data.draw(st.sampled_from([50e9, 1e8, 1e13])),
         "step_shards": data.draw(st.sampled_from([1, cost.STEP_SHARDS])),  # 1 makes several steps of a short ring
         "group_elements": data.draw(st.sampled_from([execute.GROUP_ELEMENTS, 2000, 1])),  # as if shards were long
+        "indexed_keys": data.draw(st.sampled_from([indexed.KEYS_AT_ONCE, 40])),
         "relay": data.draw(st.booleans()),
         "earlier_layers": data.draw(st.sampled_from([0, 0, 1])),
     }

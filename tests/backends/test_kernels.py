@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -100,7 +101,7 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
 @examples(30)
 @given(data=st.data())
 def test_any_call_matches_the_oracle(target, data):
-    case = data.draw(cases_for(target, full_cases))
+    case = data.draw(cases_for(target, partial(full_cases, with_masks=target.backend.takes_tile_masks)))
     assert_exact(case, on_one_device(case, *target, deterministic=data.draw(st.booleans())))
 
 

@@ -15,6 +15,7 @@ from ringattn_nn.backends.contract import Block, Intervals, ScoreParams
 from ringattn_nn.backends.tile_mask import EMPTY, FULL, TILE, TileMask
 from tests.support.backends import EVERY_BACKEND, target_of
 from tests.support.cases import Case, assert_exact
+from tests.support.masks import dense_of_tiles
 from tests.support.strategies import HEAD_DIMS, examples, lengths
 
 GENERAL = {"softcap": 20.0, "alibi": True, "dropout": 0.25, "sinks": True}
@@ -87,9 +88,7 @@ def both_passes(case, backend, device, cuts=(), deterministic=False, inputs=None
 def test_the_transpose_is_the_tile_mask_of_the_transpose(shape):
     visible = TiledCase(shape[1], shape[2], shape[0]).visible()
     found, expected = tile_mask_of(visible).transposed, tile_mask_of(visible.mT)
-    assert torch.equal(found.starts, expected.starts) and torch.equal(found.tiles, expected.tiles)
-    assert torch.equal(found.patterns == FULL, expected.patterns == FULL)
-    assert torch.equal(*(mask.bits[mask.patterns[mask.patterns != FULL]] for mask in (found, expected)))
+    assert torch.equal(found.starts, expected.starts) and torch.equal(dense_of_tiles(found), visible.mT)
 
 
 @examples(12)

@@ -27,6 +27,15 @@ def test_plan_prints_each_layout_and_draws(capsys, tmp_path):
     assert (tmp_path / "tiles.png").read_bytes().startswith(PNG)
 
 
+def test_plan_draws_any_mask(capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    (tmp_path / "blocks.py").write_text("def mask(b, h, q, kv): return q // (seq_len // 4) == kv // (seq_len // 4)")
+    assert main(f"plan --seq-len 2048 --ring 4 --mask-from {tmp_path}/blocks.py --draw {tmp_path}/m.png".split()) == 0
+    rows = {words[0]: words[1:] for line in capsys.readouterr().out.splitlines() if (words := line.split())}
+    assert rows["contiguous"][:4] == ["none", "1", "100%", "0.0"] and rows["zigzag"][0] == "planned"
+    assert (tmp_path / "m.png").read_bytes().startswith(PNG)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -1,6 +1,7 @@
 """Layouts, intervals and schedules against dense masks, with no other rank."""
 
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,9 +16,10 @@ from ringattn_nn.bench.cases import random_documents
 from ringattn_nn.bench.stand_ins import Replay
 from ringattn_nn.plan.cost import Rates, rows_per_step
 from ringattn_nn.plan.estimate import Shape, estimate
-from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, lay_out
+from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, TILE, lay_out
 from ringattn_nn.plan.masks import _spans_by_runs, _spans_by_scans, read_window
 from ringattn_nn.plan.traffic import Visibility
+from tests.support.masks import FINE_PATTERNS, dense_of_tiles
 from tests.support.strategies import examples, full_cases
 
 CPU = torch.device("cpu")
@@ -104,6 +106,7 @@ def keys_of_steps(schedules, rank, batch):
     st.sampled_from([50e9, 1e7, 1e13]),
 )
 def test_each_visible_pair_is_computed_once_and_only_seen_keys_travel(case, layout, ring, bandwidth):
+    case = replace(case, top_k=None)
     schedules = list(schedules_of(case, layout, ring, bandwidth))
     assert len({(len(each.steps), each.relayed) for each, _, _ in schedules}) == 1
     assert sorted(torch.cat([x[x >= 0] for _, x, _ in schedules]).tolist()) == list(range(case.queries))
@@ -112,14 +115,16 @@ def test_each_visible_pair_is_computed_once_and_only_seen_keys_travel(case, layo
     for rank, (steps, queries, own) in enumerate(schedules):
         assert (queries[queries >= 0].diff() > 0).all()
         for step, (keys, came) in zip(steps.steps, keys_of_steps(schedules, rank, case.batch), strict=True):
-            assert step.keys <= rows_per_step(len(own), case.batch) + ring
+            assert step.keys <= rows_per_step(len(own), case.batch) + ring * (TILE if case.mask else 1)
             if step.block is None:
                 assert came is None or not len(came)
                 continue
-            seen = dense(step.block.keys_of_query).expand(case.batch, -1, -1)
-            assert seen.any() or ring == 1  # where the host does not read the table
-            assert (dense(step.block.keys_of_query.transposed) == seen.mT).all()
-            assert came is None or len(came) == seen.any(1).sum()
+            general = step.block.tiles
+            mask, unfold = (general, dense_of_tiles) if general else (step.block.keys_of_query, dense)
+            seen = unfold(mask).expand(case.batch, -1, -1)
+            assert seen.any() or general or ring == 1  # where the host does not read the table
+            assert (unfold(mask.transposed) == seen.mT).all()
+            assert came is None or len(came) == seen.any(1).sum() or case.mask.pattern in FINE_PATTERNS
             if step.block.key_positions is not None:
                 assert (step.block.key_positions == keys)[seen.any(1)].all()
             if steps.hole_queries is not None:

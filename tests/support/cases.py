@@ -7,6 +7,7 @@ import torch
 
 import ringattn_nn as ra
 from ringattn_nn.reference import dense_attention, visible_pairs
+from tests.support.masks import MaskCase
 
 FP32_TOLERANCE, FP64_TOLERANCE = 1e-4, 1e-10
 
@@ -28,6 +29,8 @@ class Case:
     holes: tuple | None = None  # for each row, the (begin, end) of further padding, among the keys too
     documents: tuple | None = None  # the lengths in each row
     blocks: tuple | None = None  # for each row, the (begin, end) of tokens that see each other both ways
+    mask: MaskCase | None = None
+    top_k: int | None = None  # indices for each query
     as_cu_seqlens: bool = False
     scale: float | None = None
     softcap: float | None = None
@@ -49,6 +52,8 @@ class Case:
     def masks(self, device="cpu"):
         """The keywords that describe the queries' sequence."""
         masks = {"attention_mask": self.query_mask(device)}
+        if self.mask:
+            masks["mask"] = self.mask.argument(self.batch, self.queries, self.key_count, device)
         if self.blocks:
             masks["block_ids"] = self.block_ids().to(device)
         if self.documents and self.as_cu_seqlens:
@@ -79,8 +84,19 @@ class Case:
         rows = [torch.tensor([length for length in row if length], dtype=torch.int64) for row in self.documents]
         return torch.stack([(torch.arange(len(lengths)) % 2).repeat_interleave(lengths) for lengths in rows])
 
+    def indices(self, device="cpu"):
+        """Some repeat, are -1, or lie past the keys."""
+        if self.top_k is None:
+            return None
+        shape, generator = (self.batch, self.queries, self.top_k), torch.Generator().manual_seed(self.seed)
+        dtype = (torch.int32, torch.int64)[self.seed % 2]
+        return torch.randint(-1, self.key_count + 2, shape, generator=generator).to(device, dtype)
+
     def visible(self):
-        return visible_pairs(
+        general = self.mask.dense(self.batch, self.queries, self.key_count) if self.mask else True
+        if self.top_k is not None:
+            general = general & (self.indices()[..., None] == torch.arange(self.key_count)).any(2)
+        return general & visible_pairs(
             self.queries,
             self.key_count,
             causal=self.causal,
@@ -217,8 +233,8 @@ def assert_exact(case, results, inputs=None):
 
 
 def on_one_device(case, backend="auto", device="cpu", inputs=None, **options):
-    masks = case.masks(device) if case.keys is None else {"attention_mask": case.key_mask(device)}
-    options["heads_first"] = case.heads_first
+    masks = case.masks(device) | {"attention_mask": case.key_mask(device)}
+    options |= {"heads_first": case.heads_first, "indices": case.indices(device)}
 
     def attend(q, k, v, **per_head):
         torch.manual_seed(case.seed)
@@ -246,10 +262,11 @@ def across_ranks(
     }
     shards = {name: restride(plans[name].shard(inputs[name]), case.strides) for name in ("q", "k", "v", "dout")}
     shards["dlse"] = None if inputs["dlse"] is None else plan.shard(inputs["dlse"], 2)
+    indices = None if case.top_k is None else plan.shard(case.indices(device))
 
     def attend(q, k, v, **per_head):
         torch.manual_seed(case.seed + config.rank)  # rank 0 decides
-        return module(q, k, v, plan, kv_plan=kv_plan, **per_head, return_lse=True)
+        return module(q, k, v, plan, kv_plan=kv_plan, indices=indices, **per_head, return_lse=True)
 
     for _ in range(earlier_layers):
         others = {name: restride(-shards[name].contiguous(), case.strides) for name in ("q", "v", "dout")}

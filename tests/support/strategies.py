@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
 from tests.support.cases import STRIDES, Case
+from tests.support.masks import FORMS, PATTERNS, MaskCase
 
 # Around the edges of the backends' tiles.
 TILE_EDGES = (15, 16, 17, 63, 64, 65, 127, 128, 129, 191, 256, 257, 385)
@@ -58,8 +59,13 @@ def stretches(batch, length):
     return sometimes(st.tuples(*[st.lists(stretch, max_size=3).map(tuple)] * batch))
 
 
+general_masks = st.builds(
+    MaskCase, st.sampled_from(PATTERNS), st.sampled_from(FORMS), st.booleans(), st.integers(0, 999)
+)
+
+
 @st.composite
-def full_cases(draw, dtypes, head_dims, longest, pad_cross_queries=False):
+def full_cases(draw, dtypes, head_dims, longest, pad_cross_queries=False, with_masks=True):
     """Also with the options that the engine deals with above the kernels."""
     case = draw(cases(dtypes, head_dims, longest, pad_cross_queries))
     holes, unpadded = draw(stretches(case.batch, max(case.queries, case.key_count))), ((0, 0),) * case.batch
@@ -70,6 +76,8 @@ def full_cases(draw, dtypes, head_dims, longest, pad_cross_queries=False):
     return replace(
         case,
         holes=holes,
+        mask=draw(st.none() | general_masks) if with_masks else None,
+        top_k=draw(st.sampled_from([None, None, None, None, 1, 9, 200])) if with_masks else None,
         blocks=draw(stretches(case.batch, case.queries)) if case.keys is None else None,
         value_dim=draw(sometimes(st.sampled_from(head_dims))),
         alibi=case.alibi and draw(st.sampled_from([True, "per row"])),
