@@ -48,6 +48,14 @@ typedef struct {
   int64_t batch_stride;     // of starts; 0 when all batch rows share one mask
 } ra_tile_mask;
 
+// A good way through a tile mask. Only "hopper" reads it, and needs it with every mask; see backends/tile_schedule.py.
+typedef struct {
+  const int32_t* lists;  // [batch, row tiles, 4], in the order of work: a row tile, its entries' range, and its lead
+  const int32_t *tiles, *patterns;  // the mask's, in any order within each row tile
+  const int32_t* turns;             // [entries], if deterministic: how many earlier lists have the entry's column tile
+  int64_t entry_count, pattern_count;
+} ra_tile_schedule;
+
 // score = softcap * tanh(scale * q.k / softcap) - slope * |query position - key position|
 typedef struct {
   double scale;                    // any finite value
@@ -83,6 +91,7 @@ typedef struct {
   ra_tensor out;       // fp32 (may be `previous` itself) or the dtype of q; holds every query's output afterwards
   float* lse;          // [batch, heads, queries], natural logarithm, updated in place
   ra_tile_mask key_tiles;
+  ra_tile_schedule schedule;  // of key_tiles
 } ra_forward_args;
 
 // A backward pass is ra_backward_start, ra_backward once per block, then ra_backward_finish. The first and the last
@@ -101,6 +110,7 @@ typedef struct {
   ra_tensor dq;                 // contiguous, the dtype of q: ra_backward_finish writes it
   int64_t deterministic;        // the same bits on every run
   ra_tile_mask key_tiles, query_tiles;  // the second is the transpose of the first
+  ra_tile_schedule schedule;            // of query_tiles
 } ra_backward_args;
 
 // Rows of one or two tensors, and a message that has such rows side by side. Row b * tokens + t is token t of batch row

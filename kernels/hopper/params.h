@@ -3,7 +3,7 @@
 
 #include "../common/intervals.h"
 #include "../common/scores.h"
-#include "tiles.h"
+#include "tile_lists.h"
 #include "work_order.h"
 
 namespace ra::hopper {
@@ -34,11 +34,12 @@ struct ForwardParams {
   WorkOrder order;
   // A tile's rows are `tile_queries` queries times `tile_heads` heads of one KV head, the heads varying fastest.
   int tile_queries, tile_heads, streams_per_kv_head;
-  int active_groups;   // the consumer warp groups that have rows
-  int in_place;        // `out` is `previous`, so that rows that see nothing need not be touched
-  int skips_runs;      // and all batch rows see the same, so that a run of such tiles can be passed over at once
-  int cluster;         // work-groups that take neighbouring tiles of queries together, and multicast keys and values
-  int keys_read_once;  // as in decoding. Then they should push nothing else out of L2
+  int active_groups;    // the consumer warp groups that have rows
+  int in_place;         // `out` is `previous`, so that rows that see nothing need not be touched
+  int skips_runs;       // and all batch rows see the same, so that a run of such tiles can be passed over at once
+  int cluster;          // work-groups that take neighbouring tiles of queries together, and multicast keys and values
+  int keys_read_once;   // as in decoding. Then they should push nothing else out of L2
+  TileLists key_tiles;  // what the masked variants read in place of keys_of_query
 };
 
 struct MergeParams {
@@ -83,8 +84,9 @@ struct BackwardParams {
   int cuts_items;
   float* piece_sums;  // dk and dv of a tile for each work-group. Null unless it cuts items and does not accumulate
   float scale;
-  uint32_t* dq_semaphores;  // at each tile's first chunks of dq, by DqWriter: the first key not yet added. Null unless
+  uint32_t* dq_semaphores;  // at each tile's first chunks of dq, by DqWriter: whose turn it is to add. Null unless
                             // deterministic
+  TileLists query_tiles;    // what the masked variants read in place of the intervals. Its bits have the scores' rows
 };
 
 struct SumParams {

@@ -1,7 +1,7 @@
 // The one table of tile sizes, and the hardware limits behind it.
 #pragma once
 
-#include "../common/basics.h"
+#include "../common/tile_mask.h"
 
 namespace ra::hopper {
 
@@ -38,13 +38,22 @@ struct BackwardTile {
   int keys, queries, stages, dout_stages;
   int staged_queries;  // of each tile of dq, how many are added to memory through shared memory and TMA
   bool long_turns;     // a group's turn at a step's arithmetic also covers the start of the mma that follow it
+
+  constexpr bool wide() const { return keys / kGroups < kGroupRows; }
 };
 
 enum class Kind {
   kPlain,
   kShort,    // plain, for few rows or few columns: large tiles would be partly empty
   kGeneral,  // softcap, ALiBi, dropout or a scale that is not positive
+  // Under a tile mask, whose tiles these must divide. They have the head sizes of the plain and the general rows, with
+  // which they share a backward pass's dq.
+  kMasked,
+  kMaskedGeneral,
 };
+
+constexpr bool is_general(Kind kind) { return kind == Kind::kGeneral || kind == Kind::kMaskedGeneral; }
+constexpr bool is_masked(Kind kind) { return kind == Kind::kMasked || kind == Kind::kMaskedGeneral; }
 
 struct Tiles {
   int head_dim, value_dim;  // smaller heads are padded with zeros as they are loaded
@@ -71,6 +80,16 @@ inline constexpr Tiles kTiles[] = {
     {  192, 192, Kind::kPlain,   {2,    112, 2,     0},      { 96,  64,   2,     1,   64,    false}},
     {  256, 256, Kind::kPlain,   {2,     80, 2,     0},      { 80,  64,   2,     1,   24,    false}},
     {  256, 256, Kind::kGeneral, {2,     64, 2,     0},      { 64,  64,   2,     1,   40,    false}},
+
+    {   64,  64, Kind::kMasked,        {2, 128, 4,  0},      {128, 128,   3,     3,   0,     false}},
+    {   64,  64, Kind::kMaskedGeneral, {2, 128, 4,  0},      {128,  64,   4,     4,   0,     false}},
+    {   96,  96, Kind::kMasked,        {2, 128, 3,  0},      {128,  64,   3,     3,   0,     false}},
+    {  128, 128, Kind::kMasked,        {2, 128, 2,  0},      {128,  64,   3,     3,   0,     false}},
+    {  128, 128, Kind::kMaskedGeneral, {2, 128, 3,  0},      {128,  64,   3,     3,   0,     false}},
+    {  192, 128, Kind::kMasked,        {2, 128, 2,  0},      { 64,  64,   3,     2,   64,    false}},
+    {  192, 192, Kind::kMasked,        {2,  64, 3,  0},      { 64,  64,   2,     2,   64,    false}},
+    {  256, 256, Kind::kMasked,        {2,  64, 2,  0},      { 64,  64,   2,     1,   40,    false}},
+    {  256, 256, Kind::kMaskedGeneral, {2,  64, 2,  0},      { 64,  64,   2,     1,   32,    false}},
 };
 // clang-format on
 

@@ -33,6 +33,10 @@ class TileMask(ctypes.Structure):
     _fields_ = _fields(("starts tiles patterns bits", c_void_p), ("batch_stride", c_int64))
 
 
+class TileSchedule(ctypes.Structure):
+    _fields_ = _fields(("lists tiles patterns turns", c_void_p), ("entry_count pattern_count", c_int64))
+
+
 class Scores(ctypes.Structure):
     _fields_ = _fields(
         ("scale softcap dropout", c_double),
@@ -53,7 +57,13 @@ class Block(ctypes.Structure):
 
 
 class ForwardArgs(ctypes.Structure):
-    _fields_ = _fields(("block", Block), ("previous out", Tensor), ("lse", c_void_p), ("key_tiles", TileMask))
+    _fields_ = _fields(
+        ("block", Block),
+        ("previous out", Tensor),
+        ("lse", c_void_p),
+        ("key_tiles", TileMask),
+        ("schedule", TileSchedule),
+    )
 
 
 class BackwardArgs(ctypes.Structure):
@@ -68,6 +78,7 @@ class BackwardArgs(ctypes.Structure):
         ("dq", Tensor),
         ("deterministic", c_int64),
         ("key_tiles query_tiles", TileMask),
+        ("schedule", TileSchedule),
     )
 
 

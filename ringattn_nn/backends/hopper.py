@@ -13,6 +13,8 @@ from ringattn_nn.backends import abi
 from ringattn_nn.backends.contract import Intervals, RowGroups
 from ringattn_nn.backends.library import Unavailable, library_path, open_library
 from ringattn_nn.backends.native import NativeBackend
+from ringattn_nn.backends.tile_mask import TileMask
+from ringattn_nn.backends.tile_schedule import backward_schedule, deterministic_schedule, forward_schedule
 
 CAPABILITY = (9, 0)
 MAX_HEAD_DIM = 256
@@ -24,6 +26,7 @@ _write_rows, _ = abi.writer(abi.RowsArgs, "batch", "device")
 
 class HopperBackend(NativeBackend):
     name = "hopper"
+    takes_tile_masks = True
 
     def load(self) -> ctypes.CDLL:
         if torch.version.cuda is None or not torch.cuda.is_available():
@@ -55,6 +58,10 @@ class HopperBackend(NativeBackend):
     def key_order(self, queries_of_key: Intervals, batch: int) -> Tensor | None:
         table = queries_of_key.table
         return queries_of_key.longest_first if table is not None and table.shape[1] == batch else None
+
+    def schedule(self, tiles: TileMask, backward: bool, deterministic: bool = False) -> tuple[int, ...]:
+        of_backward = deterministic_schedule if deterministic else backward_schedule
+        return tiles.derived(of_backward if backward else forward_schedule).abi_fields
 
     def readable(self, tensor: Tensor) -> Tensor:
         return tensor if _suits_tma(tensor) else tensor.clone(memory_format=torch.contiguous_format)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ringattn_nn.backends import abi
 from ringattn_nn.backends.contract import Backend, BackwardPass, Block, Intervals, OutAndLse, ScoreParams, batch_stride
 from ringattn_nn.backends.library import Unavailable
+from ringattn_nn.backends.tile_mask import TileMask
 
 _write_forward, _ = abi.writer(abi.ForwardArgs, "block", "lse")
 _write_backward, _ = abi.writer(abi.BackwardArgs, "block", "deterministic")
@@ -46,6 +47,10 @@ class NativeBackend(Backend):
     def key_order(self, queries_of_key: Intervals, batch: int) -> Tensor | None:
         """The ABI's `key_order`, for kernels that use it."""
         return None
+
+    def schedule(self, tiles: TileMask, backward: bool, deterministic: bool = False) -> tuple[int, ...]:
+        """The fields of the ABI's `schedule`, for kernels that use it."""
+        return ()
 
     def place(self, q: Tensor) -> tuple[int, int, int]:
         """The ABI's `stream`, `device` and `threads`."""
@@ -104,7 +109,7 @@ class NativeBackend(Backend):
         )
         # fmt: on
         if block.tiles is not None:
-            args.key_tiles = block.tiles.abi_fields
+            args.key_tiles, args.schedule = block.tiles.abi_fields, self.schedule(block.tiles, backward=False)
         if size := self.library.ra_forward_scratch_bytes(args):
             scratch = q.new_empty(size, dtype=torch.uint8)
             args.block.scratch = scratch.data_ptr()
@@ -167,6 +172,7 @@ class _NativeBackward(BackwardPass):
         _write_key_gradients(args, _KEY_GRADIENTS_AT, *_tensor(dk), *_tensor(dv), accumulate)
         tiles = block.tiles
         args.key_tiles, args.query_tiles = (tiles.abi_fields, tiles.transposed.abi_fields) if tiles else ((), ())
+        args.schedule = backend.schedule(tiles, backward=True, deterministic=bool(args.deterministic)) if tiles else ()
         fields.beside_transfers = block.beside_transfers
         if size := backend.library.ra_backward_scratch_bytes(args):
             scratch = k.new_empty(size, dtype=torch.uint8)

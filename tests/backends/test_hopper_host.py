@@ -13,7 +13,9 @@ from ringattn_nn.backends import abi
 from ringattn_nn.backends.contract import Block, Intervals, RowGroups, ScoreParams
 from ringattn_nn.backends.hopper import HopperBackend
 from ringattn_nn.backends.library import Unavailable, library_path, open_library
+from ringattn_nn.backends.tile_mask import TILE
 from tests.backends.test_cpu_kernels import call_with_spoiled_fields, check_sizes_of_empty_arguments
+from tests.backends.test_tile_masks import TiledCase, tile_mask_of
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is not None, reason="torch may have opened the real driver")
 
@@ -61,7 +63,7 @@ def everything(queries, keys):
     return Intervals(queries, keys, band=(-queries, keys))
 
 
-@pytest.mark.parametrize(("beside_transfers", "work_groups"), [(False, 132), (True, 128)])
+@pytest.mark.parametrize(("beside_transfers", "work_groups"), [(False, 132), (True, 128), (16, 116)])
 def test_a_launch_leaves_room_for_transfers(backend, driver, beside_transfers, work_groups):
     launches = launches_of(backend, driver, everything(4096, 4096), beside_transfers=beside_transfers)
     assert launches["Forward"][0] == launches["Backward"][0] == work_groups
@@ -82,6 +84,20 @@ def test_tiles_suit_the_keys_that_a_query_sees(backend, driver, seen, keys_loade
 def test_head_sizes_run_on_the_smallest_tiles_that_fit_both(backend, driver, head_dim, value_dim, keys):
     launches = launches_of(backend, driver, everything(256, 256), dims=(head_dim, value_dim))
     assert backend.takes_value_dim(head_dim, value_dim) and launches["Backward"][2] == keys
+
+
+@pytest.mark.parametrize(("dims", "keys"), [((64, 64), 128), ((128, 128), 128), ((192, 128), 64), ((256, 256), 64)])
+def test_under_a_tile_mask_the_tiles_divide_its_own(backend, driver, dims, keys):
+    tiles = tile_mask_of(TiledCase(1000, 1000).visible())
+    launches = launches_of(backend, driver, everything(1000, 1000), dims=dims, tiles=tiles)
+    assert launches["Backward"][2] == keys
+    assert all(TILE % tokens == 0 for kernel in ("Forward", "Backward") for tokens in launches[kernel][1:])
+
+
+def test_a_tile_mask_without_its_schedule_is_refused(backend, driver, monkeypatch):
+    monkeypatch.setattr(backend, "schedule", lambda *_, **__: ())
+    with pytest.raises(ValueError, match="schedule is null"):
+        launches_of(backend, driver, everything(9, 9), tiles=tile_mask_of(TiledCase(9, 9).visible()))
 
 
 def test_a_short_pass_is_not_split_into_more_launches(backend, driver):

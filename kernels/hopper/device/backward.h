@@ -31,7 +31,7 @@ RA_INLINE void consume(const BackwardParams& params, Shared& shared, Group... gr
 
 // `maps` is where TMA finds `params`.
 RA_INLINE void run(const BackwardParams& params, const BackwardParams* maps) {
-  constexpr int kProducerRegisters = 24;  // the fewest there can be
+  constexpr int kProducerRegisters = kMasked && kWide ? 40 : 24;  // 24 are the fewest there can be
   using Registers = RegisterShares<kGroups, kProducerRegisters>;
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {

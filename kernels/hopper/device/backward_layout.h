@@ -11,7 +11,7 @@ constexpr int kConsumerWarps = BackwardTile::kWarps, kConsumerThreads = kGroups 
 
 // Wide heads leave a group no registers for both dk and dv of 64 keys, and have consumers of their own.
 constexpr int kGroupKeys = kKeys / kGroups;
-constexpr bool kWide = kGroupKeys < kGroupRows;
+constexpr bool kWide = kBackward.wide();
 
 // dq is computed transposed, in pieces of 64 columns. QueryState::dq holds a chunk of queries as it lies in the
 // registers: [64 columns, thread, 4].
@@ -58,9 +58,15 @@ struct ChunkStatistics {
 };
 using Statistics = ChunkStatistics[kQueries / kChunk];
 
+// A step's part of a tile mask's pattern, by the scores' rows.
+constexpr int kScoreRows = kWide ? kQueries : kKeys;
+using StepBits = uint32_t[kMasked ? kScoreRows : 1][kMaskWords];
+constexpr int kItemsPerList = kMaskTile / kKeys;
+
 constexpr int kNoSlot = -1;
 
 // One tile of keys against the query tiles that see it, for every head of its KV head. Each of these is a step.
+// Under a tile mask a query tile is known by its place in the lists, and TileLists has its queries.
 struct Item {
   int steps;
   uint32_t number;  // among the work-group's items, for the producer, which has no register to keep it in
@@ -97,7 +103,7 @@ class Step {
   RA_INLINE Place place(const Item& item, const WorkOrder& order) const {
     const uint32_t heads = item.heads.end - item.heads.begin;
     uint32_t index = item.first_step + index_;
-    if (index >= item.gap_at) index += item.gap;
+    if (!kMasked && index >= item.gap_at) index += item.gap;
     uint32_t tiles = uint64_t(index) * item.inverse_heads >> 32;
     if (index - tiles * heads >= heads) ++tiles;
     return {int(item.last_tile - tiles * order.parts), int(item.heads.begin + index - tiles * heads)};
@@ -121,6 +127,10 @@ class Step {
 
   uint32_t end_, index_;
 };
+
+RA_INLINE int first_query_of(const BackwardParams& params, int tile) {
+  return kMasked ? params.query_tiles.first_column<kQueries>(tile) : tile * kQueries;
+}
 
 // What the consumer warp groups need to know about a step. They have no registers to keep count themselves.
 struct alignas(kVectorBytes) StepNote {
@@ -155,6 +165,7 @@ struct Shared {
   alignas(kVectorBytes) uint32_t steps_counted[kConsumerWarps];  // their sum is the launch's steps
   ptx::Barrier counted, ended;
   bool slot_used;  // the work-group's own
+  alignas(kVectorBytes) StepBits bits[kBackward.stages];
 
   // Returns at once, but ptxas moves nothing past it.
   RA_INLINE void split_block() { ended.wait(0); }
@@ -173,6 +184,19 @@ struct Shared {
     ptx::fence_async_proxy();
   }
 };
+
+// What a row of a step's scores sees of their columns. Rows and columns count from the block's first.
+template <int kColumns>
+RA_INLINE SlotMask<kColumns> mask_of_row(const Intervals& intervals, const Shared& shared, int stage, const Item& item,
+                                         int row, int first_column) {
+  if constexpr (kMasked) {
+    const uint32_t* words = shared.bits[stage][uint32_t(row) % kScoreRows];
+    return SlotMask<kColumns>(MaskWords<kColumns>::from(words, first_column));
+  } else {
+    const Range seen = intervals.of_row(item.batch, row);
+    return SlotMask<kColumns>(Range{seen.begin - first_column, seen.end - first_column});
+  }
+}
 
 // Where an item's dk and dv go.
 RA_INLINE int64_t key_offset(const BackwardParams& params, const ra_tensor& target, const Item& item, int key) {

@@ -169,8 +169,8 @@ class Consumer {
   RA_INLINE void mask(const Item& item, int stage, Rounded& weights, Rounded& gradients) const {
     const int query = shared_.notes[stage].first_query;
     RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      const Range seen_by = params_.queries_of_key.of_row(item.batch, first_key(item) + row_in_group(row));
-      const SlotMask<kQueries> kept({seen_by.begin - query, seen_by.end - query});
+      const int key = first_key(item) + row_in_group(row);
+      const auto kept = mask_of_row<kQueries>(params_.queries_of_key, shared_, stage, item, key, query);
       RA_UNROLL for (int slot = 0; slot < Scores::kSlots; ++slot) {
         const int pair = slot / 2 * kThreadRows + row;
         if (kept.has(slot)) continue;

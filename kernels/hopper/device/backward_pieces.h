@@ -16,10 +16,8 @@ RA_INLINE void count_steps(const BackwardParams& params, Shared& shared) {
   uint32_t tiles = 0;
   RA_NO_UNROLL for (uint32_t first = 0; first < params.sizes.batch * params.order.tiles; first += kConsumerThreads) {
     const uint32_t index = first + consumer_thread();
-    const int batch = index / params.order.tiles, first_key = index % params.order.tiles * kKeys;
-    if (batch >= params.sizes.batch) continue;
-    const Range visible = params.queries_of_key.of_tile(batch, first_key, kKeys).visible;
-    tiles += query_tiles(params, visible).size() - unseen_tiles(params, batch, first_key, visible).size();
+    const int batch = index / params.order.tiles, tile = index % params.order.tiles;
+    if (batch < params.sizes.batch) tiles += count_query_tiles(params, batch, tile);
   }
   tiles = sum_over_lanes<kWarpSize>(tiles);
   if (lane_index() == 0) shared.steps_counted[consumer_thread() / kWarpSize] = tiles * params.sizes.heads;

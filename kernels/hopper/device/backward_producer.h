@@ -23,15 +23,23 @@ RA_INLINE Range unseen_tiles(const BackwardParams& params, int batch, int first_
   return {int(ceil_div<uint32_t>(begin, kQueries)), int(end / kQueries)};
 }
 
-RA_INLINE void describe(const BackwardParams& params, Item& item) {
-  const WorkOrder::Position position = params.order.at(item.index);
-  item.batch = uint32_t(position.stream) / params.sizes.kv_heads;
-  item.kv_head = uint32_t(position.stream) % params.sizes.kv_heads;
-  item.part = position.part;
-  uint32_t tile = position.tile;
+RA_INLINE int count_query_tiles(const BackwardParams& params, int batch, uint32_t key_tile) {
+  if (kMasked)
+    return TileLists::steps_of<kQueries>(params.query_tiles.list(batch, key_tile / kItemsPerList).entries).size();
+  const Range visible = params.queries_of_key.of_tile(batch, key_tile * kKeys, kKeys).visible;
+  return query_tiles(params, visible).size() - unseen_tiles(params, batch, key_tile * kKeys, visible).size();
+}
+
+// A part takes the tiles whose index leaves its remainder.
+RA_INLINE Range tiles_of_part(const BackwardParams& params, const Item& item, Range tiles) {
+  const uint32_t parts = params.order.parts, lead = parts - 1 - item.part;
+  return {int((tiles.begin + lead) / parts), int((tiles.end + lead) / parts)};
+}
+
+// These two find an item's keys and steps.
+RA_INLINE void follow_intervals(const BackwardParams& params, uint32_t tile, Item& item) {
   if (params.key_order) tile = uint32_t(params.key_order[item.batch * params.order.tiles + tile]) % params.order.tiles;
   item.first_key = tile * kKeys;
-  item.heads = params.head_groups.heads_of(item.kv_head);
 
   item.tiles_of_predecessor = {0, 0};
   if (params.dq_semaphores && item.first_key > 0) {
@@ -42,19 +50,36 @@ RA_INLINE void describe(const BackwardParams& params, Item& item) {
   // Keys past the end load as zeros, but their weights could overflow.
   item.unmasked = item.first_key + kKeys <= params.sizes.keys ? span.unmasked : Range{0, 0};
 
-  // A part takes the tiles whose index leaves its remainder.
-  const uint32_t parts = params.order.parts, lead = parts - 1 - item.part;
-  const auto own_of = [&](Range tiles) RA_LAMBDA {
-    return Range{int((tiles.begin + lead) / parts), int((tiles.end + lead) / parts)};
-  };
-  const Range gap = own_of(unseen_tiles(params, item.batch, item.first_key, span.visible)),
-              own = own_of(query_tiles(params, span.visible));
-  item.last_tile = (own.end - 1) * parts + item.part;
+  const Range gap = tiles_of_part(params, item, unseen_tiles(params, item.batch, item.first_key, span.visible)),
+              own = tiles_of_part(params, item, query_tiles(params, span.visible));
+  item.last_tile = (own.end - 1) * params.order.parts + item.part;
   item.gap_at = (own.end - gap.end) * item.heads.size();
   item.gap = gap.size() * item.heads.size();
   item.all_steps = own.size() * item.heads.size() - item.gap;
   item.inverse_heads = ~0u / item.heads.size();
   item.phase = (own.end - ceil_div<uint32_t>(params.sizes.queries, kQueries)) * item.heads.size();
+}
+
+RA_INLINE void follow_list(const BackwardParams& params, uint32_t tile, Item& item) {
+  const TileLists::List list = params.query_tiles.list(item.batch, tile / kItemsPerList);
+  item.first_key = list.tile * kMaskTile + tile % kItemsPerList * kKeys;
+  const Range own = tiles_of_part(params, item, TileLists::steps_of<kQueries>(list.entries));
+  item.last_tile = (own.end - 1) * params.order.parts + item.part;
+  item.all_steps = own.size() * item.heads.size();
+  item.inverse_heads = ~0u / item.heads.size();
+  item.phase = -uint32_t(list.lead) * (kMaskTile / kQueries) * item.heads.size();
+}
+
+RA_INLINE void describe(const BackwardParams& params, Item& item) {
+  const WorkOrder::Position position = params.order.at(item.index);
+  item.batch = uint32_t(position.stream) / params.sizes.kv_heads;
+  item.kv_head = uint32_t(position.stream) % params.sizes.kv_heads;
+  item.part = position.part;
+  item.heads = params.head_groups.heads_of(item.kv_head);
+  if (kMasked)
+    follow_list(params, position.tile, item);
+  else
+    follow_intervals(params, position.tile, item);
 }
 
 class Producer {
@@ -93,12 +118,19 @@ class Producer {
   RA_INLINE void load_queries(const Item& item, Step step) {
     const int stage = Shared::QueryPipeline::stage(query_use_);
     const auto [tile, head] = step.place(item, params_.order);
-    const int query = tile * kQueries;
+    const int query = first_query_of(params_, tile);
+    const int pattern = kMasked ? params_.query_tiles.pattern<kQueries>(tile) : RA_FULL_TILE;
     const uint32_t index = params_.state.index(params_.sizes, item.batch, head, query);
     shared_.queries.wait_until_empty(query_use_);
-    shared_.notes[stage] = {query, head, query < item.unmasked.begin || query + kQueries > item.unmasked.end, index};
+    const bool has_bits = kMasked && params_.query_tiles.is_partial(pattern);
+    const bool needs_mask = kMasked ? has_bits : query < item.unmasked.begin || query + kQueries > item.unmasked.end;
+    shared_.notes[stage] = {query, head, needs_mask, index};
     ptx::Barrier& done = shared_.queries.full(query_use_);
-    done.arrive_expecting(Shared::QueryTile::kBytes + (kWide ? 0 : Shared::DoutTile::kBytes) + sizeof(Statistics));
+    done.arrive_expecting(Shared::QueryTile::kBytes + (kWide ? 0 : Shared::DoutTile::kBytes) + sizeof(Statistics) +
+                          has_bits * sizeof(StepBits));
+    if (has_bits)
+      ptx::bulk_load(shared_.bits + stage, params_.query_tiles.bits(pattern, kWide ? query : 0), sizeof(StepBits),
+                     done);
     shared_.q[stage].load(&maps_->q, item.batch, query, head, done);
     const auto* statistics = reinterpret_cast<const ChunkStatistics*>(params_.state.statistics);
     ptx::bulk_load(&shared_.statistics[stage], statistics + index, sizeof(Statistics), done);
@@ -116,8 +148,8 @@ class Producer {
 };
 
 // Adds the staged part of each step's dq to memory.
-// In the deterministic mode, key tiles add to a tile of dq in their order. The one that is waited for was claimed
-// earlier, by a work-group that is running, so the wait ends.
+// In the deterministic mode, key tiles add to a tile of dq in the order in which they are claimed. So the one that is
+// waited for belongs to a work-group that is running, and the wait ends.
 template <int kGroup>
 class DqWriter {
  public:
@@ -136,9 +168,10 @@ class DqWriter {
  private:
   RA_INLINE void write(const Item& item, Step step) {
     const auto [tile, head] = step.place(item, params_.order);
-    const uint32_t index = params_.state.index(params_.sizes, item.batch, head, tile * kQueries);
-    if (item.tiles_of_predecessor.contains(tile)) {
-      while (ptx::load_acquire(params_.dq_semaphores + index + kGroup) < uint32_t(item.first_key)) continue;
+    const uint32_t turn = turn_of(item, tile);
+    const uint32_t index = params_.state.index(params_.sizes, item.batch, head, first_query_of(params_, tile));
+    if (kMasked ? params_.dq_semaphores != nullptr : item.tiles_of_predecessor.contains(tile)) {
+      while (ptx::load_acquire(params_.dq_semaphores + index + kGroup) < turn) continue;
       if (kStagedChunks > 0) ptx::fence_async_proxy_global();
     }
     shared_.dq[kGroup].full(use_).arrive();
@@ -158,7 +191,13 @@ class DqWriter {
       ptx::bulk_wait();
       ptx::fence_async_proxy_global();
     }
-    ptx::raise_release(params_.dq_semaphores + index + kGroup, item.first_key + kKeys);
+    ptx::raise_release(params_.dq_semaphores + index + kGroup, turn + kKeys);
+  }
+
+  // How many keys add to the tile before the item's, or would if they were seen.
+  RA_INLINE uint32_t turn_of(const Item& item, int tile) const {
+    if (!kMasked || !params_.dq_semaphores) return item.first_key;
+    return params_.query_tiles.turn<kQueries>(tile) * kMaskTile + uint32_t(item.first_key) % kMaskTile;
   }
 
   const BackwardParams& params_;

@@ -134,8 +134,8 @@ class WideConsumer {
     Mask mask = {needed, {}};
     if (!mask.needed) return mask;
     RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      const Range sees = params_.keys_of_query.of_row(item.batch, note().first_query + row_in_group(row));
-      mask.rows[row] = SlotMask<kKeys>({sees.begin - item.first_key, sees.end - item.first_key});
+      const int query = note().first_query + row_in_group(row);
+      mask.rows[row] = mask_of_row<kKeys>(params_.keys_of_query, shared_, stage(), item, query, item.first_key);
     }
     return mask;
   }

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "forward_epilogue.h"
+#include "forward_mask.h"
 #include "scores.h"
 
 namespace ra::hopper::forward {
@@ -99,15 +100,15 @@ class Consumer {
   }
 
   RA_INLINE void begin_rows(const Item& item) {
-    key_ = uniform(item.first_key);
+    mask_.begin(item);
     if (kGeneral) key_positions_ = params_.rules.key_positions_of(uniform(item.batch));
-    unmasked_ = {uniform(item.unmasked.begin), uniform(item.unmasked.end)};
     RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const Row located(params_, item, group_, row);
-      seen_[row] = params_.keys_of_query.of_row(item.batch, located.query);
+      mask_.set_row(params_, item, row, located.query);
       if (kGeneral) rules_.set_row(params_.rules, row, item.batch, located.query, located.head);
       prefetch_state(params_, item.batch, located);
     }
+    mask_.start(params_);
     shared_.queries.wait_until_full(query_use_);
   }
 
@@ -132,16 +133,10 @@ class Consumer {
 
   template <int kKeys>
   RA_INLINE void update_softmax(OnlineSoftmax& softmax, Accumulator<kKeys>& scores, bool is_first) {
-    const int key = key_;
-    key_ += kKeys;
     const ScoreRules& rules = params_.rules;
-    const Positions positions = {key_positions_, key, params_.sizes.keys};
+    const Positions positions = {key_positions_, mask_.key(), params_.sizes.keys};
     if (kGeneral) rules_.score(rules, positions, scores, [](int, float) {});
-    if (key < unmasked_.begin || key + kKeys > unmasked_.end) {
-      RA_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-        scores.fill_outside(row, SlotMask<kKeys>({seen_[row].begin - key, seen_[row].end - key}), -kInfinity);
-      }
-    }
+    mask_.apply(params_, scores);
     softmax.update(scores, kGeneral ? 1 : rules.scale_log2, is_first);
     if (kGeneral) rules_.drop(rules, positions, scores);
   }
@@ -168,8 +163,7 @@ class Consumer {
   const PingPong ping_pong_;
   uint32_t query_use_ = 0, key_use_ = 0;
   // Of the current item:
-  int key_;  // the next to enter the softmax
-  Range seen_[kThreadRows], unmasked_;
+  Mask mask_;
   QueryRules rules_;
   const int32_t* key_positions_;
 };

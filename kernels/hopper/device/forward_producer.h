@@ -6,12 +6,19 @@
 
 namespace ra::hopper::forward {
 
-// One tile of queries against a run of key tiles, each of which is a step.
+// One tile of queries against some key tiles, each of which is a step.
 struct Item {
   int steps;
   uint32_t number;  // among the work-group's items
-  int first_key, kv_head;
-  int first_width;  // the keys that the first step uses
+  union {
+    int first_key;
+    int first_step;  // under a tile mask, among the steps of all lists
+  };
+  int kv_head;
+  union {
+    int first_width;    // the keys that the first step uses
+    int first_pattern;  // under a tile mask
+  };
   int batch, part, first_query;
   Range heads, unmasked;
 };
@@ -57,7 +64,41 @@ RA_INLINE void skip_idle_run(const ForwardParams& params, uint32_t index, uint32
   ptx::raise(params.order.claimed, params.order.start_of_tile(index, tile + idle));
 }
 
-// The work-groups of a cluster get the same steps, which cover the queries of them all.
+// These two find an item's queries and steps. The work-groups of a cluster get the same steps, which cover the queries
+// of them all.
+RA_INLINE void follow_intervals(const ForwardParams& params, uint32_t index, int tile, Item& item) {
+  const int queries = params.tile_queries * params.cluster, first_query = (params.order.tiles - 1 - tile) * queries;
+  item.first_query = first_query + ptx::cluster_rank() * params.tile_queries;
+
+  const TileSpan span = params.keys_of_query.of_tile(item.batch, first_query, queries);
+  if (params.skips_runs && span.visible.empty()) skip_idle_run(params, index, tile, span.visible.end);
+  const uint32_t tiles = ceil_div<uint32_t>(span.visible.size(), kForward.keys), parts = params.order.parts;
+  const uint32_t first_tile = tiles * item.part / parts;
+  item.steps = tiles * (item.part + 1) / parts - first_tile;
+  const int width = tiles < 2 * parts ? kForward.keys : narrowest_start(tiles * kForward.keys - span.visible.size());
+  item.first_width = first_tile == 0 ? width : kForward.keys;
+  item.first_key = span.visible.begin + first_tile * kForward.keys + width - item.first_width;
+  item.unmasked = span.unmasked;
+}
+
+// Returns whether there are any such queries: the last of the mask's tiles may need fewer items than the others.
+RA_INLINE bool follow_list(const ForwardParams& params, uint32_t index, uint32_t tile, Item& item) {
+  const TileLists& lists = params.key_tiles;
+  const uint32_t tiles_per_list = params.order.tiles / lists.row_tiles(), parts = params.order.parts;
+  const TileLists::List list = lists.list(item.batch, tile / tiles_per_list);
+  const int first_query = list.tile * kMaskTile + tile % tiles_per_list * params.tile_queries * params.cluster;
+  item.first_query = first_query + ptx::cluster_rank() * params.tile_queries;
+
+  const Range steps = lists.steps_of<kForward.keys>(list.entries);
+  if (params.skips_runs && steps.empty())  // the empty lists come last
+    ptx::raise(params.order.claimed, params.order.start_of_tile(index, params.order.tiles));
+  const uint32_t before = uint32_t(steps.size()) * item.part / parts;
+  item.steps = uint32_t(steps.size()) * (item.part + 1) / parts - before;
+  item.first_step = steps.begin + before;
+  if (item.steps > 0) item.first_pattern = lists.pattern<kForward.keys>(item.first_step);
+  return first_query < params.sizes.queries;
+}
+
 RA_INLINE bool describe(const ForwardParams& params, uint32_t index, Item& item) {
   const WorkOrder::Position position = params.order.at(index);
   const uint32_t stream = position.stream, key_stream = stream / params.streams_per_kv_head;
@@ -66,26 +107,22 @@ RA_INLINE bool describe(const ForwardParams& params, uint32_t index, Item& item)
   item.part = position.part;
   item.heads = params.head_groups.heads_of(item.kv_head);
   item.heads.begin += stream % params.streams_per_kv_head * params.tile_heads;
-  const int queries = params.tile_queries * params.cluster,
-            first_query = (params.order.tiles - 1 - position.tile) * queries;
-  item.first_query = first_query + ptx::cluster_rank() * params.tile_queries;
-
-  const TileSpan span = params.keys_of_query.of_tile(item.batch, first_query, queries);
-  if (params.skips_runs && span.visible.empty()) skip_idle_run(params, index, position.tile, span.visible.end);
-  const uint32_t tiles = ceil_div<uint32_t>(span.visible.size(), kForward.keys), parts = params.order.parts;
-  const uint32_t first_tile = tiles * item.part / parts;
-  item.steps = tiles * (item.part + 1) / parts - first_tile;
-  const int width = tiles < 2 * parts ? kForward.keys : narrowest_start(tiles * kForward.keys - span.visible.size());
-  item.first_width = first_tile == 0 ? width : kForward.keys;
-  item.first_key = span.visible.begin + first_tile * kForward.keys + width - item.first_width;
-  item.unmasked = span.unmasked;
+  if (!kMasked)
+    follow_intervals(params, index, position.tile, item);
+  else if (!follow_list(params, index, position.tile, item))
+    return false;
   return !item.heads.empty() && (item.steps > 0 || !params.in_place);
 }
 
+RA_INLINE int first_key_of(const ForwardParams& params, const Item& item, int step) {
+  if (kMasked) return params.key_tiles.first_column<kForward.keys>(item.first_step + step);
+  return step == 0 ? item.first_key : item.first_key + item.first_width + (step - 1) * kForward.keys;
+}
+
 // A launch of one item per work-group is short, or bound by memory as in decoding. So its first keys and values start
-// towards L2 while the kernel before it ends. Not with a table, which that kernel may still be writing.
+// towards L2 while the kernel before it ends. Not with a table or lists, which that kernel may still be writing.
 RA_INLINE void prefetch_only_item(const ForwardParams& params, const ForwardParams* maps) {
-  if (params.order.claimed || params.keys_of_query.has_table()) return;
+  if (kMasked || params.order.claimed || params.keys_of_query.has_table()) return;
   Item item;
   if (!describe(params, work_group_index() / params.cluster, item) || item.steps == 0) return;
   Shared::KeyTile::prefetch(&maps->k, item.batch, item.first_key, item.kv_head);
@@ -139,7 +176,7 @@ class Producer {
   RA_INLINE void load_tile(const Item& item, int step, const TensorMap* map, Tile* stages,
                            Shared::KeyPipeline& pipeline) {
     const uint32_t use = key_use_ + step;
-    const int key = step == 0 ? item.first_key : item.first_key + item.first_width + (step - 1) * kForward.keys;
+    const int key = first_key_of(params_, item, step);
     Tile& tile = stages[pipeline.stage(use)];
     ptx::Barrier& done = pipeline.begin_load(use, Tile::kBytes);
     if (params_.cluster > 1)

@@ -21,19 +21,39 @@ RA_INLINE int row_in_group(int row) { return warp_in_group() * kWarpRows + lane_
 RA_INLINE int first_column() { return lane_index() % kRowLanes * 2; }
 RA_INLINE constexpr int column_offset(int slot) { return slot / 2 * kChunk + slot % 2; }
 
-// One bit for each of a thread's slots in a row: whether its column lies in a range. Testing bits takes a third of the
+// A tile mask's bits for `kColumns` of a row.
+template <int kColumns>
+struct MaskWords {
+  static constexpr int kCount = kColumns / kWordBits;
+  Vector<uint32_t, kCount> words;
+
+  static RA_INLINE MaskWords from(const uint32_t* row, uint32_t column) {
+    return *reinterpret_cast<const MaskWords*>(row + (kColumns < kMaskTile ? column % kMaskTile / kWordBits : 0));
+  }
+};
+
+// One bit for each of a thread's slots in a row: whether its column is seen. Testing bits takes a third of the
 // instructions that comparing columns does.
 template <int kColumns>
 class SlotMask {
  public:
   SlotMask() = default;
   RA_INLINE explicit SlotMask(Range kept) : bits_(slots_before(kept.end) & ~slots_before(kept.begin)) {}
+  // A thread has two bits in each byte of a word. Those of the next word go beside them.
+  RA_INLINE explicit SlotMask(MaskWords<kColumns> row) {
+    RA_UNROLL for (int word = 0; word < row.kCount; ++word) {
+      bits_ |= (row.words[word] >> first_column() & 0x03030303) << 2 * word;
+    }
+  }
   // Keeps the compiler from taking the bits apart sooner, into a register each.
   RA_INLINE void pin() { asm volatile("" : "+r"(bits_)); }
-  RA_INLINE bool has(int slot) const { return uint32_t(bits_ >> slot / 32 * 32) & 1u << slot % 32; }
+  RA_INLINE bool has(int slot) const {
+    const int bit = kMasked ? column_offset(slot) % kWordBits + column_offset(slot) / kWordBits * 2 : slot;
+    return uint32_t(bits_ >> bit / 32 * 32) & 1u << bit % 32;
+  }
 
  private:
-  using Bits = std::conditional_t < kColumns / kRowLanes<32, uint32_t, uint64_t>;
+  using Bits = std::conditional_t<(kMasked || kColumns / kRowLanes < 32), uint32_t, uint64_t>;
 
   static RA_INLINE Bits slots_before(int column) {
     const uint32_t offset = clamp(column - first_column(), 0, kColumns);

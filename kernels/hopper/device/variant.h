@@ -8,7 +8,7 @@ namespace ra::hopper {
 constexpr bool kFloat16 = RA_VARIANT_DTYPE == RA_FLOAT16;
 constexpr int kHeadDim = RA_VARIANT_HEAD_DIM, kValueDim = RA_VARIANT_VALUE_DIM;
 constexpr Kind kKind = Kind::RA_VARIANT_KIND;
-constexpr bool kGeneral = kKind == Kind::kGeneral;
+constexpr bool kGeneral = is_general(kKind), kMasked = is_masked(kKind);
 constexpr ForwardTile kForward = kTiles[tiles_index(kHeadDim, kValueDim, kKind)].forward;
 constexpr BackwardTile kBackward = kTiles[tiles_index(kHeadDim, kValueDim, kKind)].backward;
 

@@ -45,6 +45,25 @@ inline void check_inputs(const ra_block& block) {
   check_like_keys("v", block.v, block);
 }
 
+inline void check_schedule(const ra_tile_schedule& schedule, const ra_tile_mask& mask, bool needs_turns) {
+  if (!mask.starts) return;
+  require_pointer("the tile mask's schedule", schedule.lists, kVectorBytes);
+  require_within("entry_count", schedule.entry_count, 0, kMaxItems / 2);
+  require_within("pattern_count", schedule.pattern_count, 0, kMaxItems);
+  if (schedule.pattern_count > 0) require_pointer("bits", mask.bits, kVectorBytes);
+  if (schedule.entry_count == 0) return;
+  require_pointer("tiles", schedule.tiles, sizeof(int32_t));
+  require_pointer("patterns", schedule.patterns, sizeof(int32_t));
+  if (needs_turns) require_pointer("turns", schedule.turns, sizeof(int32_t));
+}
+
+inline void check_masks(const ra_forward_args& args) { check_schedule(args.schedule, args.key_tiles, false); }
+
+inline void check_masks(const ra_backward_args& args) {
+  for (const ra_tile_mask& mask : {args.key_tiles, args.query_tiles})
+    check_schedule(args.schedule, mask, args.deterministic);
+}
+
 inline Sizes sizes_of(const ra_block& block) {
   return {int(block.batch),    int(block.queries),  int(block.keys),     int(block.heads),
           int(block.kv_heads), int(block.head_dim), int(block.value_dim)};

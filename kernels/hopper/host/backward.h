@@ -8,10 +8,11 @@ namespace ra::hopper {
 // The query state, and the kernels that make and finish it.
 class QuerySide {
  public:
-  explicit QuerySide(const ra_backward_args& args) : args_(args), block_(args.block), tiles_(tiles_for(block_, false)) {
-    // Room for whole tiles of both sizes that a block may be run with.
-    const int64_t in_short_tiles = round_up<int64_t>(block_.queries, tiles_for(block_, true).backward.queries);
-    state_.chunks = int(round_up<int64_t>(in_short_tiles, tiles_.backward.queries) / kChunk);
+  explicit QuerySide(const ra_backward_args& args)
+      : args_(args), block_(args.block), tiles_(tiles_for(block_, Kind::kPlain)) {
+    // Room for whole tiles of every size that a block may be run with. The short ones divide a mask's.
+    const int64_t in_mask_tiles = round_up<int64_t>(block_.queries, kMaskTile);
+    state_.chunks = int(round_up<int64_t>(in_mask_tiles, tiles_.backward.queries) / kChunk);
     require_within("the number of tiles", chunk_count(), 1, kMaxItems);
     Arena memory(args.query_state);
     state_.dq = memory.take<float>(chunk_count() * kChunk * tiles_.head_dim);
@@ -50,7 +51,9 @@ class BackwardLaunch {
   explicit BackwardLaunch(const ra_backward_args& args)
       : args_(args),
         block_(args.block),
-        tiles_(tiles_for(block_, typical_keys(block_) <= kFewKeysBackward)),
+        tiles_(tiles_for(block_, args.key_tiles.starts ? Kind::kMasked
+                                 : has_few_keys()      ? Kind::kShort
+                                                       : Kind::kPlain)),
         multiprocessors_(usable_multiprocessors(block_)),
         query_side_(args) {
     choose_schedule();
@@ -82,6 +85,10 @@ class BackwardLaunch {
   }
 
  private:
+  bool has_few_keys() const { return typical_keys(args_) <= kFewKeysBackward; }
+  bool masked() const { return is_masked(tiles_.kind); }
+  // The host cannot tell how long each item is.
+  bool irregular() const { return masked() || args_.queries_of_key.lo; }
   int64_t dk_elements() const { return block_.batch * block_.keys * block_.kv_heads * block_.head_dim; }
   int64_t dv_elements() const { return block_.batch * block_.keys * block_.kv_heads * block_.value_dim; }
 
@@ -89,8 +96,11 @@ class BackwardLaunch {
   // have each tile's queries split into fixed parts instead.
   void choose_schedule() {
     const BackwardTile& tile = tiles_.backward;
-    const int64_t streams = block_.batch * block_.kv_heads, key_tiles = ceil_div<int64_t>(block_.keys, tile.keys);
-    const Extent extent = extent_of(args_.queries_of_key, block_.keys, block_.queries, tile.keys);
+    const int64_t streams = block_.batch * block_.kv_heads;
+    // Under a tile mask even keys past the end take their turns at dq.
+    const int64_t key_tiles = ceil_div<int64_t>(round_up<int64_t>(block_.keys, masked() ? kMaskTile : 1), tile.keys);
+    const Extent extent = masked() ? extent_of_lists(args_, block_.keys, block_.queries)
+                                   : extent_of(args_.queries_of_key, block_.keys, block_.queries, tile.keys);
     const double operations = (6. * tiles_.head_dim + 4. * tiles_.value_dim) * std::min(block_.group, block_.heads) *
                               tile.queries * tile.keys;
     const Workload work = {streams * key_tiles, ceil_div<int64_t>(extent.columns, tile.queries),
@@ -107,7 +117,7 @@ class BackwardLaunch {
   // The fewer streams run at once, the more work-groups share each tile of queries in L2. A table's longest items
   // should not start last, though, and so its streams take turns in small sections.
   WorkOrder order_with_cuts(int64_t streams, int64_t key_tiles) const {
-    const int section = !args_.queries_of_key.lo ? 1 : typical_keys(block_) <= kFewKeysBackward ? 2 : 4;
+    const int section = !irregular() ? 1 : has_few_keys() ? 2 : 4;
     return order_of(streams, key_tiles, 1, section, section);
   }
 
@@ -116,7 +126,7 @@ class BackwardLaunch {
   WorkOrder order_without_cuts(int64_t streams, int64_t key_tiles, int parts, bool windowed) const {
     constexpr int kSectionWaves = 2, kFewStreams = 8;
     const auto streams_in = [&](int64_t waves) {
-      return std::max<int64_t>(windowed || args_.queries_of_key.lo ? kFewStreams : 1,
+      return std::max<int64_t>(windowed || irregular() ? kFewStreams : 1,
                                (waves * multiprocessors_ + key_tiles * parts / 2) / (key_tiles * parts));
     };
     const int64_t section = streams_in(kSectionWaves);
@@ -126,6 +136,7 @@ class BackwardLaunch {
   void differentiate(const Launcher& launcher, const ra_tensor& dk, const ra_tensor& dv, bool accumulate) const {
     const BackwardTile& tile = tiles_.backward;
     const bool reorders = tile.keys == RA_KEY_CHUNK && !args_.deterministic;
+    const ra_tile_mask& by_rows_of_scores = tile.wide() ? args_.key_tiles : args_.query_tiles;
     const BackwardParams params = {
         /*q=*/launcher.map(block_.q, block_.queries, block_.heads, block_.head_dim, tile.queries),
         /*k=*/launcher.map(block_.k, block_.keys, block_.kv_heads, block_.head_dim, tile.keys),
@@ -145,7 +156,8 @@ class BackwardLaunch {
         /*cuts_items=*/cuts_items_,
         /*piece_sums=*/piece_sums_,
         /*scale=*/float(block_.scores.scale),
-        /*dq_semaphores=*/dq_semaphores_};
+        /*dq_semaphores=*/dq_semaphores_,
+        /*query_tiles=*/TileLists(args_.schedule, by_rows_of_scores, block_.keys, block_.queries)};
     const int work_groups = cuts_items_ ? multiprocessors_ : work_groups_for(order_, multiprocessors_);
     launcher.launch(Kernel::kBackward, work_groups, tile.kThreads, kSharedBytes, &params);
   }

@@ -10,6 +10,7 @@ using namespace ra::hopper;
 int64_t ra_forward_scratch_bytes(const ra_forward_args* given) {
   return guarded_size(given, [](const ra_forward_args& args) {
     check_block(args.block, kHeadLimits);
+    check_masks(args);
     return ForwardLaunch(args).scratch_bytes();
   });
 }
@@ -21,6 +22,7 @@ ra_status ra_forward(const ra_forward_args* given) {
     check_inputs(args.block);
     check_like_queries("out", args.out, args.block);
     if (args.previous.data) check_like_queries("previous", args.previous, args.block);
+    check_masks(args);
     const ForwardLaunch launch(args);
     check_scratch(args.block, launch.scratch_bytes());
     launch.run();
@@ -37,6 +39,7 @@ int64_t ra_query_state_bytes(const ra_backward_args* given) {
 int64_t ra_backward_scratch_bytes(const ra_backward_args* given) {
   return guarded_size(given, [](const ra_backward_args& args) {
     check_block(args.block, kHeadLimits);
+    check_masks(args);
     return BackwardLaunch(args).scratch_bytes();
   });
 }
@@ -59,6 +62,7 @@ ra_status ra_backward(const ra_backward_args* given) {
     check_like_queries("dout", args.dout, args.block);
     check_like_keys("dk", args.dk, args.block);
     check_like_keys("dv", args.dv, args.block);
+    check_masks(args);
     const BackwardLaunch launch(args);
     check_scratch(args.block, launch.scratch_bytes());
     launch.run();

@@ -12,11 +12,13 @@ struct RowPacking {
   int groups, heads, queries;
   int64_t streams_per_kv_head, tiles;
 
-  static RowPacking densest(const ra_block& block, int groups) {
+  // A tile's queries must lie within one of a tile mask's.
+  static RowPacking densest(const ra_block& block, int groups, bool masked) {
     const int sharing = int(std::min(block.group, block.heads)), rows = groups * kGroupRows;
     const auto with = [&](int heads) {
-      return RowPacking{groups, heads, rows / heads, ceil_div(sharing, heads),
-                        ceil_div<int64_t>(block.queries, rows / heads)};
+      int queries = std::min(rows / heads, masked ? kMaskTile : rows);
+      while (masked && kMaskTile % queries) --queries;
+      return RowPacking{groups, heads, queries, ceil_div(sharing, heads), ceil_div<int64_t>(block.queries, queries)};
     };
     const RowPacking exact = with(std::gcd(sharing, rows)), all = with(std::min(sharing, rows));
     return all.items_per_kv_head() < exact.items_per_kv_head() ? all : exact;
@@ -30,7 +32,9 @@ class ForwardLaunch {
   explicit ForwardLaunch(const ra_forward_args& args)
       : args_(args),
         block_(args.block),
-        tiles_(tiles_for(block_, is_short(args))),
+        tiles_(tiles_for(block_, args.key_tiles.starts ? Kind::kMasked
+                                 : is_short(args)      ? Kind::kShort
+                                                       : Kind::kPlain)),
         multiprocessors_(usable_multiprocessors(block_)) {
     choose_schedule();
     Arena scratch(block_.scratch);
@@ -62,12 +66,13 @@ class ForwardLaunch {
   // mostly the merge with its earlier state, for which two groups have the registers to load both rows at once.
   static bool is_short(const ra_forward_args& args) {
     const ra_block& block = args.block;
-    const int64_t rows_of_a_wave = multiprocessors(block) * tiles_for(block, false).forward.rows();
+    const int64_t rows_of_a_wave = multiprocessors(block) * tiles_for(block, Kind::kPlain).forward.rows();
     return block.queries * block.group <= kFewRowsForward ||
            block.batch * block.queries * block.heads < kEnoughWaves * rows_of_a_wave ||
            (args.previous.data && typical_keys(block) <= kFewKeysForward);
   }
 
+  bool masked() const { return is_masked(tiles_.kind); }
   int64_t rows() const { return block_.batch * block_.queries * block_.heads; }
 
   // Few rows do better with fewer warp groups, and with the keys split among work-groups.
@@ -77,8 +82,9 @@ class ForwardLaunch {
     const int64_t key_streams = block_.batch * block_.kv_heads;
     Split best = {1, kInfinity};
     for (int groups = tile.groups; groups > 0; --groups) {
-      const RowPacking packing = RowPacking::densest(block_, groups);
-      const Extent extent = extent_of(block_.keys_of_query, block_.queries, block_.keys, packing.queries);
+      const RowPacking packing = RowPacking::densest(block_, groups, masked());
+      const Extent extent = masked() ? extent_of_lists(args_, block_.queries, block_.keys)
+                                     : extent_of(block_.keys_of_query, block_.queries, block_.keys, packing.queries);
       const double operations = 2. * groups * kGroupRows * tile.keys * (tiles_.head_dim + tiles_.value_dim);
       const Workload work = {key_streams * packing.items_per_kv_head(), ceil_div<int64_t>(extent.columns, tile.keys),
                              operations * kOperationTime * (groups == 1 ? kExposedSoftmax : 1), extent.even,
@@ -89,22 +95,32 @@ class ForwardLaunch {
     }
     cluster_ = best.parts == 1 && multicast_pays() ? kClusterSize : 1;
     // The streams of a KV head read the same keys, and stay in one section.
-    const int64_t tiles = ceil_div<int64_t>(packing_.tiles, cluster_), sharing = packing_.streams_per_kv_head;
+    const int64_t tiles = tiles_of_clusters(), sharing = packing_.streams_per_kv_head;
     const int64_t section =
         round_up(ceil_div<int64_t>(kEnoughWaves * multiprocessors_ / cluster_, tiles * best.parts), sharing);
     order_ = order_of(key_streams * sharing, tiles, best.parts, section, section);
   }
 
+  // Each of a tile mask's tiles has as many.
+  int64_t tiles_of_clusters() const {
+    const int64_t tiles = ceil_div<int64_t>(packing_.tiles, cluster_);
+    const int64_t per_list = kMaskTile / (packing_.queries * cluster_);
+    return masked() && tiles > per_list ? round_up(tiles, per_list) : tiles;
+  }
+
   // A cluster's tiles all run for the keys that any of them sees, and it ends when its last item does.
   bool multicast_pays() const {
     constexpr int kKeysPerQuery = 80, kTilesPerStream = 8;
-    return tiles_.kind != Kind::kGeneral && packing_.tiles >= kTilesPerStream && multiprocessors_ >= kClusterSize &&
-           typical_keys(block_) >= kKeysPerQuery * packing_.queries;
+    if (masked() && packing_.queries * kClusterSize > kMaskTile) return false;
+    return !is_general(tiles_.kind) && packing_.tiles >= kTilesPerStream && multiprocessors_ >= kClusterSize &&
+           typical_keys(args_) >= kKeysPerQuery * packing_.queries;
   }
 
   void attend(const Launcher& launcher, const RunningState& state) const {
     const ForwardTile& tile = tiles_.forward;
     const bool in_place = state.previous.data == state.out.data;
+    const bool rows_alike =
+        block_.batch == 1 || (masked() ? args_.key_tiles.batch_stride : block_.keys_of_query.batch_stride) == 0;
     const ForwardParams params = {
         /*q=*/launcher.map(block_.q, block_.queries, block_.heads, block_.head_dim, packing_.queries, packing_.heads),
         /*k=*/launcher.map(block_.k, block_.keys, block_.kv_heads, block_.head_dim, tile.keys / cluster_),
@@ -120,9 +136,10 @@ class ForwardLaunch {
         /*streams_per_kv_head=*/int(packing_.streams_per_kv_head),
         /*active_groups=*/packing_.groups,
         /*in_place=*/in_place,
-        /*skips_runs=*/in_place && order_.claimed && (block_.batch == 1 || block_.keys_of_query.batch_stride == 0),
+        /*skips_runs=*/in_place && order_.claimed && rows_alike,
         /*cluster=*/cluster_,
-        /*keys_read_once=*/packing_.items_per_kv_head() == 1};
+        /*keys_read_once=*/packing_.items_per_kv_head() == 1,
+        /*key_tiles=*/TileLists(args_.schedule, args_.key_tiles, block_.queries, block_.keys)};
     launcher.launch(Kernel::kForward, work_groups_for(order_, multiprocessors_, cluster_), tile.threads(), kSharedBytes,
                     &params, cluster_);
   }

@@ -20,13 +20,15 @@ constexpr int kEnoughWaves = 4;
 
 // Work-groups hold their multiprocessors for the whole launch, so a transfer's kernel would have to wait for its end.
 inline int usable_multiprocessors(const ra_block& block) {
-  constexpr int kLeftForTransfers = 4;
-  return std::max(1, multiprocessors(block) - (block.beside_transfers ? kLeftForTransfers : 0));
+  constexpr int64_t kFewestLeft = 4;
+  const int64_t left = block.beside_transfers > 0 ? std::max(kFewestLeft, block.beside_transfers) : 0;
+  return int(std::max<int64_t>(1, multiprocessors(block) - left));
 }
 
-inline const Tiles& tiles_for(const ra_block& block, bool is_short) {
-  const Kind plain = is_short ? Kind::kShort : Kind::kPlain;
-  return kTiles[tiles_index(block.head_dim, block.value_dim, is_plain(block.scores) ? plain : Kind::kGeneral)];
+// The row of the `plain` kind, or its general counterpart if the scores need that.
+inline const Tiles& tiles_for(const ra_block& block, Kind plain) {
+  const Kind general = is_masked(plain) ? Kind::kMaskedGeneral : Kind::kGeneral;
+  return kTiles[tiles_index(block.head_dim, block.value_dim, is_plain(block.scores) ? plain : general)];
 }
 
 // About how many keys a query sees.
@@ -34,6 +36,18 @@ inline int64_t typical_keys(const ra_block& block) {
   const ra_intervals& keys = block.keys_of_query;
   if (keys.lo) return keys.typical_size > 0 ? keys.typical_size : block.keys;
   return Intervals(keys, block.queries, block.keys).of_row(0, int(block.queries / 2)).size();
+}
+
+// The mean columns in the list of a tile of `rows`, which are the queries or the keys.
+template <class Args>
+int64_t typical_listed(const Args& args, int64_t rows) {
+  const int64_t lists = (args.key_tiles.batch_stride ? args.block.batch : 1) * ceil_div<int64_t>(rows, kMaskTile);
+  return ceil_div(args.schedule.entry_count, lists) * kMaskTile;
+}
+
+template <class Args>
+int64_t typical_keys(const Args& args) {
+  return args.key_tiles.starts ? typical_listed(args, args.block.queries) : typical_keys(args.block);
 }
 
 struct Workload {
@@ -85,6 +99,12 @@ inline Extent extent_of(const ra_intervals& intervals, int64_t rows, int64_t col
   const auto seen_from = [&](int64_t row) { return band.of_tile(0, int(row), tile_rows).visible.size(); };
   const auto [least, most] = std::minmax({seen_from(0), seen_from(rows / 2), seen_from(rows - 1)});
   return {most, least >= most - most / 4};
+}
+
+// Nor lists, of which the longest is taken to have twice the mean.
+template <class Args>
+Extent extent_of_lists(const Args& args, int64_t rows, int64_t columns) {
+  return {clamp<int64_t>(2 * typical_listed(args, rows), 1, columns), rows <= kMaskTile};
 }
 
 inline WorkOrder order_of(int64_t streams, int64_t tiles, int parts, int64_t section, int64_t last_section) {
