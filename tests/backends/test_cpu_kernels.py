@@ -182,16 +182,19 @@ def test_a_corrupt_table_neither_hangs_nor_leaves_the_block(backend, queries):
 def call_with_spoiled_fields(backend, entry, fields, value, dtype=torch.float32):
     """Both passes, with `value` in these fields of one entry point's arguments."""
 
-    def spoil(name, args, launch=backend.launch):
-        for field in fields.split() if name == entry else ():
+    launch = getattr(backend.library, entry)
+
+    def spoil(args):
+        for field in fields.split():
             *path, last = field.split(".")
             setattr(functools.reduce(getattr, path, args), last, value)
-        launch(name, args)
-        assert name != entry, "it took the spoiled arguments"
+        status = launch(args)
+        assert status, "it took the spoiled arguments"
+        return status
 
     q, k = (torch.ones(1, 4, heads, 8, dtype=dtype) for heads in (2, 1))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend, "launch", spoil)
+        patch.setattr(backend.library, entry, spoil)
         forward_and_backward(backend, q, k, Intervals(4, 4, band=(0, 1)))
 
 
