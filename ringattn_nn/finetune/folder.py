@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,17 +18,20 @@ from typing import Any
 import filelock
 
 LOCK = ".finetune.lock"
+OWNER = ".finetune.owner"  # names the run that last began to train here
 SETTINGS = "finetune.json"
 # Written last into a checkpoint, with the size of each of its files.
 MANIFEST = "manifest.json"
 MODEL_LIST = ".model.json"  # the names that the final model's save wrote
 DATA_CACHE = ".packed"
+CHECKPOINT_DATA = "packed"  # in each checkpoint, as links to the same files
 SAVING = ".saving"  # the final model, until it is whole
 REPLACED = ".replaced"  # the run that --overwrite replaces, until the new one has saved something
 TRASH = ".trash"  # a folder is renamed before it is deleted, so that none is ever seen with files missing
-OWN_NAMES = (LOCK, DATA_CACHE, SAVING, REPLACED, TRASH, SETTINGS + ".partial")
+OWN_NAMES = (LOCK, OWNER, DATA_CACHE, SAVING, REPLACED, TRASH, SETTINGS + ".partial")
 ADAPTER = "adapter"  # beside a merged model
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+FULL_DISK = re.compile("No space left|quota exceeded|File too large|write failed|unexpected pos|iostream error")
 KEPT_CHECKPOINTS = 2
 # Narrow patterns, since --overwrite deletes what they match.
 WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors", "adapter_model.safetensors")
@@ -45,13 +49,23 @@ MODEL_FILES = (
 )
 REPORT_FILES = ("loss.csv", "eval_loss.csv", "loss.png")
 POSITION_COLUMNS = ("model", "start", "end", "tokens", "loss")  # of the table that `evaluate` writes
-TRAINING_STATE = ("optimizer*", "scheduler.pt", "scaler.pt", "rng_state*", "trainer_state.json", "*_fsdp*", MANIFEST)
+TRAINING_STATE = (
+    "optimizer*",
+    "scheduler.pt",
+    "scaler.pt",
+    "rng_state*",
+    "trainer_state.json",
+    "*_fsdp*",
+    MANIFEST,
+    CHECKPOINT_DATA,
+)
 
 
 class OutputFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.data_cache, self.saving, self.replaced = path / DATA_CACHE, path / SAVING, path / REPLACED
+        self.owner = uuid.uuid4().hex
 
     def nearest_existing(self) -> Path:
         return next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
@@ -77,10 +91,23 @@ class OutputFolder:
             self.recover()
             yield
         finally:
+            if self.is_owned():
+                (self.path / OWNER).unlink()
             (self.path / LOCK).unlink(missing_ok=True)
             lock.release()
             if is_new and not any(self.path.iterdir()):
                 self.path.rmdir()
+
+    def take_over(self) -> None:
+        """Where a lock holds on one node alone, a second run gets this far. The first then stops before it writes."""
+        (self.path / OWNER).write_text(self.owner)
+
+    def is_owned(self) -> bool:
+        return (self.path / OWNER).exists() and (self.path / OWNER).read_text() == self.owner
+
+    def check_owned(self) -> None:
+        if not self.is_owned():
+            raise ValueError(f"another run has started in {self.path}, so this one stops without saving")
 
     def check(self, *, resume: bool, overwrite: bool) -> None:
         self.check_writable()
@@ -160,6 +187,11 @@ class OutputFolder:
         """Going on from an earlier step must not replace later work."""
         if (reached := self.step_of_model()) > max(steps, step_of(checkpoint)):
             raise ValueError(f"the model in {self.path} has reached step {reached}; --resume would end before that")
+        if steps < (planned := planned_steps(checkpoint)):
+            raise ValueError(
+                f"the run in {self.path} has a schedule of {planned} steps, which --resume cannot shorten to {steps}. "
+                f"Leave out --steps and --epochs; the model so far is {checkpoint}"
+            )
         for later in self.checkpoints():
             if step_of(checkpoint) < step_of(later) <= steps and self.is_cut_down(later):
                 raise ValueError(
@@ -245,15 +277,18 @@ class OutputFolder:
     @contextmanager
     def writing(self, what: str) -> Iterator[None]:
         """On a full disk, safetensors, torch.save and tokenizers each raise an error of their own."""
+        from torch.distributed.checkpoint import CheckpointException  # it is no `Exception`
+
         try:
             yield
-        except Exception as error:
-            if not isinstance(error, OSError) and not re.search(r"os error|write failed|unexpected pos", str(error)):
+        except (Exception, CheckpointException) as error:
+            is_full = FULL_DISK.search(str(error))
+            if not (is_full or isinstance(error, OSError) or "os error" in str(error)):
                 raise
             free = shutil.disk_usage(self.nearest_existing()).free / 2**20
+            cause = f"the disk is full or over its quota, with {free:,.0f} MiB free" if is_full else str(error)
             raise OSError(
-                f"could not write {what} in {self.path}, whose disk has {free:,.0f} MiB free "
-                f"({str(error).partition(chr(10))[0]}). What was whole is kept: make room, and pass --resume"
+                f"could not write {what} in {self.path}: {cause}. What was whole is kept: mend that, and pass --resume"
             ) from error
 
 
@@ -278,6 +313,10 @@ def has_weights(folder: Path) -> bool:
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.rpartition("-")[2])
+
+
+def planned_steps(checkpoint: Path) -> int:
+    return json.loads((checkpoint / "trainer_state.json").read_text())["max_steps"]
 
 
 def is_whole(checkpoint: Path) -> bool:

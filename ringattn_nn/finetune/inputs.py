@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -56,6 +57,9 @@ def read_data(options: FinetuneOptions, version: int = VERSION) -> tuple[Data, D
         held_out = held_out_corpus(options)
         return data_of_version_1(options), held_out and Data.of(held_out)
     corpus, held_out = find_data(options)
+    if version == 2:
+        corpus = replace(corpus, is_version_2=True, longest_row=sys.maxsize // 2)
+        held_out = held_out and replace(held_out, is_version_2=True, longest_row=corpus.longest_row)
     training = Data.of(corpus)
     if options.train_on == "assistant" and set(training.summary.kinds) == {str}:
         raise ValueError("--train-on assistant is for chats and completions, but --data holds only plain text")

@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 import transformers
 from transformers import PrinterCallback, TrainerState
@@ -15,8 +14,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 
 from ringattn_nn import hf
 from ringattn_nn.backends import choose_backend
-from ringattn_nn.finetune.data.rows import PackedRows
-from ringattn_nn.finetune.folder import ADAPTER, OutputFolder, step_of
+from ringattn_nn.finetune.folder import ADAPTER, CHECKPOINT_DATA, OutputFolder, planned_steps, step_of
 from ringattn_nn.finetune.inputs import check_output, output_folder, read_data
 from ringattn_nn.finetune.memory import advice_when_out_of_memory
 from ringattn_nn.finetune.models import Pretrained
@@ -25,6 +23,7 @@ from ringattn_nn.finetune.plots import write_losses
 from ringattn_nn.finetune.preparation import describe, list_files, prepare
 from ringattn_nn.finetune.progress import Progress
 from ringattn_nn.finetune.settings import VERSION, check_same_run, resumed_settings, settings_of
+from ringattn_nn.finetune.stored_rows import RunData, hash_of_files
 from ringattn_nn.finetune.trainer import RunTrainer, Supervisor, curves_of, training_arguments
 from ringattn_nn.finetune.world import World, from_first_rank, is_first_rank, say
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX
@@ -77,8 +76,7 @@ class Setup(NamedTuple):
     pretrained: Pretrained
     settings: dict[str, Any] | None  # to be written; a resumed run has them
     checkpoint: Path | None
-    rows: PackedRows
-    eval_rows: PackedRows | None
+    data: RunData
     steps: int
     merge: bool
     backend: str
@@ -88,13 +86,19 @@ def set_up(options: FinetuneOptions, world: World, folder: OutputFolder) -> Setu
     """All that can be refused without the weights. One rank does it, so that only one reads the data."""
     check_output(options)
     checkpoint, resumed = folder.last_checkpoint() if options.resume else None, resumed_settings(options)
-    training, held_out = read_data(options, resumed["version"] if resumed else VERSION)
-    say(list_files(training, held_out))
+    files = hash_of_files(options)
+    stored = checkpoint and RunData.load(checkpoint / CHECKPOINT_DATA)
+    if resumed and stored and stored.files == files:
+        digest, read = resumed["--data"], None
+    else:
+        read = read_data(options, resumed["version"] if resumed else VERSION)
+        digest = read[0].summary.digest
+        say(list_files(*read))
 
     pretrained = Pretrained.find(options.model, options)
     say(pretrained.lengthen(options, options.seq_len))
     lora_rank = pretrained.lora_rank(options.lora)
-    settings = settings_of(options, pretrained.name, training.summary.digest, lora_rank, world.replicas)
+    settings = settings_of(options, pretrained.name, digest, lora_rank, world.replicas)
     if resumed is not None:
         check_same_run(resumed, settings, folder.path)
     if checkpoint is not None:
@@ -103,34 +107,41 @@ def set_up(options: FinetuneOptions, world: World, folder: OutputFolder) -> Setu
     backend = choose_backend(options.backend, world.device, world.dtype, head_dim_of(pretrained.config)).name
 
     with folder.writing("the tokenized data"):
-        rows, eval_rows = prepare(options, training, held_out, pretrained.tokenizer, folder.data_cache)
-    say(describe("data", rows, options.seq_len))
-    say(describe("held out", eval_rows, options.seq_len) if eval_rows else ())
+        data = stored and stored.linked_to(folder.data_cache / "resumed")
+        if read is not None:
+            fresh = RunData(*prepare(options, *read, pretrained.tokenizer, folder.data_cache), files)
+            data = fresh._replace(rows=data.rows) if data else fresh
+    assert data is not None
+    say(describe("data", data.rows, options.seq_len))
+    say(describe("held out", data.eval_rows, options.seq_len) if data.eval_rows else ())
     say([str(world), f"backend: {backend}"])
     rows_per_step = options.batch_size * options.accumulate * world.replicas
-    steps = options.steps or math.ceil(options.epochs * math.ceil(len(rows) / rows_per_step))
+    steps = options.steps or math.ceil((options.epochs or 1) * math.ceil(len(data.rows) / rows_per_step))
     if checkpoint is not None:
+        steps = steps if options.steps or options.epochs else planned_steps(checkpoint)
         folder.check_resumes(checkpoint, steps)
-    return Setup(pretrained, None if resumed else settings, checkpoint, rows, eval_rows, steps, merge, backend)
+    return Setup(pretrained, None if resumed else settings, checkpoint, data, steps, merge, backend)
 
 
 def train(options: FinetuneOptions, world: World, folder: OutputFolder, setup: Setup) -> Outcome:
-    pretrained, settings, checkpoint, rows, eval_rows, steps, merge, backend = setup
+    pretrained, settings, checkpoint, data, steps, merge, backend = setup
     if checkpoint is not None and step_of(checkpoint) >= steps:
         say(f"{checkpoint} has already reached step {steps}")
+        from_first_rank(folder.take_over)
         state = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
         return finish(state, folder, pretrained, merge, checkpoint)
 
     transformers.set_seed(options.seed)
     progress = Progress(backend)
-    supervisor = Supervisor(options, world, folder, pretrained, has_eval=eval_rows is not None)
+    supervisor = Supervisor(options, world, folder, pretrained, data)
+    model = pretrained.load_for_training(world.dtype, pretrained.lora_rank(options.lora), merge)
     trainer = RunTrainer(
         world,
         folder,
-        model=pretrained.load_for_training(world.dtype, pretrained.lora_rank(options.lora)),
-        args=training_arguments(options, world, steps, eval_first=eval_rows is not None and checkpoint is None),
-        train_dataset=rows,
-        eval_dataset=eval_rows,
+        model=model,
+        args=training_arguments(options, world, steps, eval_first=data.eval_rows is not None and checkpoint is None),
+        train_dataset=data.rows,
+        eval_dataset=data.eval_rows,
         processing_class=pretrained.tokenizer,
         callbacks=[supervisor, *([progress] if is_first_rank() else [])],
         mlp_slice=options.mlp_slice,
@@ -143,6 +154,7 @@ def train(options: FinetuneOptions, world: World, folder: OutputFolder, setup: S
         verify_first_batch(trainer)
     if options.resume:
         say(f"resuming from {checkpoint}" if checkpoint else "no whole checkpoint yet: starting from step 0")
+    from_first_rank(folder.take_over)
     if settings is not None and is_first_rank():
         folder.start(settings, options.overwrite)
     if checkpoint is None and is_first_rank() and folder.replaced.exists():
@@ -214,9 +226,8 @@ def finish(
 ) -> Outcome:
     """Saves the final model, from the trainer or from a checkpoint."""
     losses, eval_losses = curves_of(state)
-    if is_first_rank():
-        folder.begin_model()
-    dist.barrier()
+    from_first_rank(folder.check_owned)
+    from_first_rank(folder.begin_model)
     with folder.writing("the model"):
         if not isinstance(weights, Path):
             weights.save_model(str(folder.saving))
@@ -245,6 +256,6 @@ def merge_adapter(pretrained: Pretrained, folder: Path) -> None:
     (folder / ADAPTER).mkdir()
     for entry in entries:
         entry.rename(folder / ADAPTER / entry.name)
-    pretrained.load_merged(torch.float32, folder / ADAPTER).save_pretrained(folder)
+    pretrained.load_merged(folder / ADAPTER).save_pretrained(folder)
     pretrained.tokenizer.save_pretrained(folder)
     pretrained.save_companions(folder)

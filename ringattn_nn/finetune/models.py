@@ -37,7 +37,6 @@ class Pretrained:
 
     @classmethod
     def find(cls, given: str | Path, options: ModelOptions) -> Pretrained:
-        transformers.logging.disable_progress_bar()
         name = full_name(str(given), "--model")
         with blaming(name):
             adapter, base = adapter_and_base(name)
@@ -77,6 +76,7 @@ class Pretrained:
         return self.adapter.get("r")
 
     def load_base(self, dtype: torch.dtype) -> Any:
+        transformers.logging.disable_progress_bar()
         is_causal_lm = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if not is_causal_lm and type(self.config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             raise ValueError(f"--model {self.name}: {self.config.model_type} is not a causal language model")
@@ -89,27 +89,33 @@ class Pretrained:
             )
         if missing := sorted(loading["missing_keys"]):
             raise ValueError(f"--model {self.name} lacks {len(missing)} weight(s), such as {missing[0]}")
+        for module in model.modules():
+            if getattr(module, "support_avx512bf16_for_cpu", False):
+                module.support_avx512bf16_for_cpu = (
+                    False  # or an evaluation repacks bitsandbytes' weights for inference
+                )
         return model
 
-    def load_merged(self, dtype: torch.dtype, adapter: Path | None = None) -> Any:
-        """With its own adapter, or that one, added into the weights."""
-        if adapter is None and self.adapter is None:
-            return self.load_base(dtype)
-        return with_adapter(self.load_base(dtype), str(adapter or self.name), trainable=False).merge_and_unload()
+    def load_merged(self, adapter: Path) -> Any:
+        return with_adapter(self.load_base(torch.float32), str(adapter), trainable=False).merge_and_unload()
 
     def load_for_inference(self, dtype: torch.dtype, device: torch.device) -> Any:
         model = self.load_base(dtype)  # merging in bf16 would round part of an adapter away
         return (model if self.adapter is None else with_adapter(model, self.name, trainable=False)).to(device).eval()
 
-    def load_for_training(self, dtype: torch.dtype, lora_rank: int | None) -> Any:
-        if lora_rank is None:  # weights that are trained stay in fp32, where small updates are not rounded away
-            model = self.load_merged(torch.float32)
-            if self.adapter is not None:
-                model.requires_grad_(True)
-        elif self.adapter is not None:
-            model = with_adapter(self.load_base(dtype), self.name, trainable=True)
-        else:
-            model = with_new_adapter(self.load_base(dtype), lora_rank)
+    def load_for_training(self, dtype: torch.dtype, lora_rank: int | None, merge: bool) -> Any:
+        # Weights that are trained stay in fp32, where small updates are not rounded away.
+        model = self.load_base(dtype if lora_rank else torch.float32)
+        if getattr(model, "hf_quantizer", None) is not None and (merge or not lora_rank):
+            raise ValueError(
+                f"--model {self.name} is quantized, so its weights can be neither trained nor merged into. Train an "
+                "adapter with --lora, without --merge or a change of RoPE; or name the unquantized model"
+            )
+        if self.adapter is not None:
+            model = with_adapter(model, self.name, trainable=True)
+            model = model if lora_rank else model.merge_and_unload().requires_grad_(True)
+        elif lora_rank:
+            model = with_new_adapter(model, lora_rank)
         for tower in towers_of(model.get_base_model() if lora_rank else model).values():
             tower.requires_grad_(False)
         return model

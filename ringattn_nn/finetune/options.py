@@ -135,7 +135,7 @@ class FinetuneOptions(DataOptions):
     merge: bool = of_output(SWITCH, "at the end, add the LoRA adapter into the weights", default=False)
     report_to: Sequence[str] = of_output(NAMES, "tensorboard, wandb, or another of Trainer's", default=())
     steps: int | None = of_training(COUNT, "optimizer steps")
-    epochs: float = of_training(ABOVE_ZERO, "passes over the data", default=1.0)
+    epochs: float | None = of_training(ABOVE_ZERO, "passes over the data (default: 1, or as the resumed run had it)")
     batch_size: int = of_training(COUNT, "rows per group at a time", default=1)
     accumulate: int = of_training(COUNT, "batches per step", default=1)
     lr: float | None = of_training(ABOVE_ZERO, "peak learning rate (default: 2e-5, or 2e-4 with --lora)")
@@ -156,6 +156,7 @@ class FinetuneOptions(DataOptions):
         self.activation_checkpointing |= self.keep_attention or self.offload
         has_eval = self.eval_data or self.eval_split
         refusals = {
+            "--steps and --epochs exclude each other": self.steps and self.epochs,
             "--resume and --overwrite exclude each other": self.resume and self.overwrite,
             "--merge needs --lora: a run without it saves a whole model anyway": self.merge and not self.lora,
             "--eval-share excludes --eval-data and --eval-split": self.eval_share and has_eval,

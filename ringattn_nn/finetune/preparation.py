@@ -26,7 +26,8 @@ def prepare(
     def rows_of(data: Data, is_held_out: bool | None) -> PackedRows:
         encoder, corpus = Encoder(tokenizer, options.train_on), data.corpus
         key = __version__, data.summary.digest, encoder.fingerprint(), options.seq_len, options.eval_share, options.seed
-        folder = cache / hashlib.sha256(repr((key, type(corpus), is_held_out)).encode()).hexdigest()
+        # The notes name an earlier version's way of reading.
+        folder = cache / hashlib.sha256(repr((key, data.summary.notes, is_held_out)).encode()).hexdigest()
         if isinstance(corpus, version_1.Corpus):
             return PackedRows.cached(folder, corpus.tokens(tokenizer), options.seq_len, version_1.pack)
         documents = corpus.with_places()

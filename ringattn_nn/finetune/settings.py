@@ -8,7 +8,8 @@ from typing import Any
 from ringattn_nn.finetune.folder import OutputFolder
 from ringattn_nn.finetune.options import FinetuneOptions, flag
 
-VERSION = 2
+# 3: a checkpoint holds the run's rows, so that it resumes whatever becomes of the readers.
+VERSION = 3
 # Version 1 stored no number, and had none of these options. It ran as with these values.
 SINCE_VERSION_2 = {
     "train_on": None,
@@ -43,11 +44,11 @@ def stored_settings(folder: OutputFolder) -> dict[str, Any]:
 
 
 def resumed_settings(options: FinetuneOptions) -> dict[str, Any] | None:
-    """Those of the run that --resume goes on with, if it has begun to save."""
+    """Those of the run that --resume goes on with, if it has a whole checkpoint."""
     if not options.resume or options.output is None:
         return None
     folder = OutputFolder(Path(options.output))
-    return stored_settings(folder) if folder.checkpoints() else None
+    return stored_settings(folder) if folder.last_checkpoint() else None
 
 
 def check_same_run(earlier: dict[str, Any], settings: dict[str, Any], folder: Path) -> None:

@@ -15,11 +15,12 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from ringattn_nn import hf
 from ringattn_nn.finetune.data.rows import collate
-from ringattn_nn.finetune.folder import OutputFolder
+from ringattn_nn.finetune.folder import CHECKPOINT_DATA, OutputFolder
 from ringattn_nn.finetune.models import Pretrained
 from ringattn_nn.finetune.options import FinetuneOptions
 from ringattn_nn.finetune.plots import write_losses
-from ringattn_nn.finetune.world import World, is_first_rank
+from ringattn_nn.finetune.stored_rows import RunData
+from ringattn_nn.finetune.world import World, from_first_rank, is_first_rank
 from ringattn_nn.hf import SPTrainer
 
 SCHEDULERS = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup"}
@@ -77,8 +78,8 @@ class RunTrainer(SPTrainer):
         return metrics
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        if is_first_rank():
-            self.folder.unseal(self.state.global_step)
+        from_first_rank(self.folder.check_owned)
+        from_first_rank(lambda: self.folder.unseal(self.state.global_step))
         with self.folder.writing(f"checkpoint-{self.state.global_step}"):
             super()._save_checkpoint(*args, **kwargs)
 
@@ -87,10 +88,10 @@ class Supervisor(TrainerCallback):
     """Says when to evaluate, save and stop. Seals each checkpoint, and lets no diverged run replace a good one."""
 
     def __init__(
-        self, options: FinetuneOptions, world: World, folder: OutputFolder, pretrained: Pretrained, has_eval: bool
+        self, options: FinetuneOptions, world: World, folder: OutputFolder, pretrained: Pretrained, data: RunData
     ) -> None:
-        self.options, self.world, self.folder, self.pretrained = options, world, folder, pretrained
-        self.eval_every = (options.eval_every or options.save_every) if has_eval else None
+        self.options, self.world, self.folder, self.pretrained, self.data = options, world, folder, pretrained, data
+        self.eval_every = (options.eval_every or options.save_every) if data.eval_rows else None
         self.is_terminated = False
 
     @contextmanager
@@ -127,6 +128,7 @@ class Supervisor(TrainerCallback):
         if is_first_rank():
             with self.folder.writing(name := f"checkpoint-{state.global_step}"):
                 self.pretrained.save_companions(self.folder.path / name)
+                self.data.linked_to(self.folder.path / name / CHECKPOINT_DATA)
                 self.folder.seal(state.global_step, self.first_step)
                 write_losses(*curves_of(state), self.folder.path)
 

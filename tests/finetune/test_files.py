@@ -136,6 +136,18 @@ def test_chats_in_every_format(tmp_path):
         ("a.jsonl", '{"prompt": "a", "completion": "b", "label": false}', "line 1: .*preference data"),
         ("a.jsonl", json.dumps({"text": "a", "messages": CHAT}), "line 1: the columns 'text' and 'messages'"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "line 1: only text"),
+        *(
+            ("a.jsonl", json.dumps(row), "line 1: only text can be trained on")
+            for row in (
+                {"messages": [CHAT[0] | {"content": "<audio> Hi"}, CHAT[1]], "audios": ["a.wav"]},
+                {"messages": CHAT, "images": ["a.png"]},
+                {"messages": [CHAT[0] | {"images": ["a.png"]}, CHAT[1]]},
+                {"instruction": "Describe it", "output": "A dog", "video": "a.mp4"},
+                {"text": "<image> A dog", "image": "a.png"},
+            )
+        ),
+        ("a.jsonl", json.dumps({"messages": [CHAT[1] | {"weight": 0.5}]}), "line 1: 'weight' must be true or false"),
+        ("a.jsonl", json.dumps({"messages": [CHAT[1] | {"train_detail": [[0, 2]]}]}), "line 1: a range must look"),
         ("a.jsonl", '{"system": "a", "messages": [{"role": "system", "content": "b"}]}', "line 1: .*differ"),
     ],
     ids=lambda value: "bytes" if isinstance(value, bytes) else None,
@@ -143,6 +155,11 @@ def test_chats_in_every_format(tmp_path):
 def test_a_fault_names_the_file_and_the_cause(tmp_path, name, content, cause):
     with pytest.raises(ValueError, match=f"{name}: {cause}"):
         read(tmp_path, name, content)
+
+
+def test_a_tag_or_a_picture_alone_is_no_reason_to_refuse(tmp_path):
+    rows = [{"text": "HTML has <audio>", "audios": []}, {"text": "News", "image": "a.png"}]
+    assert read(tmp_path, "a.json", json.dumps(rows)) == ["HTML has <audio>", "News"]
 
 
 def test_quotes_are_text_or_not_as_the_option_says(tmp_path):
@@ -237,7 +254,7 @@ def test_unknown_fields_of_messages_are_listed(tmp_path):
     messages = [CHAT[0] | {"functions": "[f]", "images": []}, CHAT[1] | {"train": False, "weight": 1}]
     (tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages}))
     assert listing_of(tmp_path) == [
-        "read a.jsonl: 1 document(s); fields of messages that a template may ignore: 'functions', 'train'"
+        "read a.jsonl: 1 document(s); fields of messages that a template may ignore: 'functions'"
     ]
 
 

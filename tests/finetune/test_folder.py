@@ -7,8 +7,11 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
+from torch.distributed import checkpoint
 
 from ringattn_nn.finetune import FinetuneOptions
 from ringattn_nn.finetune.folder import LOCK, OutputFolder, is_whole
@@ -20,6 +23,7 @@ def write_checkpoint(folder, step, seal=True, run="old"):
     folder.unseal(step)
     for name in ("optimizer.pt", "model.safetensors"):
         (folder.path / f"checkpoint-{step}" / name).write_text(run)
+    (folder.path / f"checkpoint-{step}" / "trainer_state.json").write_text('{"max_steps": 6}')
     if seal:
         folder.seal(step)
 
@@ -137,6 +141,35 @@ def test_a_second_run_keeps_out_where_the_file_system_has_no_locks(tmp_path, mon
         finished_run(tmp_path)
     with OutputFolder(tmp_path).claimed():
         assert is_whole(tmp_path / "checkpoint-2")
+
+
+def test_where_locks_hold_on_one_node_alone_the_earlier_run_stops_before_it_writes(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    first, second = OutputFolder(tmp_path), OutputFolder(tmp_path)
+    with first.claimed():
+        first.take_over()
+        first.check_owned()
+        with second.claimed():
+            second.take_over()
+            second.check_owned()
+        with pytest.raises(ValueError, match="another run has started"):
+            first.check_owned()
+    assert names_in(tmp_path) == []
+
+
+def write_in_parts(tensors, path):
+    writer = checkpoint.FileSystemWriter(path.with_name("sharded"))
+    path.with_name("sharded").mkdir()
+    (path.with_name("sharded") / "__0_0.distcp").symlink_to(path)
+    checkpoint.save(tensors, storage_writer=writer, no_dist=True)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("write", [torch.save, write_in_parts, lambda _, path: path.write_text("x")])
+def test_every_writer_says_that_the_disk_is_full(tmp_path, write):
+    (path := tmp_path / "optimizer.pt").symlink_to("/dev/full")
+    with pytest.raises(OSError, match="the disk is full"), OutputFolder(tmp_path).writing("it"):
+        write({"weight": torch.ones(1 << 16)}, path)
 
 
 def test_a_finetune_json_of_the_users_is_no_run(tmp_path):

@@ -14,11 +14,12 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, Trainer
 
 from ringattn_nn.cli import main
 from ringattn_nn.finetune import EvaluateOptions, FinetuneOptions, dry_run, evaluate, finetune, world
-from ringattn_nn.finetune.data import lines
+from ringattn_nn.finetune.data import lines, packing
+from ringattn_nn.finetune.data.corpus import Corpus
 from ringattn_nn.finetune.folder import OutputFolder
 from ringattn_nn.finetune.progress import Progress
 from tests.finetune.tiny import TEMPLATE, losses, run_command, sentence, stock_losses, write_model
@@ -79,8 +80,10 @@ def test_a_run_that_sigterm_stopped_resumes_to_the_same_model(ranks, tmp_path, o
     assert sorted(path.name for path in out.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-3"]
     assert "--resume" in run(ranks, options)
     assert "same --schedule" in run(ranks, options, resume=True, schedule="cosine")
+    for shorter in ({"steps": 4}, {"steps": None, "epochs": 0.1}):
+        assert "has a schedule of 6 steps" in run(ranks, options, resume=True, **shorter)
     for _ in range(2):  # the second time there is nothing left to do
-        resumed = run(ranks, options, resume=True)
+        resumed = run(ranks, options, resume=True, steps=None)
         assert resumed.losses == pytest.approx(whole.losses) and resumed.eval_losses == pytest.approx(whole.eval_losses)
         torch.testing.assert_close(weights(out), weights(tmp_path / "whole"))
 
@@ -89,6 +92,39 @@ def test_a_run_that_sigterm_stopped_resumes_to_the_same_model(ranks, tmp_path, o
     (out / "checkpoint-4" / "optimizer.pt").unlink()
     before = sorted(out.rglob("*"))
     assert "has lost files" in run(ranks, options, resume=True) and sorted(out.rglob("*")) == before
+
+
+def attempt_with_no_readers(options, **changes):
+    with mock.patch.object(Corpus, "read", side_effect=AssertionError), mock.patch.object(packing, "pack", None):
+        return attempt(options, **changes)
+
+
+def test_a_run_resumes_without_the_readers_unless_its_files_have_changed(one_rank, tmp_path, options):
+    options, data = replace(options, schedule="constant", warmup=0, eval_share=0.25), options.data[0]
+    whole = run(one_rank, options, steps=4, output=tmp_path / "whole")
+    run(one_rank, options)
+    assert not (options.output / ".packed").exists() and not (options.output / "packed").exists()
+    moved = shutil.copytree(options.output, tmp_path / "moved")
+    options = replace(options, output=moved, resume=True, steps=4)
+    assert run(one_rank, options, attempt_with_no_readers, steps=3).finished
+
+    content = data.read_text()
+    data.write_text(content.replace("fox", "dog"))
+    assert "same --data" in run(one_rank, options)
+    data.write_text(content, encoding="utf-16")
+    resumed = run(one_rank, options)
+    assert resumed.losses == pytest.approx(whole.losses) and resumed.eval_losses[4] == whole.eval_losses[4]
+
+
+def test_a_quantized_model_is_refused_a_merge_before_the_first_step(one_rank, tmp_path, options):
+    pytest.importorskip("bitsandbytes")
+    in_4_bits = BitsAndBytesConfig(load_in_4bit=True)
+    model = AutoModelForCausalLM.from_pretrained(options.model, quantization_config=in_4_bits, device_map="cpu")
+    model.save_pretrained(options.model)
+    for changes in ({"lora": 2, "merge": True}, {"lora": 2, "rope_theta": 500.0}, {}):
+        assert "is quantized" in run(one_rank, options, **changes)
+        assert not list(options.output.glob("[!.]*"))
+    assert run(one_rank, options, lora=2).finished
 
 
 def test_every_split_gives_the_same_curves_and_the_held_out_loss_is_the_stock_models(ranks, tmp_path, options):
@@ -155,7 +191,7 @@ def test_a_failed_run_says_why_and_its_tokens_do_not_outlive_the_template(one_ra
     options = replace(options, steps=1, overwrite=True)
     before = run(one_rank, options)
     message = one_rank.run(attempt_on_a_full_disk, options)[0]
-    assert message.startswith("could not write checkpoint-1") and "MiB free" in message and "\n" not in message
+    assert message.startswith("could not write checkpoint-1") and "the disk is full" in message and "\n" not in message
     assert (options.output / ".replaced" / "model.safetensors").exists()
 
     (options.model / "chat_template.jinja").write_text("the quick fox " + TEMPLATE)

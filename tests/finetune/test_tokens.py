@@ -5,6 +5,7 @@ import json
 import random
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from ringattn_nn.finetune.data import tokens
+from ringattn_nn.finetune.data import templates, tokens
 from ringattn_nn.finetune.data.chats import Chat
 from ringattn_nn.finetune.data.corpus import Corpus
 from ringattn_nn.finetune.data.packing import Piece, pack
@@ -132,6 +133,16 @@ SHAPES = {
         WITH_CALL,
         TOOLS,
     ),
+    "calls in a row": (
+        {"messages": [ASKS, said("tool_call", json.dumps(CALL)), said("tool_call", json.dumps(CALL)), *WITH_CALL[2:]]},
+        [ASKS, said("assistant", "", tool_calls=WITH_CALL[1]["tool_calls"] * 2), *WITH_CALL[2:]],
+        None,
+    ),
+    "words and then a call": (
+        {"conversations": sharegpt(("human", "Rain?"), ("gpt", "Wait."), ("function_call", json.dumps(CALL)))},
+        [ASKS, WITH_CALL[1] | {"content": "Wait."}],
+        None,
+    ),
     "Alpaca": ({"instruction": "Rain?", "input": "", "output": "Yes."}, [ASKS, ANSWERS], None),
     "Alpaca with all columns": (
         {"system": "Be brief.", "history": [["Rain?", "Yes."]], "instruction": "Say", "input": "it", "output": "Yes."},
@@ -191,6 +202,86 @@ def test_answers_in_a_prompt_or_of_no_weight_are_not_trained(tmp_path, row, temp
     assert trained_text(tmp_path, row, tokenizer_with(template), "assistant") == "assistant<stop>\n"
 
 
+def in_parts(*parts):
+    return said("assistant", [{"type": "text", "text": text, **flag} for text, flag in parts])
+
+
+def in_ranges(content, *ranges):
+    details = [{"begin_offset": start, "end_offset": last, "train": flag} for start, last, flag in ranges]
+    return said("assistant", content, train_detail=details)
+
+
+# An answer, and what of it is in the loss.
+FLAGGED = [
+    *((ANSWERS | flag, "") for flag in ({"train": False}, {"training": "false"}, {"loss": False}, {"weight": 0})),
+    (in_parts(("Yes.", {"train": False})), ""),
+    (in_parts(("It rains", {"train": False}), (" in Oslo", {})), " in Oslo<stop>\n"),
+    (in_parts(("It ", {}), ("rains ", {"weight": 0}), ("in Oslo", {"train": True})), "It in Oslo<stop>\n"),
+    (in_parts(("It rains", {}), (" in Oslo", {"train": True})) | {"train": False}, " in Oslo"),
+    (in_ranges("It rains in Oslo", (0, 7, False), (8, 15, True)), " in Oslo<stop>\n"),
+    (in_ranges("It rains in Oslo", (3, 7, True)), " rains<stop>\n"),
+    (in_ranges("\r\n\r\nIt\r\nrains in Oslo\n", (8, 12, False)), "It\n in Oslo<stop>\n"),
+]
+
+
+@pytest.mark.parametrize("train_on", [None, "assistant"])
+@pytest.mark.parametrize("template", [MARKED, UNMARKED], ids=["marked", "unmarked"])
+@pytest.mark.parametrize(("answer", "trained"), FLAGGED)
+def test_what_a_message_marks_as_not_trained_is_left_out_of_the_loss(tmp_path, answer, trained, template, train_on):
+    before, after = "user\nRain?<stop>\n<start>assistant\n", "<start>user\nYes.<stop>\n<start>assistant\n"
+    expected = (trained if train_on else before + trained + after) + "assistant<stop>\n"
+    assert trained_text(tmp_path, {"messages": [ASKS, answer, *AGAIN]}, tokenizer_with(template), train_on) == expected
+
+
+@pytest.mark.parametrize(
+    ("flag", "train_on", "expected"),
+    [(False, None, "user\n<stop>\n<start>assistant\nYes.<stop>\n"), (True, "assistant", "Rain?Yes.<stop>\n")],
+)
+def test_a_question_may_have_a_flag_too(tmp_path, flag, train_on, expected):
+    row = {"messages": [ASKS | {"train": flag}, ANSWERS]}
+    assert trained_text(tmp_path, row, tokenizer_with(UNMARKED), train_on) == expected
+
+
+@pytest.mark.parametrize("as_text", [False, True], ids=["JSON", "a CSV cell"])
+def test_documents_and_other_variables_reach_the_template(tmp_path, as_text):
+    documents = [{"title": "Oslo", "text": "It rains"}]
+    tokenizer = tokenizer_with("{% for d in documents %}{{ d.title }}: {{ d.text }}{% endfor %}{{ mood }}" + UNMARKED)
+    columns = {"documents": documents, "chat_template_kwargs": {"mood": "wet"}}
+    row = {"messages": [ASKS, ANSWERS], **{name: json.dumps(v) if as_text else v for name, v in columns.items()}}
+    expected = tokenizer.apply_chat_template([ASKS, ANSWERS], documents=documents, mood="wet")["input_ids"]
+    assert ids_and_labels(tmp_path, row, tokenizer)[0] == expected
+
+
+def long_chat(rounds, is_agent=False):
+    call = said("assistant", "", tool_calls=[{"id": "abcdefghi", "type": "function", "function": CALL}])
+    pairs = (
+        (call, said("tool", f"wet {n}", tool_call_id="abcdefghi"))
+        if is_agent
+        else (said("assistant", f"Yes {n}."), said("user", f"Rain {n}?"))
+        for n in range(rounds)
+    )
+    return Chat([ASKS, *(message for pair in pairs for message in pair), ANSWERS])
+
+
+@pytest.mark.parametrize("is_agent", [False, True], ids=["questions", "tool calls"])
+def test_the_answers_of_a_long_chat_are_found_in_linear_time(is_agent):
+    chat, template = long_chat(500, is_agent), Template(tokenizer_with(UNMARKED))
+    with mock.patch.object(template, "render", wraps=template.render) as render:
+        found = template.write(chat, only_assistant=True)
+    assert found == Template(tokenizer_with(MARKED)).write(chat, only_assistant=True)
+    assert sum(len(call.args[0].messages) for call in render.call_args_list) < 16 * len(chat.messages)
+
+
+def test_a_template_that_numbers_the_turns_of_a_long_chat():
+    source = MARKED.replace("<start>{{ m.role", "<start>{{ loop.index }}{{ m.role")
+    source = source.replace("<start>assistant", "<start>{{ messages | length + 1 }}assistant")
+    found, expected = (
+        Template(tokenizer_with(template)).write(long_chat(40), only_assistant=True)
+        for template in (re.sub("{% (end)?generation %}", "", source), source)
+    )
+    assert found == expected
+
+
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
@@ -217,6 +308,7 @@ def test_templates_that_rewrite_earlier_turns(tmp_path, template, expected):
         ({"messages": [SYSTEM, ASKS, ANSWERS]}, r"drops message 1 \(system\)"),
         ({"messages": WITH_CALL}, "drops the tool call 'weather'"),
         ({"messages": [ASKS, ANSWERS], "tools": TOOLS}, "drops the tools"),
+        ({"messages": [ASKS, ANSWERS], "documents": ["It rains"]}, "drops the column documents"),
         ({"messages": [ASKS, ANSWERS | {"reasoning_content": "Hm."}]}, "drops the reasoning_content of message 2"),
     ],
 )
@@ -315,3 +407,20 @@ def test_no_published_template_trains_on_what_is_not_the_assistants():
             ]
             took_tools += chat is with_tools
     assert took_tools > len(sources) / 2
+
+
+@pytest.mark.sweep
+def test_published_templates_give_a_long_chat_the_same_answers_from_its_last_rounds():
+    compared = 0
+    for file in (Path(pytest.importorskip("trl").__file__).parent / "chat_templates").glob("*.jinja"):
+        tokenizer = tokenizer_with(source := file.read_text())
+        tokenizer.add_tokens(re.findall(r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>|<\w+_of_\w+>|</s>", source))
+        for chat in (long_chat(11), long_chat(11, is_agent=True)) if "training" not in file.name else ():
+            try:
+                expected = Template(tokenizer).write(chat, only_assistant=True)
+            except ValueError:
+                continue
+            with mock.patch.object(templates, "MANY_ANSWERS", 2):
+                assert Template(tokenizer).write(chat, only_assistant=True) == expected, file.name
+            compared += 1
+    assert compared > 100

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ringattn_nn.finetune.data.lines import DataError, clean, folded, plain_line_ends, shown
+from ringattn_nn.finetune.data.overrides import FLAGS, RANGES, Override, overrides_of
 
 Message = dict[str, Any]
 
@@ -18,8 +19,10 @@ ROLES = {
 USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 CALLING_ROLES = ("function_call", "tool_call")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-USUAL_FIELDS = ("role", "content", "name", "weight", "tool_calls", "tool_call_id", *REASONING_FIELDS)
+USUAL_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", *REASONING_FIELDS)
 CALL_FIELDS = ("type", "id", "call_id", "index", "function", "name")  # besides its arguments
+MEDIA = tuple(kind + ending for kind in ("image", "audio", "video") for ending in ("", "s"))
+OVERRIDES = "ringattn_overrides"  # of a message, until it joins a chat
 TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -29,9 +32,28 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     prompt_turns: int | None = None  # of a prompt and completion: the messages of the prompt
     is_instruction: bool = False  # an Alpaca row, which has a format of its own for models with no template
+    variables: dict[str, Any] = field(default_factory=dict)  # more for the template, such as `documents`
+    overrides: dict[int, list[Override]] = field(default_factory=dict)  # by the message's index
 
 
-def message_of(item: Any) -> Message:
+def messages_of(items: list[Any], is_version_2: bool) -> list[Message]:
+    """A call that follows the assistant's words or another call is part of that turn."""
+    messages: list[Message] = []
+    for item in items:
+        message = message_of(item, is_version_2)
+        is_call = "tool_calls" in message and not any(map(message.get, ("content", *REASONING_FIELDS)))
+        if is_version_2 or not (is_call and messages and messages[-1]["role"] == message["role"]):
+            messages.append(message)
+            continue
+        turn = messages.pop()
+        if (Override(False) in turn.get(OVERRIDES, ())) != (Override(False) in message.get(OVERRIDES, ())):
+            raise DataError("a tool call is one turn with the message before it, so both or neither can be trained on")
+        messages.append(message | turn | {"tool_calls": [*turn.get("tool_calls", ()), *message["tool_calls"]]})
+    return messages
+
+
+def message_of(item: Any, is_version_2: bool = False) -> Message:
+    """Version 2 of the output folder left a message's flags and media to the template."""
     given = item if isinstance(item, dict) else {}
     fields = {folded(name): value for name, value in given.items() if value is not None}
     if "from" in fields and ("value" in fields or "role" not in fields):
@@ -47,7 +69,14 @@ def message_of(item: Any) -> Message:
         fields["tool_calls"] = calls
     if not role or not ("content" in fields or calls):
         raise DataError(f'a chat message must look like {{"role": "user", "content": "..."}}, got {shown(item)}')
-    return fields | {"role": ROLES.get(role, role), "content": clean(text_of(fields.get("content", "")))}
+    texts = texts_of(fields.get("content", ""))
+    if not is_version_2:
+        if media := next(filter(fields.get, MEDIA), None):
+            raise DataError(f"only text can be trained on, but a message has {media!r}; leave out such rows")
+        overrides = overrides_of(fields, texts)
+        fields = {name: value for name, value in fields.items() if name not in (*FLAGS, *RANGES)}
+        fields |= {OVERRIDES: overrides} if overrides else {}
+    return fields | {"role": ROLES.get(role, role), "content": clean("".join(texts))}
 
 
 def calls_of(places: list[Any]) -> list[dict[str, Any]]:
@@ -63,9 +92,9 @@ def calls_of(places: list[Any]) -> list[dict[str, Any]]:
     return first
 
 
-def text_of(content: Any) -> str:
+def texts_of(content: Any) -> list[str]:
     if isinstance(content, str):
-        return content
+        return [content]
     if not isinstance(content, list):
         raise DataError(f"a chat message's content must be text, got {shown(content)}")
     parts = [{"text": part} if isinstance(part, str) else part for part in content]
@@ -73,8 +102,10 @@ def text_of(content: Any) -> str:
         if not (
             isinstance(part, dict) and part.get("type", "text") in TEXT_PARTS and isinstance(part.get("text"), str)
         ):
-            raise DataError(f"only text can be trained on, but a message has the part {shown(part)}")
-    return "".join(part["text"] for part in parts)
+            raise DataError(
+                f"only text can be trained on, but a message has the part {shown(part)}; leave out such rows"
+            )
+    return [part["text"] for part in parts]
 
 
 def objects_of(value: Any, what: str) -> list[dict[str, Any]]:

@@ -74,6 +74,7 @@ class Corpus:
     train_on: str | None = None
     usual_text_unit: str | None = None  # in the place of each suffix's own
     longest_row: int = LONGEST_ROW
+    is_version_2: bool = False  # of the output folder: a run that began so goes on reading as it did
 
     @classmethod
     def of(
@@ -109,6 +110,7 @@ class Corpus:
             listing.append(str(report))
         by_line = self.text_unit is None and any(self.unit_of(source.kind) == "line" for source in self.sources)
         notes = ["each line of a .txt file is a document; --text-unit file keeps a file whole"] * by_line
+        notes += ["this run is of version 2, and goes on reading its rows as it began"] * self.is_version_2
         return Summary(kinds.total(), kinds, digest.hexdigest(), listing, notes)
 
     def __iter__(self) -> Iterator[Document]:
@@ -139,7 +141,9 @@ class Corpus:
             raise ValueError(f"{path}: {error}") from error
 
     def document_of(self, cells: Any, report: FileReport) -> Document:
-        document = document_of(row := Cells(cells), self.column, needs_answer=self.train_on == "assistant")
+        document = document_of(
+            row := Cells(cells, self.is_version_2), self.column, needs_answer=self.train_on == "assistant"
+        )
         if document and len(report.unread_columns) < MOST_COLUMNS_NOTED:
             report.unread_columns |= row.unread
         if isinstance(document, Completion):
@@ -210,4 +214,6 @@ def serialised(document: Document) -> str:
     more = (
         "" if document == Chat(document.messages) else json.dumps([document.tools, document.prompt_turns], default=str)
     )
+    if document.variables or document.overrides:
+        more += json.dumps([document.variables, document.overrides], sort_keys=True, default=str)
     return json.dumps(document.messages, sort_keys=True, default=str) + more

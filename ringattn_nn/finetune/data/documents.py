@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 from ringattn_nn.finetune.data.arrow_rows import ArrowRow
-from ringattn_nn.finetune.data.chats import Chat, Message, message_of, objects_of, with_system, without_nulls
+from ringattn_nn.finetune.data.chats import (
+    MEDIA,
+    OVERRIDES,
+    Chat,
+    Message,
+    messages_of,
+    objects_of,
+    with_system,
+    without_nulls,
+)
 from ringattn_nn.finetune.data.json_rows import JsonError, parse
 from ringattn_nn.finetune.data.lines import VISIBLE, DataError, clean, folded, plain_line_ends, shown
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 ANSWER_COLUMNS = ("completion", "output", "response")
 SYSTEM_COLUMNS, TOOL_COLUMNS = ("system", "system_prompt"), ("tools", "functions")
+PLACEHOLDER = re.compile(r"<\|?(image|img|audio|video)\w*\|?>", re.IGNORECASE)
 # A header names one of these.
 MAIN_COLUMNS = ("text", *CHAT_COLUMNS, "prompt", "instruction", "chosen")
 
@@ -27,11 +38,11 @@ Document = str | Chat | Completion
 class Cells:
     """Finds columns whatever their letter case, and remembers which were read."""
 
-    def __init__(self, cells: Any) -> None:
+    def __init__(self, cells: Any, is_version_2: bool = False) -> None:
         if not isinstance(cells, dict):
             raise DataError(f'want an object such as {{"text": "..."}}, got {shown(cells)}')
         self.values = without_nulls(cells) if isinstance(cells, ArrowRow) else cells
-        self.names = list(cells)
+        self.names, self.is_version_2 = list(cells), is_version_2
         self.unread = {name: None for name, value in self.values.items() if is_filled(value)}
 
     def has(self, *columns: str) -> bool:
@@ -60,6 +71,16 @@ def is_filled(value: Any) -> bool:
 
 def document_of(row: Cells, column: str | None, needs_answer: bool) -> Document:
     """An empty row gives an empty text."""
+    document = chosen_document(row, column, needs_answer)
+    media = [name for name in row.filled(*MEDIA) if row.values[name] != "[]" and name in row.unread]
+    # Beside a plain text, or a column that was chosen, a picture may be mere decoration.
+    is_aside = (column is not None or isinstance(document, str)) and not (media and PLACEHOLDER.search(str(document)))
+    if media and document and not (is_aside or row.is_version_2):
+        raise DataError(f"only text can be trained on, but this row has {listed(media)}; leave out such rows")
+    return document
+
+
+def chosen_document(row: Cells, column: str | None, needs_answer: bool) -> Document:
     if column is not None:
         if not row.has(column):
             raise no_column(row, repr(column))
@@ -110,13 +131,28 @@ def whole_document(row: Cells, names: list[str]) -> Document:
         return clean(value or "")
     if not isinstance(value, list):
         raise DataError(f"column {name!r} must hold text or a list of chat messages, got {shown(value)}")
-    return chat_of(row, [message_of(item) for item in value]) if value else ""
+    return chat_of(row, messages_of(value, row.is_version_2)) if value else ""
 
 
 def chat_of(row: Cells, messages: list[Message], answers: int | None = None, is_instruction: bool = False) -> Chat:
     messages = with_system(row.take(*SYSTEM_COLUMNS), messages)
     tools = objects_of(row.take(*TOOL_COLUMNS), "tools")
-    return Chat(messages, tools or None, None if answers is None else len(messages) - answers, is_instruction)
+    overrides = {index: message.pop(OVERRIDES) for index, message in enumerate(messages) if OVERRIDES in message}
+    prompt_turns = None if answers is None else len(messages) - answers
+    return Chat(messages, tools or None, prompt_turns, is_instruction, variables_of(row), overrides)
+
+
+def variables_of(row: Cells) -> dict[str, Any]:
+    """What a template takes besides messages and tools."""
+    if row.is_version_2:
+        return {}
+    variables = next(iter(objects_of(row.take("chat_template_kwargs"), "chat_template_kwargs")), {})
+    documents = row.take("documents") or []
+    if isinstance(documents, str) and documents.lstrip().startswith(("[", "{")):  # a CSV cell
+        documents = parse(documents)
+    listed = documents if isinstance(documents, list) else [documents]
+    documents = objects_of([{"text": item} if isinstance(item, str) else item for item in listed], "documents")
+    return variables | {"documents": documents} if documents else variables
 
 
 def instruction_of(row: Cells) -> Document:
@@ -127,7 +163,7 @@ def instruction_of(row: Cells) -> Document:
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise DataError(f"column 'history' must hold pairs of a question and an answer, got {shown(history)}")
     turns = [turn for pair in (*history, (question, answer)) for turn in zip(("user", "assistant"), pair, strict=True)]
-    messages = [message_of({"role": role, "content": text}) for role, text in turns]
+    messages = messages_of([{"role": role, "content": text} for role, text in turns], row.is_version_2)
     return chat_of(row, messages, is_instruction=True)
 
 
@@ -140,11 +176,14 @@ def completion_of(row: Cells) -> Document:
     prompt, completion = row.take("prompt") or "", row.take(*ANSWER_COLUMNS)
     if completion is None:
         return ""
-    if isinstance(prompt, str) and isinstance(completion, str) and not row.filled(*SYSTEM_COLUMNS, *TOOL_COLUMNS):
+    if (
+        isinstance(prompt, str)
+        and isinstance(completion, str)
+        and not (row.filled(*SYSTEM_COLUMNS, *TOOL_COLUMNS) or variables_of(row))
+    ):
         return Completion(plain_line_ends(prompt), plain_line_ends(completion))  # the spaces between them count
-    asked, answered = messages_of(prompt, "user"), messages_of(completion, "assistant")
+    asked, answered = (
+        messages_of(cell if isinstance(cell, list) else [{"role": role, "content": cell}], row.is_version_2)
+        for cell, role in ((prompt, "user"), (completion, "assistant"))
+    )
     return chat_of(row, asked + answered, answers=len(answered))
-
-
-def messages_of(cell: Any, role: str) -> list[Message]:
-    return [message_of(item) for item in (cell if isinstance(cell, list) else [{"role": role, "content": cell}])]

@@ -7,15 +7,19 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 from jinja2 import TemplateError
 
 from ringattn_nn.finetune.data.chats import REASONING_FIELDS, Chat, Message, function_of, with_function
 from ringattn_nn.finetune.data.lines import DataError, shown
+from ringattn_nn.finetune.data.overrides import Override
 
 Span = tuple[int, int]  # of characters
 Form = Callable[[Chat], Chat]
@@ -26,6 +30,7 @@ GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 THOUGHT = re.compile(r"(?<=<think>)(?=\s*[^\s<])")
 RENDERING_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)
 ALPACA_HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
+MANY_ANSWERS = 32
 OTHER_TEMPLATE = "Change the data, or pass another template with --chat-template"
 
 
@@ -44,14 +49,19 @@ class Template:
 
     def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
         return self.tokenizer.apply_chat_template(
-            chat.messages, tools=chat.tools, add_generation_prompt=add_generation_prompt, tokenize=False
+            chat.messages,
+            tools=chat.tools,
+            add_generation_prompt=add_generation_prompt,
+            tokenize=False,
+            **chat.variables,
         )
 
     def write(self, chat: Chat, only_assistant: bool) -> tuple[str, list[Span] | None]:
         """The text, and the spans to train on; None stands for all of it."""
         form = self.form_for(chat)
         try:
-            return self.write_with_spans(chat, form) if only_assistant else (self.render(form(chat)), None)
+            text, spans = self.write_with_spans(chat, form) if only_assistant else (self.render(form(chat)), None)
+            return text, self.overridden(chat, form, text, spans) if chat.overrides else spans
         except DataError:
             raise
         except RENDERING_ERRORS as error:
@@ -77,21 +87,59 @@ class Template:
     def write_with_spans(self, chat: Chat, form: Form) -> tuple[str, list[Span]]:
         answers = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
         trained = [i for i in answers if i >= (chat.prompt_turns or 0) and chat.messages[i].get("weight") != 0]
+        trained = [index for index in trained if Override(False) not in chat.overrides.get(index, ())]
         source = self.tokenizer.get_chat_template(None, chat.tools)
         if trained == answers and GENERATION_TAG.search(source):
             from transformers.utils.chat_template_utils import render_jinja_template  # `--help` must not need it
 
-            chat, names = form(chat), self.tokenizer.special_tokens_map
+            chat, names = form(chat), self.tokenizer.special_tokens_map | chat.variables
             render: Any = render_jinja_template  # its annotation leaves out the spans that it returns
             [text], [spans] = render(
                 [chat.messages], chat.tools, chat_template=source, return_assistant_tokens_mask=True, **names
             )
             return text, spans
-        length, turns = self.turns(replace(chat, messages=list(with_prompts_marked(chat.messages))), form, trained)
         text = self.render(form(chat))
+        return text, self.spans_of_answers(chat, form, text, trained)
+
+    def spans_of_answers(self, chat: Chat, form: Form, text: str, answers: list[int]) -> list[Span]:
+        prompts = [index for index, message in enumerate(chat.messages) if message["role"] != "assistant"]
+        length, turns = self.turns(with_ends_marked(chat, prompts), form, answers)
         if length != len(text):  # the marks have changed what the template does
-            _, turns = self.turns(chat, form, trained)
-        return text, [self.span_of(chat.messages, index, text, turns[index]) for index in trained]
+            _, turns = self.turns(chat, form, answers)
+        return [self.span_of(chat.messages, index, text, turns[index]) for index in answers]
+
+    def overridden(self, chat: Chat, form: Form, text: str, spans: list[Span] | None) -> list[Span]:
+        """With what messages say of themselves. A whole answer is its turn, and any other message its content."""
+        is_trained = np.full(len(text), spans is None)
+        for start, end in spans or ():
+            is_trained[start:end] = True
+        answers, in_content = {}, []
+        for index, overrides in chat.overrides.items():
+            for flag, characters in overrides:
+                if characters is None and chat.messages[index]["role"] == "assistant":
+                    answers[index] = flag
+                elif content := chat.messages[index]["content"]:
+                    in_content.append((index, flag, characters or (0, len(content))))
+        turns = self.spans_of_answers(chat, form, text, list(answers)) if answers else []
+        for (start, end), flag in zip(turns, answers.values(), strict=True):
+            is_trained[start:end] = flag
+        indices = {index for index, _, _ in in_content}
+        _, ends = self.anchors(with_ends_marked(chat, indices), form)
+        places = {index: places_of(chat.messages, index, text, ends.get(MARK.format(index), 0)) for index in indices}
+        for index, flag, characters in in_content:
+            start, end = (places[index][offset] for offset in characters)
+            if start < end:  # a space belongs to the token after it
+                is_trained[start - (text[start - 1 : start] == " ") : end - (text[end - 1] == " ")] = flag
+        edges = np.flatnonzero(np.diff(is_trained, prepend=False, append=False)).tolist()
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+    def anchors(self, marked: Chat, form: Form) -> tuple[int, dict[str, int]]:
+        """The length of the text without marks, and where in it each mark stood."""
+        whole, anchors, removed = self.render(form(marked)), {}, 0
+        for mark in MARKS.finditer(whole):
+            anchors[mark[0]] = mark.start() - removed
+            removed += len(mark[0])
+        return len(whole) - removed, anchors
 
     def turns(self, marked: Chat, form: Form, answers: list[int]) -> tuple[int, dict[int, Turn]]:
         """The length of the text without marks, and the turn of each answer.
@@ -99,26 +147,29 @@ class Template:
         A template may write the start of a chat differently once more follows: it drops thoughts, or moves the system
         prompt. So an ending starts at the last mark, which closes the last message that is not the assistant's.
         """
-        whole, anchors, removed = self.render(form(marked)), {}, 0
-        for name, start in [(mark[0], mark.start()) for mark in MARKS.finditer(whole)]:
-            anchors[name] = start - removed
-            removed += len(name)
-        length = len(whole) - removed
-        del whole
+        length, anchors = self.anchors(marked, form)
+        limits = [*sorted(anchors.values()), length + 1]
 
-        def ending(count: int, add_generation_prompt: bool) -> tuple[int, str]:
-            if not count:  # a template cannot write a chat of no messages
+        def ending(messages: list[Message], add_generation_prompt: bool) -> tuple[int, str]:
+            if not messages:  # a template cannot write a chat of none
                 return 0, ""
-            written = self.render(form(replace(marked, messages=marked.messages[:count])), add_generation_prompt)
+            written = self.render(form(replace(marked, messages=messages)), add_generation_prompt)
             marks = list(MARKS.finditer(written))
             return (anchors[marks[-1][0]], written[marks[-1].end() :]) if marks else (0, written)
 
-        def turn(index: int) -> Turn:
-            before, (anchor, after) = ending(index, True)[1], ending(index + 1, False)
-            limit = min((place - 1 for place in anchors.values() if place > anchor), default=length)
-            return Turn(anchor, before, after, limit)
+        def turn(earlier: list[Message], index: int) -> Turn:
+            before, (anchor, after) = ending(earlier, True)[1], ending([*earlier, marked.messages[index]], False)
+            return Turn(anchor, before, after, limits[bisect_right(limits, anchor)] - 1)
 
-        return length, {index: turn(index) for index in answers}
+        # Writing all that is before each answer takes quadratic time. Its last round will do, unless the template
+        # looks further back, as one that numbers the rounds does. Answers 1, 2, 4, 8 and so on show that.
+        if len(answers) > MANY_ANSWERS:
+            tried = [answers[-1], *(answers[1 << power] for power in range((len(answers) - 1).bit_length()))]
+            with suppress(*RENDERING_ERRORS):
+                turns = {index: turn(last, index) for index, last in last_rounds(marked.messages, set(answers))}
+                if all(turns[index] == turn(marked.messages[:index], index) for index in tried):
+                    return length, turns
+        return length, {index: turn(marked.messages[:index], index) for index in answers}
 
     def span_of(self, messages: list[Message], index: int, text: str, turn: Turn) -> Span:
         """From the end of the generation prompt to the end of the turn."""
@@ -155,8 +206,10 @@ class Template:
 
 def write_instruction(chat: Chat, only_assistant: bool) -> tuple[str, list[Span] | None]:
     """Alpaca's own format, for a model that has no chat template."""
-    if chat.tools:
-        raise DataError(f"tools need a chat template, and the model has none. {OTHER_TEMPLATE}")
+    if chat.tools or chat.variables:
+        raise DataError(
+            f"{next(iter(chat.variables), 'tools')} need a chat template, and the model has none. {OTHER_TEMPLATE}"
+        )
     text, spans = "", []
     for message in chat.messages:
         text += ("\n\n" if text else "") + ALPACA_HEADINGS[message["role"]] + message["content"]
@@ -165,10 +218,41 @@ def write_instruction(chat: Chat, only_assistant: bool) -> tuple[str, list[Span]
     return text, spans if only_assistant else None
 
 
-def with_prompts_marked(messages: list[Message]) -> Iterator[Message]:
-    for number, message in enumerate(messages):
-        is_prompt = message["role"] != "assistant" and message["content"]
-        yield message | {"content": message["content"] + MARK.format(number)} if is_prompt else message
+def last_rounds(messages: list[Message], answers: set[int]) -> Iterator[tuple[int, list[Message]]]:
+    """For each answer, a short chat that ends as the messages before it do: the opening, a question, the last round."""
+    opening = next((index for index, message in enumerate(messages) if message["role"] == "user"), len(messages))
+    question, latest, start = None, None, None  # the last two: an answer, with the question that came before it
+    for index, message in enumerate(messages):
+        if index in answers:
+            yield index, [*messages[:opening], start[0], *messages[start[1] : index]] if start else messages[:index]
+        if message["role"] == "assistant":
+            latest = question and (question, index)
+        elif message["content"]:
+            question, start = message if message["role"] == "user" else question, latest
+
+
+def places_of(messages: list[Message], index: int, text: str, end: int) -> list[int]:
+    """Where each offset of a message's content lies in the text, in which it ends at `end`. Spaces may differ."""
+    places = [end]
+    for character in reversed(messages[index]["content"]):
+        while not character.isspace() and text[end - 1 : end].isspace():
+            end -= 1
+        if text[end - 1 : end] == character:
+            end -= 1
+        elif not character.isspace():
+            raise DataError(
+                f"the chat template rewrites message {index + 1}, which is trained in part. {OTHER_TEMPLATE}"
+            )
+        places.append(end)
+    return places[::-1]
+
+
+def with_ends_marked(chat: Chat, indices: Iterable[int]) -> Chat:
+    messages = list(chat.messages)
+    for index in indices:
+        if content := messages[index]["content"]:
+            messages[index] = messages[index] | {"content": content + MARK.format(index)}
+    return replace(chat, messages=messages)
 
 
 def with_every_part_marked(chat: Chat) -> tuple[Chat, list[str]]:
@@ -201,9 +285,16 @@ def with_every_part_marked(chat: Chat) -> tuple[Chat, list[str]]:
             changes["tool_calls"] = [marked_function(call, "the tool call") for call in calls]
         return message | changes
 
+    def marked_document(document: dict[str, Any]) -> dict[str, Any]:
+        longest = max(document, key=lambda name: len(str(document[name])), default="text")
+        return document | {longest: f"{document.get(longest)}{mark('the column documents')}"}
+
     messages = [marked_message(number, message) for number, message in enumerate(chat.messages, 1)]
     tools = chat.tools and [marked_function(tool, "the tools, such as") for tool in chat.tools]
-    return replace(chat, messages=messages, tools=tools), parts
+    variables = dict(chat.variables)
+    if documents := variables.get("documents"):
+        variables["documents"] = [marked_document(document) for document in documents]
+    return replace(chat, messages=messages, tools=tools, variables=variables), parts
 
 
 def parsed(arguments: Any) -> Any:
