@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,6 +32,7 @@ class Case:
     causal: bool = True
     window: Window | None = None
     documents: tuple[int, ...] | None = None
+    mask: tuple[str, tuple[int, ...]] | None = None  # a name in masks.py, and its arguments
     softcap: float | None = None
     deterministic: bool = False
     backward: bool = True
@@ -115,6 +117,52 @@ def _drawn() -> list[Case]:
     return cases
 
 
+def _masked(name: str, tokens: int, mask: str, *arguments: int) -> Case:
+    return Case(name, tokens, causal=False, mask=(mask, arguments), peers=("cudnn-flex", "flex"))
+
+
+def _masks() -> list[Case]:
+    video = _masked("64k video, sliding tiles", 64 * K, "sliding_tiles", 4, 8, 8, 256, 3)
+    return [
+        _masked("2 x (8k + 8 answers of 1k)", 32 * K, "shared_prompts", 2, 8 * K, 8, K),
+        _masked("8 x (2k + 8 answers of 256)", 32 * K, "shared_prompts", 8, 2 * K, 8, 256),
+        _masked("32k, window 4096, first 4", 32 * K, "window_with_first_tokens", 32 * K, 4 * K, 4),
+        _masked("block diffusion, 2 x 16k", 32 * K, "block_diffusion", 16 * K, 32),
+        _masked("32k, tree of depth 12", 32 * K, "agent_tree", 32 * K, 12, 8, 0),
+        replace(video, heads=24, key_heads=24),
+    ]
+
+
+def _drawn_masks() -> list[Case]:
+    """One mask of each kind, in sizes and with heads that the kernels were not tuned on."""
+    draw = random.Random(0)  # take a new seed after any tuning
+    pick, cases = draw.randint, []
+    groups, prompt, answers, answer = pick(2, 4), pick(K, 6 * K), pick(4, 16), pick(200, 800)
+    tree, windowed, clean = pick(16 * K, 48 * K), pick(16 * K, 48 * K), pick(8 * K, 16 * K)
+    frames, frame, *video = pick(12, 30), pick(900, 1800), pick(3, 5), pick(4, 6), pick(4, 6), 32 * pick(6, 12)
+    for name, tokens, mask, *arguments in (
+        ("prompts", groups * (prompt + answers * answer), "shared_prompts", groups, prompt, answers, answer),
+        ("tree", tree, "agent_tree", tree, pick(4, 16), pick(4, 16), pick(0, 99)),
+        ("window", windowed, "window_with_first_tokens", windowed, pick(K, 6 * K), pick(1, 300)),
+        ("diffusion", 2 * clean, "block_diffusion", clean, 4 << pick(0, 4)),
+        ("frames", frames * frame, "causal_video", frames, frame, pick(2, 6)),
+        ("tiles", math.prod(video), "sliding_tiles", *video, 3),
+    ):
+        group, head_dim = pick(1, 8), draw.choice((64, 128, 128, 128, 256))
+        key_heads = pick(16, 40) // group
+        case = _masked(f"{name} {tokens}, {key_heads * group}/{key_heads} of {head_dim}", tokens, mask, *arguments)
+        cases.append(replace(case, heads=key_heads * group, key_heads=key_heads, head_dim=head_dim))
+    return cases
+
+
+def _masks_over_a_link() -> list[Case]:
+    cases = (
+        _masked("8 x 8k, window 4096, first 4", 64 * K, "window_with_first_tokens", 64 * K, 4 * K, 4),
+        _masked("8 x 8k, shared prompts", 64 * K, "shared_prompts", 4, 8 * K, 8, K),
+    )
+    return [replace(case, ring=8, replay=True, link=50e9, peers=()) for case in cases]
+
+
 def _replay() -> list[Case]:
     ring = Case("", 64 * K, ring=8, replay=True, peers=("ring-cudnn", "ring-flash", "unsharded"))
     documents = random_documents(16, 64 * K)
@@ -180,6 +228,9 @@ def suites() -> dict[str, list[Case]]:
     return {
         "models": _models(),
         "drawn": _drawn(),
+        "masks": _masks(),
+        "drawn-masks": _drawn_masks(),
+        "link-masks": _masks_over_a_link(),
         "replay": _replay(),
         "link": _link(),
         "host-time": _host_time(),

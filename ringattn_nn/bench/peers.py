@@ -17,7 +17,7 @@ import torch.distributed as dist
 from einops import rearrange
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ringattn_nn.bench.problem import Problem, Step
 
@@ -38,6 +38,10 @@ def _require_plain(problem: Problem) -> None:
     _require(not problem.case.deterministic, "it is not set up for deterministic gradients")
 
 
+def _require_no_general_mask(problem: Problem) -> None:
+    _require(problem.mask is None, "it has no general masks")
+
+
 def _offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
 
@@ -45,6 +49,7 @@ def _offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
 def _dense_attention(problem: Problem) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     case = problem.case
     _require_plain(problem)
+    _require_no_general_mask(problem)
     _require(case.window is None and case.documents is None, "it has no windows or documents")
     _require(not case.causal or case.queries == case.key_count, "it aligns unequal lengths at the first token")
     return partial(scaled_dot_product_attention, is_causal=case.causal, enable_gqa=case.heads > case.key_heads)
@@ -69,25 +74,43 @@ def flex(problem: Problem) -> Step:
     _require_one_device(problem)
     _require_plain(problem)
     case, device = problem.case, problem.device
+    sees = problem.mask.sees if problem.mask else _causal_rule(problem)
+    tokens = case.queries, case.key_count
+    mask = create_block_mask(lambda batch, head, query, key: sees(query, key), None, None, *tokens, device=device)
+    torch.compiler.reset()  # after a few shapes it would otherwise run uncompiled
+    attend = partial(torch.compile(flex_attention, dynamic=False), block_mask=mask, enable_gqa=True)
+    return problem.step(attend, heads_first=True)
+
+
+def _causal_rule(problem: Problem) -> Callable[[Tensor, Tensor], Tensor]:
+    case, device = problem.case, problem.device
     _require(case.causal and case.queries == case.key_count, "only causal self-attention is set up for it")
     # Tensors, not constants, so that all cases of one shape share a compilation.
     ids = torch.zeros(case.queries, dtype=torch.int64, device=device) if problem.ids is None else problem.ids[0]
     left = torch.tensor(
         case.queries if case.window is None or case.window[0] is None else case.window[0], device=device
     )
+    return lambda query, key: (key <= query) & (query - key <= left) & (ids[query] == ids[key])
 
-    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query - key <= left) & (ids[query] == ids[key])
 
-    mask = create_block_mask(visible, None, None, case.queries, case.queries, device=device)
-    attend = partial(torch.compile(flex_attention, dynamic=False), block_mask=mask, enable_gqa=True)
-    return problem.step(attend, heads_first=True)
+def cudnn_flex(problem: Problem) -> Step:
+    """The flex attention of cuDNN's frontend. It takes each query's bounds in a row, from a first range at key 0."""
+    _require_one_device(problem)
+    _require_plain(problem)
+    if problem.mask is None:
+        raise NotImplementedError("only general masks are set up for it")
+    library = importlib.import_module("cudnn.flex_attention")
+    bounds = pad(problem.mask.ranges.flatten(1), (1, 0)).T.repeat(1, 1, problem.case.batch)
+    bounds = bounds.to(problem.device, torch.int32).contiguous()
+    plan = library.create_mask_plan(bounds, problem.q, problem.k, problem.v, build_backward=problem.case.backward)
+    return problem.step(partial(library.flex_attn_func, mask_plan=plan))
 
 
 def varlen(problem: Problem) -> Step:
     """torch's `varlen_attn`, which takes documents and windows."""
     _require_one_device(problem)
     _require_plain(problem)
+    _require_no_general_mask(problem)
     varlen_attn = importlib.import_module("torch.nn.attention.varlen").varlen_attn
     case = problem.case
     _require(case.queries == case.key_count, "only self-attention is set up for it")
@@ -108,6 +131,7 @@ def varlen(problem: Problem) -> Step:
 def flash_attention(problem: Problem, module: str) -> Step:
     """FlashAttention-3 or -4, whose functions take the same arguments. Documents go through the varlen one."""
     _require_one_device(problem)
+    _require_no_general_mask(problem)
     library, case = importlib.import_module(module), problem.case
     options: dict[str, Any] = {
         "causal": case.causal,
@@ -217,6 +241,7 @@ PEERS: dict[str, Callable[[Problem], Step]] = {
     "fa3": partial(flash_attention, module="flash_attn_interface"),
     "fa4": partial(flash_attention, module=_FLASH_4),
     "flex": flex,
+    "cudnn-flex": cudnn_flex,
     "varlen": varlen,
     "ring-cudnn": partial(torch_ring, kernel="cudnn_attention"),
     "ring-flash": partial(torch_ring, kernel="flash_attention"),

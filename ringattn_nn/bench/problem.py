@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from ringattn_nn.bench.cases import Case
+from ringattn_nn.bench.masks import MASKS, Mask
 from ringattn_nn.bench.stand_ins import Eavesdropper, IdleBackend, Replay
 from ringattn_nn.config import SPConfig
 from ringattn_nn.modules import HybridSPAttention
+from ringattn_nn.plan.key_ranges import KeyRanges
 from ringattn_nn.plan.masks import Masks, Tokens, key_bounds, read_tokens, read_window
 from ringattn_nn.reference import dense_attention
 from ringattn_nn.sequence_plan import SequencePlan
@@ -30,11 +32,18 @@ def document_ids(case: Case, device: torch.device) -> Tensor | None:
     return torch.arange(len(lengths)).repeat_interleave(lengths).expand(case.batch, -1).to(device)
 
 
+def mask_of(case: Case, device: torch.device) -> Mask | None:
+    """The case's general mask, if it has one."""
+    return case.mask and MASKS[case.mask[0]](device, *case.mask[1])
+
+
 def operations(case: Case) -> float:
     """Of all ranks. Per unmasked pair and head, the forward pass has two products and the backward pass five."""
     queries = read_tokens(case.queries, Masks(document_ids=document_ids(case, _HOST)), _HOST)
     keys = None if case.key_count == case.queries else Tokens(case.key_count)
     lo, hi = key_bounds(read_window(case.causal, case.window), queries, keys, case.queries, _HOST)[:, 0]
+    if mask := mask_of(case, _HOST):
+        lo, hi = mask.ranges.clamp(lo[:, None, None], hi[:, None, None]).unbind(2)
     of_keys, of_values = case.head_dim, case.value_dim or case.head_dim
     per_pair = 2 * (of_keys + of_values) + 2 * (3 * of_keys + 2 * of_values) * case.backward
     return float(per_pair * case.heads * case.batch * int((hi - lo).sum()))
@@ -53,7 +62,7 @@ class Problem:
 
     def __init__(self, case: Case, config: SPConfig, device: torch.device) -> None:
         self.case, self.config, self.device = case, config, device
-        self.ids = document_ids(case, device)
+        self.ids, self.mask = document_ids(case, device), mask_of(case, device)
         self.plan, self.kv_plan = self._plans(config)
         generator = torch.Generator(device).manual_seed(config.rank)
 
@@ -66,7 +75,8 @@ class Problem:
 
     def _plans(self, config: SPConfig) -> tuple[SequencePlan, SequencePlan]:
         case = self.case
-        plan = config.plan(case.queries, document_ids=document_ids(case, _HOST), causal=case.causal, window=case.window)
+        ids, mask = document_ids(case, _HOST), self.mask and KeyRanges(self.mask.ranges[None])
+        plan = config.plan(case.queries, mask=mask, document_ids=ids, causal=case.causal, window=case.window)
         return plan, plan if case.key_count == case.queries else config.plan(case.key_count, causal=False)
 
     def step(self, attend: Callable[[Tensor, Tensor, Tensor], Tensor], heads_first: bool = False) -> Step:
@@ -125,6 +135,10 @@ class Problem:
         if self.ids is not None:
             ids = self.ids[0].cpu()
             visible &= ids[query, None] == ids
+        if self.mask:
+            visible &= self.mask.sees(
+                query[:, None].to(self.device), torch.arange(case.key_count, device=self.device)
+            ).cpu()
         sample = (slice(None), slots, slice(case.heads // case.key_heads))
         q = self.q[sample].float().requires_grad_()
         out, _ = dense_attention(q, self._whole(self.k), self._whole(self.v), visible[None], softcap=case.softcap)

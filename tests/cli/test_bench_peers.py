@@ -10,6 +10,7 @@ import torch
 import ringattn_nn as ra
 from ringattn_nn.bench import meters, report
 from ringattn_nn.bench.cases import Case, suites
+from ringattn_nn.bench.problem import mask_of
 from ringattn_nn.bench.runner import run_case
 from ringattn_nn.reference import dense_attention
 
@@ -44,6 +45,29 @@ def test_flash_attention_gets_the_case_and_sdpa_declines_what_it_lacks(monkeypat
     case = Case("", 40, **SMALL, **options, peers=("fa4", "fa3", "sdpa"))
     row = run_case(case, ra.SPConfig(backend="torch"), torch.device("cpu"))
     assert set(row["absent"]) == (set() if "value_dim" in options else {"sdpa"})
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        ("shared_prompts", (2, 15, 3, 5)),
+        ("agent_tree", (60, 5, 4, 1)),
+        ("window_with_first_tokens", (60, 9, 4)),
+        ("block_diffusion", (30, 4)),
+        ("causal_video", (10, 6, 3)),
+        ("sliding_tiles", (3, 4, 5, 1, 3)),
+    ],
+    ids=lambda mask: mask[0],
+)
+def test_both_forms_of_a_mask_agree_and_are_what_is_timed(monkeypatch, mask):
+    monkeypatch.setattr(meters, "CPU_ROUNDS", (1, 0.001))
+    case, token = Case("", 60, **SMALL, causal=False, mask=mask, peers=("sdpa",)), torch.arange(60)
+    ranges, sees = mask_of(case, torch.device("cpu"))
+    visible = sees(token[:, None], token)
+    assert torch.equal(((ranges[..., :1] <= token) & (token < ranges[..., 1:])).sum(1), visible.long())
+    assert ranges.flatten(1).diff().min() >= 0 and 0 < visible.sum() < 60 * 60
+    row = run_case(case, ra.SPConfig(backend="torch"), torch.device("cpu"))
+    assert row["operations"] == 14 * 16 * 4 * 2 * visible.sum() and "no general masks" in row["absent"]["sdpa"]
 
 
 def test_the_mean_is_over_the_fastest_peer_of_each_case():
