@@ -76,7 +76,7 @@ class SPConfig:
         check_flag("check", self.check)
         if self.ulysses_stages is not None:
             _count("ulysses_stages", self.ulysses_stages)
-        custom = any(isinstance(each, Transport) for each in (self.ring_group, self.ulysses_group))
+        custom = any(isinstance(group, Transport) for group in (self.ring_group, self.ulysses_group))
         if self.timeout is not None and custom:
             raise ValueError("timeout cannot apply to a Transport, which does its own waiting; leave it None")
         if self.ring_exchange != "auto" and isinstance(self.ring_group, Transport):
@@ -104,7 +104,16 @@ class SPConfig:
 
     @classmethod
     def from_degrees(cls, ring: int = 1, ulysses: int = 1, **options: Any) -> SPConfig:
-        """Cut the world into groups of `ring * ulysses` neighbouring ranks. Every rank must call it."""
+        """Cut the world into groups of `ring * ulysses` neighbouring ranks. Every rank must call it.
+
+        Args:
+            ring: the ranks of a ring.
+            ulysses: the ranks that split the heads. They are neighbours, and so within a node.
+            options: the keyword arguments of `SPConfig`.
+
+        Returns:
+            The config of this rank's group. The other groups are data-parallel replicas.
+        """
         timeout = _seconds(cls(**options).timeout)  # refuses bad options before groups are made
         return cls(*make_groups(ring, ulysses, timeout), **options)
 
@@ -112,7 +121,16 @@ class SPConfig:
     def from_mesh(
         cls, mesh: DeviceMesh, ring: str | None = None, ulysses: str | None = None, **options: Any
     ) -> SPConfig:
-        """Take the groups from the named dimensions of a device mesh."""
+        """Take the groups from a device mesh.
+
+        Args:
+            mesh: a `DeviceMesh` with named dimensions.
+            ring, ulysses: the names of the dimensions to use. None is a group of one.
+            options: the keyword arguments of `SPConfig`.
+
+        Returns:
+            The config of this rank's group.
+        """
         if not hasattr(mesh, "mesh_dim_names"):
             raise TypeError(f"mesh is a {type(mesh).__name__}; it must be a DeviceMesh")
         names = mesh.mesh_dim_names or ()
@@ -123,26 +141,32 @@ class SPConfig:
 
     @property
     def ring_size(self) -> int:
+        """The number of ranks along the ring."""
         return self.ring_transport.size
 
     @property
     def ring_rank(self) -> int:
+        """This rank's place along the ring."""
         return self.ring_transport.rank
 
     @property
     def ulysses_size(self) -> int:
+        """The number of ranks that split the heads."""
         return self.ulysses_transport.size
 
     @property
     def ulysses_rank(self) -> int:
+        """This rank's place among those."""
         return self.ulysses_transport.rank
 
     @property
     def size(self) -> int:
+        """The ranks of the group: `ring_size * ulysses_size`."""
         return self.ring_size * self.ulysses_size
 
     @property
     def rank(self) -> int:
+        """This rank's place in the group: `ring_rank * ulysses_size + ulysses_rank`."""
         return self.ring_rank * self.ulysses_size + self.ulysses_rank
 
     @property
@@ -163,10 +187,22 @@ class SPConfig:
         causal: bool | None = None,
         window: Window | None = None,
     ) -> SequencePlan:
-        """Lay one batch out over the group. Never communicates.
+        """Lay one batch out over the group. Every rank passes the same arguments. Never communicates.
 
-        The mask and the ids are `[batch, seq_len]`; `cu_seqlens` runs over the flattened batch. `causal` and `window`
-        only guide the placement: any plan is right for any module.
+        Args:
+            seq_len: the tokens of a whole row.
+            layout: "auto", "contiguous", "zigzag", "balanced", "striped", "by-work", or another plan's `layout`.
+            mask: which keys each query sees, for all heads: a boolean `[batch or 1, seq_len, keys]`, a `KeyRanges`,
+                or FlexAttention's `mask_mod` or `BlockMask`.
+            attention_mask: `[batch, seq_len]`, True or 1 at real tokens.
+            document_ids: `[batch, seq_len]`. A change of id starts a document, and documents do not see each other.
+            cu_seqlens: instead of the ids, the documents' offsets from 0 to `batch * seq_len`.
+            block_ids: `[batch, seq_len]`. Adjacent tokens with one id see each other both ways; -1 is in no block.
+            causal, window: what the modules will use. They only guide the placement, so any plan is right for any
+                module. `causal` defaults to True, or to False if there is a `mask`.
+
+        Returns:
+            The plan, for all layers.
         """
         seq_len = _count("seq_len", seq_len)
         if seq_len > MAX_TOKENS:
@@ -181,7 +217,7 @@ class SPConfig:
         return SequencePlan(self, PlacedBatch(tokens, self.ring_size, self.ulysses_size, self.rank, placement))
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Sum over the group, in place and outside autograd. Returns the tensor."""
+        """Sum `tensor`, of any shape, over the group: in place and outside autograd. Returns it."""
 
         def describe() -> dict[str, object]:
             return {"elements": tensor.numel(), "dtype": tensor.dtype}
@@ -197,7 +233,7 @@ class SPConfig:
         return collective(self.group, "config.all_reduce", tensor, describe, run)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, as `[size, *tensor.shape]`, outside autograd."""
+        """Every rank's `tensor`, as `[size, *tensor.shape]`, outside autograd."""
         return collective(
             self.group,
             "config.all_gather",
@@ -212,13 +248,13 @@ class SPConfig:
 
     def reference(self) -> tuple[Callable[..., SPConfig], tuple[Any, ...]]:
         """How to find this config again, for a plan that is pickled: process groups cannot be."""
-        places = [(each.rank, each.size) for each in (self.ring_transport, self.ulysses_transport)]
+        places = [(axis.rank, axis.size) for axis in (self.ring_transport, self.ulysses_transport)]
         return _find_config, (self._name, *places)
 
     def _options(self) -> dict[str, object]:
         """The keyword options that differ from their defaults."""
-        chosen = ((each, getattr(self, each.name)) for each in fields(self) if each.init and each.kw_only)
-        return {each.name: value for each, value in chosen if value != each.default}
+        chosen = ((option, getattr(self, option.name)) for option in fields(self) if option.init and option.kw_only)
+        return {option.name: value for option, value in chosen if value != option.default}
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value!r}" for name, value in self._options().items())
@@ -241,7 +277,7 @@ _live_configs: WeakValueDictionary[str, SPConfig] = WeakValueDictionary()
 
 
 def _find_config(name: str, *places: tuple[int, int]) -> SPConfig:
-    return _live_configs.get(name) or SPConfig(*(RemoteTransport(*each) if each[1] > 1 else None for each in places))
+    return _live_configs.get(name) or SPConfig(*(RemoteTransport(*place) if place[1] > 1 else None for place in places))
 
 
 def read_bandwidth(value: float) -> float:

@@ -40,10 +40,20 @@ def attention(
     deterministic: bool = False,
     heads_first: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attention over `[batch, tokens, heads, head_dim]` tensors. Returns the output, or `(output, lse)`.
+    """Attention on one device, with the modules' kernels and options.
 
-    The options are those of `HybridSPAttention` and `SPConfig.plan`. With unequal lengths the last query stands at the
-    last key, and `attention_mask` covers the keys alone. Dropout applies whenever it is above 0.
+    Args:
+        q: `[batch, queries, heads, head_dim]`.
+        k, v: `[batch, keys, kv_heads, head_dim]`; v may have a head size of its own. With unequal lengths the last
+            query stands at the last key, and `attention_mask` covers the keys alone.
+        causal, window, scale, softcap, heads_first: as for `HybridSPAttention`.
+        dropout: the share of weights that is dropped. It applies whenever it is above 0.
+        indices, alibi_slopes, sinks, return_lse: as for `HybridSPAttention.forward`.
+        mask, attention_mask, document_ids, cu_seqlens, block_ids: as for `SPConfig.plan`.
+        backend, deterministic: as for `SPConfig`.
+
+    Returns:
+        The output, with the shape of q and the head size of v; with `return_lse`, also fp32 `[batch, heads, queries]`.
     """
     check_flag("deterministic", deterministic)
     check_flag("heads_first", heads_first)

@@ -63,9 +63,11 @@ class HybridSPAttention(nn.Module):
         sinks: Tensor | None = None,
         return_lse: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Takes this rank's `[batch, tokens, heads, head_dim]` shards. Returns its output, or `(output, lse)`.
+        """Attend with this rank's shards. Every rank of the group must call it.
 
         Args:
+            q: `[batch, tokens, heads, head_dim]`.
+            k, v: `[batch, tokens, kv_heads, head_dim]`; v may have a head size of its own.
             plan: the plan that made the shards. Without one, rank r holds the r-th contiguous chunk.
             kv_plan: the plan that sharded k and v, if they are another sequence. The two align at their last tokens.
             indices: integers `[batch, tokens, k]`, the positions in the whole sequence that each of this rank's queries
@@ -73,6 +75,9 @@ class HybridSPAttention(nn.Module):
             alibi_slopes: `[heads]` or `[batch, heads]`, the same on all ranks.
             sinks: `[heads]`, the same on all ranks. Their gradient is this rank's share.
             return_lse: also return the natural log of the softmax's denominator, fp32 `[batch, heads, tokens]`.
+
+        Returns:
+            This rank's output, with the shape of q and the head size of v; or `(output, lse)`.
         """
         options = self.causal, self.window, self.scale, self.softcap, self.dropout if self.training else 0.0
         plans = plan, None if kv_plan is plan else kv_plan

@@ -62,7 +62,7 @@ def dense_attention(
     """
     batch, queries, heads, head_dim = q.shape
     keys = k.shape[1]
-    k, v = (each.repeat_interleave(heads // k.shape[2], dim=2) for each in (k, v))
+    k, v = (x.repeat_interleave(heads // k.shape[2], dim=2) for x in (k, v))
     scores = _product("bqhd,bkhd->bhqk", q, k) * (head_dim**-0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)

@@ -24,7 +24,14 @@ from ringattn_nn.plan.masks import Mask, Masks, read_plan_tokens
 
 # Not a dataclass: FSDP2 would copy one that is passed to a model.
 class SequencePlan:
-    """Which tokens this rank holds, and which of them are padding or share a document. Made by `SPConfig.plan`."""
+    """Which tokens this rank holds, and which of them are padding or share a document. Made by `SPConfig.plan`.
+
+    Attributes:
+        seq_len: the tokens of a whole row.
+        local_len: the slots of a shard, the same on every rank. Spare ones are filler, which nothing attends to.
+        layout: the layout's name. Given to another plan of that length, it makes the same shards.
+        indices: `[local_len]` on the host: the position of each slot in the whole row, or -1 for filler.
+    """
 
     def __init__(self, config: Any, placed: PlacedBatch) -> None:
         self.config, self.placed = config, placed
@@ -58,14 +65,26 @@ class SequencePlan:
         cu_seqlens: Tensor | Sequence[int] | None = None,
         block_ids: Tensor | None = None,
     ) -> SequencePlan:
-        """A plan for the same shards, with these masks in place of its own. For layers that differ in their masks."""
+        """A plan for the same shards, with these masks in place of its own. For layers that differ in their masks.
+
+        The arguments are those of `SPConfig.plan`.
+        """
         tokens = read_plan_tokens(self.seq_len, Masks(attention_mask, document_ids, cu_seqlens, block_ids, mask))
         placed = PlacedBatch(tokens, *self.placed.place, self.placed.placement)
         placed.compare_also(self.placed.also_compared)
         return SequencePlan(self.config, placed)
 
     def shard(self, x: Tensor, dim: int = 1, *, fill: float = 0) -> Tensor:
-        """This rank's part of a whole tensor, with `fill` in the spare slots. Never communicates."""
+        """This rank's part of a whole tensor. Differentiable, and never communicates.
+
+        Args:
+            x: a tensor with `seq_len` tokens along `dim`.
+            dim: the dimension of the tokens.
+            fill: the value of the spare slots. Labels take -100.
+
+        Returns:
+            A tensor with `local_len` tokens along `dim`.
+        """
         dim = _sequence_dim(x, dim, self.seq_len, "the plan's seq_len")
         real = x.index_select(dim, self._index("shard", x.device, lambda: self.indices[: self._real_count]))
         if not torch.compiler.is_compiling():
@@ -78,8 +97,14 @@ class SequencePlan:
     def gather(self, x: Tensor, dim: int = 1, *, grad: str = "slice") -> Tensor:
         """The whole tensor in its own order, from every rank's shard.
 
-        `grad="slice"` is right when every rank goes on to compute the same loss; `"sum"` when the ranks' losses are
-        shares, or the result is sharded again.
+        Args:
+            x: this rank's shard, with `local_len` tokens along `dim`.
+            dim: the dimension of the tokens.
+            grad: "slice" is right when every rank goes on to compute the same loss; "sum" when the ranks' losses are
+                shares, or the result is sharded again.
+
+        Returns:
+            A tensor with `seq_len` tokens along `dim`, on every rank.
         """
 
         def check() -> dict[str, object]:
@@ -99,17 +124,32 @@ class SequencePlan:
         return collectives.collective(self.config.group, "plan.gather", x, check, run, may_be_late=False)
 
     def own_heads(self, heads: int) -> range:
-        """The heads that `to_heads` gives this rank: consecutive in rank order, and as equally many as they go."""
+        """Which of all ranks' `heads` this rank gets from `to_heads`. The ranks take equal runs, as near as can be."""
         if isinstance(heads, bool) or not isinstance(heads, Integral) or heads < 0:
             raise ValueError(f"heads is {heads!r}; it must count the heads of all ranks")
         return head_shares(heads, self.config.size)[self.config.rank]
 
     def to_heads(self, x: Tensor) -> Tensor:
-        """From `[batch, local_len, heads, ...]` to the whole sequence, in order, for this rank's heads."""
+        """Ulysses' all-to-all over the whole group, for convolutions and recurrent layers. Differentiable.
+
+        Args:
+            x: this rank's shard, `[batch, local_len, heads, ...]`.
+
+        Returns:
+            The whole sequence, in order, for this rank's heads: `[batch, seq_len, len(own_heads(heads)), ...]`.
+        """
         return self._reshard(x, None, to_heads=True)
 
     def to_tokens(self, x: Tensor, heads: int) -> Tensor:
-        """The inverse of `to_heads`, with 0 in the spare slots. `heads` counts those of all ranks."""
+        """The inverse of `to_heads`.
+
+        Args:
+            x: `[batch, seq_len, len(own_heads(heads)), ...]`.
+            heads: the number of heads of all ranks.
+
+        Returns:
+            This rank's shard, `[batch, local_len, heads, ...]`, with 0 in the spare slots.
+        """
         return self._reshard(x, heads, to_heads=False)
 
     def compare_also(self, **tensors: Tensor) -> None:

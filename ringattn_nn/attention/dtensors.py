@@ -33,7 +33,7 @@ def read_dtensors(q: Any, k: Any, v: Any, alibi_slopes: Any, sinks: Any, heads_f
             raise TypeError(f"q is a DTensor, so {name} must be one too, on the same mesh")
         if tensor.dim() != 4:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {dimensions(heads_first)}")
-    split = HeadSplit(q.device_mesh, next((axis for axis, each in enumerate(q.placements) if each.is_shard()), None))
+    split = HeadSplit(q.device_mesh, next((axis for axis, how in enumerate(q.placements) if how.is_shard()), None))
     ranks, rank = (1, 0) if split.axis is None else (split.mesh.size(split.axis), split.mesh.get_local_rank(split.axis))
     heads, by_heads, whole = q.shape[along], split.placements(Shard(along)), split.placements(Replicate())
 

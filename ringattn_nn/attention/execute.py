@@ -167,7 +167,7 @@ def _forward_by_groups(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v:
 def _backward_by_groups(spec: Spec, scores: ScoreParams, saved: Saved, dout: Tensor, dlse: Tensor | None) -> Gradients:
     """For a long shard: dq's fp32 sum, twice the size of q, and the messages exist for a few heads."""
     q, k, v, out, lse, _, remainder = saved
-    dq, dk, dv = (each.new_empty(each.shape) for each in (q, k, v))
+    dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
     dsinks = None if scores.sinks is None else torch.empty_like(scores.sinks)
     for heads, keys in _groups_of(q, k):
         rest = remainder[:, :, heads] if remainder is not None and remainder.numel() else None
@@ -207,7 +207,7 @@ def _attend_backward(
     """Retraces the forward pass from its end, so that the last gradients come home during the rank's own step."""
     q, k, v, out, lse, last_block, remainder = saved
     if not q.numel():
-        dk, dv = (each.new_zeros(each.shape, dtype=key_dtype) for each in (k, v))
+        dk, dv = (x.new_zeros(x.shape, dtype=key_dtype) for x in (k, v))
         return Gradients(q.new_empty(q.shape), dk, dv, None if scores.sinks is None else torch.zeros_like(scores.sinks))
     result = OutAndLse(out, lse)
     if (holes := spec.holes) is not None:
@@ -233,8 +233,8 @@ def _attend_backward(
 
 def _scores_of(scores: ScoreParams, mine: range) -> ScoreParams:
     slopes, sinks = (
-        None if each is None else each[..., mine.start : mine.stop].contiguous()
-        for each in (scores.slopes, scores.sinks)
+        None if values is None else values[..., mine.start : mine.stop].contiguous()
+        for values in (scores.slopes, scores.sinks)
     )
     return scores._replace(first_head=scores.first_head + mine.start, slopes=slopes, sinks=sinks)
 

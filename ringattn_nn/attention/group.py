@@ -37,7 +37,7 @@ class Group:
         gather = functools.partial(self.grid.all_gather_bytes, label="choosing a backend")
 
         def agree() -> Backend | None:
-            all_choose = all(each[0] for each in gather(bytes([self.backend == "auto"])))
+            all_choose = all(is_auto[0] for is_auto in gather(bytes([self.backend == "auto"])))
             return agree_on_backend(device, dtype, head_dim, gather) if all_choose else None
 
         agreed = self.agreement and self.agreement.once(("backend", device.type, dtype, head_dim), agree)

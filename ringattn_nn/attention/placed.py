@@ -70,7 +70,7 @@ class PlacedBatch:
         """What must be the same on all ranks."""
         length, spans, _, holes, block_ends, _ = self.tokens
         masks = {"documents and padding": spans, "padding's holes": holes, "block_ids": block_ends}
-        fields = {name: "none" if each is None else fingerprint(each, in_runs=True) for name, each in masks.items()}
+        fields = {name: "none" if mask is None else fingerprint(mask, in_runs=True) for name, mask in masks.items()}
         return {"seq_len": length, "layout": str(self.placement), **fields}
 
     @cached_property
@@ -113,9 +113,9 @@ class PlacedBatch:
         window, batch, rates, device, with_positions = use
         sides = [self] if keys is None else [self, keys]
         of_keys = None if keys is None else keys.tokens
-        if not batch or not all(each.tokens.length for each in sides):
+        if not batch or not all(side.tokens.length for side in sides):
             return single_step(window, Tokens(0), None, device, False)
-        if all(each._is_whole_on(device) for each in sides):
+        if all(side._is_whole_on(device) for side in sides):
             return single_step(window, self.tokens, of_keys, device, with_positions)
         placement, rank = self.placement, self.place[2] // self.place[1]
         queries = self.tokens.to(_HOST)._replace(mask=self.general_mask(keys, batch))
@@ -129,5 +129,5 @@ class PlacedBatch:
         """Whether this rank's ring holds just the tokens, with any masks on the device already."""
         ring_size, ulysses_size, _ = self.place
         length, spans, _, holes, block_ends, general = self.tokens
-        at_hand = all(each is None or each.device == device for each in (spans, block_ends))
+        at_hand = all(mask is None or mask.device == device for mask in (spans, block_ends))
         return ring_size == 1 and length % ulysses_size == 0 and holes is general is None and at_hand

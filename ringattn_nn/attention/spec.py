@@ -70,16 +70,8 @@ def resolve(group: Group, read: Callable[[], Call], compare: bool = True) -> tup
         (q, k, v, slopes, sinks, first_head, indices), options, plan, kv_plan, backward, returns_lse, _ = call
         deterministic = group.deterministic or torch.are_deterministic_algorithms_enabled()
         tensors = q.shape, k.shape, v.shape, q.dtype, q.device, slopes is not None and slopes.dim(), sinks is None
-        key = (
-            group,
-            tensors,
-            indices is not None and indices.shape,
-            first_head,
-            options,
-            backward,
-            returns_lse,
-            deterministic,
-        )
+        top_k = None if indices is None else indices.shape[2]
+        key = group, tensors, top_k, first_head, options, backward, returns_lse, deterministic
         if plan is None and group.grid.size > 1:
             _refuse_forgotten_plan(group, call)
         known = group.specs if plan is None else plan.cache(kv_plan).specs
@@ -173,7 +165,7 @@ def _with_plans(group: Group, call: Call) -> Call:
     if call.plan is not None:
         call.plan.general_mask(call.kv_plan, len(q))  # here, so that its errors reach all ranks
         return call
-    plan, kv_plan = (PlacedBatch(Tokens(each.shape[1] * grid.size), *place) for each in (q, k))
+    plan, kv_plan = (PlacedBatch(Tokens(x.shape[1] * grid.size), *place) for x in (q, k))
     return call._replace(plan=plan, kv_plan=None if q.shape[1] == k.shape[1] else kv_plan)
 
 
@@ -190,7 +182,7 @@ def check_shards(
     key_side = ("plan", plan) if kv_plan is None else ("kv_plan", kv_plan)
     for name, tensor, (plan_name, its_plan) in (("q", q, ("plan", plan)), ("k", k, key_side)):
         if its_plan.place != place:
-            maker, user = ("SPConfig(ring={}, ulysses={}, rank={})".format(*each) for each in (its_plan.place, place))
+            maker, user = ("SPConfig(ring={}, ulysses={}, rank={})".format(*where) for where in (its_plan.place, place))
             raise ValueError(f"{plan_name} was made by {maker}, but this module has {user}; use the same config")
         if tensor.shape[1] != its_plan.local_len:
             raise ValueError(
@@ -237,19 +229,18 @@ def _describe(group: Group, call: Call, deterministic: bool) -> bytes:
         "ulysses_stages": group.ulysses_stages,
         "link_bandwidth": group.rates.bandwidth,
     }
-    general = plan and plan.general_mask(kv_plan, len(q))
+    general = None if plan is None else plan.general_mask(kv_plan, len(q))
     fields["mask"] = "none" if general is None else general.digest
-    for prefix, each in (("", plan), ("kv_plan's ", kv_plan)):
-        if each is not None:
-            fields |= {prefix + name: value for name, value in each.description.items()}
+    for prefix, side in (("", plan), ("kv_plan's ", kv_plan)):
+        if side is not None:
+            fields |= {prefix + name: value for name, value in side.description.items()}
     return report_of(fields)
 
 
 def _refuse_forgotten_plan(group: Group, call: Call) -> None:
     """Without a plan, the shards are taken for contiguous chunks. That is wrong for most plans' shards."""
-    order_matters = min(call.options.window) < MAX_TOKENS or not (
-        call.inputs.alibi_slopes is call.inputs.indices is None
-    )
+    uses_positions = call.inputs.alibi_slopes is not None or call.inputs.indices is not None
+    order_matters = min(call.options.window) < MAX_TOKENS or uses_positions
 
     def suspect() -> str | None:
         plan = group.last_to_shard.get(call.inputs.q.shape[1])

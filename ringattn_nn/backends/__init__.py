@@ -24,8 +24,15 @@ __all__ = ["BACKENDS", "Backend", "agree_on_backend", "check_backend", "choose_b
 
 BACKENDS: MappingProxyType[str, Backend] = MappingProxyType(
     {
-        each.name: each
-        for each in (HopperBackend(), XmxBackend(), TritonBackend(), SyclCpuBackend(), OpenMpBackend(), TorchBackend())
+        backend.name: backend
+        for backend in (
+            HopperBackend(),
+            XmxBackend(),
+            TritonBackend(),
+            SyclCpuBackend(),
+            OpenMpBackend(),
+            TorchBackend(),
+        )
     }
 )
 _FASTEST_FIRST = {"cuda": ("hopper", "triton"), "xpu": ("xmx", "triton"), "cpu": ("sycl-cpu", "openmp")}
@@ -81,12 +88,12 @@ def agree_on_backend(device: torch.device, dtype: torch.dtype, head_dim: int, ga
     chosen, reasons, unexpected = BACKENDS["torch"], [], False
     for name in _FASTEST_FIRST.get(device.type, ()):
         verdicts = list(map(_Verdict.decode, gather(_verdict(BACKENDS[name], device, dtype, head_dim).encode())))
-        objections = {rank: each for rank, each in enumerate(verdicts) if each.outcome != _Outcome.WORKS}
+        objections = {rank: verdict for rank, verdict in enumerate(verdicts) if verdict.outcome != _Outcome.WORKS}
         if not objections:
             chosen = BACKENDS[name]
             break
-        rank, worst = max(objections.items(), key=lambda each: each[1].outcome)
-        alike = all(each.outcome == worst.outcome for each in verdicts)
+        rank, worst = max(objections.items(), key=lambda item: item[1].outcome)
+        alike = all(verdict.outcome == worst.outcome for verdict in verdicts)
         reasons.append(f'"{name}"{"" if alike else f" on rank {rank}"}: {worst.reason}')
         unexpected |= len(objections) < len(verdicts) or worst.outcome == _Outcome.WRONG
     is_slow = chosen is BACKENDS["torch"]

@@ -53,6 +53,7 @@ def draw(panels: Sequence[tuple[str, Visibility, Placement]], path: Path) -> Non
 
 def _visible(mask: Visibility, sample: Integers) -> NDArray[np.bool_]:
     """A pixel shows if its query sees any key from its own up to the next pixel's, so that thin ranges appear."""
+    query: Integers
     if mask.ranges is None:
         query, lo, hi = np.arange(len(sample)), mask.lo[0, sample], mask.hi[0, sample]
     else:

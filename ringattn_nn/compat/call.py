@@ -27,6 +27,8 @@ SOFTCAP_POSITION = 4
 # Rings on which this rank has cut its shard by its world rank, though its place in the sequence is another.
 misplaced_shards: WeakSet[Any] = WeakSet()
 
+Result = Tensor | tuple[Tensor, Tensor, None]  # the output, or with `return_attn_probs` also its lse
+
 
 class AttnType(Enum):
     """yunchang's kernels. This package's own kernel serves for every exact one."""
@@ -49,6 +51,7 @@ class AttnType(Enum):
 
     @classmethod
     def from_string(cls, s: str) -> AttnType:
+        """The member whose value is `s`."""
         return cls(s)
 
 
@@ -129,11 +132,11 @@ planner = cache(Planner)
 
 
 def _check_halves(layout: str, *lengths: int) -> None:
-    if layout == "zigzag" and (odd := next((each for each in lengths if each % 2), None)):
+    if layout == "zigzag" and (odd := next((length for length in lengths if length % 2), None)):
         raise ValueError(f"a zigzag shard is two equal chunks, but a ring rank has {odd} tokens")
 
 
-def attend(groups: Groups, layout: str, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+def attend(groups: Groups, layout: str, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Result:
     if q.ndim != 4 or k.ndim != 4:
         raise ValueError(f"want [batch, tokens, heads, head_dim], got q {tuple(q.shape)} and k {tuple(k.shape)}")
     plans = planner(groups, options.deterministic)
@@ -146,7 +149,7 @@ def attend(groups: Groups, layout: str, q: Tensor, k: Tensor, v: Tensor, options
 
 def attend_with(
     plan: SequencePlan, kv_plan: SequencePlan | None, q: Tensor, k: Tensor, v: Tensor, options: Options
-) -> Any:
+) -> Result:
     """The output, or `(output, lse, None)` with `return_attn_probs`."""
     left, right = (None if side == UNBOUNDED else side for side in options.window_size)
     attention = HybridSPAttention(
@@ -160,7 +163,7 @@ def attend_with(
     result = attention(
         q, k, v, plan, kv_plan=kv_plan, alibi_slopes=options.alibi_slopes, return_lse=options.return_attn_probs
     )
-    return (*result, None) if options.return_attn_probs else result
+    return (result[0], result[1], None) if options.return_attn_probs else result
 
 
 def unpack(name: str, packed: Tensor) -> tuple[Tensor, ...]:

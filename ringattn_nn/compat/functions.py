@@ -11,53 +11,66 @@ from einops import rearrange
 from torch import Tensor
 
 from ringattn_nn.attention.decode import merge
-from ringattn_nn.compat.call import Groups, attend, function_options, group_or_world, unpack
+from ringattn_nn.compat.call import Groups, Result, attend, function_options, group_or_world, unpack
 from ringattn_nn.compat.varlen import llama3_flash_attn_varlen_func, ring_varlen
 
 
-def _ring(layout: str, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _bound(function: Callable[..., Result], first: object) -> Callable[..., Result]:
+    bound = partial(function, first)
+    bound.__doc__ = function.__doc__
+    return bound
+
+
+def _ring(layout: str, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Result:
+    """Ring attention over `group`. Takes and returns `[batch, local tokens, heads, head_dim]` shards.
+
+    The function's name says in which order they were cut. docs/compat.md lists the options.
+    """
     options = function_options(*args, **kwargs)
     return attend(Groups(ring=group_or_world(options.group)), layout, q, k, v, options)
 
 
-def ulysses_flash_attn_func(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
+def ulysses_flash_attn_func(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Result:
+    """Ulysses attention over `group`. Takes and returns contiguous `[batch, local tokens, heads, head_dim]` shards."""
     options = function_options(*args, **kwargs)
     return attend(Groups(ulysses=group_or_world(options.group)), "contiguous", q, k, v, options)
 
 
-def _kvpacked(function: Callable[..., Any], q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _kvpacked(function: Callable[..., Result], q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Result:
+    """As the function without `kvpacked` in its name, with k and v as `[..., tokens, 2, heads, head_dim]`."""
     return function(q, *unpack("kv", kv), *args, **kwargs)
 
 
-def _qkvpacked(function: Callable[..., Any], qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _qkvpacked(function: Callable[..., Result], qkv: Tensor, *args: Any, **kwargs: Any) -> Result:
+    """As the function without `qkvpacked` in its name, with q, k and v as `[..., tokens, 3, heads, head_dim]`."""
     return function(*unpack("qkv", qkv), *args, **kwargs)
 
 
-ring_flash_attn_func = ring_pytorch_attn_func = ring_flashinfer_attn_func = partial(_ring, "contiguous")
-ring_flash_attn_kvpacked_func = ring_flashinfer_attn_kvpacked_func = partial(_kvpacked, ring_flash_attn_func)
-ring_flash_attn_qkvpacked_func = ring_flashinfer_attn_qkvpacked_func = partial(_qkvpacked, ring_flash_attn_func)
+ring_flash_attn_func = ring_pytorch_attn_func = ring_flashinfer_attn_func = _bound(_ring, "contiguous")
+ring_flash_attn_kvpacked_func = ring_flashinfer_attn_kvpacked_func = _bound(_kvpacked, ring_flash_attn_func)
+ring_flash_attn_qkvpacked_func = ring_flashinfer_attn_qkvpacked_func = _bound(_qkvpacked, ring_flash_attn_func)
 
-zigzag_ring_flash_attn_func = partial(_ring, "zigzag")
-zigzag_ring_flash_attn_kvpacked_func = partial(_kvpacked, zigzag_ring_flash_attn_func)
-zigzag_ring_flash_attn_qkvpacked_func = partial(_qkvpacked, zigzag_ring_flash_attn_func)
+zigzag_ring_flash_attn_func = _bound(_ring, "zigzag")
+zigzag_ring_flash_attn_kvpacked_func = _bound(_kvpacked, zigzag_ring_flash_attn_func)
+zigzag_ring_flash_attn_qkvpacked_func = _bound(_qkvpacked, zigzag_ring_flash_attn_func)
 
-stripe_flash_attn_func = partial(_ring, "striped")
-stripe_flash_attn_kvpacked_func = partial(_kvpacked, stripe_flash_attn_func)
-stripe_flash_attn_qkvpacked_func = partial(_qkvpacked, stripe_flash_attn_func)
+stripe_flash_attn_func = _bound(_ring, "striped")
+stripe_flash_attn_kvpacked_func = _bound(_kvpacked, stripe_flash_attn_func)
+stripe_flash_attn_qkvpacked_func = _bound(_qkvpacked, stripe_flash_attn_func)
 
-ring_flash_attn_varlen_func = partial(ring_varlen, "contiguous")
-ring_flash_attn_varlen_kvpacked_func = partial(_kvpacked, ring_flash_attn_varlen_func)
-ring_flash_attn_varlen_qkvpacked_func = partial(_qkvpacked, ring_flash_attn_varlen_func)
+ring_flash_attn_varlen_func = _bound(ring_varlen, "contiguous")
+ring_flash_attn_varlen_kvpacked_func = _bound(_kvpacked, ring_flash_attn_varlen_func)
+ring_flash_attn_varlen_qkvpacked_func = _bound(_qkvpacked, ring_flash_attn_varlen_func)
 
-zigzag_ring_flash_attn_varlen_func = partial(ring_varlen, "zigzag")
-zigzag_ring_flash_attn_varlen_kvpacked_func = partial(_kvpacked, zigzag_ring_flash_attn_varlen_func)
-zigzag_ring_flash_attn_varlen_qkvpacked_func = partial(_qkvpacked, zigzag_ring_flash_attn_varlen_func)
+zigzag_ring_flash_attn_varlen_func = _bound(ring_varlen, "zigzag")
+zigzag_ring_flash_attn_varlen_kvpacked_func = _bound(_kvpacked, zigzag_ring_flash_attn_varlen_func)
+zigzag_ring_flash_attn_varlen_qkvpacked_func = _bound(_qkvpacked, zigzag_ring_flash_attn_varlen_func)
 
-ulysses_flash_attn_kvpacked_func = partial(_kvpacked, ulysses_flash_attn_func)
-ulysses_flash_attn_qkvpacked_func = partial(_qkvpacked, ulysses_flash_attn_func)
+ulysses_flash_attn_kvpacked_func = _bound(_kvpacked, ulysses_flash_attn_func)
+ulysses_flash_attn_qkvpacked_func = _bound(_qkvpacked, ulysses_flash_attn_func)
 
-llama3_flash_attn_varlen_kvpacked_func = partial(_kvpacked, llama3_flash_attn_varlen_func)
-llama3_flash_attn_varlen_qkvpacked_func = partial(_qkvpacked, llama3_flash_attn_varlen_func)
+llama3_flash_attn_varlen_kvpacked_func = _bound(_kvpacked, llama3_flash_attn_varlen_func)
+llama3_flash_attn_varlen_qkvpacked_func = _bound(_qkvpacked, llama3_flash_attn_varlen_func)
 
 RING_IMPL_DICT = {
     "basic": ring_flash_attn_func,
@@ -66,7 +79,7 @@ RING_IMPL_DICT = {
     "strip": stripe_flash_attn_func,
     "zigzag": zigzag_ring_flash_attn_func,
 }
-RING_IMPL_QKVPACKED_DICT = {name: partial(_qkvpacked, function) for name, function in RING_IMPL_DICT.items()}
+RING_IMPL_QKVPACKED_DICT = {name: _bound(_qkvpacked, function) for name, function in RING_IMPL_DICT.items()}
 
 
 def update_out_and_lse(

@@ -16,6 +16,7 @@ PROCESS_GROUP = SimpleNamespace(RING_PG=None, ULYSSES_PG=None)
 
 
 def setup_mpi_distributed(backend: str | None = None) -> dict[str, Any]:
+    """Call `init_distributed(backend)`. Returns this rank's `rank`, `world_size`, `device`, `launcher`, `backend`."""
     launch = detect_launch(os.environ)
     device = init_distributed(backend)
     return {
@@ -30,6 +31,7 @@ def setup_mpi_distributed(backend: str | None = None) -> dict[str, Any]:
 def set_seq_parallel_pg(
     sp_ulysses_degree: int, sp_ring_degree: int, rank: int, world_size: int, use_ulysses_low: bool = True
 ) -> None:
+    """Make the groups of `PROCESS_GROUP`. `use_ulysses_low` makes Ulysses' ranks the neighbours, else the ring's."""
     if not dist.is_initialized():
         raise RuntimeError("set_seq_parallel_pg needs torch.distributed: call setup_mpi_distributed() first")
     if (rank, world_size) != (dist.get_rank(), dist.get_world_size()):

@@ -31,6 +31,7 @@ class _Layer(nn.Module):
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         # As in yunchang, a module returns the output alone, whatever `return_attn_probs` says.
         out = attend(self._groups, self._layout, query, key, value, replace(options, return_attn_probs=False))
+        assert isinstance(out, Tensor)
         if self.use_sync:
             torch.get_device_module(out.device).synchronize(out.device)
         return out
@@ -45,6 +46,11 @@ def _check_dims(scatter_idx: int, gather_idx: int, heads_dim: int) -> None:
 
 
 class LongContextAttention(_Layer):
+    """Hybrid attention over the groups of `set_seq_parallel_pg`, on `[batch, local tokens, heads, head_dim]` shards.
+
+    `ring_impl_type` names the order in which they were cut. docs/compat.md lists the other options.
+    """
+
     def __init__(
         self,
         scatter_idx: int = HEADS_DIM,
@@ -68,6 +74,8 @@ AsyncLongContextAttention = LongContextAttention  # exchanges always overlap wit
 
 
 class LongContextAttentionQKVPacked(_Layer):
+    """`LongContextAttention` with q, k and v as one `[batch, local tokens, 3, heads, head_dim]` tensor."""
+
     def __init__(
         self,
         scatter_idx: int = PACKED_HEADS_DIM,
@@ -86,6 +94,8 @@ class LongContextAttentionQKVPacked(_Layer):
 
 
 class UlyssesAttention(_Layer):
+    """Ulysses attention over a group, by default the world, on contiguous `[batch, tokens, heads, head_dim]` shards."""
+
     def __init__(
         self,
         sequence_process_group: Any = None,

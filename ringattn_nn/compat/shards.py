@@ -13,12 +13,13 @@ from ringattn_nn.config import SPConfig
 
 
 def basic_extract_local(value: Tensor, rank: int, world_size: int, rd: int = 1, ud: int = 1) -> Tensor:
-    """The degrees do not change this order."""
+    """Chunk `rank` of `world_size` of a `[batch, tokens, ...]` tensor. The degrees do not change this order."""
     _note_misplaced_shard(rank, world_size)
     return _pieces(value, world_size, 1)[rank].detach().clone()
 
 
 def stripe_extract_local(value: Tensor, rank: int, world_size: int, rd: int, ud: int) -> Tensor:
+    """Rank's shard of a `[batch, tokens, ...]` tensor, whose tokens go round a ring of `rd` groups of `ud` ranks."""
     _check_degrees(world_size, rd, ud)
     _note_misplaced_shard(rank, world_size)
     _check_length(value, world_size, 1)
@@ -27,7 +28,7 @@ def stripe_extract_local(value: Tensor, rank: int, world_size: int, rd: int, ud:
 
 
 def zigzag_extract_local(value: Tensor, rank: int, world_size: int, rd: int, ud: int, dim: int = 1) -> Tensor:
-    """This process's shard: as in yunchang, its place comes from the groups."""
+    """This process's zigzag shard along `dim`, for a ring of `rd` groups of `ud`. Its place comes from the groups."""
     _check_degrees(world_size, rd, ud)
     place = SPConfig(*current_groups()).rank
     if rank not in (place, dist.get_rank(), dist.get_rank() % world_size):

@@ -9,14 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringattn_nn.compat.call import Groups, attend_with, function_options, group_or_world, planner
+from ringattn_nn.compat.call import Groups, Result, attend_with, function_options, group_or_world, planner
 from ringattn_nn.sequence_plan import SequencePlan
 
 
 def ring_varlen(
     layout: str, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
-) -> Any:
-    """The caller has sharded every document by itself."""
+) -> Result:
+    """Ring attention over documents that were each sharded by itself. Takes and returns `[tokens, heads, head_dim]`.
+
+    `cu_seqlens` has the offsets of the documents in this rank's shard, and `max_seqlen` the longest of them.
+    """
     options, lengths = function_options(*args, **kwargs), _lengths("cu_seqlens", cu_seqlens, q, k, v)
     if max(lengths) > max_seqlen:
         raise ValueError(f"max_seqlen is {max_seqlen}, but cu_seqlens has a document of {max(lengths)} tokens")
@@ -31,12 +34,12 @@ def llama3_flash_attn_prepare_cu_seqlens(
     offsets = cu_seqlens.tolist()
     if not offsets[-1] or offsets[-1] % world_size:
         raise ValueError(f"cu_seqlens ends at {offsets[-1]} tokens, which do not make {world_size} equal chunks")
-    begin, end = (each * offsets[-1] // world_size for each in (rank, rank + 1))
+    begin, end = (chunk * offsets[-1] // world_size for chunk in (rank, rank + 1))
     *starts, last_end = offsets[bisect_right(offsets, begin) - 1 : bisect_left(offsets, end) + 1]
     keys = slice(starts[0], end if causal else last_end)
-    of_queries = [max(each - begin, 0) for each in (*starts, end)]
-    of_keys = [each - keys.start for each in (*starts, keys.stop)]
-    longest_q, longest_k = (max(b - a for a, b in pairwise(each)) for each in (of_queries, of_keys))
+    of_queries = [max(offset - begin, 0) for offset in (*starts, end)]
+    of_keys = [offset - keys.start for offset in (*starts, keys.stop)]
+    longest_q, longest_k = (max(b - a for a, b in pairwise(side)) for side in (of_queries, of_keys))
     return cu_seqlens.new_tensor(of_queries), cu_seqlens.new_tensor(of_keys), longest_q, longest_k, keys
 
 
@@ -52,8 +55,12 @@ def llama3_flash_attn_varlen_func(
     local_k_slice: slice,
     *args: Any,
     **kwargs: Any,
-) -> Any:
-    """Ranks hold contiguous chunks. `heads_k_stride` bounds an all-gather's memory, and so changes nothing here."""
+) -> Result:
+    """Ring attention over contiguous chunks of packed documents. Takes and returns `[tokens, heads, head_dim]`.
+
+    The offsets, lengths and slice come from `llama3_flash_attn_prepare_cu_seqlens`. `heads_k_stride` bounds an
+    all-gather's memory, and so changes nothing here.
+    """
     options, lengths = function_options(*args, **kwargs), _lengths("cu_seqlens_q", cu_seqlens_q, q, k, v)
     plans = planner(Groups(ring=group_or_world(options.group)), options.deterministic)
     opens = torch.zeros(len(q), dtype=torch.uint8)
@@ -79,6 +86,6 @@ def _lengths(name: str, cu_seqlens: Tensor, q: Tensor, k: Tensor, v: Tensor) -> 
     return lengths
 
 
-def _attend(plan: SequencePlan, q: Tensor, k: Tensor, v: Tensor, options: Any) -> Any:
+def _attend(plan: SequencePlan, q: Tensor, k: Tensor, v: Tensor, options: Any) -> Result:
     result = attend_with(plan, None, q[None], k[None], v[None], options)
     return result[0] if isinstance(result, Tensor) else (result[0][0], result[1][0], None)

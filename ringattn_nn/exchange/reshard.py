@@ -50,7 +50,7 @@ class Resharding(NamedTuple):
             range(shares[first].start, shares[first + width - 1].stop) for first in range(0, len(shares), width)
         ]
         base, mine = of_groups[self.ring.rank].start, shares[self.ring.rank * width :][:width]
-        hops = (self.ring, of_groups), (self.ulysses, [range(each.start - base, each.stop - base) for each in mine])
+        hops = (self.ring, of_groups), (self.ulysses, [range(share.start - base, share.stop - base) for share in mine])
         return [hop for hop in hops if hop[0].size > 1]
 
     def _arrival_of_position(self) -> Tensor:

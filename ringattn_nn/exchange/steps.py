@@ -73,7 +73,7 @@ def upload(
     arrays = [query_positions, plan.key_order]
     for step, of_transfer in zip(plan.steps, indices, strict=True):
         arrays += [*(step.table if isinstance(step.table, Tiles) else [step.table]), step.key_positions, *of_transfer]
-    tensors = _in_one_copy([each for each in arrays if each is not None], device)
+    tensors = _in_one_copy([array for array in arrays if array is not None], device)
     intervals: dict[int, Intervals] = {}  # steps with one table share its transpose too
 
     def on_device(array: Integers | None) -> Tensor | None:
@@ -83,7 +83,8 @@ def upload(
         block = transfer = None
         positions = on_device(query_positions), on_device(step.key_positions)
         if isinstance(table := step.table, Tiles):
-            tiles = TileMask(queries, step.keys, *(tensors[id(array)] for array in table))
+            starts, columns, patterns, bits = (tensors[id(array)] for array in table)
+            tiles = TileMask(queries, step.keys, starts, columns, patterns, bits)
             block = Block(Intervals.everything(queries, step.keys), *positions, tiles=tiles)
         elif table is not None:
             if id(table) not in intervals:
@@ -93,7 +94,7 @@ def upload(
             block = Block(intervals[id(table)], *positions)
         if step.transfer is not None:
             _, sent, received, order = step.transfer
-            rows, block_rows, arrivals, *groups = (tensors[id(each)] for each in of_transfer)
+            rows, block_rows, arrivals, *groups = (tensors[id(array)] for array in of_transfer)
             transfer = Transfer(
                 rows, sent, received, block_rows, None if order is None else arrivals, RowGroups(*groups)
             )
@@ -116,7 +117,7 @@ def _indices(transfer: schedule.Transfer, slots: int) -> list[Integers]:
 
 def _in_one_copy(arrays: Sequence[Integers], device: torch.device) -> dict[int, Tensor]:
     """The arrays as int32 tensors, by their `id`."""
-    distinct = {id(each): each for each in arrays}
+    distinct = {id(array): array for array in arrays}
     if not distinct:
         return {}
     # Each begins on 16 bytes, for the kernels' vector loads.

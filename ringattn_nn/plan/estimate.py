@@ -50,11 +50,11 @@ def estimate(mask: Visibility, placement: Placement, ulysses: int, shape: Shape,
         in_the_ring, last_block = min(steps - 1, 3) * keys * size + 3 * keys * FP32_BYTES, keys * size
     else:
         outgoing, incoming = (
-            each.sum(0) * (shape.batch // len(each)) * row * size for each in (load.sent, load.received)
+            rows.sum(0) * (shape.batch // len(rows)) * row * size for rows in (load.sent, load.received)
         )
         last = exchange.weights[-1] / sum(exchange.weights) if steps > 1 else 0
         sent = int((outgoing * (2 - last) + incoming).max())
-        last_block, returned = (int(each.max() * last) for each in (incoming, outgoing))
+        last_block, returned = (int(sizes.max() * last) for sizes in (incoming, outgoing))
         # A block with its gradients, before and after packing; or the rank's own gradients with those that came back,
         # and the fp32 copies in which PyTorch's operators sum them. With more steps, both, and the fp32 sums.
         packing, summing = 3 * last_block + returned, keys * size + last_block + returned * (1 + 3 * FP32_BYTES // size)

@@ -74,8 +74,8 @@ class RangeMask:
         rows, queries, count, _ = mask.ranges.shape
         bounds = mask.ranges.detach().cpu().numpy().reshape(rows * queries, count, 2)
         lo, hi = np.empty((2, rows * queries, count), np.int32)
-        for side, into in enumerate((lo, hi)):
-            np.clip(bounds[..., side], np.int64(0), np.int64(MAX_TOKENS), out=into, casting="unsafe")
+        for column, side in enumerate((lo, hi)):
+            np.clip(bounds[..., column], np.int64(0), np.int64(MAX_TOKENS), out=side, casting="unsafe")
         is_empty = lo >= hi
         for side in (lo, hi):
             side[is_empty] = 0

@@ -104,6 +104,7 @@ def lay_out_each(layout: str, ranks: int, lengths: Sequence[int]) -> Placement:
     parts = [lay_out(layout, ranks, length) for length in lengths]
     shifted = [part.starts + before * ranks for part, before in zip(parts, accumulate([0, *lengths]), strict=False)]
     starts, sizes = (
-        np.hstack([x.reshape(ranks, -1) for x in each]).ravel() for each in (shifted, [part.lengths for part in parts])
+        np.hstack([x.reshape(ranks, -1) for x in of_parts]).ravel()
+        for of_parts in (shifted, [part.lengths for part in parts])
     )
     return Placement(f"{layout} in each document", ranks, sum(lengths), starts, sizes)

@@ -79,7 +79,7 @@ class Tokens(NamedTuple):
         return next((table.shape[-2] for table in (self.spans, self.block_ends) if table is not None), of_mask)
 
     def to(self, device: torch.device) -> Tokens:
-        return Tokens._make(each.to(device) if isinstance(each, Tensor) else each for each in self)
+        return Tokens._make(field.to(device) if isinstance(field, Tensor) else field for field in self)
 
 
 def read_tokens(length: int, masks: Masks, device: torch.device) -> Tokens:
@@ -95,7 +95,7 @@ def read_tokens(length: int, masks: Masks, device: torch.device) -> Tokens:
         opens = _read_offsets(cu_seqlens, length).to(device)
     ids = None if block_ids is None else _read_ids("block_ids", block_ids, length).to(device)
     read = {"attention_mask": real, "document_ids" if cu_seqlens is None else "cu_seqlens": opens, "block_ids": ids}
-    rows = [(name, len(each)) for name, each in read.items() if each is not None]
+    rows = [(name, len(table)) for name, table in read.items() if table is not None]
     general = None if mask is None else read_general_mask(mask, length)
     if general is not None and general.rows != 1:
         rows.append(("mask", general.rows))

@@ -64,8 +64,8 @@ def _fastest_placement(mask: Visibility, ranks: int, rates: Rates, with_layouts:
     layouts = ["zigzag", "contiguous", *["balanced"] * _is_irregular(mask)] if with_layouts else []
     candidates = [*(lay_out(name, ranks, slots) for name in layouts), *_placements_by_work(mask, ranks)]
     ranked = []
-    for order, each in enumerate(candidates):
-        work = count_work(mask, each)
+    for order, candidate in enumerate(candidates):
+        work = count_work(mask, candidate)
         handicap = (_UNLEVEL if work.max() > _LEVEL * work.mean() else 1) * (_UNUSUAL if order else 1)
         ranked.append((handicap * (work.max() * rates.pair + mask.rows * slots * rates.token), order, handicap))
     best = np.inf, 0
@@ -131,7 +131,7 @@ def _segments(work_before: Integers, starts: Integers) -> _Segments:
 
 def _fill(segments: _Segments, pieces: Integers, ranks: int, slots: int, fair: float, exactly: bool) -> Placement:
     """`exactly` is worth its time where no document is split otherwise: then nothing at all may need to travel."""
-    queue = list(zip(*(each.tolist() for each in (*segments, pieces)), strict=True))
+    queue = list(zip(*(column.tolist() for column in (*segments, pieces)), strict=True))
     room, load, runs = [slots] * ranks, [0.0] * ranks, list[_Run]()
     if exactly:
         first_spared = max(len(queue) - _SPARED_PER_RANK * ranks, ranks)

@@ -124,7 +124,7 @@ def _search_rows(positions: Integers, bounds: Integers) -> Integers:
 
 
 def _incoming(mask: Visibility, keys: Placement, rank: int, wanted: Wanted) -> _Rows:
-    lo, hi = (each[:, wanted.ranks == rank] for each in (wanted.lo, wanted.hi))
+    lo, hi = (bound[:, wanted.ranks == rank] for bound in (wanted.lo, wanted.hi))
     positions, batch_row = ranges(lo.ravel(), (hi - lo).ravel()), np.arange(mask.rows).repeat((hi - lo).sum(1))
     owners = keys.owner_of(positions)
     travels = owners != rank
@@ -147,7 +147,7 @@ def _outgoing(mask: Visibility, rank: int, own: Integers, wanted: Wanted) -> _Ro
 
 
 def _take(rows: _Rows, index: Integers) -> _Rows:
-    return _Rows(*(each[index] for each in rows))
+    return _Rows(*(column[index] for column in rows))
 
 
 def _split(rows: _Rows, mask_rows: int, weights: tuple[int, ...], by_tiles: bool) -> Iterator[_Rows]:
@@ -177,7 +177,7 @@ def _is_as_good_as_sorted(positions: Integers, bounds: Integers) -> bool:
     """Keys that the same queries see may come in any order, as those of a causal zigzag ring do."""
     falls = (positions[1:] < positions[:-1]).nonzero()[0]
     out_of_order = np.stack([positions[falls], positions[falls + 1]])
-    return all(np.array_equal(*np.searchsorted(each, out_of_order, "right")) for each in bounds)
+    return all(np.array_equal(*np.searchsorted(side, out_of_order, "right")) for side in bounds)
 
 
 def _for_every_row(rows: _Rows, mask_rows: int, batch: int) -> _Rows:

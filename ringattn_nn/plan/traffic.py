@@ -133,11 +133,11 @@ def count_load(mask: Visibility, queries: Placement, keys: Placement, wanted: Wa
     run = np.searchsorted(queries.first_slots, slot, "right") - 1
     sample = queries.starts[run] + slot - queries.first_slots[run]
     first, last = mask.lo[:, sample], mask.hi[:, sample]
-    intervals = (np.concatenate(each, -1) for each in ((ranks, queries.owners[run]), (lo, first), (hi, last)))
+    intervals = (np.concatenate(pair, -1) for pair in ((ranks, queries.owners[run]), (lo, first), (hi, last)))
     held = _held(mask, keys, *intervals)
     own = np.add.reduceat(held[:, : len(ranks)], first_stretches, 1)
     own_pairs, pairs = (
-        each.reshape(mask.rows, queries.ranks, -1).sum((0, 2)) for each in (held[:, len(ranks) :], last - first)
+        counts.reshape(mask.rows, queries.ranks, -1).sum((0, 2)) for counts in (held[:, len(ranks) :], last - first)
     )
     needed = np.add.reduceat(end - begin, first_stretches, 1)
     if mask.ranges is not None:  # the sample's intervals say nothing of these, so keys stand in for pairs
