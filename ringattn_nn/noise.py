@@ -54,6 +54,11 @@ def take_first_ranks_generator(config: SPConfig, device: torch.device) -> None:
     generator.set_state(torch.frombuffer(bytearray(states[0]), dtype=torch.uint8))
 
 
+def has_dropout_on(module: nn.Module) -> bool:
+    """Of the kind that is a module, as peft's is. An adapter may have been off when the model was last tried."""
+    return any(isinstance(part, nn.Dropout) and part.training and part.p > 0 for part in module.modules())
+
+
 def drops_layers(module: nn.Module) -> bool:
     return any(vars(each).get("layerdrop") for each in module.modules())
 

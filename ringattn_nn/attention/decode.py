@@ -1,7 +1,4 @@
-"""Attention to keys that stay where they are: every rank attends to its own, and the partial results are merged.
-
-A partial result is `[..., value_dim + 1]` in the accumulator's dtype: the output, then its log-sum-exp.
-"""
+"""Attention to keys that stay where they are: every rank attends to its own, and the partial results are merged."""
 
 from __future__ import annotations
 
@@ -14,39 +11,49 @@ from torch import Tensor
 from ringattn_nn.attention.group import Group
 from ringattn_nn.backends import choose_backend
 from ringattn_nn.backends.adapters import adapted
-from ringattn_nn.backends.contract import Block, Intervals, ScoreParams, accumulator_dtype, nothing_seen
+from ringattn_nn.backends.contract import Block, Intervals, OutAndLse, ScoreParams, accumulator_dtype, nothing_seen
 from ringattn_nn.comm.grid import Grid
 
 
 def attend_to_own_keys(
-    group: Group, q: Tensor, k: Tensor, v: Tensor, keys: Intervals | None, scores: ScoreParams
-) -> Tensor:
-    """The partial result over this rank's keys. `keys` is None if no query sees any of them."""
-    scores = scores._replace(sinks=scores.sinks if group.grid.rank == 0 else None)  # a sink counts once
+    group: Group,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Intervals | None,
+    scores: ScoreParams,
+    so_far: OutAndLse | None = None,
+    final: bool = False,
+) -> OutAndLse:
+    """The partial result over this rank's keys and those of `so_far`. `keys` is None if no query sees any of them.
+
+    `final` says that nothing will be merged into it, so that it may have the dtype of q.
+    """
+    has_sinks = group.grid.rank == 0 and so_far is None  # a sink counts once
+    scores = scores._replace(sinks=scores.sinks if has_sinks else None)
     head_dim, value_dim = q.shape[3], v.shape[3]
     if keys is None:
-        out, lse = nothing_seen(q, scores.sinks, accumulator_dtype(q.dtype), value_dim)
-    else:
-        backend = adapted(
-            choose_backend(group.backend, q.device, q.dtype, max(head_dim, value_dim)), head_dim, value_dim
-        )
-        out, lse = backend.forward(q, k, v, Block(keys), scores, None, final=False)
-    return torch.cat([out, lse.mT[..., None]], -1)
+        return so_far or nothing_seen(q, scores.sinks, accumulator_dtype(q.dtype), value_dim)
+    backend = adapted(choose_backend(group.backend, q.device, q.dtype, max(head_dim, value_dim)), head_dim, value_dim)
+    return backend.forward(q, k, v, Block(keys), scores, so_far, final)
 
 
-def merge_shared_queries(grid: Grid, partial: Tensor) -> Tensor:
+def merge_shared_queries(grid: Grid, result: OutAndLse) -> Tensor:
     """The output, on every rank, of queries that every rank holds."""
+    if grid.size == 1:
+        return result.out
+    partial = _message(result)
     for transport in (grid.ulysses, grid.ring):
         if transport.size > 1:
             partial = _merge(transport.all_gather(partial, "decoding"))
     return partial[..., :-1]
 
 
-def attend_with_sharded_queries(grid: Grid, q: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+def attend_with_sharded_queries(grid: Grid, q: Tensor, attend: Callable[[Tensor], OutAndLse]) -> Tensor:
     """The output of this rank's queries, which were sharded round robin. `attend` gives the partial result of all."""
     gathered = grid.all_gather(q.contiguous(), "prefill")
     partial = rearrange(
-        attend(rearrange(gathered, "rank batch slot heads dim -> batch (slot rank) heads dim")),
+        _message(attend(rearrange(gathered, "rank batch slot heads dim -> batch (slot rank) heads dim"))),
         "batch (slot ring ulysses) heads dim -> ring ulysses batch slot heads dim",
         ring=grid.ring.size,
         ulysses=grid.ulysses.size,
@@ -57,6 +64,11 @@ def attend_with_sharded_queries(grid: Grid, q: Tensor, attend: Callable[[Tensor]
         transport.all_to_all(send.flatten(), counts, received.flatten(), counts, "prefill").wait()
         partial = _merge(received)
     return partial[..., :-1]
+
+
+def _message(result: OutAndLse) -> Tensor:
+    """`[batch, queries, heads, value_dim + 1]`: the output, then its log-sum-exp."""
+    return torch.cat([result.out, result.lse.mT[..., None]], -1)
 
 
 def _merge(partials: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ import torch
 
 import ringattn_nn as ra
 from ringattn_nn import hf
+from ringattn_nn.hf.enable.adapter import adapter_of
+from ringattn_nn.hf.generation.cached_call import CachedCall
 from tests.hf import references
 from tests.hf.references import enabled_copy, text
 from tests.hf.tiny import PAD, tiny_model
@@ -21,7 +23,12 @@ LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] 
 def assert_as_stock(model, ids, cache, **options):
     """Returns the conversation, and the tokens that this rank's first forward pass took."""
     fed, options = [], GREEDY | {"attention_mask": torch.ones_like(ids)} | options
-    with model.get_input_embeddings().register_forward_hook(lambda _, args, out: fed.append(args[0].shape[1])):
+
+    def count(module, args, output):
+        if isinstance(adapter_of(model).call, CachedCall):  # and not the probe
+            fed.append(args[0].shape[1])
+
+    with model.get_input_embeddings().register_forward_hook(count):
         found = hf.generate(model, ids, past_key_values=cache, **options)
     assert references.generation_error(found, model.generate(input_ids=ids, **options)) <= 5e-5
     return found.sequences, fed[0]
@@ -55,6 +62,32 @@ def test_after_a_change_to_the_model(change):
     with CHANGES[change](model) or contextlib.nullcontext():
         _, fed = assert_as_stock(model, ids, cache)
     assert fed == (1 if change == "nothing" else ids.shape[1] - 1)
+
+
+def steer_by_hook(layer, strength):
+    return layer.register_forward_hook(lambda _, args, output: output + strength[0]).remove
+
+
+def steer_in_place(layer, strength):
+    return layer.register_forward_pre_hook(lambda _, args: args[0].add_(strength[0]).size(0) and None).remove
+
+
+def steer_by_forward(layer, strength):
+    stock = layer.forward
+    layer.forward = lambda *args, **kwargs: stock(*args, **kwargs) + strength[0]
+    return lambda: delattr(layer, "forward")
+
+
+@pytest.mark.parametrize("steer", [steer_by_hook, steer_in_place, steer_by_forward])
+def test_steering_that_is_added_changed_and_removed_between_turns(steer):
+    config, strength = ra.SPConfig(), [0.0]
+    model, cache = hf.enable(tiny_model("llama").eval(), config), hf.ShardedCache(config)
+    ids, _ = assert_as_stock(model, text(1, 9), cache)
+    remove = steer(model.model.layers[0], strength)
+    for strength[0] in (0.0, 0.5, -0.5):
+        assert_as_stock(model, ids, cache)
+    remove()
+    assert_as_stock(model, ids, cache)
 
 
 def test_with_another_model_of_that_shape():

@@ -83,7 +83,7 @@ def later_turns_equal_each_row_alone(degrees):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chunks, "QUERIES_PER_EXCHANGE", 8)
         second = hf.generate(model, ids, attention_mask=mask, past_key_values=cache, **GREEDY)
-    assert fed[0] <= 4, "only the new turn is computed"
+    assert fed[-7] <= 4, "only the new turn is computed"
     assert cache.lengths.tolist() == (mask.sum(1) + 5).tolist()
     for row in range(2):
         alone = stock.generate(ids[row, mask[row] == 1][None], **GREEDY | {"pad_token_id": None})
@@ -160,15 +160,14 @@ def cache_bytes(degrees, prompt, decoded, chunk_size):
     _, model = both_models(config, num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=9000)
     cache, widths, storages = hf.ShardedCache(config), [], set()
     model.lm_head.register_forward_hook(lambda _, args, out: widths.append(out.shape[1]))
-    model.lm_head.register_forward_hook(lambda *_: storages.add(cache.layers[0].data_ptr()) if widths[-1] else None)
-    hf.generate(
-        model, tokens(1, prompt), past_key_values=cache, max_new_tokens=decoded + 1, prefill_chunk_size=chunk_size
-    )
+    processors = [lambda _, scores: storages.add(cache.stores[None].layers[0][0].data_ptr()) or scores]
+    options = {"max_new_tokens": decoded + 1, "prefill_chunk_size": chunk_size, "logits_processor": processors}
+    hf.generate(model, tokens(1, prompt), past_key_values=cache, **options)
     assert sum(widths) == decoded + 1, "only the last position's logits are computed"
     assert len(storages) <= 2, "the storage is not copied per token"
     total = (prompt + decoded) * 2 * model.config.num_key_value_heads * model.config.head_dim * model.dtype.itemsize
     assert abs(cache.nbytes * config.size / total - 1) < 0.1
-    return int(cache.slots_below(cache.lengths[:, None]))
+    return int(cache.stores[None].slots_below(cache.lengths[:, None]))
 
 
 @pytest.mark.parametrize(

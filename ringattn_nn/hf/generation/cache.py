@@ -1,34 +1,42 @@
-"""`ShardedCache`: this rank's share of the keys and values, and which tokens they belong to."""
+"""`ShardedCache`: this rank's share of a conversation's keys, values and states."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from ringattn_nn.backends.abi import MAX_TOKENS
 from ringattn_nn.config import SPConfig
+from ringattn_nn.hf.generation.store import NO_TOKEN, KeyStore, with_room
 
-NO_TOKEN = -1
-ANOTHER_MODEL = "past_key_values was filled by another model, or in another dtype or on another device"
-# Storage grows by a sixteenth: a token is copied 16 times on average, and at most 6% lies unused.
-GROWTH_DIVISOR, SMALLEST_GROWTH = 16, 4
+Reach = int | None  # how many earlier tokens a layer's query sees at most. None is all
+# Beyond its window, a layer keeps enough for the next turn to take back the end of the prompt or of the answer.
+FEWEST_REWOUND, MOST_REWOUND, REWOUND_DIVISOR = 8, 256, 16
 
 
-class Placement(NamedTuple):
-    """Where the real tokens of a `[batch, tokens]` shard go."""
+class SharedPrompts(NamedTuple):
+    """The keys that several rows have in common. Each store has one row for each prompt."""
 
-    rows: Tensor
-    columns: Tensor
-    slots: Tensor
+    stores: dict[Reach, KeyStore]
+    lengths: Tensor  # `[prompts]`
+    prompt_of_row: Tensor  # `[batch]`
+
+    def rows_of_prompts(self) -> Tensor:
+        """`[prompts, most rows]`. A prompt that has fewer repeats its last."""
+        counts = self.prompt_of_row.bincount()[:, None]
+        within = torch.arange(int(counts.max()), device="cpu").minimum(counts - 1)
+        return self.prompt_of_row.argsort(stable=True)[counts.cumsum(0) - counts + within]
 
 
 class ShardedCache:
     """Keys and values for `generate`, sharded by token over all ranks of a group. Pass it again for a later turn.
 
     A token's position counts only the real tokens before it in its row, so padding takes no slot.
+
+    Args:
+        config: the group for which the model was enabled.
     """
 
     def __init__(self, config: SPConfig) -> None:
@@ -39,109 +47,120 @@ class ShardedCache:
 
     def reset(self) -> None:
         """Forget everything, and free the memory."""
-        self.layers: list[Tensor] = []  # keys and values in turn, each `[batch, capacity, key_heads, head_dim]`
+        self.reaches: dict[int, Reach] = {}  # by attention layer
+        self.stores: dict[Reach, KeyStore] = {}
+        self.shared: SharedPrompts | None = None  # what comes before the tokens in `stores`
         self.states: list[Tensor] = []  # of convolutions and recurrent layers, whole on every rank
         self.origin: dict[str, object] = {}  # what, besides the tokens, all these depend on
         self.columns_dealt = 0  # the next one goes to the rank of this number, modulo the size
-        # The rest is on the host. `positions` is sorted in each row, with `MAX_TOKENS` in the free slots.
-        self.lengths = torch.zeros(0, dtype=torch.int64, device="cpu")
-        self.token_ids = torch.zeros((0, 0), dtype=torch.int64, device="cpu")  # by position, of all ranks
-        self.positions = torch.zeros((0, 0), dtype=torch.int64, device="cpu")  # by slot, of this rank
+        # On the host, and the same on all ranks.
+        self.lengths = self.prompt_lengths = torch.zeros(0, dtype=torch.int64, device="cpu")
+        self.token_ids = torch.zeros((0, 0), dtype=torch.int64, device="cpu")  # by position
 
     @property
     def nbytes(self) -> int:
         """What keys, values and states take on this rank, spare capacity included."""
-        return sum(layer.nbytes for layer in (*self.layers, *self.states))
+        stores = (*self.stores.values(), *(self.shared.stores.values() if self.shared else ()))
+        return sum(store.nbytes for store in stores) + sum(state.nbytes for state in self.states)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        """The real tokens of the longest row, on all ranks together."""
+        """The real tokens of the longest row, on all ranks together. It is the same for every `layer_idx`."""
         return max(self.lengths.tolist(), default=0)
 
     def __repr__(self) -> str:
         return f"ShardedCache({self.config!r}, lengths={self.lengths.tolist()}, nbytes={self.nbytes})"
 
-    def keep_common_start(self, rows: list[Tensor]) -> list[Tensor]:
-        """Drop what does not begin these rows of token ids. Returns the rest of each, which is at least one token."""
-        if not self.get_seq_length():
+    def store_for(self, reach: Reach) -> KeyStore:
+        """The store to which such a layer's new tokens go."""
+        if reach not in self.stores:
+            self.stores[reach] = KeyStore(len(self.lengths))
+        return self.stores[reach]
+
+    def commit(self, token_ids: Tensor, positions: Tensor) -> None:
+        """Count these `[batch, tokens]` as cached, once every layer has stored its share."""
+        real = positions != NO_TOKEN
+        self.lengths = self.lengths + real.sum(1)
+        self.token_ids = with_room(self.token_ids, self.get_seq_length(), NO_TOKEN)
+        self.token_ids[real.nonzero()[:, 0], positions[real]] = token_ids[real]
+        self.columns_dealt += positions.shape[1]
+        for reach, store in self.stores.items():
+            store.truncate(self.lengths)  # decoding places more tokens than it may come to
+            if reach is not None:
+                store.keep(self.is_needed(store.positions, reach, self.lengths))
+
+    def is_needed(self, positions: Tensor, reach: int, lengths: Tensor) -> Tensor:
+        """Which of `[batch, n]` positions a layer with a window keeps, once the rows have these lengths."""
+        prompt = self.prompt_lengths[:, None]
+        kept = reach + (prompt // REWOUND_DIVISOR).clamp(FEWEST_REWOUND, MOST_REWOUND)
+        return (positions >= lengths[:, None] - kept) | ((positions >= prompt - kept) & (positions < prompt))
+
+    # One row for each prompt, or for each sample
+
+    def fork(self, prompt_of_row: Tensor) -> None:
+        """Go from a row for each prompt to one for each sample. The keys so far stay where they are, once."""
+        self.shared, self.stores = SharedPrompts(self.stores, self.lengths, prompt_of_row), {}
+        self.lengths, self.prompt_lengths = self.lengths[prompt_of_row], self.prompt_lengths[prompt_of_row]
+        self.token_ids = self.token_ids[prompt_of_row]
+        self.states = [state[prompt_of_row.to(state.device)] for state in self.states]
+
+    def join(self, prompt_of_row: Tensor) -> bool:
+        """Undo a `fork` into these same rows, if there was one. Returns whether one can follow."""
+        if self.shared and torch.equal(self.shared.prompt_of_row, prompt_of_row):
+            self.token_ids = self.token_ids[self.shared.rows_of_prompts()[:, 0]]
+            self.stores, self.lengths, self.shared = self.shared.stores, self.shared.lengths, None
+            if self.states:  # they have gone on
+                self.reset()
+        return not self.get_seq_length() or (not self.shared and len(self.lengths) == int(prompt_of_row.max()) + 1)
+
+    # A later turn
+
+    def keep_common_start(self, rows: list[Tensor]) -> None:
+        """Drop what does not begin these rows of token ids, so that at least one token of each is left to compute."""
+        lengths = self.lengths.new_tensor([len(row) for row in rows])
+        if not (self.get_seq_length() and self._rewind(self._common_lengths(rows).minimum(lengths - 1))):
             self.reset()
-            self.lengths = self.lengths.new_zeros(len(rows))
-            self.token_ids, self.positions = (self.lengths.new_zeros((len(rows), 0)) for _ in range(2))
+            self.lengths, self.token_ids = torch.zeros_like(lengths), lengths.new_zeros((len(rows), 0))
+        self.prompt_lengths = lengths
+
+    def _common_lengths(self, rows: list[Tensor]) -> Tensor:
         if len(rows) != len(self.lengths):
             raise ValueError(f"past_key_values holds {len(self.lengths)} rows, but this call has {len(rows)}")
-        kept = []
+        common = []
         for number, (row, length) in enumerate(zip(rows, self.lengths.tolist(), strict=True)):
             both = min(length, len(row))
-            common = int((self.token_ids[number, :both] == row[:both]).cumprod(0).sum())
-            if length and not common:
+            common.append(int((self.token_ids[number, :both] == row[:both]).cumprod(0).sum()))
+            if length and not common[-1]:
                 raise ValueError(
                     f"row {number} of input_ids does not begin like the tokens in past_key_values; pass the whole "
                     "conversation so far, or call reset() on the cache for a new one"
                 )
-            kept.append(min(common, len(row) - 1))
-        if self.states and kept != self.lengths.tolist():  # a state cannot go back
-            self.reset()
-            return self.keep_common_start(rows)
-        self.truncate(self.lengths.new_tensor(kept))
-        return [row[count:] for row, count in zip(rows, kept, strict=True)]
+        return self.lengths.new_tensor(common)
 
-    def truncate(self, lengths: Tensor) -> None:
-        self.lengths = lengths
-        self.positions = self.positions.masked_fill(self.positions >= lengths[:, None], MAX_TOKENS)
+    def _rewind(self, lengths: Tensor) -> bool:
+        """Cut the rows to at most these lengths. Returns whether they can go on from there."""
+        if self.shared:  # a prompt that one row cuts is cut for all
+            stores, before, prompt_of_row = self.shared
+            self.shared = self.shared._replace(lengths=before.scatter_reduce(0, prompt_of_row, lengths, "amin"))
+            is_cut = self.shared.lengths < before
+            lengths = torch.where(is_cut[prompt_of_row], self.shared.lengths[prompt_of_row], lengths)
+            for store in stores.values():
+                store.truncate(self.shared.lengths)
+        for store in self.stores.values():
+            store.truncate(lengths)
+        goes_back, self.lengths = not torch.equal(lengths, self.lengths), lengths
+        windows = sorted({reach for reach in self.reaches.values() if reach is not None})
+        return not (goes_back and self.states) and bool(lengths.any()) and all(map(self._holds_window, windows))
 
-    def place(self, positions: Tensor) -> Placement:
-        """Give slots to this rank's new tokens. `positions` is `[batch, tokens]`, with `NO_TOKEN` at padding."""
-        real = positions != NO_TOKEN
-        slots = self.slots_below(self.lengths[:, None]) + real.cumsum(1) - 1
-        self.positions = _with_room(self.positions, 1, int(slots.max()) + 1, MAX_TOKENS)
-        rows, columns = real.nonzero().unbind(1)
-        self.positions[rows, slots[real]] = positions[real]
-        return Placement(rows, columns, slots[real])
+    def _holds_window(self, reach: int) -> bool:
+        """Whether the ranks, together, have all the keys that each row's next query sees."""
+        first = (self.lengths - reach).clamp(min=0)
+        held = torch.zeros_like(first)
+        for positions in self._positions_by_row(reach):
+            held += ((positions >= first[:, None]) & (positions < self.lengths[:, None])).sum(1)
+        of_ranks = self.config.all_gather_bytes(held.numpy().tobytes(), "checking the cache")
+        return np.array_equal(sum(np.frombuffer(counts, np.int64) for counts in of_ranks), self.lengths - first)
 
-    def store(self, layer: int, k: Tensor, v: Tensor, placement: Placement) -> tuple[Tensor, Tensor]:
-        """Write one layer's new keys and values, and return all of that layer's. Their head sizes may differ."""
-        return self._write(2 * layer, k, placement), self._write(2 * layer + 1, v, placement)
-
-    def _write(self, index: int, new: Tensor, placement: Placement) -> Tensor:
-        if index == len(self.layers):
-            if self.get_seq_length():
-                raise ValueError(ANOTHER_MODEL)
-            self.layers.append(new.new_zeros((len(new), 0, *new.shape[2:])))
-        held = self.layers[index]
-        if (held.dtype, held.device, held.shape[2:]) != (new.dtype, new.device, new.shape[2:]):
-            raise ValueError(ANOTHER_MODEL)
-        # Kernels may load, and then mask, the slots past a row's end: they must hold finite values.
-        held = self.layers[index] = _with_room(held, 1, self.positions.shape[1], 0, exactly=True)
-        rows, columns, slots = placement
-        if len(rows):
-            held[rows, slots] = new[rows, columns]
-        return held
-
-    def state(self, index: int) -> Tensor | None:
-        """A scan's, which it may change in place. None in the first chunk."""
-        if index < len(self.states):
-            return _with_room(self.states[index], 0, 0, 0)
-        if self.get_seq_length():
-            raise ValueError(ANOTHER_MODEL)
-        return None
-
-    def commit(self, token_ids: Tensor, positions: Tensor, layers: int) -> None:
-        """Count a whole chunk as cached, once every layer has stored its share."""
-        if 2 * layers != len(self.layers):
-            raise ValueError(ANOTHER_MODEL)
-        real = positions != NO_TOKEN
-        self.lengths = self.lengths + real.sum(1)
-        self.token_ids = _with_room(self.token_ids, 1, self.get_seq_length(), NO_TOKEN)
-        self.token_ids[real.nonzero()[:, 0], positions[real]] = token_ids[real]
-        self.columns_dealt += positions.shape[1]
-
-    def slots_below(self, positions: Tensor) -> Tensor:
-        """For `[batch, n]` positions, how many of this rank's tokens in that row come before each."""
-        return torch.searchsorted(self.positions, positions.contiguous())
-
-
-def _with_room(tensor: Tensor, dim: int, needed: int, fill: int, exactly: bool = False) -> Tensor:
-    if needed <= tensor.shape[dim]:
-        frozen = tensor.is_inference() and not torch.is_inference_mode_enabled()  # by an earlier turn
-        return tensor.clone() if frozen else tensor
-    capacity = needed if exactly else needed + max(needed // GROWTH_DIVISOR, SMALLEST_GROWTH)
-    return pad(tensor, (0, 0) * (tensor.dim() - 1 - dim) + (0, capacity - tensor.shape[dim]), value=fill)
+    def _positions_by_row(self, reach: Reach) -> list[Tensor]:
+        shared = self.shared and self.shared.stores.get(reach)
+        own = self.store_for(reach).positions
+        return [own, shared.positions[self.shared.prompt_of_row]] if self.shared and shared else [own]

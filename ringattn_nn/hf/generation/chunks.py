@@ -14,10 +14,12 @@ from torch.nn.functional import pad
 from ringattn_nn.attention import decode
 from ringattn_nn.attention.arguments import Inputs, read_inputs
 from ringattn_nn.attention.spec import score_params
-from ringattn_nn.backends.contract import Intervals
+from ringattn_nn.backends.contract import Intervals, OutAndLse
 from ringattn_nn.hf.enable.patterns import Pattern
 from ringattn_nn.hf.enable.sharded_call import plan_with
-from ringattn_nn.hf.generation.cache import NO_TOKEN, Placement, ShardedCache
+from ringattn_nn.hf.generation.cache import Reach, ShardedCache
+from ringattn_nn.hf.generation.lookup import Lookup, SharedLookup, look_up, look_up_shared, reach_of
+from ringattn_nn.hf.generation.store import NO_TOKEN, writable
 from ringattn_nn.hf.layers.scans import Scan, Tensors
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.sequence_plan import SequencePlan
@@ -27,19 +29,19 @@ QUERIES_PER_EXCHANGE = 4096
 
 
 class Layer(NamedTuple):
-    """One layer's call of attention, and all of its keys and values that this rank holds."""
+    """One layer's call of attention. Layers are numbered in the order of their calls."""
 
+    number: int
+    reach: Reach
     attention: HybridSPAttention
     pattern: Pattern
     inputs: Inputs
-    keys: Tensor
-    values: Tensor
 
 
 def chunk_of(cache: ShardedCache, positions: Tensor, device: torch.device, has_windows: bool) -> Chunk:
     """`positions` is `[batch, tokens]` on the host, padded on the left with `NO_TOKEN`."""
     if positions.shape[1] == 1:
-        return SingleToken(cache, positions, device)
+        return Steps(cache, positions, device)
     if cache.get_seq_length():
         return LaterChunk(cache, positions, device)
     # Striped lays any window and any padded row evenly on the ring. Without those, every layout leaves the cache level.
@@ -47,17 +49,19 @@ def chunk_of(cache: ShardedCache, positions: Tensor, device: torch.device, has_w
 
 
 class Chunk(ABC):
+    """The tokens at these `[batch, tokens]` positions. What it works out for one layer serves all layers like it."""
+
     def __init__(self, cache: ShardedCache, positions: Tensor, device: torch.device) -> None:
         self.cache, self.config, self.positions, self.device = cache, cache.config, positions, device
-        self._placement = Placement(*(each.to(device) for each in cache.place(self.kept_here())))
-        self.stored = self.scanned = 0
-        self._intervals: dict[tuple[object, ...], tuple[slice, Intervals | None]] = {}
+        self.attended = self.scanned = 0  # layers so far
+        self._destinations: dict[Reach, Tensor] = {}
+        self._lookups: dict[tuple[object, ...], tuple[SharedLookup | None, Lookup | None]] = {}
 
     @abstractmethod
     def shard(self, whole: Tensor) -> Tensor:
         """The tokens that this rank's model takes, with `NO_TOKEN` in spare slots."""
 
-    def kept_here(self) -> Tensor:
+    def kept_here(self, reach: Reach) -> Tensor:
         """The positions of those whose keys this rank keeps."""
         return self.shard(self.positions)
 
@@ -68,23 +72,51 @@ class Chunk(ABC):
         if attention.dropout:
             raise ValueError("attention dropout is on, which generate does not apply; call model.eval() first")
         inputs = read_inputs(q, k, v, None, sinks)
-        keys, values = self.cache.store(self.stored, inputs.k, inputs.v, self._placement)
-        self.stored += 1
-        return self.output(Layer(attention, pattern, inputs, keys, values)).to(inputs.q.dtype)
+        reach = self.cache.reaches.setdefault(self.attended, reach_of(pattern))
+        store = self.cache.store_for(reach)
+        if reach not in self._destinations:
+            kept = self.kept_here(reach)
+            slots = store.place(kept)
+            first_slots = torch.arange(len(kept), device="cpu")[:, None] * store.positions.shape[1]
+            self._destinations[reach] = self.destinations(kept, first_slots + slots).to(self.device)
+        for held, new in zip(store.tensors_for(self.attended, inputs.k, inputs.v), (inputs.k, inputs.v), strict=True):
+            self.write(held.flatten(0, 1), new, self._destinations[reach])
+        layer = Layer(self.attended, reach, attention, pattern, inputs)
+        self.attended += 1
+        return self.output(layer).to(inputs.q.dtype)
+
+    def destinations(self, kept: Tensor, slots: Tensor) -> Tensor:
+        """What `write` needs to know. `slots` count through all rows of the store."""
+        real = kept != NO_TOKEN
+        return torch.stack([slots[real], *real.nonzero().unbind(1)])
+
+    def write(self, held: Tensor, new: Tensor, destinations: Tensor) -> None:
+        """Copy from `[batch, tokens, heads, size]` to `[slots, heads, size]`."""
+        slots, rows, columns = destinations
+        held.index_copy_(0, slots, new[rows, columns])
 
     @abstractmethod
-    def output(self, layer: Layer) -> Tensor: ...
+    def output(self, layer: Layer) -> Tensor:
+        """The layer's attention for this rank's tokens."""
 
     def scan(self, scan: Scan, is_step: bool) -> Tensor:
         """Carry the next scan on from its state. The heads are split, and all ranks then get the whole state."""
         rank, size = self.config.rank, self.config.size
-        state = self.cache.state(self.scanned)
+        state = self.state()
         state = None if state is None else scan.divisible(state, 1, size).chunk(size, 1)[rank].contiguous()
         output, state = self.resume(scan, scan.share(self.to_heads, rank, size), state, is_step)
         self.keep_state(self.config.all_gather(state).movedim(0, 1).flatten(1, 2)[:, : scan.heads].contiguous())
         return self.to_tokens(output)[:, :, : scan.heads]
 
+    def state(self) -> Tensor | None:
+        """The next scan's, which it may change in place. None in the first chunk."""
+        if self.scanned == len(self.cache.states):
+            return None
+        self.cache.states[self.scanned] = state = writable(self.cache.states[self.scanned])
+        return state
+
     def keep_state(self, state: Tensor) -> None:
+        """Replace it, and go on to the next scan."""
         self.cache.states[self.scanned : self.scanned + 1] = [state]
         self.scanned += 1
 
@@ -109,35 +141,43 @@ class Chunk(ABC):
         return x
 
     def to_tokens(self, x: Tensor) -> Tensor:
+        """The inverse of `to_heads`."""
         return x
 
-    def partial_output(self, layer: Layer, positions: Tensor, first: int, q: Tensor) -> Tensor:
-        """Attend to this rank's part of the cache with `q`, the queries from column `first` of `positions`."""
-        key = layer.pattern.window, layer.pattern.chunk, first
-        if key not in self._intervals:
-            self._intervals[key] = self._find_keys(positions[:, first : first + q.shape[1]], layer.pattern)
-        slots, intervals = self._intervals[key]
-        scores = score_params(layer.inputs, layer.attention.options())
-        keys, values = layer.keys[:, slots], layer.values[:, slots]
-        return decode.attend_to_own_keys(self.config.group, q, keys, values, intervals, scores)
+    def now(self, table: Tensor) -> Tensor:
+        """This pass's entry of a table that has one for each step."""
+        return table[0]
 
-    def _find_keys(self, positions: Tensor, pattern: Pattern) -> tuple[slice, Intervals | None]:
-        """The slots that these queries see, and each query's interval within them."""
-        left = pattern.window[0] if pattern.window else None
-        earliest = torch.zeros_like(positions) if left is None else positions - left
-        if pattern.chunk is not None:
-            earliest = positions - positions % pattern.chunk
-        lo, hi = self.cache.slots_below(earliest), self.cache.slots_below(positions + 1)
-        # Filler after the last token sees nothing, and must keep the order.
-        end_so_far = hi.cummax(1).values
-        bounds = torch.stack([torch.where(positions == NO_TOKEN, end_so_far, lo), end_so_far])
-        if not (seeing := lo < hi).any():
-            return slice(0), None
-        begin, end = int(lo[seeing].min()), int(hi.max())
-        if positions.shape[1] == 1 and (lo == begin).all() and (hi == end).all():
-            return slice(begin, end), Intervals(1, end - begin, band=(0, end - begin))
-        table = (bounds - begin).clamp(min=0).to(self.device, torch.int32)
-        return slice(begin, end), Intervals(positions.shape[1], end - begin, table)
+    def partial_output(self, layer: Layer, positions: Tensor, first: int, q: Tensor, final: bool = False) -> OutAndLse:
+        """Attend to this rank's part of the cache with `q`, the queries from `first` on of `[batch, all, steps]`."""
+        store, shared = self.cache.stores[layer.reach], self.cache.shared
+        key = layer.reach, layer.pattern.window, layer.pattern.chunk, first
+        if key not in self._lookups:
+            queries = layer.pattern, positions[:, first : first + q.shape[1]], self.device
+            self._lookups[key] = shared and look_up_shared(shared, layer.reach, *queries), look_up(store, *queries)
+        (in_prompts, in_rows), so_far = self._lookups[key], None
+        if shared and in_prompts:
+            by_prompt = q.flatten(0, 1).index_select(0, in_prompts.queries).unflatten(0, (len(shared.lengths), -1))
+            out, lse = self._attend_to(shared.stores[layer.reach].layers, in_prompts.lookup, layer, by_prompt)
+            out, lse = (
+                x.flatten(0, 1).index_select(0, in_prompts.results).unflatten(0, q.shape[:2]) for x in (out, lse.mT)
+            )
+            so_far = OutAndLse(out, lse.mT.contiguous())
+        return self._attend_to(store.layers, in_rows, layer, q, so_far, final)
+
+    def _attend_to(
+        self,
+        held: dict[int, tuple[Tensor, ...]],
+        lookup: Lookup | None,
+        layer: Layer,
+        q: Tensor,
+        so_far: OutAndLse | None = None,
+        final: bool = False,
+    ) -> OutAndLse:
+        k, v = (tensor[:, lookup.slots if lookup else slice(0)] for tensor in held[layer.number])
+        intervals = Intervals(q.shape[1], k.shape[1], self.now(lookup.bounds)) if lookup else None
+        scores = score_params(layer.inputs, layer.attention.options())
+        return decode.attend_to_own_keys(self.config.group, q, k, v, intervals, scores, so_far, final)
 
 
 class FirstChunk(Chunk):
@@ -151,6 +191,13 @@ class FirstChunk(Chunk):
 
     def shard(self, whole: Tensor) -> Tensor:
         return self.plan.shard(whole, fill=NO_TOKEN)
+
+    def kept_here(self, reach: Reach) -> Tensor:
+        """This chunk does not read the cache, so what lies before a window is never stored."""
+        positions = self.shard(self.positions)
+        if reach is None:
+            return positions
+        return positions.masked_fill(~self.cache.is_needed(positions, reach, self.real.sum(1)), NO_TOKEN)
 
     def output(self, layer: Layer) -> Tensor:
         pattern, inputs = layer.pattern, layer.inputs
@@ -178,7 +225,7 @@ class LaterChunk(Chunk):
 
     def output(self, layer: Layer) -> Tensor:
         size, grid = self.config.size, self.config.group.grid
-        attend = partial(self.partial_output, layer, self.in_whole_rounds(self.positions))
+        attend = partial(self.partial_output, layer, self.in_whole_rounds(self.positions)[..., None])
         slots = max(1, QUERIES_PER_EXCHANGE // size)
         pieces = (
             decode.attend_with_sharded_queries(grid, q, partial(attend, number * slots * size)).to(q.dtype)
@@ -201,21 +248,47 @@ class LaterChunk(Chunk):
         return self.end_to_end.to_tokens(shards, x.shape[2] * self.config.size)
 
 
-class SingleToken(Chunk):
-    """Every rank runs the model on it, and the rank whose turn it is keeps its keys."""
+class Steps(Chunk):
+    """One pass for each column. Every rank runs the model on it, and the rank whose turn it is keeps its keys.
+
+    The passes differ only in the contents of tensors, and after the first the host has no more to work out. So a CUDA
+    graph of one serves for all.
+    """
+
+    def __init__(self, cache: ShardedCache, positions: Tensor, device: torch.device) -> None:
+        super().__init__(cache, positions, device)
+        self.begin(torch.zeros(1, dtype=torch.int64, device=device))
+
+    def begin(self, step: Tensor) -> None:
+        """Start the pass for that column, whose number is `[1]` on the device."""
+        self.step, self.attended, self.scanned = step, 0, 0
+        self._entries: dict[Tensor, Tensor] = {}
+
+    def now(self, table: Tensor) -> Tensor:
+        if table not in self._entries:
+            self._entries[table] = table.index_select(0, self.step)[0]
+        return self._entries[table]
 
     def shard(self, whole: Tensor) -> Tensor:
         return whole
 
-    def kept_here(self) -> Tensor:
-        my_turn = self.cache.columns_dealt % self.config.size == self.config.rank
-        return self.positions if my_turn else torch.full_like(self.positions, NO_TOKEN)
+    def kept_here(self, reach: Reach) -> Tensor:
+        columns = self.cache.columns_dealt + torch.arange(self.positions.shape[1], device="cpu")
+        return self.positions.masked_fill(columns % self.config.size != self.config.rank, NO_TOKEN)
+
+    def destinations(self, kept: Tensor, slots: Tensor) -> Tensor:
+        """Out of its turn a rank writes too, to a free slot."""
+        return slots.T.contiguous()
+
+    def write(self, held: Tensor, new: Tensor, destinations: Tensor) -> None:
+        held.index_copy_(0, self.now(destinations), new[:, 0])
 
     def output(self, layer: Layer) -> Tensor:
-        partial_result = self.partial_output(layer, self.positions, 0, layer.inputs.q)
-        return decode.merge_shared_queries(self.config.group.grid, partial_result)
+        result = self.partial_output(layer, self.positions[:, None], 0, layer.inputs.q, final=self.config.size == 1)
+        return decode.merge_shared_queries(self.config.group.grid, result)
 
     def scan(self, scan: Scan, is_step: bool) -> Tensor:
-        output, state = self.resume(scan, scan.tensors, self.cache.state(self.scanned), is_step)
-        self.keep_state(state)
+        held = self.state()
+        output, state = self.resume(scan, scan.tensors, held, is_step)
+        self.keep_state(held.copy_(state) if held is not None and held.dtype == state.dtype else state)
         return output

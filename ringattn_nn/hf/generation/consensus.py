@@ -53,8 +53,8 @@ class StopWithFirstRank(StoppingCriteria):
 
 def shared_criteria(config: SPConfig, criteria: Sequence[StoppingCriteria]) -> list[StoppingCriteria]:
     """Criteria that go by the tokens alone stay in transformers' sight: they replace its own, and make it pad."""
-    by_token = [each for each in criteria if isinstance(each, MaxLengthCriteria) or hasattr(each, "eos_token_id")]
-    return [*by_token, StopWithFirstRank(config, [each for each in criteria if each not in by_token])]
+    by_token = [rule for rule in criteria if isinstance(rule, MaxLengthCriteria) or hasattr(rule, "eos_token_id")]
+    return [*by_token, StopWithFirstRank(config, [rule for rule in criteria if rule not in by_token])]
 
 
 def own_generator_kept(config: SPConfig, device: torch.device) -> AbstractContextManager[None]:

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import copy
+from contextlib import closing
 from numbers import Integral
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, MaxTimeCriteria, StoppingCriteriaList
+from transformers.generation import GenerateDecoderOnlyOutput
 
 from ringattn_nn.comm.agreement import agree, fingerprint
 from ringattn_nn.hf.enable.adapter import degrees, require_adapter
+from ringattn_nn.hf.enable.hook_watch import HookWatch
 from ringattn_nn.hf.enable.support import CACHE_KEYWORDS, check_model, transformers_model
-from ringattn_nn.hf.enable.swaps import replaced
+from ringattn_nn.hf.enable.swaps import StandIn, replaced
 from ringattn_nn.hf.generation.cache import ShardedCache
 from ringattn_nn.hf.generation.consensus import FollowFirstRank, own_generator_kept, shared_criteria
-from ringattn_nn.hf.generation.forward import CachedForward
+from ringattn_nn.hf.generation.forward import CachedForward, Generation
+from ringattn_nn.hf.generation.graphs import StepGraph, why_no_graph
 from ringattn_nn.hf.generation.origin import drop_if_stale, inputs_origin, model_origin
 from ringattn_nn.hf.probe.probe import Occasion
+from ringattn_nn.noise import has_dropout_on
 
 # Each with the values that leave it switched off.
 REFUSED_OPTIONS: dict[str, tuple[Any, ...]] = {
@@ -33,11 +38,18 @@ REFUSED_OPTIONS: dict[str, tuple[Any, ...]] = {
 OVERRIDDEN = {"use_cache": True, "cache_implementation": None, "prefill_chunk_size": None, "max_time": None}
 
 
-def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Any:
+def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Tensor | GenerateDecoderOnlyOutput:
     """`model.generate` for an enabled model, with the cache sharded. All ranks pass the same, and get the same.
 
-    Greedy search and sampling work. `prefill_chunk_size` bounds the tokens per forward pass, over all ranks. For a
-    later turn, pass the same `ShardedCache` as `past_key_values`, and the whole conversation as `input_ids`.
+    Args:
+        model: an enabled causal language model, or a peft wrapper around one.
+        input_ids: `[batch, tokens]`, the whole conversation, padded on the left.
+        options: those of `model.generate`, for greedy search and sampling. `prefill_chunk_size` bounds the tokens of
+            one forward pass, over all ranks. A `ShardedCache` as `past_key_values` keeps the keys for a later turn.
+            `disable_compile=True` decodes without a CUDA graph.
+
+    Returns:
+        `[batch * num_return_sequences, tokens + new tokens]`, or with `return_dict_in_generate` transformers' output.
     """
     adapter = require_adapter(model)
     config = adapter.config
@@ -52,8 +64,8 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Any:
         if not isinstance(cache, ShardedCache) or degrees(cache.config) != degrees(config):
             raise ValueError(f"past_key_values is {cache!r:.80}; it must be a ShardedCache for {config!r}")
         settings = _checked_settings(wrappers_config, options)
-        tensors = {name: fingerprint(each) for name, each in settings.items() if isinstance(each, Tensor)}
-        plain = {name: each for name, each in settings.items() if _is_plain(each)}
+        tensors = {name: fingerprint(value) for name, value in settings.items() if isinstance(value, Tensor)}
+        plain = {name: value for name, value in settings.items() if _is_plain(value)}
         return {"input_ids": fingerprint(input_ids), "cached tokens": cache.lengths.tolist(), **tensors, **plain}
 
     agree(config, "generate", describe)
@@ -66,16 +78,28 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Any:
         "logits_processor": LogitsProcessorList(processors),
         "stopping_criteria": StoppingCriteriaList(shared_criteria(config, criteria)),
     }
-    adapter.examine(0, Occasion(inner.device, with_head=False, tokens=input_ids.shape[1] // config.size, extras={}))
-    inputs = inputs_origin(adapter, input_ids, options)
-    drop_if_stale(cache, model, inputs)
-    forward = CachedForward(adapter, cache, settings.get("prefill_chunk_size"))
+    findings = adapter.examine(
+        0, Occasion(inner.device, with_head=False, tokens=input_ids.shape[1] // config.size, extras={})
+    )
+    hooks, inputs = HookWatch(inner), inputs_origin(adapter, input_ids, options)
+    drop_if_stale(cache, model, inputs, hooks.has_altered)
+    graph = StepGraph(
+        config, "disable_compile is set" if settings.get("disable_compile") else why_no_graph(inner, config)
+    )
+    new_tokens = settings.get("max_new_tokens") or (settings.get("max_length") or 0) - input_ids.shape[1]
+    may_share = not (findings.draws_noise or has_dropout_on(inner) or hooks.has_own_forward)
+    generation = Generation(settings.get("prefill_chunk_size"), new_tokens, may_share, hooks, graph)
+    forward = CachedForward(adapter, cache, generation)
     with (
-        replaced(inner, forward=forward, generation_config=wrappers_config),
+        replaced(inner, generation_config=wrappers_config),
+        StandIn(inner, forward),
         own_generator_kept(config, input_ids.device),
+        hooks.watching(),
+        closing(graph),
     ):
         result = inner.generate(input_ids, **_overridden(options))
-    if given or not isinstance(result, Tensor):
+    forward.finish()
+    if (given or not isinstance(result, Tensor)) and not hooks.has_altered:
         cache.origin |= inputs | model_origin(model)
     for name in CACHE_KEYWORDS:
         if not isinstance(result, Tensor) and name in result:

@@ -1,0 +1,216 @@
+"""Decoding from a graph, with windows that drop their keys, and with prompts that are kept once."""
+
+import contextlib
+
+import pytest
+import torch
+
+import ringattn_nn as ra
+from ringattn_nn import hf
+from ringattn_nn.hf.generation import forward, graphs
+from tests.hf.models import tokens
+from tests.hf.test_cache_reuse import LONGROPE
+from tests.hf.test_generation import GREEDY, assert_same_output, both_models, left_padded
+from tests.hf.tiny import tiny_model
+from tests.support.graphs import DenseBackend, graphs_on_the_cpu
+from tests.support.ranks import RankPool, config_of
+
+sweep = pytest.mark.sweep
+SAMPLING = GREEDY | {"do_sample": True}
+HYBRID = {"layer_types": ["conv", "full_attention"]}
+
+
+@contextlib.contextmanager
+def in_short_spans(steps=5):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(forward, "MOST_STEPS", steps)
+        yield
+
+
+def assert_samples_as_stock(stock, model, ids, cache=None, **options):
+    options = SAMPLING | {"attention_mask": torch.ones_like(ids)} | options
+    torch.manual_seed(1)
+    expected = stock.generate(ids, **options | {"prefill_chunk_size": None})
+    torch.manual_seed(1)
+    assert_same_output(hf.generate(model, ids, past_key_values=cache, **options), expected)
+    return expected.sequences
+
+
+@contextlib.contextmanager
+def counting(model):
+    """The tokens that this rank's first layer takes for a prompt."""
+    counts = []
+
+    def count(module, args):
+        if hasattr(model.ringattn_adapter.call, "chunk_size"):
+            counts.append(args[0].shape[:2].numel())
+
+    with model.model.layers[0].register_forward_pre_hook(count):
+        yield counts
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "replays"),
+    [
+        ("llama", {}, 8),
+        ("gemma2", {}, 8),
+        ("lfm2", HYBRID, 8),
+        ("mistral", {"sliding_window": 11}, 7),  # the model's own cache begins to drop keys
+        ("llama", {"rope_parameters": LONGROPE | {"factor": 2.0, "original_max_position_embeddings": 11}}, None),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}}, 0),
+    ],
+    ids=["llama", "gemma2", "hybrid", "window", "longrope", "dynamic"],
+)
+def test_replayed_steps_give_stocks_samples(family, changes, replays):
+    stock, model = both_models(ra.SPConfig(backend=DenseBackend()), family, max_position_embeddings=22, **changes)
+    ids, mask = left_padded(9, 4)
+    with graphs_on_the_cpu() as count, in_short_spans():
+        assert_samples_as_stock(stock, model, ids, attention_mask=mask, num_return_sequences=2, max_new_tokens=11)
+        assert replays in (None, count())
+
+
+def test_a_hook_runs_at_every_step_and_disable_compile_is_honoured():
+    stock, model = both_models(ra.SPConfig(backend=DenseBackend()))
+    with graphs_on_the_cpu() as count:
+        assert_samples_as_stock(stock, model, tokens(1, 5), disable_compile=True)
+        calls = []
+        model.model.norm.register_forward_hook(lambda *_: calls.append(model.ringattn_adapter.call))
+        assert_samples_as_stock(stock, model, tokens(1, 5))
+        assert count() == 0 and sum(getattr(call, "is_step", False) for call in calls) == 5
+
+
+def windows_keep_their_window(family, chunk_size):
+    config = config_of(2)
+    stock, model = both_models(config, family, sliding_window=6, max_position_embeddings=999)
+    cache, (ids, mask) = hf.ShardedCache(config), left_padded(200, 90)
+    with in_short_spans():
+        assert_samples_as_stock(
+            stock, model, ids, cache, attention_mask=mask, max_new_tokens=24, prefill_chunk_size=chunk_size
+        )
+    held = config.all_reduce(cache.stores[5].slots_below(cache.lengths[:, None]))[:, 0]
+    assert held.tolist() == [2 * (5 + 12), 2 * (5 + 8)], "at the ends of the prompt and of the answer"
+    assert cache.stores[5].positions.shape[1] <= 24
+
+    for cut, is_kept in ((8, True), (60, False)):  # another question, and another end of the document
+        ids = torch.cat([ids[:, :-cut], tokens(2, cut, seed=cut) % 60 + 1], 1)
+        with counting(model) as counts:
+            assert_samples_as_stock(stock, model, ids, cache, attention_mask=mask)
+        assert (sum(counts) < 30) == is_kept
+
+
+@pytest.mark.parametrize(("family", "chunk_size"), [("gemma2", 64), pytest.param("mistral", None, marks=sweep)])
+def test_a_layer_with_a_window_keeps_only_that_and_can_go_back_a_question(pair, family, chunk_size):
+    pair.run(windows_keep_their_window, family, chunk_size)
+
+
+def samples_share_their_prompt(family, degrees, **changes):
+    config = config_of(*degrees)
+    (stock, model), cache, once = (
+        both_models(config, family, **changes),
+        hf.ShardedCache(config),
+        hf.ShardedCache(config),
+    )
+    ids, mask = left_padded(81, 60)
+    rows = torch.tensor([0, 1, 0, 0, 1])  # neither neighbours nor equally many
+    hf.generate(model, ids, attention_mask=mask, past_key_values=once, **SAMPLING)
+    with counting(model) as counts:
+        found = assert_samples_as_stock(stock, model, ids[rows], cache, attention_mask=mask[rows])
+    assert counts == [2 * 80 // config.size, 5]
+    if family == "llama":
+        assert cache.nbytes < 1.8 * once.nbytes
+
+    # The rows go on apart, with turns of different lengths. Then they are given one question again.
+    turn, turn_mask = left_padded(3, 9, 1, 6, 2)
+    later, later_mask = (
+        torch.cat([found, turn], 1),
+        torch.cat([mask[rows], torch.ones_like(found[:, 81:]), turn_mask], 1),
+    )
+    with counting(model) as counts:
+        second = hf.generate(model, later, attention_mask=later_mask, past_key_values=cache, **GREEDY)
+    assert sum(counts) <= 5 * (9 // config.size + 3)
+    for row in range(5):
+        alone = stock.generate(later[row, later_mask[row] == 1][None], **GREEDY | {"pad_token_id": None})
+        torch.testing.assert_close(torch.stack(second.logits)[:, row], torch.cat(alone.logits), atol=1e-4, rtol=1e-4)
+    ids[:, -3:] = 7
+    with counting(model) as counts:
+        assert_samples_as_stock(stock, model, ids[rows], cache, attention_mask=mask[rows])
+    assert sum(counts) <= 9 or family == "lfm2"
+    ids = ids[rows]
+    ids[0, -5:] = 9  # one row cuts the prompt that it shares
+    assert_samples_as_stock(stock, model, ids, cache, attention_mask=mask[rows])
+
+
+@pytest.mark.parametrize(
+    ("family", "degrees", "changes"),
+    [
+        pytest.param("llama", (2, 2), {}, marks=sweep),
+        ("gpt_oss", (2, 1), {}),
+        pytest.param("lfm2", (1, 2), HYBRID, marks=sweep),
+    ],
+    ids=["llama", "gpt_oss", "hybrid"],
+)
+def test_a_prompt_is_read_and_kept_once_for_all_its_samples(ranks, pair, family, degrees, changes):
+    (ranks if degrees == (2, 2) else pair).run(samples_share_their_prompt, family, degrees, **changes)
+
+
+def test_equal_rows_that_a_hook_or_dropout_sets_apart_are_not_shared():
+    def steer_first_row(module, args, output):
+        output[0] += strength
+
+    stock, model = both_models(ra.SPConfig())
+    for each in (stock, model):
+        each.model.layers[0].register_forward_hook(steer_first_row)
+    for strength in (0.0, 0.5):  # noqa: B007
+        assert_samples_as_stock(stock, model, tokens(1, 9), num_return_sequences=2)
+
+    noisy = hf.enable(tiny_model("gpt2", attn_pdrop=0.0, resid_pdrop=0.5).train(), ra.SPConfig())
+    cache = hf.generate(noisy, tokens(1, 9), num_return_sequences=2, **SAMPLING).past_key_values
+    assert cache.shared is None and len(cache.lengths) == 2
+
+
+def generated_on_the_gpu(family, degrees, changes):
+    """With a graph and without, the same kernels run on the same tensors."""
+    config = config_of(*degrees) if degrees else ra.SPConfig()
+    shape = {"head_dim": 64, "initializer_range": 0.05, "sliding_window": 100}
+    model = both_models(config, family, **shape | changes)[1].cuda().bfloat16()
+    ids, mask = (tensor.cuda() for tensor in left_padded(700, 130))
+    options = SAMPLING | {"attention_mask": mask, "num_return_sequences": 3, "max_new_tokens": 14}
+    results, replay, replays = [], torch.cuda.CUDAGraph.replay, []
+    with in_short_spans(8), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(None) or replay(graph))
+        for disable_compile in (False, True):
+            torch.manual_seed(0)
+            results.append(hf.generate(model, ids, disable_compile=disable_compile, **options))
+    assert_same_output(*results, tolerance=0)
+    return len(replays)
+
+
+on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+ON_GPU = [
+    ("llama", {}, 11),
+    ("gemma2", {}, 11),
+    ("lfm2", HYBRID, 11),
+    ("mixtral", {"num_local_experts": 4, "experts_implementation": "eager"}, 0),  # it reads the choice of experts
+]
+
+
+@on_gpu
+@pytest.mark.parametrize(("family", "changes", "replays"), ON_GPU, ids=[case[0] for case in ON_GPU])
+def test_a_cuda_graph_gives_the_same_bits(family, changes, replays):
+    assert generated_on_the_gpu(family, None, changes) == replays
+
+
+@on_gpu
+@pytest.mark.parametrize("degrees", [(2, 1), (2, 2)], ids=str)
+def test_a_cuda_graph_on_ranks_that_share_the_gpu(degrees):
+    with RankPool(degrees[0] * degrees[1], "cuda") as pool:
+        for family, changes, replays in reversed(ON_GPU):
+            assert set(pool.run(generated_on_the_gpu, family, degrees, changes)) == {replays}
+
+
+@on_gpu
+def test_sampling_works_after_a_capture_that_the_driver_broke_off():
+    device = torch.device("cuda", 0)
+    with pytest.raises(RuntimeError):
+        graphs.capture(torch.cuda.synchronize, device)
+    assert torch.rand(3, device=device).isfinite().all() and torch.cuda.current_stream() == torch.cuda.default_stream()
