@@ -18,7 +18,7 @@ struct BackwardTasks : Problem {
   int tile_keys;
   bool accumulate;
 
-  explicit BackwardTasks(const ra_backward_args& args)
+  BackwardTasks(const ra_backward_args& args, Blocks blocks)
       : Problem(args.block),
         queries_of_key{{args.queries_of_key, keys, queries}, TileMask(args.query_tiles)},
         dout(args.dout, head_dim),
@@ -27,22 +27,29 @@ struct BackwardTasks : Problem {
         lse(args.lse),
         delta(args.delta),
         dq(args),
-        tile_keys(tile_size(keys, kKeyTileFloats, kMaxKeyTile, args.block.threads)),
+        tile_keys(tile_size(keys, blocks.key_tile_floats, blocks.most_tile_keys, args.block.threads)),
         accumulate(args.accumulate) {}
 
   int64_t tasks() const { return key_rows() * ceil_div(keys, tile_keys); }
 };
 
+template <class Unit>
 class Backward {
  public:
+  static constexpr Blocks kBlocks = Unit::kBlocks;
+  static constexpr int kPanels = kBlocks.most_tile_keys / kPanel, kPanelCells = kPanel / Unit::kPerCell;
+  static constexpr int kMostQueries = round_up(kBlocks.queries, kMaskTile / 2);
+
   struct Workspace {
-    Storage<kMaxKeyTile, kRowStride> key_rows;
-    Storage<kKeyTileFloats / kPanel, kPanel> keys, values, dk, dv;  // panel after panel, each [padded head_dim, kPanel]
-    Storage<kQueryBlockOfTiles, kRowStride> queries, dout;
-    Storage<kQueryBlockOfTiles, kPanel> weights;
-    Storage<kQueryBlockOfTiles, kMaxKeyTile + kLineFloats> dscores;
-    Words positions[kMaxKeyTile / kPanel][kPanelVectors];
-    PanelRows rows[kMaxKeyTile / kPanel];
+    Storage<kPanels * kPanelCells, kRowStride> keys_for_dq;
+    Storage<kMostQueries, kPanels * kPanelCells + kLineFloats> dscores_for_dq;
+    // Panel after panel, each [padded head_dim, kPanel].
+    Storage<kBlocks.key_tile_floats / kPanel, kPanel> keys, values, dk, dv;
+    Storage<kMostQueries, kRowStride> queries, dout;
+    Storage<kMostQueries, kPanel> weights, dscores;
+    typename Unit::Columns query_columns, dout_columns;
+    Words positions[kPanels][kPanelVectors];
+    PanelRows rows[kPanels];
     BlockView view;
   };
 
@@ -60,7 +67,7 @@ class Backward {
     const Range heads = call_.groups.heads_of(first_key.head);
     const Range rows{first_key.index, first_key.index + keys};
     const Range visible = call_.queries_of_key.extent(first_key.batch, rows);
-    const int block_queries = call_.queries_of_key.tiles.present() ? kQueryBlockOfTiles : kQueryBlock;
+    const int block_queries = call_.queries_of_key.block_size(kBlocks.queries);
     const auto block_before = [&](int end) RA_INLINE_LAMBDA {
       end = call_.queries_of_key.skip_back(first_key.batch, rows, end);
       return Range{most(visible.begin, (end - 1) / block_queries * block_queries), end};
@@ -72,6 +79,7 @@ class Backward {
     Range block = block_before(visible.end);
     publish(steps_done_[task], first_step(block));
 
+    [[maybe_unused]] const typename Unit::Claim claim{};
     for (int panel = 0; panel < panels; ++panel) start_panel(space, first_key, keys, panel);
     for (int64_t oldest = key_row; !block.empty();) {
       const Range next_block = block_before(block.begin);
@@ -94,9 +102,7 @@ class Backward {
   }
 
  private:
-  static_assert(kQueryBlock >= kPanel, "the block of queries doubles as room for transposing a panel");
-  using ScoreGradients = Matrix<kMaxKeyTile + kLineFloats>;
-
+  static_assert(kMostQueries >= kPanel, "the block of queries doubles as room for transposing a panel");
   static constexpr int64_t kAllSteps = INT64_MAX;
 
   // `oldest` is the first task of this KV head that is not known to have finished.
@@ -109,14 +115,15 @@ class Backward {
 
   RA_INLINE void start_panel(Workspace& space, Token first_key, int tile_keys, int panel) const {
     const int count = least(kPanel, tile_keys - panel * kPanel), width = padded(call_.head_dim);
-    const Rows keys = space.key_rows.view().from(panel * kPanel), values = space.dout.view();
+    const Rows keys = space.queries.view(), values = space.dout.view();
     first_key.index += panel * kPanel;
-    call_.k.read(first_key, count, keys);
-    call_.v.read(first_key, count, values);
+    Unit::read(call_.k, first_key, count, keys);
+    Unit::read(call_.v, first_key, count, values);
     clear_rows(keys, {count, kPanel}, call_.head_dim);
     clear_rows(values, {count, kPanel}, call_.head_dim);
-    transpose(keys, panel_of(space.keys.view(), panel), kPanel, width);
-    transpose(values, panel_of(space.values.view(), panel), kPanel, width);
+    transpose(keys, panel_of(space.keys.view(), panel), kPanel, width / Unit::kPerCell);
+    transpose(values, panel_of(space.values.view(), panel), kPanel, width / Unit::kPerCell);
+    Unit::lanes_to_right(keys, space.keys_for_dq.view().from(panel * kPanelCells), call_.head_dim);
     clear_panel(panel_of(space.dk.view(), panel), {0, width});
     clear_panel(panel_of(space.dv.view(), panel), {0, width});
     space.rows[panel].start(call_.queries_of_key, first_key.batch, count,
@@ -129,43 +136,55 @@ class Backward {
   // Adds to dk and dv, and leaves the gradient of the scores for the keys of the tile that it returns.
   RA_INLINE Range add_key_gradients(Workspace& space, Token first_query, Range block, int panels,
                                     Lookahead& ahead) const {
-    call_.q.read(first_query, block.size(), space.queries.view());
-    call_.dout.read(first_query, block.size(), space.dout.view());
+    const int head_dim = call_.head_dim;
+    const Rows q = space.queries.view(), dout = space.dout.view();
+    const Panel weights = space.weights.view(), dscores = space.dscores.view();
+    Unit::read(call_.q, first_query, block.size(), q);
+    Unit::read(call_.dout, first_query, block.size(), dout);
+    const auto q_columns = space.query_columns.pack(q, block.size(), head_dim);
+    const auto dout_columns = space.dout_columns.pack(dout, block.size(), head_dim);
     Range seen_keys{panels * kPanel, 0};
     for (int panel = 0; panel < panels; ++panel) {
-      space.rows[panel].look_at(call_.queries_of_key, block, space.view);
+      space.rows[panel].template look_at<Unit::kStep>(call_.queries_of_key, block, space.view);
       const Range queries = space.view.columns;
-      const ScoreGradients of_block = space.dscores.view().from(0, panel * kPanel);
       if (queries.empty()) {
-        if (!seen_keys.empty()) clear_panel(of_block, {0, block.size()});
+        if (!seen_keys.empty()) keep_for_dq(space, panel, {}, block.size());
         continue;
       }
       seen_keys = {least(seen_keys.begin, panel * kPanel), (panel + 1) * kPanel};
-      const int skipped = queries.begin - block.begin, count = queries.size(), head_dim = call_.head_dim;
-      clear_panel(of_block, {0, skipped});
-      clear_panel(of_block, {skipped + count, block.size()});
-
-      const Rows q = space.queries.view().from(skipped), dout = space.dout.view().from(skipped);
-      const Panel weights = space.weights.view();
-      const ScoreGradients dscores = of_block.from(skipped);
+      const int skipped = queries.begin - block.begin, count = queries.size();
       const Token query{first_query.batch, queries.begin, first_query.head};
-      multiply(weights, q, panel_of(space.keys.view(), panel), count, head_dim, call_.rule.product_scale, ahead);
-      multiply(dscores, dout, panel_of(space.values.view(), panel), count, head_dim, 1.f, ahead);
+      multiply<Unit>(weights, q.from(skipped), panel_of(space.keys.view(), panel), count, head_dim,
+                     call_.rule.product_scale, ahead);
+      multiply<Unit>(dscores, dout.from(skipped), panel_of(space.values.view(), panel), count, head_dim, 1.f, ahead);
       if (call_.rule.plain)
         differentiate<true>(weights, dscores, space.positions[panel], query, count);
       else
         differentiate<false>(weights, dscores, space.positions[panel], query, count);
       if (space.view.masked) mask(weights, dscores, space.view, queries);
-      multiply_add(panel_of(space.dv.view(), panel), dout.transposed(), weights, head_dim, count, ahead);
-      multiply_add(panel_of(space.dk.view(), panel), q.transposed(), dscores, head_dim, count, ahead);
+      keep_for_dq(space, panel, {skipped, skipped + count}, block.size());
+      Unit::to_right(weights, count);
+      Unit::to_right(dscores, count);
+      const int cell = skipped / Unit::kPerCell;
+      multiply_add<Unit>(panel_of(space.dv.view(), panel), dout_columns.from(0, cell), weights, head_dim, count, ahead);
+      multiply_add<Unit>(panel_of(space.dk.view(), panel), q_columns.from(0, cell), dscores, head_dim, count, ahead);
     }
     return seen_keys;
   }
 
+  // The panel's gradients of the scores are those of the block's rows `seen`. The other rows get zeros.
+  RA_INLINE static void keep_for_dq(Workspace& space, int panel, Range seen, int rows) {
+    const auto kept = space.dscores_for_dq.view().from(0, panel * kPanelCells);
+    for (int row = 0; row < rows; ++row)
+      if (seen.contains(row))
+        Unit::lanes_to_left(space.dscores.view().row(row - seen.begin), kept.row(row));
+      else
+        for (int part = 0; part < kPanelCells / kLanes; ++part) kept.vector(row, part) = Floats{};
+  }
+
   // Turns scaled q.k into the weights of v, and dout.v into the gradient of scale * q.k.
   template <bool kPlain>
-  RA_INLINE void differentiate(Panel weights, ScoreGradients dscores, const Words* positions, Token query,
-                               int count) const {
+  RA_INLINE void differentiate(Panel weights, Panel dscores, const Words* positions, Token query, int count) const {
     const float *lse = call_.lse + call_.row_of(query), *delta = call_.delta + call_.row_of(query);
     for (int row = 0; row < count; ++row, ++query.index) {
       const Floats row_lse = splat(lse[row]), row_delta = splat(delta[row]);
@@ -189,7 +208,7 @@ class Backward {
   }
 
   // A selection and not a factor, since a masked pair's products may have overflowed.
-  RA_INLINE static void mask(Panel weights, ScoreGradients dscores, const BlockView& view, Range queries) {
+  RA_INLINE static void mask(Panel weights, Panel dscores, const BlockView& view, Range queries) {
     for (int part = 0; part < kPanelVectors; ++part)
       for (int row = 0; row < queries.size(); ++row) {
         weights.vector(row, part) = view.select(part, queries.begin + row, weights.vector(row, part), Floats{});
@@ -201,13 +220,15 @@ class Backward {
                                     Lookahead& ahead) const {
     Floats* const dq = reinterpret_cast<Floats*>(call_.dq.of(first_query));
     const int row_vectors = padded(call_.head_dim) / kLanes;
-    const int share = ceil_div(keys.size(), most(1, ceil_div(keys.size(), kKeysPerQueryGradient)));
+    const int shares = most(1, ceil_div(keys.size(), kBlocks.keys_per_query_gradient));
+    const int share = round_up(ceil_div(keys.size(), shares), Unit::kStep);
     for (int key = keys.begin; key < keys.end; key += share)
       for (int column = 0; column < call_.head_dim; column += kPanel)
-        product(space.dscores.view().from(0, key), space.key_rows.view().from(key, column), queries,
-                least(share, keys.end - key), ahead, [=](int row, int part, Floats sum) RA_INLINE_LAMBDA {
-                  dq[row * row_vectors + column / kLanes + part] += sum;
-                });
+        Unit::product(space.dscores_for_dq.view().from(0, key / Unit::kPerCell),
+                      space.keys_for_dq.view().from(key / Unit::kPerCell, column), queries,
+                      least(share, keys.end - key), ahead, [=](int row, int part, Floats sum) RA_INLINE_LAMBDA {
+                        dq[row * row_vectors + column / kLanes + part] += sum;
+                      });
   }
 
   RA_INLINE void finish_panel(Workspace& space, Token key, int tile_keys, int panel) const {

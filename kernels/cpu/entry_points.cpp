@@ -8,6 +8,10 @@
 #include "forward.h"
 #include "workers.h"
 
+#if RA_CPU_AMX
+#include "amx_unit.h"
+#endif
+
 namespace ra::cpu {
 namespace {
 
@@ -35,31 +39,49 @@ struct Scratch {
   }
 };
 
+template <class Type>
+struct Named {
+  using type = Type;
+};
+
+// Calls body(Named<Job<unit>>). Both passes choose alike, so that they compute the same scores.
+template <template <class> class Job, class Body>
+auto with_unit([[maybe_unused]] const ra_block& block, Body body) {
+#if RA_CPU_AMX
+  if (block.q.dtype == RA_BFLOAT16 && !Problem(block).has_few_rows()) return body(Named<Job<AmxUnit>>{});
+#endif
+  return body(Named<Job<VectorUnit>>{});
+}
+
+template <class Body>
+auto with_forward_job(const ra_block& block, Body body) {
+  return Problem(block).has_few_rows() ? body(Named<FewQueries>{}) : with_unit<Forward>(block, body);
+}
+
 int64_t forward_scratch_bytes(const ra_forward_args& args) {
   check_block(args.block, {kMaxHeadDim});
   check_threads(args.block);
-  const ForwardTasks call(args);
-  const int64_t part_bytes = call.part_floats() * sizeof(float);
-  return call.few_rows ? Scratch<FewQueries>(args.block, call.tasks()).bytes(part_bytes)
-                       : Scratch<Forward>(args.block, call.tasks()).bytes(part_bytes);
-}
-
-template <class Job>
-void run_forward(const ra_block& block, ForwardTasks call) {
-  const Scratch<Job> scratch(block, call.tasks());
-  const SoftmaxState whole = call.state;
-  if (call.splits > 1) call.state = call.parts(scratch.template shared<float>());
-  run_tasks(Job(call, scratch.workspaces), call.tasks(), scratch.workers);
-  if (call.splits > 1)
-    run_tasks(MergeSplits{call, whole, call.state, call.splits}, call.row_tasks(),
-              workers_for(block, call.row_tasks()));
+  return with_forward_job(args.block, [&](auto named) {
+    using Job = typename decltype(named)::type;
+    const ForwardTasks call(args, Job::kBlocks);
+    return Scratch<Job>(args.block, call.tasks()).bytes(call.part_floats() * sizeof(float));
+  });
 }
 
 void forward(const ra_forward_args& args) {
   check_forward(args, {kMaxHeadDim});
   check_scratch(args.block, forward_scratch_bytes(args));
-  const ForwardTasks call(args);
-  call.few_rows ? run_forward<FewQueries>(args.block, call) : run_forward<Forward>(args.block, call);
+  with_forward_job(args.block, [&](auto named) {
+    using Job = typename decltype(named)::type;
+    ForwardTasks call(args, Job::kBlocks);
+    const Scratch<Job> scratch(args.block, call.tasks());
+    const SoftmaxState whole = call.state;
+    if (call.splits > 1) call.state = call.parts(scratch.template shared<float>());
+    run_tasks(Job(call, scratch.workspaces), call.tasks(), scratch.workers);
+    if (call.splits > 1)
+      run_tasks(MergeSplits{call, whole, call.state, call.splits}, call.row_tasks(),
+                workers_for(args.block, call.row_tasks()));
+  });
 }
 
 int64_t query_state_bytes(const ra_backward_args& args) {
@@ -70,17 +92,24 @@ int64_t query_state_bytes(const ra_backward_args& args) {
 int64_t backward_scratch_bytes(const ra_backward_args& args) {
   check_block(args.block, {kMaxHeadDim});
   check_threads(args.block);
-  const int64_t tasks = BackwardTasks(args).tasks();
-  return Scratch<Backward>(args.block, tasks).bytes(tasks * sizeof(int64_t));
+  return with_unit<Backward>(args.block, [&](auto named) {
+    using Job = typename decltype(named)::type;
+    const int64_t tasks = BackwardTasks(args, Job::kBlocks).tasks();
+    return Scratch<Job>(args.block, tasks).bytes(tasks * sizeof(int64_t));
+  });
 }
 
 void backward(const ra_backward_args& args) {
   check_backward(args, {kMaxHeadDim});
   check_scratch(args.block, backward_scratch_bytes(args));
-  const BackwardTasks call(args);
-  const Scratch<Backward> scratch(args.block, call.tasks());
-  std::fill_n(scratch.shared<int64_t>(), call.tasks(), 0);
-  run_tasks(Backward(call, scratch.workspaces, scratch.shared<int64_t>()), call.tasks(), scratch.workers);
+  with_unit<Backward>(args.block, [&](auto named) {
+    using Job = typename decltype(named)::type;
+    const BackwardTasks call(args, Job::kBlocks);
+    const Scratch<Job> scratch(args.block, call.tasks());
+    int64_t* const steps_done = scratch.template shared<int64_t>();
+    std::fill_n(steps_done, call.tasks(), 0);
+    run_tasks(Job(call, scratch.workspaces, steps_done), call.tasks(), scratch.workers);
+  });
 }
 
 template <class Job>

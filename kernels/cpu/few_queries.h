@@ -7,6 +7,8 @@ namespace ra::cpu {
 
 class FewQueries {
  public:
+  static constexpr Blocks kBlocks = VectorUnit::kBlocks;
+
   struct Query {
     OnlineSoftmax softmax;  // the same in all lanes
     QueryTraits traits;
@@ -33,7 +35,7 @@ class FewQueries {
     start(space, tile);
     for (Range keys = call_.block_from(tile, tile.keys.begin, kFewRowsKeyBlock), next; !keys.empty(); keys = next) {
       next = call_.block_from(tile, keys.end, kFewRowsKeyBlock);
-      space.panel.look_at(call_.keys_of_query, keys, space.view);
+      space.panel.look_at<VectorUnit::kStep>(call_.keys_of_query, keys, space.view);
       if (space.view.columns.empty()) continue;
       const Token first{tile.batch, keys.begin, tile.kv_head};
       Lookahead ahead(call_.v.memory(first, keys.size()),
@@ -44,11 +46,11 @@ class FewQueries {
       update_softmax(space, tile, keys);
       pack(call_.v, first, keys.size(), block, ahead);
       for (int column = 0; column < call_.head_dim; column += kPanel)
-        product(space.weights.view(), block.from(0, column), tile.rows, keys.size(), ahead,
-                [&](int row, int part, Floats sum) RA_INLINE_LAMBDA {
-                  Floats& so_far = sums.from(row, column).vector(0, part);
-                  so_far = so_far * space.rows[row].shrink + sum;
-                });
+        VectorUnit::product(space.weights.view(), block.from(0, column), tile.rows, keys.size(), ahead,
+                            [&](int row, int part, Floats sum) RA_INLINE_LAMBDA {
+                              Floats& so_far = sums.from(row, column).vector(0, part);
+                              so_far = so_far * space.rows[row].shrink + sum;
+                            });
     }
     for (int row = 0; row < tile.rows; ++row) {
       const OnlineSoftmax& softmax = space.rows[row].softmax;
@@ -83,8 +85,8 @@ class FewQueries {
   RA_INLINE void multiply_keys(Workspace& space, int rows, Lookahead& ahead) const {
     for (int key = 0; key < kFewRowsKeyBlock; key += kPanel) {
       transpose(space.block.view().from(key), space.keys.view(), kPanel, padded(call_.head_dim));
-      multiply(space.weights.view().from(0, key), space.queries.view(), space.keys.view(), rows, call_.head_dim,
-               call_.rule.product_scale, ahead);
+      multiply<VectorUnit>(space.weights.view().from(0, key), space.queries.view(), space.keys.view(), rows,
+                           call_.head_dim, call_.rule.product_scale, ahead);
     }
   }
 

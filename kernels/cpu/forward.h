@@ -5,19 +5,24 @@
 
 namespace ra::cpu {
 
+template <class Unit>
 class Forward {
  public:
+  static constexpr Blocks kBlocks = Unit::kBlocks;
+
   struct QueryLanes {
     OnlineSoftmax softmax;
     QueryTraits traits;
   };
 
   struct Workspace {
-    Storage<kKeyBlockOfTiles, kRowStride> keys, values;
-    Storage<kKeyBlockOfTiles, kPanel> scores;
-    Storage<kQueryTileFloats / kPanel, kPanel> queries, sums;  // panel after panel, each [padded head_dim, kPanel]
-    QueryLanes lanes[kMaxQueryTile / kPanel][kPanelVectors];
-    PanelRows rows[kMaxQueryTile / kPanel];
+    Storage<kMaskTile, kRowStride> keys, values;
+    Storage<kMaskTile, kPanel> scores;
+    // Panel after panel, each [padded head_dim, kPanel].
+    Storage<kBlocks.query_tile_floats / kPanel, kPanel> queries, sums;
+    typename Unit::Columns value_columns;
+    QueryLanes lanes[kBlocks.most_tile_queries / kPanel][kPanelVectors];
+    PanelRows rows[kBlocks.most_tile_queries / kPanel];
     BlockView view;
   };
 
@@ -28,24 +33,26 @@ class Forward {
     const QueryTile tile = call_.tile(task);
     if (tile.rows == 0) return;
     const int panels = ceil_div(tile.rows, kPanel);
-    const int block_keys = call_.keys_of_query.tiles.present() ? kKeyBlockOfTiles : kKeyBlock;
+    const int block_keys = call_.keys_of_query.block_size(kBlocks.keys);
+    [[maybe_unused]] const typename Unit::Claim claim{};
     for (int panel = 0; panel < panels; ++panel) start_panel(space, tile, panel);
     for (Range block = call_.block_from(tile, tile.keys.begin, block_keys), next; !block.empty(); block = next) {
       next = call_.block_from(tile, block.end, block_keys);
       const Token first_key{tile.batch, block.begin, tile.kv_head}, next_key{tile.batch, next.begin, tile.kv_head};
-      call_.k.read(first_key, block.size(), space.keys.view());
-      call_.v.read(first_key, block.size(), space.values.view());
+      Unit::read(call_.k, first_key, block.size(), space.keys.view());
+      Unit::read(call_.v, first_key, block.size(), space.values.view());
+      const auto values = space.value_columns.pack(space.values.view(), block.size(), call_.head_dim);
       Lookahead ahead(call_.k.memory(next_key, next.size()), call_.v.memory(next_key, next.size()));
       for (int panel = 0; panel < panels; ++panel) {
-        space.rows[panel].look_at(call_.keys_of_query, block, space.view);
-        if (!space.view.columns.empty()) attend(space, tile.batch, panel, ahead);
+        space.rows[panel].template look_at<Unit::kStep>(call_.keys_of_query, block, space.view);
+        if (!space.view.columns.empty()) attend(space, values, tile.batch, panel, ahead);
       }
     }
     for (int panel = 0; panel < panels; ++panel) finish_panel(space, tile, panel);
   }
 
  private:
-  static_assert(kKeyBlock >= kPanel, "the block of keys doubles as room for transposing a panel");
+  static_assert(kMaskTile >= kPanel, "the block of keys doubles as room for transposing a panel");
 
   RA_INLINE Panel panel_of(Panel all, int panel) const { return all.from(panel * padded(call_.head_dim)); }
 
@@ -56,7 +63,7 @@ class Forward {
     for (QueryLanes& lanes : space.lanes[panel]) lanes = {{Floats{}, splat(1.f)}, QueryTraits()};
     for (int row = 0; row < rows; ++row) {
       const Token query = tile.query(first_row + row);
-      call_.q.read(query, queries.row(row));
+      Unit::read(call_.q, query, queries.row(row));
       if (resumes) call_.state.previous.read(query, previous.row(row));
       QueryLanes& lanes = space.lanes[panel][row / kLanes];
       const int lane = row % kLanes;
@@ -70,7 +77,7 @@ class Forward {
     space.rows[panel].start(call_.keys_of_query, tile.batch, rows,
                             [&](int row) RA_INLINE_LAMBDA { return tile.query(first_row + row).index; });
     clear_rows(queries, {rows, kPanel}, call_.head_dim);
-    transpose(queries, panel_of(space.queries.view(), panel), kPanel, width);
+    transpose(queries, panel_of(space.queries.view(), panel), kPanel, width / Unit::kPerCell);
     if (resumes) {
       clear_rows(previous, {rows, kPanel}, call_.head_dim);
       transpose(previous, panel_of(space.sums.view(), panel), kPanel, width);
@@ -79,12 +86,13 @@ class Forward {
     }
   }
 
-  RA_INLINE void attend(Workspace& space, int batch, int panel, Lookahead& ahead) const {
+  template <class Columns>
+  RA_INLINE void attend(Workspace& space, Columns values, int batch, int panel, Lookahead& ahead) const {
     const Range keys = space.view.columns;
     const int packed_row = keys.begin - space.view.first;
     const Panel scores = space.scores.view(), sums = panel_of(space.sums.view(), panel);
-    multiply(scores, space.keys.view().from(packed_row), panel_of(space.queries.view(), panel), keys.size(),
-             call_.head_dim, call_.rule.product_scale, ahead);
+    multiply<Unit>(scores, space.keys.view().from(packed_row), panel_of(space.queries.view(), panel), keys.size(),
+                   call_.head_dim, call_.rule.product_scale, ahead);
     Floats shrink[kPanelVectors];
     for (int part = 0; part < kPanelVectors; ++part) {
       QueryLanes& lanes = space.lanes[panel][part];
@@ -94,9 +102,10 @@ class Forward {
       shrink[part] = to_weights(column, lanes.softmax, keys.size());
       if (call_.rule.drops()) drop(column, lanes.traits, batch, keys);
     }
-    product(space.values.view().from(packed_row).transposed(), scores, call_.head_dim, keys.size(), ahead,
-            [&](int row, int part, Floats sum)
-                RA_INLINE_LAMBDA { sums.vector(row, part) = sums.vector(row, part) * shrink[part] + sum; });
+    Unit::to_right(scores, keys.size());
+    Unit::product(values.from(0, packed_row / Unit::kPerCell), scores, call_.head_dim, keys.size(), ahead,
+                  [&](int row, int part, Floats sum)
+                      RA_INLINE_LAMBDA { sums.vector(row, part) = sums.vector(row, part) * shrink[part] + sum; });
   }
 
   RA_INLINE void adjust(Panel scores, const QueryTraits traits, int batch, Range keys) const {

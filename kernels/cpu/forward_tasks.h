@@ -33,20 +33,19 @@ struct QueryTile {
 struct ForwardTasks : Problem {
   Visibility keys_of_query;
   SoftmaxState state;
-  bool few_rows;
   int tile_rows, splits;
   int64_t tiles;  // per batch row and KV head
 
-  explicit ForwardTasks(const ra_forward_args& args)
+  ForwardTasks(const ra_forward_args& args, Blocks blocks)
       : Problem(args.block),
         keys_of_query{{args.block.keys_of_query, queries, keys}, TileMask(args.key_tiles)},
         state{{args.previous, head_dim}, {args.out, head_dim}, args.lse, args.block.scores.sinks} {
-    const int64_t group_rows = int64_t(queries) * largest_group(), threads = args.block.threads;
-    few_rows = group_rows <= kFewRows;
+    const int64_t threads = args.block.threads;
     // Each tile packs its keys anew, so where they far outnumber the rows it is cheaper to split them.
-    const bool keep_tiles_whole = keys / (threads * kTasksPerThread) >= most<int64_t>(group_rows, kMinKeysPerSplit);
-    tile_rows = tile_size(group_rows, kQueryTileFloats, kMaxQueryTile, keep_tiles_whole ? 1 : threads);
-    tiles = ceil_div<int64_t>(group_rows, tile_rows);
+    const bool keep_tiles_whole = keys / (threads * kTasksPerThread) >= most<int64_t>(group_rows(), kMinKeysPerSplit);
+    tile_rows =
+        tile_size(group_rows(), blocks.query_tile_floats, blocks.most_tile_queries, keep_tiles_whole ? 1 : threads);
+    tiles = ceil_div<int64_t>(group_rows(), tile_rows);
     const int64_t wanted_splits = threads > 1 ? threads * kTasksPerThread / (key_rows() * tiles) : 1;
     splits = int(most<int64_t>(1, least<int64_t>(wanted_splits, keys / kMinKeysPerSplit)));
   }

@@ -1,4 +1,4 @@
-// Packed fp32 matrices, and the one product that all passes use.
+// Packed matrices, and what the passes do with a unit's product.
 #pragma once
 
 #include "lookahead.h"
@@ -60,59 +60,19 @@ RA_INLINE void clear_panel(Matrix<kStride> panel, Range rows) {
   }
 }
 
-template <int kRows, class Left, class Right, class Emit>
-RA_INLINE void product_rows(Left left, Right right, int first_row, int inner, Lookahead& ahead, Emit emit) {
-  ahead.fetch_a_row();
-  Floats sums[kRows][kPanelVectors];
-  RA_UNROLL
-  for (int sum = 0; sum < kRows * kPanelVectors; ++sum) sums[sum / kPanelVectors][sum % kPanelVectors] = Floats{};
-  left = left.from(first_row, 0);
-  _Pragma("GCC unroll 2") for (int step = 0; step < inner; ++step) {
-    Floats vectors[kPanelVectors];
-    RA_UNROLL
-    for (int part = 0; part < kPanelVectors; ++part) vectors[part] = right.vector(0, part);
-    RA_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const Floats factor = splat(left(row, 0));
-      RA_UNROLL
-      for (int part = 0; part < kPanelVectors; ++part) sums[row][part] += factor * vectors[part];
-    }
-    left = left.from(0, 1);
-    right = right.from(1);
-  }
-  RA_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    RA_UNROLL
-    for (int part = 0; part < kPanelVectors; ++part) emit(first_row + row, part, sums[row][part]);
-  }
-}
-
-// left [rows, inner] times right [inner, kPanel]. Each vector of the result goes to emit(row, part, vector).
-template <class Left, class Right, class Emit>
-RA_INLINE void product(Left left, Right right, int rows, int inner, Lookahead& ahead, Emit emit) {
-  // A third of the registers cannot hide the latency of the sums, so four thirds are done as two and two.
-  constexpr int kThird = kProductRows / 3;
-  int row = 0;
-  for (; rows - row >= kProductRows && rows - row != 4 * kThird; row += kProductRows)
-    product_rows<kProductRows>(left, right, row, inner, ahead, emit);
-  for (; rows - row >= 2 * kThird; row += 2 * kThird) product_rows<2 * kThird>(left, right, row, inner, ahead, emit);
-  for (; rows - row >= kThird; row += kThird) product_rows<kThird>(left, right, row, inner, ahead, emit);
-  for (; row < rows; ++row) product_rows<1>(left, right, row, inner, ahead, emit);
-}
-
 // result = scale * left * right. Every pass takes its scores from here, so that the backward pass meets the very bits
 // that went into lse: with large scores, another order of summation would give other weights.
-template <class Left, class Right, class Result>
+template <class Unit, class Left, class Right, class Result>
 RA_INLINE void multiply(Result result, Left left, Right right, int rows, int inner, float scale, Lookahead& ahead) {
-  product(left, right, rows, inner, ahead,
-          [=](int row, int part, Floats sum) RA_INLINE_LAMBDA { result.vector(row, part) = sum * scale; });
+  Unit::product(left, right, rows, inner, ahead,
+                [=](int row, int part, Floats sum) RA_INLINE_LAMBDA { result.vector(row, part) = sum * scale; });
 }
 
 // result += left * right
-template <class Left, class Right, class Result>
+template <class Unit, class Left, class Right, class Result>
 RA_INLINE void multiply_add(Result result, Left left, Right right, int rows, int inner, Lookahead& ahead) {
-  product(left, right, rows, inner, ahead,
-          [=](int row, int part, Floats sum) RA_INLINE_LAMBDA { result.vector(row, part) += sum; });
+  Unit::product(left, right, rows, inner, ahead,
+                [=](int row, int part, Floats sum) RA_INLINE_LAMBDA { result.vector(row, part) += sum; });
 }
 
 }  // namespace ra::cpu

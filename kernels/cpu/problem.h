@@ -1,7 +1,7 @@
 // What all passes know about a call: its sizes, its tensors, and how a product of q and k becomes a weight.
 #pragma once
 
-#include "tensor.h"
+#include "vector_unit.h"
 #include "visibility.h"
 
 namespace ra::cpu {
@@ -97,7 +97,8 @@ struct Problem : Shape {
         rule(block) {}
 
   RA_INLINE int64_t key_rows() const { return int64_t(batch) * kv_heads; }
-  RA_INLINE int largest_group() const { return least(groups.group, heads); }
+  RA_INLINE int64_t group_rows() const { return int64_t(queries) * least(groups.group, heads); }
+  bool has_few_rows() const { return group_rows() <= kFewRows; }
 
   // The tokens per tile, in whole panels: what fits the cache, or fewer if threads would go short of tasks.
   int tile_size(int64_t tokens, int cached_floats, int limit, int64_t threads) const {

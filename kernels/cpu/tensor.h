@@ -59,6 +59,7 @@ class Tensor {
   Tensor(const ra_tensor& source, int64_t head_dim) : source_(source), head_dim_(int(head_dim)) {}
 
   RA_INLINE bool present() const { return source_.data; }
+  RA_INLINE int head_dim() const { return head_dim_; }
 
   // Fills padded(head_dim) floats.
   RA_INLINE void read(Token token, float* row) const {
@@ -82,6 +83,18 @@ class Tensor {
 
   RA_INLINE void read(Token first, int count, Rows rows) const {
     for (int row = 0; row < count; ++row) read({first.batch, first.index + row, first.head}, rows.row(row));
+  }
+
+  // From a tensor of 16 bits: fills padded(head_dim) elements, as they are.
+  RA_INLINE void copy_halves(Token token, float* row) const {
+    typedef Floats LoosePairs __attribute__((aligned(sizeof(uint16_t)), may_alias));
+    typedef uint16_t AnyHalf __attribute__((may_alias));
+    const uint16_t* given = address<uint16_t>(token);
+    const int whole = head_dim_ / (2 * kLanes);
+    for (int part = 0; part < whole; ++part)
+      reinterpret_cast<Floats*>(row)[part] = reinterpret_cast<const LoosePairs*>(given)[part];
+    for (int column = whole * 2 * kLanes; column < padded(head_dim_); ++column)
+      reinterpret_cast<AnyHalf*>(row)[column] = column < head_dim_ ? given[column] : 0;
   }
 
   RA_INLINE MemoryRows memory(Token first, int count) const {

@@ -1,9 +1,11 @@
 // Every size of the CPU kernels. The build sets RA_CPU_LANES: 16 for AVX-512, 8 for AVX2, 4 for the portable build.
+// It sets RA_CPU_AMX to 1 for AVX-512 with AMX.
 #pragma once
 
 namespace ra::cpu {
 
 constexpr int kLanes = RA_CPU_LANES;
+constexpr bool kHasAmx = RA_CPU_AMX;
 constexpr int kMaxHeadDim = 256;
 constexpr int kCacheLine = 64, kLineFloats = kCacheLine / sizeof(float);
 
@@ -21,16 +23,19 @@ constexpr int kRowStride = kMaxHeadDim + kLineFloats;
 // Processors with AVX-512 have 1 MiB of L2 cache or more, and the others often half of that.
 constexpr int kL2Floats = (kLanes == 16 ? 256 : 128) * 1024;
 
-// Forward. A tile's queries and outputs fill half of L2; a panel's scores for a block of keys stay in L1.
-constexpr int kQueryTileFloats = kL2Floats / 4;
-constexpr int kMaxQueryTile = 768;
-constexpr int kKeyBlock = 96, kKeyBlockOfTiles = 128;  // the second with a tile mask
+// A task holds a tile of tokens, and takes the others block by block.
+struct Blocks {
+  int query_tile_floats, most_tile_queries, keys;  // forward
+  int key_tile_floats, most_tile_keys, queries;    // backward
+  int keys_per_query_gradient;
+};
 
-// Backward. A tile's keys (twice), values and both gradients fill five eighths of L2.
-constexpr int kKeyTileFloats = kL2Floats / 8;
-constexpr int kMaxKeyTile = 384;
-constexpr int kQueryBlock = 48, kQueryBlockOfTiles = 64;
-constexpr int kKeysPerQueryGradient = 128;  // one panel of their columns fills at most half of L1
+// Forward, a tile's queries and outputs fill half of L2, and a panel's scores for a block of keys stay in L1.
+// Backward, a tile's keys (twice), values and both gradients fill five eighths of L2, and one panel of the columns of
+// the keys for dq at most half of L1.
+constexpr Blocks kVectorBlocks = {kL2Floats / 4, 768, 96, kL2Floats / 8, 384, 48, 128};
+// AMX comes with 2 MiB of L2, and is so fast that packing and adding to the sums would show in smaller blocks.
+constexpr Blocks kAmxBlocks = {2 * kL2Floats / 4, 1024, 128, 2 * kL2Floats / 8, 512, 128, 512};
 
 // Up to this many rows (queries times the heads of a group), a panel would be mostly empty.
 constexpr int kFewRows = kLanes == 16 ? 16 : 8;

@@ -12,6 +12,11 @@ struct Visibility {
   Intervals intervals;  // with a tile mask, they hold all columns
   TileMask tiles;
 
+  // The size for blocks that is nearest above `wanted`. It is at most kMaskTile.
+  RA_INLINE int block_size(int wanted) const {
+    return !tiles.present() ? wanted : wanted > kMaskTile / 2 ? kMaskTile : kMaskTile / 2;
+  }
+
   // The first column from `column` on that is in a tile of these rows; if there is none, one beyond all.
   RA_INLINE int skip_ahead(int batch, Range rows, int column) const {
     if (!tiles.present()) return column;
@@ -70,11 +75,14 @@ class PanelRows {
     span_ = visibility.intervals.of_tile(batch, rows_[0], rows_[count - 1] - rows_[0] + 1);
   }
 
+  // For a unit that takes columns kStep at a time. It also adds up lanes without a row, so those count as masked.
+  template <int kStep>
   RA_INLINE void look_at(const Visibility& visibility, Range block, BlockView& view) const {
-    view.first = block.begin;
-    if (visibility.tiles.present()) return look_at_tile(visibility.tiles, block, view);
-    view.columns = intersect(block, span_.visible);
-    view.masked = !view.columns.empty() && span_.needs_mask(view.columns.begin, view.columns.end);
+    view.first = block.begin, view.masked = kStep > 1 && count_ < kPanel;
+    if (visibility.tiles.present()) return look_at_tile<kStep>(visibility.tiles, block, view);
+    view.columns = in_steps<kStep>(block, span_.visible);
+    if (view.columns.empty()) return;
+    view.masked |= span_.needs_mask(view.columns.begin, view.columns.end);
     for (int word = 0; view.masked && word * kWordBits < block.size(); ++word)
       for (int part = 0; part < kPanelVectors; ++part) {
         const int first = block.begin + word * kWordBits;
@@ -88,25 +96,32 @@ class PanelRows {
     return count < kWordBits ? some : ~Words{};
   }
 
+  template <int kStep>
+  RA_INLINE static Range in_steps(Range block, Range seen) {
+    seen = intersect(block, seen);
+    return seen.empty() ? seen : Range{seen.begin - (seen.begin - block.begin) % kStep, seen.end};
+  }
+
+  template <int kStep>
   RA_INLINE void look_at_tile(const TileMask& tiles, Range block, BlockView& view) const {
     const Range entries = tiles.entries_of(batch_, rows_[0] / kMaskTile);
     const int entry = tiles.first_reaching(entries, block.begin);
     const bool listed = entry < entries.end && tiles.first_column(entry) <= block.begin;
-    view.columns = listed ? block : Range{}, view.masked = false;
-    if (!listed || tiles.pattern(entry) == RA_FULL_TILE) return;
+    view.columns = listed ? block : Range{};
+    if (!listed || (tiles.pattern(entry) == RA_FULL_TILE && !view.masked)) return;
     Range seen{block.end, block.begin};
     for (int word = 0; word * kWordBits < block.size(); ++word) {
       const int first = block.begin + word * kWordBits, pattern = tiles.pattern(entry);
       uint32_t by_any = 0, by_all = ~0u;
       for (int part = 0; part < kPanelVectors; ++part) view.bits[part][word] = Words{};
       for (int lane = 0; lane < count_; ++lane) {
-        const uint32_t bits = tiles.word(pattern, rows_[lane], first);
+        const uint32_t bits = pattern == RA_FULL_TILE ? ~0u : tiles.word(pattern, rows_[lane], first);
         view.bits[lane / kLanes][word][lane % kLanes] = bits, by_any |= bits, by_all &= bits;
       }
       view.masked |= by_all != ~0u;
       if (by_any) seen = {least(seen.begin, first + __builtin_ctz(by_any)), first + kWordBits - __builtin_clz(by_any)};
     }
-    view.columns = intersect(block, seen);
+    view.columns = in_steps<kStep>(block, seen);
   }
 
   Ints lo_[kPanelVectors], hi_[kPanelVectors];

@@ -55,8 +55,8 @@ inline sycl::queue& queue() {
   return *queue;
 }
 
-// The lanes are in the name because kernel names are shared by all libraries of a process.
-template <class Job, int kBuild = kLanes>
+// The build is in the name because kernel names are shared by all libraries of a process.
+template <class Job, int kBuild = kLanes + kHasAmx>
 class WorkerKernel;
 
 template <class Job>

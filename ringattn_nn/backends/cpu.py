@@ -4,22 +4,33 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
+from functools import cache
 
 import torch
 
 from ringattn_nn.backends import abi, sycl_runtime
-from ringattn_nn.backends.library import Unavailable, library_path, open_library
+from ringattn_nn.backends.library import Unavailable, built_file, library_path, open_library
 from ringattn_nn.backends.native import NativeBackend
 
 MAX_HEAD_DIM = 256
 ISA_VARIABLE = "RINGATTN_CPU_ISA"
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "amx")
+_ASK_FOR_AMX = 158, 0x1023, 18  # Linux's arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
-def usable_instruction_sets() -> tuple[str, ...]:
-    """The builds that this processor runs, slowest first. Like torch, it honours `ATEN_CPU_CAPABILITY`."""
+def usable_instruction_sets(launcher: str = "openmp") -> tuple[str, ...]:
+    """The builds of "openmp" or "sycl" that this processor runs, slowest first. It honours `ATEN_CPU_CAPABILITY`."""
     best = torch.backends.cpu.get_cpu_capability().lower()
+    if best == "avx512" and built_file(f"libringattn_{launcher}_amx.so") and _may_use_amx():
+        best = "amx"
     return INSTRUCTION_SETS[: INSTRUCTION_SETS.index(best) + 1 if best in INSTRUCTION_SETS else 1]
+
+
+@cache
+def _may_use_amx() -> bool:
+    """A process must ask for the matrix registers, and is refused where there are none."""
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _ASK_FOR_AMX)) == 0
 
 
 class _CpuBackend(NativeBackend):
@@ -30,7 +41,7 @@ class _CpuBackend(NativeBackend):
         self._isa = isa
 
     def open_build(self, launcher: str) -> ctypes.CDLL:
-        usable = usable_instruction_sets()
+        usable = usable_instruction_sets(launcher)
         self._isa = self._isa or os.environ.get(ISA_VARIABLE) or usable[-1]
         if self._isa not in usable:
             raise Unavailable(f"{ISA_VARIABLE} is {self._isa!r}; this processor runs {', '.join(usable)}")

@@ -3,18 +3,21 @@
 import functools
 import itertools
 import operator
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringattn_nn.backends import abi
+from ringattn_nn.backends import abi, cpu
 from ringattn_nn.backends.contract import Block, Intervals, OutAndLse, ScoreParams
 from ringattn_nn.backends.cpu import INSTRUCTION_SETS, OpenMpBackend, SyclCpuBackend, usable_instruction_sets
+from ringattn_nn.backends.library import built_file
 from tests.backends.test_kernels import GENERAL, block_by_block
 from tests.backends.test_tile_masks import TiledCase, both_passes
 from tests.comm.jobs import results_of
+from tests.support import emulated_amx
 from tests.support.cases import Case, assert_exact, on_one_device, oracle, padding_mask
 from tests.support.strategies import HEAD_DIMS, cases, examples
 
@@ -51,10 +54,10 @@ def check_split_keys(build, queries, variant):
     assert_exact(case, with_threads(8, block_by_block, case, build, CPU, "zigzag", 2, 1))
 
 
-def check_tile_masks(build):
+def check_tile_masks(build, dtype=torch.float32):
     """Few rows and one panel with split keys, and then many tiles of one KV head, which take turns at dq."""
     for queries, keys, heads in ((2, 2200, 3), (9, 2200, 3), (520, 1100, 1)):
-        case = TiledCase(queries, keys, heads=heads, key_heads=1, head_dim=8, seed=queries)
+        case = TiledCase(queries, keys, heads=heads, key_heads=1, head_dim=8, dtype=dtype, seed=queries)
         first, second = (with_threads(8, both_passes, case, build, CPU) for _ in range(2))
         assert_exact(case, first)
         assert all(torch.equal(first[name], second[name]) for name in first)
@@ -84,7 +87,41 @@ def check_build(kind, isa):
         check_conversions_on_every_value(build, dtype)
 
 
-@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@examples(12)
+@given(case=cases([torch.bfloat16], HEAD_DIMS, longest=200), threads=st.sampled_from([1, 3]))
+def check_drawn_cases_in_bfloat16(build, case, threads):
+    assert_exact(case, with_threads(threads, on_one_device, case, build))
+
+
+def check_amx(kind, folder):
+    if "amx" not in usable_instruction_sets():
+        cpu._may_use_amx = lambda: True
+        emulated_amx.install(folder)
+    build = kind("amx")
+    check_drawn_cases_in_bfloat16(build)
+    check_tile_masks(build, torch.bfloat16)
+    window = Case(300, heads=1, key_heads=1, head_dim=40, dtype=torch.bfloat16, window=(75, 0), **GENERAL)
+    assert_exact(window, block_by_block(window, build, CPU, "zigzag", 2, 1))
+
+    # Lanes without a key score 0, which is far above these queries' lse.
+    low = Case(40, keys=50, heads=1, key_heads=1, causal=False, scale=1.0, dtype=torch.bfloat16)
+    inputs = low.inputs()
+    inputs["q"][..., 0], inputs["k"][..., 0] = 16, -16
+    assert_exact(low, on_one_device(low, build, inputs=inputs), inputs)
+    for huge in (replace(low, scale=1e12), replace(low, queries=3, scale=1e12)):
+        truth = oracle(huge, huge.inputs())["dv"].to(huge.dtype)
+        torch.testing.assert_close(on_one_device(huge, build)["dv"], truth)
+
+
+def test_the_amx_build_is_exact(backend, tmp_path):
+    """On the real unit, or else on its emulator."""
+    launcher = "openmp" if backend.name == "openmp" else "sycl"
+    if "avx512" not in usable_instruction_sets() or not built_file(f"libringattn_{launcher}_amx.so"):
+        pytest.skip("it needs AVX-512, and an assembler that knows AMX")
+    results_of([{}], check_amx, type(backend), tmp_path)
+
+
+@pytest.mark.parametrize("isa", [isa for isa in INSTRUCTION_SETS if isa != "amx"])
 def test_each_build_is_exact(backend, isa):
     if isa not in usable_instruction_sets():
         pytest.skip(f"this processor does not run {isa}")

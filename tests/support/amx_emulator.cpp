@@ -1,5 +1,5 @@
 // Runs code that was compiled for Granite Rapids on any CPU with AVX-512: a SIGILL handler carries out the AMX and
-// fp16 instructions that the "xmx" kernels compile to, and stops the process at any other.
+// fp16 instructions that the kernels compile to, and stops the process at any other.
 #include <cpuid.h>
 #include <immintrin.h>
 #include <signal.h>
