@@ -18,7 +18,7 @@ from ringattn_nn.attention.placed import PlacedBatch
 from ringattn_nn.attention.spec import Call, Spec
 from ringattn_nn.attention.tape import Recording
 from ringattn_nn.backends.contract import ScoreParams
-from ringattn_nn.backends.indexed import distinct
+from ringattn_nn.backends.indexed import Indexed, as_int32
 from ringattn_nn.comm.agreement import Agreement, report_of
 from ringattn_nn.comm.agreement.reports import CALLS_SINCE
 from ringattn_nn.plan.masks import Masks, Tokens, read_general_mask, read_tokens
@@ -49,9 +49,11 @@ def scores_of(spec: Spec, inputs: Inputs, seed: Tensor | None, replayed: Recordi
     else:
         if seed is not None and grid.size > 1:
             grid.all_reduce(seed := seed * (grid.rank == 0), "sharing the dropout seed")
-        indices = None if indices is None else distinct(indices)
+        indices = None if indices is None else as_int32(indices)
         if indices is not None and grid.ulysses.size > 1:
             indices = grid.ulysses.all_gather(indices, "sharing the indices").movedim(0, 1).flatten(1, 2).contiguous()
+        if indices is not None and isinstance(spec.backend, Indexed):
+            indices = spec.backend.ordered(indices)
     sinks = None if inputs.sinks is None else inputs.sinks.detach()
     return spec.scores._replace(seed=seed, slopes=inputs.alibi_slopes, sinks=sinks, indices=indices)
 

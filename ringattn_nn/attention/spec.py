@@ -19,7 +19,7 @@ from ringattn_nn.attention.remainder import keeps_remainder
 from ringattn_nn.backends import Backend, choose_backend
 from ringattn_nn.backends.adapters import adapted
 from ringattn_nn.backends.contract import Block, ScoreParams
-from ringattn_nn.backends.indexed import Indexed
+from ringattn_nn.backends.indexed import indexed
 from ringattn_nn.comm.agreement import Agreement, report_of
 from ringattn_nn.comm.agreement.reports import CHECKSUM
 from ringattn_nn.comm.grid import Grid
@@ -137,10 +137,12 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
             for number, step in enumerate(steps)
         )
 
+    if scores.indices is not None:
+        fitted = indexed(fitted, q, v.shape[3], [step.block for step in steps if step.block], scores, deterministic)
     last = len(steps) - 1
     remainder = keeps_remainder(q, v, options.scale, options.dropout, ulysses.size)
     return Spec(
-        backend=fitted if call.inputs.indices is None else Indexed(fitted),
+        backend=fitted,
         exchange=(RelayedRing if relayed else PlannedExchange)(ring, steps, backend),
         forward_blocks=blocks(lambda step: step < last),
         backward_blocks=blocks(lambda step: step < last or last > 1),

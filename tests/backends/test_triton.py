@@ -34,6 +34,7 @@ INTERPRETED = {
         "test_K5_empty_documents_and_nine_heads[triton]",
         "test_nan_in_a_real_token_shows_in_the_output[triton-half]",
     ],
+    "test_triton_indexed.py": ["test_a_small_case[triton-tiles]", "test_a_small_case[triton-gathered]"],
     "test_rows.py": ["test_gather_rows[triton-1-3-dims1-slice]", "test_add_rows_rounds_once[triton-1-3-dims1]"],
     "test_triton_kernels.py": [
         "test_every_row_of_the_table[triton-half-128-plain]",
@@ -123,7 +124,9 @@ def check_that_it_fits(chip, variant):
     family = tiles.family_of(*target[:2])
     sources = compiler.forward_sources(family, variant) + compiler.message_sources(variant.dtype)
     sources += [source for mode in (False, True) for source in compiler.backward_sources(family, variant, mode)]
-    sources.append(compiler.statistics_source(variant.dtype))
+    sources += [compiler.statistics_source(variant.dtype), *compiler.index_sources()]
+    if variant.dtype != torch.float32 and (variant.qk_width <= 256 or target[0] == "cuda"):
+        sources += [compiler.gather_source(variant, backward) for backward in (False, True)]
     for source in sources:
         needs, name = source.compile(compiler.GPUTarget(*target)).metadata, (source.function.__name__, source.tile)
         assert needs.shared <= shared_memory, name

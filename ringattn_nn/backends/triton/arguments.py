@@ -133,3 +133,35 @@ class Groups(NamedTuple):
     starts: Ints
     order: Ints
     heads: Int
+
+
+class Lists(NamedTuple):
+    """A contiguous `[batch, queries, length]` tensor of indices or slots."""
+
+    data: Ints
+    queries: Int
+    length: Int
+
+
+class Positions(NamedTuple):
+    """Those of a block's keys, which rise."""
+
+    data: Ints
+    batch_stride: Long
+    first_step: Int  # of a binary search: the largest power of 2 that is at most the number of keys
+
+
+class Bits(NamedTuple):
+    """A pattern for every tile of the queries and of `keys` keys from `first_key` on."""
+
+    data: Ints
+    first_key: Int
+    keys: Int
+
+
+class Piece(NamedTuple):
+    """A run of a block's keys. Each query's list has them from place `cuts[index]` to `cuts[index + 1]`."""
+
+    cuts: Ints  # `[batch, queries, count + 1]`
+    index: Int
+    count: Int

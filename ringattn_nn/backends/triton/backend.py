@@ -59,6 +59,10 @@ class TritonBackend(Backend):
             device.type == "cpu" or _nvidia_capability(device) == TESTED_CAPABILITY
         ) and _triton_version() == TESTED_TRITON
 
+    def can_gather(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+        """Whether the kernels of `gather.py` take such tensors. The widest heads need NVIDIA's shared memory."""
+        return dtype.itemsize == 2 and (head_dim <= MAX_HEAD_DIM // 2 or _nvidia_capability(device) is not None)
+
     def describe(self) -> str:
         gpu = torch.cuda if torch.cuda.is_available() else torch.xpu
         return "Triton {}.{}, {}".format(*_triton_version(), "interpreted" if _interprets() else gpu.get_device_name())

@@ -17,13 +17,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime import driver
 
-from ringattn_nn.backends.triton import backward, forward, messages
+from ringattn_nn.backends.triton import backward, forward, gather, indices, messages
 from ringattn_nn.backends.triton.arguments import INPUT_POINTER
-from ringattn_nn.backends.triton.tiles import Family, Tile, Variant, family_of
+from ringattn_nn.backends.triton.tiles import GATHER_TILES, Family, Tile, Variant, family_of
 
 MOST_SPLITS, MERGE_WIDTH = 64, 64
 STATISTICS_ROWS, STATISTICS_WIDTH = 32, 64
 MESSAGE_HEADS, MESSAGE_WIDTH = 8, 128
+LIST_WIDTH = 512
 _POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
 _OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
 _COMPILING = threading.Lock()
@@ -66,7 +67,7 @@ class Source(NamedTuple):
             if name in self.constants:
                 signature[name] = "constexpr"
             elif name != "return":
-                fields = [each.__metadata__ for each in get_type_hints(record, include_extras=True).values()]
+                fields = [hint.__metadata__ for hint in get_type_hints(record, include_extras=True).values()]
                 signature[name] = record(*(kind.replace(INPUT_POINTER, _POINTERS[self.dtype]) for kind, _ in fields))
                 divisors |= {(index, at): [["tt.divisibility", by]] for at, (_, by) in enumerate(fields) if by > 1}
         options = {"num_warps": self.tile.warps, "num_stages": self.tile.stages, **_OPTIONS}
@@ -120,6 +121,21 @@ def message_sources(dtype: torch.dtype) -> list[Source]:
     return [Source(function, dtype, {**constants}, tile) for function in (messages.gather_rows, messages.add_rows)]
 
 
+def index_sources() -> list[Source]:
+    tile = Tile(1, LIST_WIDTH, 4, 1)
+    return [
+        Source(function, torch.float32, {"WIDTH": LIST_WIDTH}, tile)
+        for function in (indices.find_slots, indices.set_bits)
+    ]
+
+
+def gather_source(variant: Variant, backward: bool) -> Source:
+    tile = GATHER_TILES[variant.qk_width][backward]
+    widths = {"QK_WIDTH": variant.qk_width, "V_WIDTH": variant.v_width}
+    constants = {"ROWS": tile.rows, "COLUMNS": tile.columns, **widths, "GENERAL": variant.general}
+    return Source(gather.gradients if backward else gather.attend, variant.dtype, {**constants}, tile)
+
+
 class Kernel:
     """A source, ready to run on one device."""
 
@@ -142,6 +158,16 @@ class Kernel:
 @cache
 def message_kernels(device: torch.device, dtype: torch.dtype) -> tuple[Kernel, ...]:
     return tuple(Kernel(source, device) for source in message_sources(dtype))
+
+
+@cache
+def index_kernels(device: torch.device) -> tuple[Kernel, ...]:
+    return tuple(Kernel(source, device) for source in index_sources())
+
+
+@cache
+def gather_kernel(device: torch.device, variant: Variant, backward: bool) -> Kernel:
+    return Kernel(gather_source(variant, backward), device)
 
 
 @cache

@@ -8,6 +8,7 @@ import triton.language as tl
 from ringattn_nn.backends.triton import scores, tiling
 from ringattn_nn.backends.triton.arguments import Bounds, Lse, Operand, Result, Rules, Sizes, Start
 from ringattn_nn.backends.triton.scores import LN_2, LOG2_E, Pairs
+from ringattn_nn.backends.triton.tiling import Queries
 
 NOTHING = tl.constexpr(float("-inf"))
 
@@ -16,6 +17,60 @@ NOTHING = tl.constexpr(float("-inf"))
 def finite(row_max: tl.tensor) -> tl.tensor:
     """What to subtract from a row's scores. One that has seen nothing would give inf - inf."""
     return tl.where(row_max == NOTHING, 0.0, row_max)
+
+
+@triton.jit
+def softmax_step(score: tl.tensor, scale: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The weights, the factor by which earlier sums shrink, and the rows' new maximum and sum."""
+    new_max = tl.maximum(row_max, tl.max(score, 1) * scale)
+    weights, fade = tl.exp2(score * scale - finite(new_max)[:, None]), tl.exp2(row_max - finite(new_max))
+    return weights, fade, new_max, row_sum * fade + tl.sum(weights, 1)
+
+
+@triton.jit
+def keep_lse(sizes: Sizes, start: Start, lse: Lse, batch: tl.tensor, rows: Queries) -> None:
+    """For rows that see nothing, and whose output stays where it is."""
+    lse_row = (batch * sizes.heads + rows.head) * sizes.queries + rows.query
+    tl.store(lse.data + lse_row, tl.load(start.lse + lse_row), rows.exists)
+
+
+@triton.jit
+def finish(
+    rules: Rules,
+    sizes: Sizes,
+    start: Start,
+    out: Result,
+    lse: Lse,
+    batch: tl.tensor,
+    rows: Queries,
+    v_element: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    total: tl.tensor,
+) -> None:
+    """Normalise a sweep's sums, and store them."""
+    split_batch = tl.program_id(1) * sizes.batch + batch
+    lse_row = (split_batch * sizes.heads + rows.head) * sizes.queries + rows.query
+    # The first split takes in what came before.
+    has_state = (start.has_state != 0) & (tl.program_id(1) == 0)
+    earlier = tl.full(row_max.shape, NOTHING, tl.float32)
+    if has_state:
+        earlier = tl.load(start.lse + lse_row)
+    elif (start.has_sinks != 0) & (tl.program_id(1) == 0):
+        earlier = tl.load(start.sinks + rows.head)
+    row_max *= LN_2
+    shift = finite(tl.maximum(row_max, earlier))
+    fade, earlier_weight = tl.exp(row_max - shift), tl.exp(earlier - shift)
+    row_sum = row_sum * fade + earlier_weight
+    if tl.program_id(2) == 0:
+        tl.store(lse.data + lse_row, shift + tl.log(row_sum), rows.exists)
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    total *= (fade * rules.kept_scale / row_sum)[:, None]
+    out_row = (split_batch * sizes.queries + rows.query) * sizes.heads + rows.head
+    if has_state:
+        offsets, mask = tiling.result_offsets(out, out_row, rows.exists, v_element)
+        total += tl.load(start.out + offsets, mask, 0.0) * (earlier_weight / row_sum)[:, None]
+    tiling.store(out, out_row, rows.exists, v_element, total, 0)
 
 
 @triton.jit
@@ -43,10 +98,8 @@ def attend(
     if rows.first > rows.last:
         return
     span = tiling.span_of(bounds, batch, rows.first, rows.last, COLUMNS, 1, TILED)
-    split_batch = tl.program_id(1) * sizes.batch + batch
-    lse_row = (split_batch * sizes.heads + rows.head) * sizes.queries + rows.query
     if (sizes.accumulate != 0) & (span.begin == span.end):
-        tl.store(lse.data + lse_row, tl.load(start.lse + lse_row), rows.exists)
+        keep_lse(sizes, start, lse, batch, rows)
         return
 
     qk_element, v_element = tl.arange(0, QK_WIDTH), tiling.slice_of_head(V_WIDTH, CHUNK)
@@ -67,34 +120,13 @@ def attend(
             pairs = Pairs(batch, rows.head[:, None], rows.query[:, None], key[None, :])
             score = scores.biased(rules, pairs, scores.capped(rules, score))
         score = tiling.masked(score, NOTHING, seen, span, step, TILED)
-        new_max = tl.maximum(row_max, tl.max(score, 1) * late_scale)
-        weights, fade = tl.exp2(score * late_scale - finite(new_max)[:, None]), tl.exp2(row_max - finite(new_max))
-        row_max, row_sum = new_max, row_sum * fade + tl.sum(weights, 1)
+        weights, fade, row_max, row_sum = softmax_step(score, late_scale, row_max, row_sum)
         if GENERAL:
             weights = scores.dropped(rules, sizes, pairs, weights)
         v_tile = tiling.load(tiling.tile_at(v, batch, key, kv_head), v_element)
         total = tl.dot(weights.to(v_tile.dtype), v_tile, total * fade[:, None], input_precision=PRECISION)
 
-    # The first split takes in what came before.
-    has_state = (start.has_state != 0) & (tl.program_id(1) == 0)
-    earlier = tl.full([ROWS], NOTHING, tl.float32)
-    if has_state:
-        earlier = tl.load(start.lse + lse_row)
-    elif (start.has_sinks != 0) & (tl.program_id(1) == 0):
-        earlier = tl.load(start.sinks + rows.head)
-    row_max *= LN_2
-    shift = finite(tl.maximum(row_max, earlier))
-    fade, earlier_weight = tl.exp(row_max - shift), tl.exp(earlier - shift)
-    row_sum = row_sum * fade + earlier_weight
-    if tl.program_id(2) == 0:
-        tl.store(lse.data + lse_row, shift + tl.log(row_sum), rows.exists)
-    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
-    total *= (fade * rules.kept_scale / row_sum)[:, None]
-    out_row = (split_batch * sizes.queries + rows.query) * sizes.heads + rows.head
-    if has_state:
-        offsets, mask = tiling.result_offsets(out, out_row, rows.exists, v_element)
-        total += tl.load(start.out + offsets, mask, 0.0) * (earlier_weight / row_sum)[:, None]
-    tiling.store(out, out_row, rows.exists, v_element, total, 0)
+    finish(rules, sizes, start, out, lse, batch, rows, v_element, row_max, row_sum, total)
 
 
 @triton.jit
@@ -107,9 +139,9 @@ def merge_splits(
     lse_row = (batch * sizes.heads + head) * sizes.queries + query
     split, element = tl.arange(0, SPLITS), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     exists = split < part_lse.splits
-    each_lse = tl.load(part_lse.data + split * rows + lse_row, exists, NOTHING)
-    shift = finite(tl.max(each_lse, 0))
-    weights = tl.exp(each_lse - shift)
+    split_lse = tl.load(part_lse.data + split * rows + lse_row, exists, NOTHING)
+    shift = finite(tl.max(split_lse, 0))
+    weights = tl.exp(split_lse - shift)
     row_sum = tl.sum(weights, 0)
     tl.store(lse.data + lse_row, shift + tl.log(row_sum), tl.program_id(1) == 0)
     offsets, mask = tiling.result_offsets(parts, split * rows + row, exists, element)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ringattn_nn.backends.contract import (
     BackwardPass,
@@ -15,30 +14,20 @@ from ringattn_nn.backends.contract import (
     OutAndLse,
     RowGroups,
     ScoreParams,
-    batch_stride,
 )
 from ringattn_nn.backends.tile_mask import TILE, TileMask, count_tiles
-from ringattn_nn.backends.triton import compiler
+from ringattn_nn.backends.triton import compiler, operands
 from ringattn_nn.backends.triton.arguments import (
-    ALIGNMENT_BYTES,
-    ALIGNMENT_ELEMENTS,
-    Bounds,
     Groups,
     Lse,
     Message,
-    Operand,
-    Result,
-    Rules,
-    Sizes,
     Start,
     Statistics,
     Sums,
 )
 from ringattn_nn.backends.triton.compiler import Kernel
-from ringattn_nn.backends.triton.tile_lists import tile_lists
-from ringattn_nn.backends.triton.tiles import Tile, Variant, widths_of
+from ringattn_nn.backends.triton.tiles import Tile
 
-MAX_TOKEN_STRIDE = 1 << 28  # so that it has 31 bits in bytes
 # A split must be worth the launches that join it to the others, of which the backward pass needs more.
 FORWARD_SPLIT_COLUMNS, BACKWARD_SPLIT_COLUMNS = 256, 1024
 PROGRAMS_PER_MULTIPROCESSOR = 2
@@ -48,48 +37,71 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, block: Block, scores: ScoreParams, so_far: OutAndLse | None, final: bool
 ) -> OutAndLse:
     (batch, queries, heads, _), value_dim, device = q.shape, v.shape[3], q.device
-    many, few, merge = compiler.forward_kernels(device, _variant(q, value_dim, scores, block.tiles is not None))
+    many, few, merge = compiler.forward_kernels(device, operands.variant(q, value_dim, scores, block.tiles is not None))
     group, mask = min(scores.group, heads), block.tiles or block.keys_of_query
     attend = few if queries * group <= 2 * few.tile.rows else many
     grid = _grid(attend.tile, k, mask, group, value_dim, FORWARD_SPLIT_COLUMNS)
-    splits, shape = grid[1], (batch, queries, heads, _aligned(value_dim))
-
-    dtype = q.dtype if final else torch.float32
-    if so_far is None:
-        state, start = None, Start(None, None, 0, _plain(scores.sinks), int(scores.sinks is not None))
-    else:
-        state = _readable(so_far.out)
-        start = Start(state, so_far.lse, 1, None, 0)
-    out = state if state is not None and state.dtype == dtype else q.new_empty(shape, dtype=dtype)
-    # Never in place: several programs may read one query's.
-    lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
-    sizes = _sizes(q, k, scores, out is state and splits == 1)
-    inputs = _operand(q), _operand(k), _operand(v), _bounds(mask), _rules(scores, block), sizes, start
+    splits, (start, out, lse) = grid[1], forward_buffers(q, value_dim, scores, so_far, final)
+    sizes = operands.sizes(q, k, scores, out is start.out and splits == 1)
+    inputs = (
+        operands.operand(q),
+        operands.operand(k),
+        operands.operand(v),
+        operands.bounds(mask),
+        operands.rules(scores, block),
+        sizes,
+        start,
+    )
     if splits == 1:
-        attend(grid, *inputs, _result(out), Lse(lse, 1))
+        attend(grid, *inputs, operands.result(out), Lse(lse, 1))
     else:
-        parts = _result(lse.new_empty((splits, *shape))), Lse(lse.new_empty((splits, *lse.shape)), splits)
+        parts = operands.result(lse.new_empty((splits, *out.shape))), Lse(lse.new_empty((splits, *lse.shape)), splits)
         attend(grid, *inputs, *parts)
         grid = batch * queries * heads, -(-value_dim // compiler.MERGE_WIDTH), 1
-        merge(grid, *parts, sizes, _result(out), Lse(lse, 1))
-    return OutAndLse(_trimmed(out, value_dim), lse)
+        merge(grid, *parts, sizes, operands.result(out), Lse(lse, 1))
+    return OutAndLse(operands.trimmed(out, value_dim), lse)
+
+
+def forward_buffers(
+    q: Tensor, value_dim: int, scores: ScoreParams, so_far: OutAndLse | None, final: bool
+) -> tuple[Start, Tensor, Tensor]:
+    """What a launch starts from, and the output and lse that it writes. The output may be the one that it reads."""
+    (batch, queries, heads, _), dtype = q.shape, q.dtype if final else torch.float32
+    if so_far is None:
+        start = Start(None, None, 0, operands.plain(scores.sinks), int(scores.sinks is not None))
+    else:
+        start = Start(operands.readable(so_far.out), so_far.lse, 1, None, 0)
+    in_place = start.out is not None and start.out.dtype == dtype
+    out = start.out if in_place else q.new_empty((batch, queries, heads, operands.aligned(value_dim)), dtype=dtype)
+    # Never in place: several programs may read one query's.
+    return start, out, q.new_empty((batch, heads, queries), dtype=torch.float32)
 
 
 class TritonBackward(BackwardPass):
     def __init__(
         self, q: Tensor, result: OutAndLse, dout: Tensor, dlse: Tensor | None, scores: ScoreParams, deterministic: bool
     ) -> None:
-        (batch, queries, heads, _), variant = q.shape, _variant(q, dout.shape[3], scores, False)
+        (batch, queries, heads, _), variant = q.shape, operands.variant(q, dout.shape[3], scores)
         row_statistics = compiler.statistics_kernel(q.device, q.dtype)
         self._variant, self._deterministic = variant, deterministic
-        self._q, self._scores, self._q_operand, self._dout = q, scores, _operand(q), _operand(dout)
+        self._q, self._scores, self._q_operand, self._dout = q, scores, operands.operand(q), operands.operand(dout)
 
-        stride = _aligned(queries) + TILE  # a last tile of queries goes past the end
+        stride = operands.aligned(queries) + TILE  # a last tile of queries goes past the end
         lse, delta = q.new_empty((2, batch, heads, stride), dtype=torch.float32).unbind()
         self._statistics, self.delta = Statistics(lse, delta, stride), delta.narrow(2, 0, queries)
         grid = batch * heads * -(-queries // row_statistics.tile.rows), 1, 1
-        given = Lse(result.lse.contiguous(), 1), Lse(None, 0) if dlse is None else Lse(_plain(dlse.contiguous()), 1)
-        row_statistics(grid, _operand(result.out), self._dout, *given, _sizes(q, q, scores, False), self._statistics)
+        given = (
+            Lse(result.lse.contiguous(), 1),
+            Lse(None, 0) if dlse is None else Lse(operands.plain(dlse.contiguous()), 1),
+        )
+        row_statistics(
+            grid,
+            operands.operand(result.out),
+            self._dout,
+            *given,
+            operands.sizes(q, q, scores, False),
+            self._statistics,
+        )
 
         self._dq: Tensor | None = None  # its own kernel's sum so far, in fp32 unless the only block has been added
         atomic = compiler.sums_dq_atomically(compiler.chip_of(q.device).family, variant, deterministic)
@@ -99,44 +111,62 @@ class TritonBackward(BackwardPass):
         q, scores, mask = self._q, self._scores, block.tiles or block.keys_of_query
         variant = self._variant._replace(tiled=block.tiles is not None)
         *for_dq, key_gradients = compiler.backward_kernels(q.device, variant, self._deterministic)
-        inputs, rules = (self._q_operand, _operand(k), _operand(v), self._dout, self._statistics), _rules(scores, block)
+        inputs, rules = (
+            (self._q_operand, operands.operand(k), operands.operand(v), self._dout, self._statistics),
+            operands.rules(scores, block),
+        )
 
         def add(
             kernel: Kernel, mask: Intervals | TileMask, group: int, totals: list[Tensor], begun: bool, *rest: Sums
         ) -> None:
-            dim = max(each.shape[3] for each in totals)
-            grid, bounds = _grid(kernel.tile, k, mask, group, dim, BACKWARD_SPLIT_COLUMNS), _bounds(mask)
-            if grid[1] == 1 and all(map(_is_aligned, totals)):
-                kernel(grid, *inputs, bounds, rules, _sizes(q, k, scores, begun), *map(_result, totals), *rest)
+            dim = max(total.shape[3] for total in totals)
+            grid, bounds = _grid(kernel.tile, k, mask, group, dim, BACKWARD_SPLIT_COLUMNS), operands.bounds(mask)
+            if grid[1] == 1 and all(map(operands.is_aligned, totals)):
+                kernel(
+                    grid,
+                    *inputs,
+                    bounds,
+                    rules,
+                    operands.sizes(q, k, scores, begun),
+                    *map(operands.result, totals),
+                    *rest,
+                )
                 return
-            shapes = ((grid[1], *each.shape[:3], _aligned(each.shape[3])) for each in totals)
+            shapes = ((grid[1], *total.shape[:3], operands.aligned(total.shape[3])) for total in totals)
             parts = [q.new_empty(shape, dtype=torch.float32) for shape in shapes]
-            kernel(grid, *inputs, bounds, rules, _sizes(q, k, scores, False), *map(_result, parts), *rest)
+            kernel(
+                grid, *inputs, bounds, rules, operands.sizes(q, k, scores, False), *map(operands.result, parts), *rest
+            )
             for total, part in zip(totals, parts, strict=True):
                 (total.add_ if begun else total.copy_)(part.sum(0)[..., : total.shape[3]])
 
         if for_dq:
-            (batch, queries, heads, head_dim), begun = q.shape, self._dq is not None
-            if self._dq is None:
-                dtype = q.dtype if block.only else torch.float32
-                self._dq = q.new_empty((batch, queries, heads, _aligned(head_dim)), dtype=dtype)
-            add(for_dq[0], mask, min(scores.group, heads), [self._dq], begun)
+            dq, begun = self._sum_of_dq(block.only)
+            add(for_dq[0], mask, min(scores.group, q.shape[2]), [dq], begun)
         add(key_gradients, mask.transposed, 1, [dk, dv], accumulate, Sums(self._atomic_dq))
+
+    def _sum_of_dq(self, only_term: bool) -> tuple[Tensor, bool]:
+        """Where a launch puts its part of dq, and whether a value is there already."""
+        q, begun = self._q, self._dq is not None
+        if self._dq is None:
+            shape = *q.shape[:3], operands.aligned(q.shape[3])
+            self._dq = q.new_empty(shape, dtype=q.dtype if only_term else torch.float32)
+        return self._dq, begun
 
     def finish(self) -> Tensor:
         q = self._q
         if self._atomic_dq is not None:
             return q.new_empty(q.shape).copy_(self._atomic_dq[:, :, : q.shape[1], : q.shape[3]].transpose(1, 2))
-        return q.new_zeros(q.shape) if self._dq is None else _trimmed(self._dq.to(q.dtype), q.shape[3])
+        return q.new_zeros(q.shape) if self._dq is None else operands.trimmed(self._dq.to(q.dtype), q.shape[3])
 
 
 def gather_rows(parts: Sequence[Tensor], rows: Tensor) -> Tensor | None:
     """None if the kernel cannot read the parts in place."""
-    if not (rows.numel() and all(map(_is_aligned, parts))):
+    if not (rows.numel() and all(map(operands.is_aligned, parts))):
         return None
-    (_, tokens, heads, _), dim = parts[0].shape, sum(each.shape[3] for each in parts)
-    message, first = parts[0].new_empty(rows.shape[0] * heads * dim), _operand(parts[0])
-    second = _operand(parts[1]) if len(parts) == 2 else first._replace(dim=0)
+    (_, tokens, heads, _), dim = parts[0].shape, sum(part.shape[3] for part in parts)
+    message, first = parts[0].new_empty(rows.shape[0] * heads * dim), operands.operand(parts[0])
+    second = operands.operand(parts[1]) if len(parts) == 2 else first._replace(dim=0)
     gather, _ = compiler.message_kernels(message.device, message.dtype)
     gather((rows.shape[0], 1, 1), first, second, Message(message, rows.contiguous(), tokens, heads, dim))
     return message
@@ -145,24 +175,12 @@ def gather_rows(parts: Sequence[Tensor], rows: Tensor) -> Tensor | None:
 def add_rows(dk: Tensor, dv: Tensor, terms: Tensor, groups: RowGroups) -> bool:
     """Whether the kernel could take these tensors."""
     terms = terms.view(1, -1, dk.shape[2], dk.shape[3] + dv.shape[3])
-    if not (terms.is_contiguous() and all(map(_is_aligned, (dk, dv, terms)))):
+    if not (terms.is_contiguous() and all(map(operands.is_aligned, (dk, dv, terms)))):
         return False
     _, add = compiler.message_kernels(dk.device, terms.dtype if dk.dtype == torch.float32 else dk.dtype)
     where = Groups(groups.targets.contiguous(), groups.starts.contiguous(), groups.order.contiguous(), dk.shape[2])
-    add((groups.targets.shape[0], 1, 1), _result(dk), _result(dv), _result(terms), where)
+    add((groups.targets.shape[0], 1, 1), operands.result(dk), operands.result(dv), operands.result(terms), where)
     return True
-
-
-def _variant(q: Tensor, value_dim: int, scores: ScoreParams, tiled: bool) -> Variant:
-    general = scores.softcap is not None or scores.needs_positions or not scores.scale > 0
-    tf32 = q.dtype == torch.float32 and compiler.chip_of(q.device).has_tf32 and allows_tf32()
-    return Variant(q.dtype, *widths_of(q.shape[3], value_dim), general, tf32, tiled)
-
-
-def allows_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    # From torch 2.9 on there is a second setting, and reading the first raises once the second has been used.
-    return bool(matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32)
 
 
 def _grid(
@@ -181,76 +199,3 @@ def _grid(
     tiles, slices = batch * kv_heads * -(-rows // tile.rows), -(-dim // tile.slice) if tile.slice else 1
     room = PROGRAMS_PER_MULTIPROCESSOR * compiler.chip_of(k.device).multiprocessors // (tiles * slices)
     return tiles, max(1, min(room, columns // least_columns, compiler.MOST_SPLITS)), slices
-
-
-def _aligned(count: int) -> int:
-    return count + -count % ALIGNMENT_ELEMENTS
-
-
-def _is_aligned(tensor: Tensor) -> bool:
-    batch_stride, token_stride, head_stride, element_stride = tensor.stride()
-    address, counts = tensor.data_ptr(), batch_stride | token_stride | head_stride | tensor.shape[3]
-    whole_vectors = address % ALIGNMENT_BYTES == 0 and counts % ALIGNMENT_ELEMENTS == 0
-    return whole_vectors and address != 0 and element_stride == 1 and token_stride <= MAX_TOKEN_STRIDE
-
-
-def _readable(tensor: Tensor) -> Tensor:
-    """The tensor itself if the kernels can read it, else a contiguous copy whose heads are padded with zeros."""
-    if _is_aligned(tensor):
-        return tensor
-    copy = tensor.clone(memory_format=torch.contiguous_format)
-    return pad(copy, (0, missing)) if (missing := -tensor.shape[3] % ALIGNMENT_ELEMENTS) else copy
-
-
-def _trimmed(tensor: Tensor, dim: int) -> Tensor:
-    return tensor if tensor.shape[3] == dim else tensor[..., :dim].contiguous()
-
-
-def _plain(tensor: Tensor | None) -> Tensor | None:
-    # The result of an asynchronous collective has no memory of its own until an operator reads it.
-    return tensor if tensor is None or tensor.data_ptr() else tensor.clone()
-
-
-def _operand(tensor: Tensor) -> Operand:
-    tensor = _readable(tensor)
-    batch_stride, token_stride, head_stride, _ = tensor.stride()
-    return Operand(tensor, batch_stride, token_stride * tensor.itemsize, head_stride, tensor.shape[3])
-
-
-def _result(tensor: Tensor) -> Result:
-    dim = tensor.shape[-1]
-    return Result(0, None, tensor, dim) if tensor.dtype == torch.float32 else Result(1, tensor, None, dim)
-
-
-def _bounds(mask: Intervals | TileMask) -> Bounds:
-    if isinstance(mask, TileMask):
-        table, tiles, patterns = mask.derived(tile_lists)
-        return Bounds(
-            table, 1, table.stride(0) if len(table) > 1 else 0, 0, 0, 0, mask.columns, tiles, patterns, mask.bits
-        )
-    if mask.table is None:
-        return Bounds(None, 0, 0, 0, *mask.band, mask.columns)
-    batch = mask.table.shape[1]
-    return Bounds(mask.table, 1, mask.rows if batch > 1 else 0, batch * mask.rows, 0, 0, mask.columns)
-
-
-def _rules(scores: ScoreParams, block: Block) -> Rules:
-    return Rules(
-        scores.scale,
-        scores.softcap or 0.0,
-        1 / scores.softcap if scores.softcap else 0.0,
-        _plain(scores.slopes),
-        int(scores.slopes is not None),
-        batch_stride(scores.slopes),
-        scores.seed,
-        int(scores.dropout * 2**32),
-        1 / (1 - scores.dropout),
-        block.query_positions,
-        block.key_positions,
-        batch_stride(block.key_positions),
-    )
-
-
-def _sizes(q: Tensor, k: Tensor, scores: ScoreParams, accumulate: bool) -> Sizes:
-    (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
-    return Sizes(batch, queries, keys, heads, kv_heads, scores.group, scores.first_head, int(accumulate))

@@ -46,7 +46,7 @@ class Family(NamedTuple):
 
 
 def _row(*tiles: tuple[Any, ...], two_loops: bool = True) -> Row:
-    forward, few_queries, query_gradient, key_gradients, *fused = (Tile(*each) for each in tiles)
+    forward, few_queries, query_gradient, key_gradients, *fused = (Tile(*fields) for fields in tiles)
     all_gradients = fused[0]._replace(two_loops=False) if fused else None
     return Row(forward, few_queries, query_gradient, key_gradients._replace(two_loops=two_loops), all_gradients)
 
@@ -123,6 +123,12 @@ _INTEL = Family(
         512: _row((64, 32, 16, 2, 128, 32), (16, 32, 4, 2, 128, 32), *[(64, 32, 32, 2, 128, 32)] * 2, two_loops=False),
     },
 )
+# Forward and backward, in half precision. Memory bounds these kernels, so all GPUs share them.
+GATHER_ROWS = 16
+GATHER_TILES = {
+    width: (Tile(GATHER_ROWS, forward, 4, 2), Tile(GATHER_ROWS, backward, 4, 2))
+    for width, forward, backward in ((64, 64, 64), (128, 64, 32), (256, 32, 16), (512, 16, 16))
+}
 _BY_CAPABILITY: dict[object, Family] = {80: _AMPERE, 87: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
 
 

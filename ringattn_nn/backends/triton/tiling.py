@@ -258,10 +258,14 @@ def slice_of_head(WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load(tile: Tile, element: tl.tensor) -> tl.tensor:
+def load(tile: Tile, element: tl.tensor, wanted: tl.tensor | None = None) -> tl.tensor:
+    """Elements past the head's size are 0, as are rows that are not `wanted`."""
     addresses = (tile.base + element).to(tl.int64)[None, :] + tile.offsets[:, None]
     pointers = tl.multiple_of(addresses.to(tile.base.dtype), [VECTOR_BYTES, VECTOR_BYTES])
-    return tl.load(tl.max_contiguous(pointers, [1, VECTOR_ELEMENTS]), (element < tile.dim)[None, :], other=0.0)
+    mask = (element < tile.dim)[None, :]
+    if wanted is not None:
+        mask &= wanted[:, None]
+    return tl.load(tl.max_contiguous(pointers, [1, VECTOR_ELEMENTS]), mask, other=0.0)
 
 
 @triton.jit

@@ -1,0 +1,109 @@
+"""The kernels for indexed attention. They run on a GPU, or on the CPU under TRITON_INTERPRET=1."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+from ringattn_nn.backends import indexed
+from ringattn_nn.backends.contract import Block, Intervals, ScoreParams
+from tests.attention.test_exactness import is_exact
+from tests.backends.test_kernels import GENERAL, variants
+from tests.support.backends import target_of
+from tests.support.cases import Case, assert_exact, on_one_device
+from tests.support.ranks import RankPool
+
+ways = pytest.mark.parametrize("gathers", [False, True], ids=["tiles", "gathered"])
+
+
+@pytest.fixture(params=["triton", "hopper"], scope="module")
+def target(request):
+    target = target_of(request.param)
+    if not target.backend.takes_tile_masks:
+        pytest.skip("it takes no tile masks")
+    return target
+
+
+@pytest.fixture(scope="module")
+def gpu(target):
+    if target.device.type == "cpu":
+        pytest.skip("too slow for the interpreter")
+    return target
+
+
+@contextmanager
+def forced(gathers, piece_bytes=1 << 16):
+    """That way, with small pieces."""
+    from ringattn_nn.backends.triton import indexed_passes
+
+    used = "forward" if gathers else "bits_of"
+    with (
+        mock.patch.multiple(indexed, GATHER_COST=0 if gathers else 1 << 40, KEYS_AT_ONCE=piece_bytes // 256),
+        mock.patch.multiple(indexed_passes, FORWARD_PIECE_BYTES=piece_bytes, BACKWARD_PIECE_BYTES=piece_bytes),
+        mock.patch.object(indexed_passes, used, wraps=getattr(indexed_passes, used)) as spy,
+    ):
+        yield
+    assert spy.called
+
+
+@ways
+def test_a_small_case(target, gathers):
+    case = Case(3, 50, heads=2, key_heads=1, head_dim=12, top_k=30, dtype=torch.float16, window=(40, 0), **GENERAL)
+    with forced(gathers, 1 << 12 if gathers else 1 << 13):
+        assert_exact(case, on_one_device(case, *target))
+
+
+@ways
+@variants
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(40, 40), (128, 128), (192, 128), (256, 256), (512, 512)])
+def test_every_head_size(gpu, gathers, variant, head_dim, value_dim):
+    if not gpu.takes(torch.bfloat16, head_dim):
+        pytest.skip("it does not take such heads")
+    sizes = {"head_dim": head_dim, "value_dim": value_dim, "dtype": torch.bfloat16, "lse_gradient": True}
+    cases = (
+        Case(300, batch=2, heads=6, key_heads=2, top_k=100, documents=((200, 100), (1, 299)), **sizes, **variant),
+        Case(2, 900, heads=20, key_heads=1, top_k=600, seed=1, **sizes, **variant),
+    )
+    for case in cases:
+        with forced(gathers):
+            assert_exact(case, on_one_device(case, *gpu))
+
+
+def is_exact_when_forced(gathers, case, *arguments, **options):
+    with forced(gathers):
+        is_exact(case, *arguments, device="cuda", **options)
+
+
+def test_across_ranks(gpu):
+    case = Case(700, batch=2, heads=6, key_heads=3, dtype=torch.bfloat16, top_k=64, padding=((5, 0), (0, 300)))
+    with RankPool(4, device="cuda") as pool:
+        for gathers, degrees in ((True, (4, 1)), (True, (2, 2)), (False, (2, 2))):
+            pool.run(is_exact_when_forced, gathers, case, degrees, "zigzag", backend=gpu.backend.name)
+
+
+def test_deterministic_gradients_repeat(gpu, monkeypatch):
+    monkeypatch.setattr(indexed, "GATHER_COST", 0)
+    case = Case(900, heads=4, key_heads=1, dtype=torch.bfloat16, top_k=200)
+    first, second = (on_one_device(case, *gpu, deterministic=True) for _ in range(2))
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize(
+    ("keys", "window", "group", "deterministic", "gathers"),
+    [
+        (16384, None, 8, False, False),
+        (262144, None, 8, False, True),
+        (262144, 4096, 8, False, False),
+        (262144, None, 1, False, False),
+        (262144, None, 8, True, False),
+    ],
+)
+def test_it_gathers_where_few_of_the_visible_keys_are_chosen(monkeypatch, keys, window, group, deterministic, gathers):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(indexed.TritonBackend, "why_unsuited", lambda *_: None)
+    monkeypatch.setattr(indexed.TritonBackend, "why_unavailable", lambda _: None)
+    q, indices = torch.empty(1, 1, group, 256, dtype=torch.bfloat16), torch.empty(1, 1, 2048)
+    block, scores = Block(Intervals(keys, keys, band=(-(window or keys), 1))), ScoreParams(1.0, group, indices=indices)
+    chosen = indexed.indexed(indexed.TritonBackend(), q, 256, [block], scores, deterministic)
+    assert (type(chosen) is not indexed.Indexed) == gathers
