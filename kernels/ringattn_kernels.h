@@ -13,7 +13,7 @@ extern "C" {
 
 #define RA_EXPORT __attribute__((visibility("default")))
 
-enum { RA_ABI_VERSION = 3 };
+enum { RA_ABI_VERSION = 4 };
 enum { RA_MAX_TOKENS = 1 << 28, RA_MAX_BATCH = 65535, RA_MAX_HEADS = 4096 };
 enum { RA_KEY_CHUNK = 128 };
 enum { RA_MASK_TILE = 128, RA_MASK_WORDS = RA_MASK_TILE / 32, RA_FULL_TILE = -1 };

@@ -9,7 +9,7 @@ from ctypes import c_double, c_int64, c_void_p
 
 import torch
 
-VERSION = 3
+VERSION = 4
 MAX_TOKENS, MAX_BATCH, MAX_HEADS = 1 << 28, 65535, 4096
 KEY_CHUNK = 128
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
