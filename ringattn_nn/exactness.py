@@ -54,8 +54,8 @@ def compared(found: Outcome, expected: Outcome, names: Iterable[str], tolerance:
     pairs = zip(found.gradients, expected.gradients, strict=True)
     errors = torch.stack([(one.float() - other).norm() for one, other in pairs])
     norm = torch.stack([each.float().norm() for each in expected.gradients]).norm()
-    worst = list(names)[int(errors.argmax())]
-    return Verification(found.loss.item(), expected.loss.item(), (errors.norm() / norm).item(), worst, tolerance)
+    worst, error = list(names)[int(errors.argmax())], (errors.norm() / norm).item() if errors.any() else 0.0
+    return Verification(found.loss.item(), expected.loss.item(), error, worst, tolerance)
 
 
 def gradients_of(loss: Tensor, parameters: dict[str, nn.Parameter]) -> tuple[Tensor, ...]:
@@ -99,19 +99,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
-
-
-@contextmanager
-def buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Running statistics, such as a router's, must not see the probe."""
-    small = [each for each in model.buffers() if each.numel() <= 2**20 and not each.is_inference()]
-    kept = [(each, each._version, each.clone()) for each in small]
-    try:
-        yield
-    finally:
-        for buffer, version, values in kept:
-            if buffer._version != version or not torch.equal(buffer, values):
-                buffer.copy_(values)
 
 
 def uncompiled() -> AbstractContextManager[Any]:

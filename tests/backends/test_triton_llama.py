@@ -5,7 +5,7 @@ import torch
 
 import ringattn_nn as ra
 from ringattn_nn import hf
-from tests.hf.models import for_stock, make_model, padded_batch
+from tests.hf.models import make_model, padded_batch
 from tests.support.backends import target_of
 
 
@@ -36,7 +36,7 @@ def test_it_trains(device):
             losses.append(loss.item())
         return losses
 
-    stock = train(llama(device), lambda: for_stock(batch))
+    stock = train(llama(device), lambda: batch)
     ours = train(hf.enable(llama(device), config), lambda: hf.shard_batch(batch, config))
     assert ours == pytest.approx(stock, rel=1e-2)
     assert ours[-1] < 0.95 * ours[0]

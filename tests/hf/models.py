@@ -61,14 +61,6 @@ def padded_batch(length=15):
     return plain_batch(2, length) | {"attention_mask": mask}
 
 
-def for_stock(batch):
-    """The labels that count: neither the target nor the position that predicts it is padding."""
-    if "attention_mask" not in batch:
-        return batch
-    real = batch["attention_mask"].bool()
-    return batch | {"labels": batch["labels"].masked_fill(~(real & real.roll(1, 1)), -100)}
-
-
 def gradient_of(model):
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters() if p.requires_grad]
     return torch.cat([gradient.flatten().float() for gradient in gradients])
@@ -81,7 +73,6 @@ def relative_error(value, expected):
 def stock_result(model, *batches):
     """Loss and gradient of a copy of the model, over the labels of all the batches."""
     model = copy.deepcopy(model)
-    batches = [for_stock(batch) for batch in batches]
     count = sum((batch["labels"][:, 1:] != -100).sum() for batch in batches)
     loss = sum(model(**batch, use_cache=False, num_items_in_batch=count).loss for batch in batches)
     loss.backward()

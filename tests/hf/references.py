@@ -27,7 +27,7 @@ def plain():
 def left_padded():
     mask = (torch.arange(LENGTH) >= torch.tensor([[5], [0]])).long()
     ids = text(2, LENGTH).masked_fill(mask == 0, PAD)
-    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask.cumsum(1) < 2, -100)}
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
     return batch, [batch]
 
 

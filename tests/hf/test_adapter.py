@@ -120,7 +120,9 @@ def test_a_sharded_call_refuses_by_name(extra, cause):
 @pytest.mark.parametrize(
     ("extra", "cause"),
     [
-        ({"attention_mask": torch.ones(2, 1, 16, 16)}, "4D"),
+        ({"attention_mask": torch.ones(2, 1, 16, 16)}, "added to the scores"),
+        ({"attention_mask": torch.zeros(2, 1, 16, 15)}, r"4D.*\[2, 1, 16, 16\]"),
+        ({"attention_mask": torch.zeros(2, 16)}, "additive"),
         ({"attention_mask": torch.ones(2, 15)}, r"attention_mask.*\[2, 16\].*\[2, 15\]"),
         ({"labels": torch.zeros(2, 15, dtype=torch.long)}, "labels"),
         ({"input_ids": None}, "one of input_ids and inputs_embeds"),

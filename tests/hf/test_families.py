@@ -200,7 +200,8 @@ def test_router_loss(ranks):
 def masks_that_say_more():
     config, stock = config_of(2), tiny_model("llama").eval()
     model, ids = enabled_copy(stock, config), text(1, 6)
-    numbered = {"input_ids": ids, "labels": ids, "attention_mask": torch.tensor([[1, 1, 2, 2, 2, 0]])}
+    numbered = {"input_ids": ids, "labels": ids.clone(), "attention_mask": torch.tensor([[1, 1, 2, 2, 2, 0]])}
+    numbered["labels"][0, -1] = -100
     alone = [{"input_ids": each, "labels": each} for each in (ids[:, :2], ids[:, 2:5])]
     assert_same(sharded_loss_and_gradient(model, numbered, config), stock_loss_and_gradient(stock, alone))
     holes = numbered | {"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1]])}

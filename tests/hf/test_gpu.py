@@ -8,7 +8,6 @@ import torch
 import ringattn_nn as ra
 from ringattn_nn import hf
 from tests.hf.models import (
-    for_stock,
     make_model,
     padded_batch,
     plain_batch,
@@ -61,7 +60,7 @@ def test_llama_trains_as_stock_does():
             losses.append(loss.item())
         return losses
 
-    stock = train(wide_model(), lambda: for_stock(batch))
+    stock = train(wide_model(), lambda: batch)
     ours = train(hf.enable(wide_model(), config, chunked_loss=True), lambda: hf.shard_batch(batch, config))
     assert ours == pytest.approx(stock, rel=1e-2)
     assert ours[-1] < 0.95 * ours[0]

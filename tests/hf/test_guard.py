@@ -122,12 +122,6 @@ def with_overlay(patch, overlay, **more):
     return model
 
 
-def test_a_mask_that_is_no_interval_even_if_only_far_in(monkeypatch):
-    model = with_overlay(monkeypatch, lambda row, head, query, key: (query - key < 17) | (key < 1))
-    with pytest.raises(ValueError, match="custom attention mask"):
-        first_call(model)
-
-
 def window_of_its_own_is_exact(ahead):
     with pytest.MonkeyPatch.context() as patch:
         stock, config = (

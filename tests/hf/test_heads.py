@@ -82,11 +82,10 @@ def heads_that_read_padding():
     model = enabled_copy(stock, config)
     with torch.no_grad():
         assert_same([model(**hf.shard_batch(on_the_left, config)).logits], [stock(**on_the_left).logits])
-        with pytest.raises(ValueError, match="pad_token_id"):
-            model(**hf.shard_batch(batch, config))
+        assert_same([model(**hf.shard_batch(batch, config)).logits], [stock(**batch).logits])
 
 
-def test_a_head_that_reads_padding_is_exact_or_refused(pair):
+def test_a_head_that_reads_padding_is_exact(pair):
     pair.run(heads_that_read_padding)
 
 

@@ -81,7 +81,7 @@ def batch_of(kind, seed=0):
 
 
 def labelled(batch):
-    return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"].cumsum(1) < 2, -100)}
+    return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
 
 def trains_and_generates_as_stock(kind, degrees):

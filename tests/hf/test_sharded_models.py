@@ -105,8 +105,9 @@ def packed_and_padded_is_exact():
         "labels": ids.clone(),
         "position_ids": torch.tensor([[0, 1, 0, 1, 2, 3, 4, 0, 0, 0], [1, 1, 1, 0, 1, 2, 3, 4, 5, 6]]),
         "attention_mask": torch.tensor([[1] * 7 + [0] * 3, [0] * 3 + [1] * 7]),
+        "seq_idx": torch.tensor([[0] * 2 + [1] * 8, [0] * 10]),
     }
-    batch["labels"][0, 2] = -100
+    batch["labels"][0, 2] = batch["labels"][0, 7:] = batch["labels"][1, :4] = -100
     alone = [{"input_ids": ids[None], "labels": ids[None]} for ids in (first, second, long)]
     assert_same(sharded_result(make_model(), batch, config_of(2)), stock_result(make_model(), *alone))
 

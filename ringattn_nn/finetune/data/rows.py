@@ -123,5 +123,6 @@ def collate(rows: list[Row]) -> dict[str, Tensor]:
         "input_ids": torch.where(marked < 0, ~marked, marked),
         "position_ids": positions.clamp(min=0),
         "attention_mask": (positions >= 0).long(),
+        "seq_idx": (positions == 0).cumsum(1),
         "labels": marked.masked_fill((positions <= 0) | (marked < 0), IGNORE_INDEX),
     }

@@ -17,6 +17,7 @@ from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.enable import attention
 from ringattn_nn.hf.enable.call import Call
 from ringattn_nn.hf.enable.forward import ShardedForward, check_arguments, own_inputs, plan_of
+from ringattn_nn.hf.enable.mask import ShardedMask
 from ringattn_nn.hf.enable.support import (
     Entry,
     check_model,
@@ -167,9 +168,13 @@ class Adapter:
         if degrees(plan.config) != degrees(self.config):
             raise ValueError(f"the batch was sharded for {plan.config}, but the model was enabled for {self.config}")
         check_arguments(entry, arguments)
+        if "flash" in self.stock_attention and isinstance(mask := arguments.get("attention_mask"), ShardedMask):
+            arguments["attention_mask"] = mask = mask.under_flash_attention()
+            arguments["sp_plan"] = plan = mask.plan
         extras = {} if has_stock_forward(module) else own_inputs(arguments)
         findings = self.examine(depth, Occasion(arguments["position_ids"].device, True, plan.local_len, extras))
-        sharded = ShardedForward(entry, partial(self.within, module), arguments, plan, findings, self.scan_kernels)
+        stock = partial(self.within, module)
+        sharded = ShardedForward(entry, stock, arguments, plan, findings, self.scan_kernels, self.stock_attention)
         return sharded.run(self.running, self.chunked_loss)
 
     def within(self, module: nn.Module, /, **arguments: Any) -> Any:

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.utils import ModelOutput
 
 from ringattn_nn.exactness import refusal
-from ringattn_nn.hf.enable.batch import IGNORE_INDEX, LABEL_KEYS, count_labels, loss_divisor, to_device
+from ringattn_nn.hf.enable.batch import IGNORE_INDEX, LABEL_KEYS, loss_divisor, to_device
 from ringattn_nn.hf.enable.call import Call, CallMask
 from ringattn_nn.hf.enable.mask import ShardedMask
-from ringattn_nn.hf.enable.padding import READS_PADDING, attend_at_padding, unspecified_tokens
 from ringattn_nn.hf.enable.positions import Numbering
 from ringattn_nn.hf.enable.sharded_call import ShardedCall, WholeCall
+from ringattn_nn.hf.enable.shares import with_share_of_gradient
 from ringattn_nn.hf.enable.support import CACHE_KEYWORDS, TEXT_INPUTS, Entry, check_outputs, has_stock_forward
 from ringattn_nn.hf.enable.swaps import functions_swapped, replaced
 from ringattn_nn.hf.loss import router
@@ -47,8 +46,8 @@ def own_inputs(arguments: Mapping[str, Any]) -> dict[str, tuple[torch.dtype, tup
 def check_arguments(entry: Entry, arguments: Mapping[str, Any]) -> None:
     if not isinstance(arguments.get("attention_mask"), (ShardedMask, type(None))):
         raise ValueError(
-            "a sharded call takes no attention_mask of its own, 4D or 2D; put the [batch, tokens] mask in the "
-            "whole batch that goes to shard_batch"
+            "a sharded call takes no attention_mask of its own, 4D or 2D; put it in the whole batch that goes to "
+            "shard_batch"
         )
     if arguments.get("position_ids") is None:
         raise ValueError("a sharded call needs the global position_ids that shard_batch makes")
@@ -73,7 +72,9 @@ class ShardedForward:
         plan: SequencePlan,
         findings: Findings,
         kernels: dict[Any, bool],
+        stock_attention: str,
     ) -> None:
+        self.stock_attention = stock_attention
         self.entry, self.model, self.stock, self.plan, self.findings = entry, entry.module, stock, plan, findings
         self.arguments, self.mask = dict(arguments), arguments.get("attention_mask")
         tokens = arguments["inputs_embeds"] if arguments.get("input_ids") is None else arguments["input_ids"]
@@ -112,19 +113,13 @@ class ShardedForward:
         # A user's own forward is given no keyword that its caller did not give, if that can be helped.
         arguments |= {} if as_dict is None and self.model.config.return_dict else {"return_dict": True}
         arguments["attention_mask"] = CallMask(self.call)
+        self.prepare_padding(chunked, per_token)
         if isinstance(self.call, WholeCall):
             self.prepare_whole(self.call)
         elif self.findings.numbering != Numbering() and self.is_default("position_ids"):
             arguments["position_ids"] = self.plan.shard(self.default_positions())
         elif self.shares_positions():
             arguments["position_ids"] = arguments["position_ids"][:1]  # as in stock, the rows share one RoPE table
-        if self.mask is not None and self.mask.is_padded and self.findings.averages_unseen:
-            self.mask.eager_windows = []
-        if self.mask is not None and self.mask.is_padded and (self.entry.head == "whole" or self.entry.has_pooler):
-            self.call.unspecified = partial(unspecified_tokens, self.model, self.mask)
-            if not self.has_last_token_head():
-                attend_at_padding(self.mask)
-                self.call.query_plan = self.mask.query_plan
         if per_token is not None and (self.entry.head == "whole" or self.model.get_output_embeddings() is None):
             raise ValueError(f"per_token needs a language-model head, and {type(self.model).__name__} has none")
 
@@ -136,9 +131,31 @@ class ShardedForward:
             else:
                 output = self.with_loss(chunked, per_token)
         if self.entry.has_pooler and output.get("pooler_output") is not None:
-            output["pooler_output"] = self.with_share_of_gradient(output["pooler_output"])
+            output["pooler_output"] = with_share_of_gradient(output["pooler_output"], self.plan.config)
         as_dict = self.model.config.return_dict if as_dict is None else as_dict
         return output.to_tuple() if not as_dict and isinstance(output, ModelOutput) else output
+
+    def prepare_padding(self, chunked: bool, per_token: Any) -> None:
+        """Queries at padding are skipped only where nothing can read their results, or FlashAttention skips them."""
+        mask, arguments, is_eager = self.mask, self.arguments, self.stock_attention == "eager"
+        self.call.averages_unseen = is_eager
+        if mask is None:
+            return
+        if mask.whole.dense is not None:
+            given = mask.whole.items["attention_mask"]
+            if is_eager and not given.is_floating_point():
+                raise ValueError("eager attention adds a boolean 4D attention_mask to its scores; give an additive one")
+            self.call.averages_unseen = given.is_floating_point() and not given.isneginf().any()
+            self.call.attends_at_padding = True
+        elif mask.is_padded and "flash" not in self.stock_attention:
+            has_no_logits = (
+                chunked and arguments.get("labels") is not None if per_token is None else per_token.where is not None
+            )
+            only_targets = mask.only_targets_are_read or (has_no_logits and self.entry.head == "next_token")
+            outputs = "output_hidden_states", "output_router_logits"
+            returns_more = any(arguments.get(name) or getattr(self.model.config, name, False) for name in outputs)
+            may_leak = self.findings.has_foreign_code or (self.findings.scans and not mask.padding_is_last)
+            self.call.attends_at_padding = returns_more or may_leak or not (only_targets and mask.padding_has_no_target)
 
     def noise(self) -> AbstractContextManager[None]:
         if torch.compiler.is_compiling() and not self.findings.draws_noise:  # it would break the graph
@@ -158,15 +175,16 @@ class ShardedForward:
         return self.is_default("position_ids") and self.call.batch("this model").documents is None
 
     def default_positions(self) -> Tensor:
-        if (numbering := self.findings.numbering) is None:
+        numbering, mask = self.findings.numbering, self.call.batch("this model")
+        if numbering is None or (numbering.skips_masked and numbering.at_masked is None and self.reads_padding()):
             raise refusal(self.model, "it numbers tokens in a way of its own; put its position_ids in the batch")
-        mask = self.call.batch("this model")
-        if mask.is_padded and numbering.skips_masked and numbering.at_masked is None:
-            mask.exact_padding = "none"
-        return numbering.positions(mask.real, mask.token_ids, mask.documents).to(self.device)
+        return numbering.positions(mask.real, mask.whole.items.get("input_ids"), mask.documents).to(self.device)
+
+    def reads_padding(self) -> bool:
+        return self.call.attends_at_padding and self.call.batch("this model").is_padded
 
     def prepare_whole(self, call: WholeCall) -> None:
-        arguments, sharded = self.arguments, call.batch("a model with images or a pooling head").sharded
+        arguments, sharded = self.arguments, call.batch("a model with images or a pooling head").whole.per_token()
         call.noise = self.noise
         if self.is_default("position_ids"):
             call.positions = self.default_positions
@@ -181,48 +199,26 @@ class ShardedForward:
 
     def with_whole_head(self, call: WholeCall) -> Any:
         """Every rank computes the model's own loss, from the gathered output of the decoder."""
-        given = self.arguments.get("num_items_in_batch") is not None and not self.is_default("num_items_in_batch")
-        count = self.arguments.pop("num_items_in_batch", None)
+        divides = call.batch("a pooling head").always_divides
+        count = (
+            self.arguments.pop("num_items_in_batch", None) if divides or self.is_default("num_items_in_batch") else None
+        )
         self.arguments.pop("shift_labels", None)
-        if self.has_last_token_head():
-            output = self.with_last_token_head(call)
+        if type(self.model).forward is GenericForSequenceClassification.forward:  # it scores first, and then picks
+            with self.model.get_submodule("score").register_forward_hook(lambda _, args, scores: call.whole(scores)):
+                output = self.stock(**self.arguments)
         else:
             call.gathers_output = True
             output = self.stock(**self.arguments)
         if call.decoded is None:
             raise refusal(self.model, "it does not call its decoder through forward")
-        results = {name: self.with_share_of_gradient(each) for name, each in output.items()}
+        results = {name: with_share_of_gradient(value, call.config) for name, value in output.items()}
         results |= {name: call.decoded[name] for name in ("hidden_states", "router_logits") if name in results}
         if "loss" in output:
-            results["loss"] = output.loss / self.plan.config.size
-            if given and (labels := self.arguments.get("labels")) is not None:
-                results["loss"] = results["loss"] * count_labels(labels, call.real) / to_device(count, self.device)
+            results["loss"] = output.loss / call.config.size
+            if divides and (labels := self.arguments.get("labels")) is not None:
+                results["loss"] = results["loss"] * (labels != IGNORE_INDEX).sum() / to_device(count, self.device)
         return type(output)(**results)
-
-    def has_last_token_head(self) -> bool:
-        return type(self.model).forward is GenericForSequenceClassification.forward
-
-    def with_last_token_head(self, call: WholeCall) -> Any:
-        """It scores first, and then picks a token. So a NaN shows, in evaluation too, if it picks padding."""
-        gathered = []
-
-        def whole_scores(module: nn.Module, args: Any, local: Tensor) -> Tensor:
-            gathered.append(scores := call.whole(local))
-            if call.unspecified is None or (unspecified := call.unspecified()) is None:
-                return scores
-            return scores.masked_fill(unspecified[..., None].to(scores.device), torch.nan)
-
-        with self.model.get_submodule("score").register_forward_hook(whole_scores):
-            output = self.stock(**self.arguments)
-        if call.unspecified is not None and output.logits.isnan().any() and not gathered[0].isnan().any():
-            raise ValueError(READS_PADDING)
-        return output
-
-    def with_share_of_gradient(self, value: Any) -> Any:
-        """For a result that every rank has whole: if each takes the same loss from it, the gradients sum to that's."""
-        if not isinstance(value, Tensor) or not value.requires_grad:
-            return value
-        return ScaledGradient.apply(value, 1 / self.plan.config.size)
 
     def with_router_loss(self, chunked: bool, per_token: Any) -> Any:
         self.call.batch("the router loss")
@@ -281,21 +277,9 @@ class ShardedForward:
             raise ValueError(f"labels must have shape [batch, tokens] for {type(self.model).__name__}")
         if count is None or (targets is None and self.entry.head == "next_token"):
             raise ValueError("labels in a sharded call need the shift_labels and num_items_in_batch of shard_batch")
-        if self.entry.head == "next_token":
-            assert targets is not None
-            return targets, count
-        batch = self.call.batch("a head that labels each token")
-        if self.is_default("num_items_in_batch") and batch.labels is not None:
-            count = loss_divisor(count_labels(batch.labels.to(self.device), self.call.real))
-        return labels.masked_fill(~self.plan.shard(self.call.real), IGNORE_INDEX), count
-
-
-class ScaledGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, factor: float) -> Tensor:
-        ctx.factor = factor
-        return value.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient * ctx.factor, None
+        is_shifted, mask = self.entry.head == "next_token", self.mask
+        counts_itself = not self.findings.loss_takes_count or (not is_shifted and self.is_default("num_items_in_batch"))
+        if mask is not None and not mask.always_divides and counts_itself:
+            counted: Any = mask.whole.targets() if is_shifted else mask.whole.items["labels"]
+            count = loss_divisor((counted != IGNORE_INDEX).sum())
+        return cast(Tensor, targets if is_shifted else labels), count

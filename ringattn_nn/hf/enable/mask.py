@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 from torch import Tensor
 
+from ringattn_nn.hf.enable.layer_plans import plans_with_padded_queries
+from ringattn_nn.hf.enable.patterns import Pattern
+from ringattn_nn.hf.enable.whole_batch import IGNORE_INDEX, WholeBatch
 from ringattn_nn.sequence_plan import SequencePlan
 
 NOT_A_TENSOR = (
@@ -27,25 +29,36 @@ class ShardedMask:
     def __init__(
         self,
         plan: SequencePlan,
-        real: Tensor,
-        *,
-        is_padded: bool,
+        whole: WholeBatch,
         documents: Tensor | None,
-        token_ids: Tensor | None,
-        labels: Tensor | None,
-        sharded: Collection[str],
+        layout: str,
         made_here: dict[str, Tensor | int],
+        *,
+        always_divides: bool,
     ) -> None:
-        self.plan, self.shape = plan, (len(real), plan.local_len)
-        self.real, self.is_padded = real, is_padded
-        self.documents, self.token_ids, self.labels = documents, token_ids, labels
-        self.sharded = sharded  # the names of the tensors that were
+        self.plan, self.whole, self.layout, self.shape = plan, whole, layout, (whole.batch_size, plan.local_len)
         self.made_here = made_here  # the defaults for what the batch lacked, which a model may have its own for
-        # See `padding.py`: the plan of the queries, and the padding at which the results are stock's.
-        self.query_plan = plan
-        self.exact_padding: Literal["none", "leading", "all"] = "leading"
-        # Under eager attention: how many keys the layers' queries see on their left and right, None for all.
-        self.eager_windows: list[tuple[int | None, int | None]] | None = None
+        self.always_divides = always_divides  # by num_items_in_batch; the batch's own is the model's to ignore
+        self.real = real = whole.real_or_all()
+        self.is_padded = whole.real is not None and not real.all()
+        self.padding_is_last = not self.is_padded or not (real[:, 1:] > real[:, :-1]).any()
+        self.documents = documents if documents is not None and documents.diff().any() else None
+        # Attention may skip the queries at padding if the caller reads results only at targets, and none is there.
+        targets = whole.targets() if self.is_padded else None
+        self.padding_has_no_target = targets is not None and not (targets[~real] != IGNORE_INDEX).any()
+        self.only_targets_are_read = False
+        # Made here, as torch.compile could not trace it.
+        self.padded_plans = plans_with_padded_queries(plan, Pattern(), real, self.documents) if self.is_padded else None
+
+    def under_flash_attention(self) -> ShardedMask:
+        """FlashAttention drops a mask of ones, and then finds the documents of a single row in its positions."""
+        whole = self.whole
+        if whole.real is None or self.is_padded or self.documents is not None or whole.batch_size > 1:
+            return self
+        if (documents := whole.documents_from_positions()) is None:
+            return self
+        plan = self.plan.with_masks(document_ids=documents)
+        return ShardedMask(plan, whole, documents, self.layout, self.made_here, always_divides=self.always_divides)
 
     def to(self, *args: Any, **kwargs: Any) -> ShardedMask:
         return self

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
-# A short sequence is checked in every pair. A long one in this many, besides the ends of each query's interval.
+from ringattn_nn.hf.enable.foreign import is_foreign
+
+# The libraries' functions are checked in this many pairs, besides the ends of each query's interval.
 CHECKED_PAIRS, FEWEST_CHECKED_QUERIES = 2**22, 4
-UNKNOWN_PATTERN = (
-    "the model asks for a custom attention mask, which cannot be sharded. Causal and bidirectional masks can, with a "
-    "sliding window, chunks, or blocks of neighbours that see each other"
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +25,12 @@ class Pattern:
     window: tuple[int | None, int | None] | None = None  # keys on each side of the query
     chunk: int | None = None  # tokens, counted from a document's first
     blocks: Tensor | None = None  # as the plan's block_ids
+    function: Callable[..., Tensor] | None = None  # a `mask_mod`, for a mask that the fields above cannot express
+    reads_tokens: bool = False  # that function holds a tensor, such as token types
+
+    @property
+    def needs_own_plan(self) -> bool:
+        return self.chunk is not None or self.blocks is not None or self.function is not None
 
 
 def has_overlay(request: Mapping[str, Any]) -> bool:
@@ -47,7 +51,10 @@ def read_pattern(request: Mapping[str, Any], batch_size: int, seq_len: int) -> P
         return visible.expand(torch.broadcast_shapes(rows.shape, queries.shape, keys.shape))
 
     if size is None or has_overlay(request):
-        return read_overlay(sees, torch.arange(seq_len, device=device))
+        parts, index = list(parts_of(function)), torch.arange(seq_len, device=device)
+        pattern = read_overlay(sees, index, checks_all=any(is_foreign(part) for part in parts if callable(part)))
+        reads_tokens = any(isinstance(part, Tensor) and part.ndim > 0 for part in parts)
+        return pattern or Pattern(causal=False, function=function, reads_tokens=reads_tokens)
     if request.get("allow_is_bidirectional_skip"):
         return Pattern(causal=False, window=(size, size))
     if getattr(request.get("config"), "attention_chunk_size", None) == size:
@@ -57,11 +64,20 @@ def read_pattern(request: Mapping[str, Any], batch_size: int, seq_len: int) -> P
     return Pattern(window=(size - 1, 0))
 
 
-def read_overlay(sees: Callable[[Tensor, Tensor], Tensor], index: Tensor) -> Pattern:
-    """Guess the pattern from the first query, the last, and each one's neighbour. Then check the guess."""
+def parts_of(function: Any) -> Iterator[Any]:
+    """It, and all that it was put together from."""
+    yield function
+    for cell in getattr(function, "__closure__", None) or ():
+        parts = cell.cell_contents
+        for part in parts if isinstance(parts, (tuple, list)) else [parts]:
+            yield from parts_of(part) if part is not function else ()
+
+
+def read_overlay(sees: Callable[[Tensor, Tensor], Tensor], index: Tensor, checks_all: bool) -> Pattern | None:
+    """Guess an interval for each query from the first, the last, and their neighbours. None if the guess is wrong."""
     last = len(index) - 1
     if last == 0:
-        return Pattern()
+        return Pattern() if sees(index, index).all() else None
     sees_next = sees(index[:-1], index[1:])[:, 0]
     left = last - int(sees(index[-1:], index).flatten(0, 1).any(0).int().argmax())
     if sees_next.all():
@@ -76,9 +92,12 @@ def read_overlay(sees: Callable[[Tensor, Tensor], Tensor], index: Tensor) -> Pat
 
     starts, ends = (index - left).clamp(min=0)[None, :, None], ends[:, :, None]
     edges = torch.cat(torch.broadcast_tensors(starts - 1, starts, ends, ends + 1), 2).clamp(0, last)
-    step = max(1, len(index) // max(FEWEST_CHECKED_QUERIES, CHECKED_PAIRS // len(index)))
-    for queries, keys in ((slice(None), edges), (slice(last % step, None, step), index)):
+    height = max(FEWEST_CHECKED_QUERIES, CHECKED_PAIRS // len(index))
+    step = max(1, len(index) // height)
+    strips = [slice(first, first + height) for first in range(0, len(index), height)]
+    checked = strips if checks_all else [slice(last % step, None, step)]
+    for queries, keys in ((slice(None), edges), *((strip, index) for strip in checked)):
         expected = (starts[:, queries] <= keys) & (keys <= ends[:, queries])
         if (sees(index[queries, None], keys) != expected).any():
-            raise ValueError(UNKNOWN_PATTERN)
+            return None
     return pattern

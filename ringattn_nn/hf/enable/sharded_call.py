@@ -10,32 +10,36 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringattn_nn.hf.enable.batch import LABEL_KEYS
 from ringattn_nn.hf.enable.boundary import check_mask_is_ours, cut_arguments
 from ringattn_nn.hf.enable.call import Call
+from ringattn_nn.hf.enable.layer_plans import plan_with, plans_with_padded_queries
 from ringattn_nn.hf.enable.mask import ShardedMask
-from ringattn_nn.hf.enable.padding import guarded
 from ringattn_nn.hf.enable.patterns import Pattern
-from ringattn_nn.hf.enable.positions import Numbering, count_in_documents
+from ringattn_nn.hf.enable.positions import Numbering
+from ringattn_nn.hf.enable.shares import ScaledGradient
+from ringattn_nn.hf.enable.whole_batch import LABEL_KEYS
 from ringattn_nn.hf.layers.scans import Documents, Scan
 from ringattn_nn.modes import unobserved
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.sequence_plan import SequencePlan
 
+# Scores times this are as good as equal, and their gradient still fits fp32's and bf16's exponent.
+VANISHING = 2.0**-30
+
 
 class ShardedCall(Call):
     """`mask` is None for a call with a plan of the user's own. `kernels` is for `Scan.run_documents`."""
 
-    unspecified: Callable[[], Tensor | None] | None = None  # finds the padding whose results a head must not read
+    attends_at_padding = False
+    averages_unseen = False  # a query that sees no key gets the mean of all values
 
     def __init__(
         self, plan: SequencePlan, mask: ShardedMask | None, real: Tensor, keywords: Collection[str], kernels: Any
     ) -> None:
         self.plan, self.config, self.mask, self.real = plan, plan.config, mask, real
         self.keywords, self.kernels = keywords, kernels
-        # Another model may change the mask's before checkpointing runs this call's layers again.
-        self.query_plan = plan if mask is None else mask.query_plan
-        self.plans: dict[Pattern, SequencePlan] = {}
+        self.plans: dict[Pattern, tuple[SequencePlan, SequencePlan | None]] = {}
+        self.blind_plans: dict[Pattern, tuple[SequencePlan, SequencePlan] | None] = {}
         self.documents: Documents | None = None
 
     def batch(self, feature: str) -> ShardedMask:
@@ -44,28 +48,43 @@ class ShardedCall(Call):
         return self.mask
 
     def pattern(self, request: Mapping[str, Any]) -> Pattern:
-        pattern = super().pattern(request)
-        if self.mask is not None and self.mask.eager_windows is not None:
-            left, right = pattern.window or (None, None)
-            self.mask.eager_windows.append((left, 0 if pattern.causal else right))
-        return pattern
+        is_in_plan = self.mask is not None and self.mask.whole.dense is not None
+        return Pattern(causal=False) if is_in_plan else super().pattern(request)
 
     def attend(
         self, attention: HybridSPAttention, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
     ) -> Tensor:
-        if pattern.chunk is not None or pattern.blocks is not None:
-            return attention(q, k, v, self.plan_for(pattern), sinks=sinks)
-        if self.query_plan is self.plan:
-            return attention(q, k, v, self.plan, sinks=sinks)
-        return attention(q, k, v, self.query_plan, kv_plan=self.plan, sinks=sinks)
+        plan, kv_plan = self.plan, None
+        if pattern.needs_own_plan:
+            plan, kv_plan = self.plans_for(pattern)
+            attention.causal &= kv_plan is None or pattern.blocks is None
+        elif self.attends_at_padding and self.mask is not None and self.mask.padded_plans is not None:
+            plan, kv_plan = self.mask.padded_plans
+        may_be_blind = self.attends_at_padding or pattern.function is not None
+        if not (self.averages_unseen and may_be_blind) or sinks is not None:  # a sink would take all the weight
+            return attention(q, k, v, plan, kv_plan=kv_plan, sinks=sinks)
+        output, lse = attention(q, k, v, plan, kv_plan=kv_plan, return_lse=True)
+        blind_plans = self.plans_of_blind_queries(pattern, lse)
+        return output if blind_plans is None else output + mean_of_values(attention, q, k, v, *blind_plans)
 
     @torch.compiler.disable
-    def plan_for(self, pattern: Pattern) -> SequencePlan:
+    def plans_for(self, pattern: Pattern) -> tuple[SequencePlan, SequencePlan | None]:
         if pattern not in self.plans:
-            batch = self.batch("attention in chunks or blocks")
-            self.plans[pattern] = plan_with(self.plan, pattern, batch.real, batch.documents)
-            batch.exact_padding = "none" if batch.exact_padding == "none" else "leading"
+            batch = self.batch("attention in chunks or blocks, or under a mask function,")
+            parts = self.plan, pattern, batch.real, batch.documents
+            has_padded_queries = self.attends_at_padding and batch.is_padded
+            self.plans[pattern] = plans_with_padded_queries(*parts) if has_padded_queries else (plan_with(*parts), None)
         return self.plans[pattern]
+
+    @torch.compiler.disable
+    @unobserved
+    def plans_of_blind_queries(self, pattern: Pattern, lse: Tensor) -> tuple[SequencePlan, SequencePlan] | None:
+        """Those of the queries that see no key, and of all keys. None if there is no such query."""
+        if pattern not in self.blind_plans:
+            is_blind = self.plan.gather(lse[:, 0].detach()).isneginf()
+            plans = self.plan.with_masks(attention_mask=is_blind), self.plan.with_masks()
+            self.blind_plans[pattern] = plans if is_blind.any() else None
+        return self.blind_plans[pattern]
 
     def scan(self, scan: Scan) -> Tensor:
         documents = self.batch("a convolution or recurrent layer").documents
@@ -88,7 +107,7 @@ class ShardedCall(Call):
         return self.plan.shard(Numbering().positions(real, None, documents)).to(real.device)
 
     def whole(self, hidden: Tensor) -> Tensor:
-        return guarded(self.plan.gather(hidden, grad="sum"), None if self.unspecified is None else self.unspecified())
+        return self.plan.gather(hidden, grad="sum")
 
 
 class WholeCall(ShardedCall):
@@ -131,11 +150,14 @@ def _flattened(documents: Tensor, device: torch.device) -> Documents:
     return Documents(numbers.bincount()[1:].tolist(), device)
 
 
-@unobserved
-def plan_with(plan: SequencePlan, pattern: Pattern, real: Tensor, documents: Tensor | None) -> SequencePlan:
-    """The same placement under a pattern's chunks, which are shorter documents, and its blocks."""
-    if pattern.chunk is not None:
-        since_first = count_in_documents(count_in_documents(real, documents) > 0, documents) - 1
-        starts = since_first % pattern.chunk == 0
-        documents = (starts if documents is None else starts | pad(documents.diff() != 0, (1, 0))).cumsum(1)
-    return plan.with_masks(attention_mask=real, document_ids=documents, block_ids=pattern.blocks)
+def mean_of_values(
+    attention: HybridSPAttention, q: Tensor, k: Tensor, v: Tensor, queries: SequencePlan, keys: SequencePlan
+) -> Tensor:
+    """What an additive mask makes of a query that sees no key: rounding levels its scores, but not their gradient."""
+    scale = q.shape[3] ** -0.5 if attention.scale is None else attention.scale
+    softcap = attention.softcap and attention.softcap * VANISHING
+    level = HybridSPAttention(attention.config, scale=scale * VANISHING, softcap=softcap, dropout=attention.dropout)
+    dtype = torch.bfloat16 if torch.float16 in (q.dtype, v.dtype) else v.dtype
+    q, k = (ScaledGradient.apply(tensor.to(dtype), 1 / VANISHING) for tensor in (q, k))
+    with torch.autocast(q.device.type, enabled=False):
+        return level(q, k, v.to(dtype), queries, kv_plan=keys).to(v.dtype)

@@ -81,6 +81,12 @@ def parameter_names(module: nn.Module) -> list[str]:
     return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
+def accepts(module: nn.Module, keyword: str) -> bool:
+    """Whether `forward` names it, or takes any keyword."""
+    parameters = inspect.signature(type(module).forward).parameters.values()
+    return any(parameter.name == keyword or parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+
+
 class Entry:
     """A module at which a sharded call may come in: the model, its backbone, or its decoder."""
 

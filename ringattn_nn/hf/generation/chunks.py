@@ -15,8 +15,8 @@ from ringattn_nn.attention import decode
 from ringattn_nn.attention.arguments import Inputs, read_inputs
 from ringattn_nn.attention.spec import score_params
 from ringattn_nn.backends.contract import Intervals, OutAndLse
+from ringattn_nn.hf.enable.layer_plans import plan_with
 from ringattn_nn.hf.enable.patterns import Pattern
-from ringattn_nn.hf.enable.sharded_call import plan_with
 from ringattn_nn.hf.generation.cache import Reach, ShardedCache
 from ringattn_nn.hf.generation.lookup import Lookup, SharedLookup, look_up, look_up_shared, reach_of
 from ringattn_nn.hf.generation.store import NO_TOKEN, writable

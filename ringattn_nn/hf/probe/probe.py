@@ -19,16 +19,19 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from ringattn_nn.exactness import buffers_kept, evaluating, refusal, tensors_in, tolerance_for, uncompiled
+from ringattn_nn.exactness import evaluating, refusal, tensors_in, tolerance_for, uncompiled
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX
 from ringattn_nn.hf.enable.call import Call, CallMask
+from ringattn_nn.hf.enable.foreign import foreign_code
 from ringattn_nn.hf.enable.positions import Numbering, known_numberings
 from ringattn_nn.hf.enable.support import decoder_of, has_stock_forward, head_kind, parameter_names
+from ringattn_nn.hf.layers.wrappers import find_scanning_layers
 from ringattn_nn.hf.loss.chunked import LogitTransform, token_losses
 from ringattn_nn.hf.loss.head import fitted_transform, known_logits
 from ringattn_nn.hf.loss.router import wants_router_loss
 from ringattn_nn.hf.probe.probe_call import CountTracker, ProbeCall, RowsApart
 from ringattn_nn.noise import default_generator
+from ringattn_nn.trial_runs import state_kept
 
 SHAPES = ((5, 7), (7, 5))
 NAN_AT, OTHER_AT = (0, 2), (1, 2)
@@ -50,7 +53,9 @@ class Findings(NamedTuple):
     draws_noise: bool = True
     is_conclusive: bool = True
     shares_positions: bool = False  # it counts 0, 1, 2, ..., and one row of those serves a whole batch
-    averages_unseen: bool = False  # a query that sees no key gets the mean of all values, as in eager attention
+    loss_takes_count: bool = True  # it hands num_items_in_batch on to its loss
+    has_foreign_code: bool = True
+    scans: bool = True
 
 
 class Occasion(NamedTuple):
@@ -101,7 +106,7 @@ class Probe:
         self.tolerance = tolerance_for(model, device, TOLERANCES)
 
     def findings(self) -> Findings:
-        with torch.no_grad(), buffers_kept(self.model), uncompiled():
+        with torch.no_grad(), state_kept(self.model), uncompiled():
             try:
                 return self.experiments(min(max(self.tokens, SHAPES[0][1]), LONGEST))
             except (ValueError, TypeError, AttributeError, IndexError, RuntimeError, AssertionError) as error:
@@ -117,9 +122,8 @@ class Probe:
                 return Findings(is_conclusive=False)
             if (reason := self.why_not_token_by_token()) is not None:
                 return Findings(refusal=reason)
-            call = self.run(ids, real).call
-            expected = call.hidden[real].float()
-            found = Findings(numbering=self.numbering(ids, real, expected), averages_unseen=call.averages_unseen)
+            expected = self.run(ids, real).call.hidden[real].float()
+            found = Findings(numbering=self.numbering(ids, real, expected))
             if found.numbering == Numbering():
                 found = found._replace(shares_positions=self.shares_positions(ids, real, expected))
             if self.with_head and self.model.get_output_embeddings() is not None:
@@ -128,10 +132,13 @@ class Probe:
         if (reason := self.why_mixed(self.run_alike((2, longest), only_for_nan=True)[1])) is not None:
             return Findings(refusal=reason)
         drew = not torch.equal(default_generator(self.device).get_state(), self.generator_state)
-        found = found._replace(draws_noise=drew)
+        found = found._replace(draws_noise=drew, has_foreign_code=bool(foreign_code(self.model)))
+        found = found._replace(scans=bool(find_scanning_layers(self.decoder)))
         if self.with_head and head_kind(self.model) == "next_token":
             is_plain, is_a_sum = self.loss_kinds(ids, real)
             found = found._replace(loss_is_plain=is_plain, loss_is_a_sum=is_a_sum)
+        if self.with_head and head_kind(self.model) in ("next_token", "token"):
+            found = found._replace(loss_takes_count=self.loss_takes_count(ids))
         return found
 
     def run(
@@ -314,6 +321,13 @@ class Probe:
             self.run(ids, real, labels=ids.flip(1), shift_labels=targets, num_items_in_batch=2 * count).output
         )
         return is_plain, half is not None and bool((loss - 2 * half).abs() <= tolerance)
+
+    def loss_takes_count(self, ids: Tensor) -> bool:
+        real, labels = torch.ones_like(ids, dtype=torch.bool), torch.zeros_like(ids)
+        first, second = (
+            loss_in(self.run(ids, real, labels=labels, num_items_in_batch=count).output) for count in (1, 8)
+        )
+        return first is None or second is None or bool(first > 2 * second)
 
     def reason_for(self, error: Exception) -> str:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -31,7 +31,6 @@ class ProbeCall(Call):
         self.config, self.real, self.shape, self.checks_eager = SPConfig(), real, shape, checks_eager
         self.counts = CountTracker(shape[1])
         self.hidden: Any = None
-        self.averages_unseen = False
         # A layer that is written for sharding scans between `sp_plan.to_heads` and `sp_plan.to_tokens`.
         self.plan = self.config.plan(shape[1])
         vars(self.plan)["to_tokens"] = lambda x, heads: x.new_ones(x.shape)
@@ -64,7 +63,6 @@ class ProbeCall(Call):
         self, eager: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, options: Mapping[str, Any]
     ) -> None:
         """A model's own eager function may do anything to the scores, and we would never call it."""
-        self.averages_unseen |= options.get("s_aux") is None  # a sink would take all the weight
         if self.checks_eager:
             with torch.autocast(query.device.type, enabled=False):
                 self.compare_eager(eager, query, key, value, options)

@@ -57,6 +57,8 @@ def with_labels(batch: Mapping[str, Any]) -> Mapping[str, Any]:
     if "input_ids" not in whole.items:
         raise ValueError("a batch of inputs_embeds needs labels, to say which tokens to score")
     labels, documents = whole.items["input_ids"].to(torch.long), whole.documents()
+    if whole.real is not None:
+        labels = labels.masked_fill(~(whole.real & pad(whole.real, (1, -1))), IGNORE_INDEX)
     if documents is not None:
         labels = labels.masked_fill(pad(documents.diff() != 0, (1, 0)), IGNORE_INDEX)
     return {**batch, "labels": labels}

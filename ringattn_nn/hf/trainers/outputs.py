@@ -20,7 +20,6 @@ from transformers.utils import ModelOutput
 
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX
-from ringattn_nn.hf.enable.padding import guarded
 from ringattn_nn.sequence_plan import SequencePlan
 
 
@@ -54,7 +53,6 @@ class Shard(NamedTuple):
 
     local: Any  # [batch, local_len, ...], or a tuple of those
     plan: SequencePlan
-    unspecified: Tensor | None  # the padding of the whole batch that a loss must not depend on
     kept: Tensor | None = None  # the positions that `logits_to_keep` asks for
     rows: int | None = None  # the batch size, if batch and tokens are one dimension, as in a router's logits
 
@@ -65,14 +63,13 @@ class Shard(NamedTuple):
         with torch.set_grad_enabled(self.local.requires_grad):
             if self.rows is not None:
                 by_row = gather_tokens(self.local.unflatten(0, (self.rows, -1)), self.plan)
-                return guarded(by_row, self.unspecified).flatten(0, 1)
+                return by_row.flatten(0, 1)
             if self.kept is None:
-                return guarded(gather_tokens(self.local, self.plan), self.unspecified)
+                return gather_tokens(self.local, self.plan)
             slot_of_position = torch.full((self.plan.seq_len + 1,), -1)  # filler, at index -1, goes to the spare entry
             slot_of_position[self.plan.indices] = torch.arange(self.plan.local_len)
             slots = slot_of_position[:-1][self.kept].to(self.local.device)
-            kept = group_sum(self.local[:, slots].masked_fill(slots[:, None] < 0, 0), self.plan.config)
-            return guarded(kept, None if self.unspecified is None else self.unspecified[:, self.kept])
+            return group_sum(self.local[:, slots].masked_fill(slots[:, None] < 0, 0), self.plan.config)
 
 
 class WholeOutput(ModelOutput):

@@ -17,7 +17,6 @@ from ringattn_nn.hf.enable.adapter import require_adapter
 from ringattn_nn.hf.enable.batch import shard_batch
 from ringattn_nn.hf.enable.forward import plan_of
 from ringattn_nn.hf.enable.mask import ShardedMask
-from ringattn_nn.hf.enable.padding import attend_at_padding, unspecified_tokens
 from ringattn_nn.hf.enable.support import (
     CACHE_KEYWORDS,
     has_stock_forward,
@@ -103,8 +102,7 @@ class WholeBatchModel:
         local = shard_whole(batch, self.config, layout=self.settings.layout, model=module)
         plan = local["sp_plan"]
         pools = module is self.model and head_kind(module) == "whole"
-        if not (self.settings.by_stock_loss or is_fused or pools):  # a loss that is not known may read any token
-            attend_at_padding(local["attention_mask"])
+        local["attention_mask"].only_targets_are_read = is_fused
         with neftune_as_on_whole(self.model, plan.seq_len):
             if is_fused:
                 return fused_scores(module, forward, call, local)
@@ -140,7 +138,7 @@ def needs_whole_sequence(call: dict[str, Any]) -> bool:
 @torch.compiler.disable
 def whole_output(module: Any, output: Any, mask: ShardedMask, logits_to_keep: Tensor | int, pools: bool) -> WholeOutput:
     """A head that `pools` has been given all tokens, and so its results are whole already."""
-    plan, unspecified, kept = mask.plan, unspecified_tokens(module, mask), None
+    plan, kept = mask.plan, None
     is_own = not has_stock_forward(module)  # its output may have any fields
     fewest_dims = 2 if is_own else 3
     if isinstance(logits_to_keep, Tensor):
@@ -153,10 +151,10 @@ def whole_output(module: Any, output: Any, mask: ShardedMask, logits_to_keep: Te
         if name == "loss":
             return group_sum(value, plan.config)
         if name == "router_logits" and isinstance(first, Tensor) and first.ndim == 2:
-            return Shard(value, plan, unspecified, rows=len(first) // plan.local_len)
+            return Shard(value, plan, rows=len(first) // plan.local_len)
         per_token = isinstance(first, Tensor) and first.ndim >= fewest_dims and first.shape[1] == plan.local_len
         if per_token and (name == "hidden_states" or not (pools or name.startswith(TOWERS))):
-            return Shard(value, plan, unspecified, kept if name == "logits" else None)
+            return Shard(value, plan, kept if name == "logits" else None)
         if isinstance(value, Tensor) and (pools or name in ("aux_loss", "pooler_output")):
             return with_summed_gradient(value, plan.config)
         if is_own and plan.config.size > 1 and isinstance(first, Tensor) and not name.startswith(TOWERS):

@@ -186,11 +186,10 @@ def losses_over_padding(folder):
 
     two_documents = {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5, 6]] * 2)}
     for kind, changes in (("llama", two_documents), ("llama4_text", {})):
-        with pytest.raises(ValueError, match="reads the results at padding"):
-            assert_same_step(folder, tiny_model(kind), all_logits, batch | changes)
+        assert_same_step(folder, tiny_model(kind), all_logits, batch | changes)
 
 
-def test_a_loss_over_padding_is_exact_or_refused(pair, tmp_path):
+def test_a_loss_over_padding_is_exact(pair, tmp_path):
     pair.run(losses_over_padding, tmp_path)
 
 
@@ -207,16 +206,10 @@ def eager_queries_that_see_no_key(folder):
     for model, batch in ((llama, padded(0, 5)), (windowed, padded(0, 4)), (make_model("gpt_oss"), padded(3, 5))):
         assert_same_step(folder, model, all_logits, batch)
     for model, batch in ((llama, padded(1, 0)), (windowed, padded(0, 5))):
-        with pytest.raises(ValueError, match="reads the results at padding"):
-            assert_same_step(folder, model, all_logits, batch)
-        assert_same_step(folder, model, real_logits, batch)
+        assert_same_step(folder, model, all_logits, batch)
 
 
-def real_logits(self, model, inputs):
-    return model(**inputs).logits[inputs["attention_mask"] == 1].square().mean()
-
-
-def test_under_eager_attention_a_loss_over_padding_is_exact_or_refused(pair, tmp_path):
+def test_under_eager_attention_a_loss_over_padding_is_exact(pair, tmp_path):
     pair.run(eager_queries_that_see_no_key, tmp_path)
 
 
@@ -237,7 +230,7 @@ def padding_with_positions_of_its_own(folder):
     assert_same_step(folder, tiny_model("opt"), all_logits, batch)
     torch.manual_seed(0)
     model = CountsRealTokens(make_model().config)
-    with pytest.raises(ValueError, match="reads the results at padding"):
+    with pytest.raises(ValueError, match="put its position_ids in the batch"):
         assert_same_step(folder, model, all_logits, batch)
     model.at_padding = 1
     assert_same_step(folder, model, all_logits, batch)
