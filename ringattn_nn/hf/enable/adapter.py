@@ -33,7 +33,9 @@ from ringattn_nn.hf.layers.rope import GlobalRope
 from ringattn_nn.hf.layers.wrappers import CountingForward, ScanningForward, find_scanning_layers, recurrent_mask
 from ringattn_nn.hf.loss.head import check_chunkable
 from ringattn_nn.hf.memory.saving import Saving
-from ringattn_nn.hf.probe.probe import Findings, Occasion, Probe
+from ringattn_nn.hf.probe.findings import Findings, probe
+from ringattn_nn.hf.probe.traits import Traits
+from ringattn_nn.hf.probe.trials import Extras, Trials
 
 Model = TypeVar("Model", bound=nn.Module)
 ADAPTER = "ringattn_adapter"
@@ -172,9 +174,9 @@ class Adapter:
             arguments["attention_mask"] = mask = mask.under_flash_attention()
             arguments["sp_plan"] = plan = mask.plan
         extras = {} if has_stock_forward(module) else own_inputs(arguments)
-        findings = self.examine(depth, Occasion(arguments["position_ids"].device, True, plan.local_len, extras))
+        traits = self.examine(depth, arguments["position_ids"].device, plan.local_len, extras=extras)
         stock = partial(self.within, module)
-        sharded = ShardedForward(entry, stock, arguments, plan, findings, self.scan_kernels, self.stock_attention)
+        sharded = ShardedForward(entry, stock, arguments, plan, traits, self.scan_kernels, self.stock_attention)
         return sharded.run(self.running, self.chunked_loss)
 
     def within(self, module: nn.Module, /, **arguments: Any) -> Any:
@@ -190,19 +192,19 @@ class Adapter:
         finally:
             self.call = self.rope.group = self.rope.largest = None
 
-    def examine(self, depth: int, occasion: Occasion) -> Findings:
+    def examine(
+        self, depth: int, device: torch.device, tokens: int, *, with_head: bool = True, extras: Extras | None = None
+    ) -> Traits:
         """What the probe finds from this entry on. It runs at first use, and after modules or the loss change."""
-        device, with_head, tokens, extras = occasion
-        findings = Findings(
-            *self.found(depth, device, with_head, 0 if torch.compiler.is_compiling() else tokens, extras)
+        fault, *traits = self.found(
+            depth, device, 0 if torch.compiler.is_compiling() else tokens, with_head, extras or {}
         )
-        if findings.refusal is not None and self.refuses:
-            raise refusal(self.model, findings.refusal)
-        return findings
+        if fault is not None and self.refuses:
+            raise refusal(self.model, fault)
+        return Traits(*traits)
 
     @torch.compiler.assume_constant_result  # so that it runs while torch.compile traces, outside the graph
-    def found(self, depth: int, *fields: Any) -> tuple[Any, ...]:
-        occasion = Occasion(*fields)
+    def found(self, depth: int, device: torch.device, tokens: int, with_head: bool, extras: Extras) -> tuple[Any, ...]:
         for change in self.changes:
             if isinstance(change, ForwardWrapper):
                 change.renew()
@@ -210,22 +212,21 @@ class Adapter:
         structure = hash(tuple(type(module).forward for module in self.model.modules())), loss
         if structure != self.structure:
             self.structure, self.findings = structure, {}
-        key = depth, occasion.with_head, self.entries[depth].module.training, *occasion.extras
-        if occasion.device.type == "meta":
-            return tuple(Findings())
+        key = depth, with_head, self.entries[depth].module.training, *extras
+        if device.type == "meta":
+            return None, *Traits()
         if key not in self.findings or not self.findings[key].is_conclusive:
-            self.findings[key] = self.probe(depth, occasion)
-        return tuple(self.findings[key])
+            self.findings[key] = probe(self.trials(depth, device, with_head, extras), self.repair_counting, tokens)
+        return self.findings[key].fault, *self.findings[key].traits
 
-    @torch.compiler.disable
-    def probe(self, depth: int, occasion: Occasion) -> Findings:
+    def trials(self, depth: int, device: torch.device, with_head: bool, extras: Extras) -> Trials:
         module = self.entries[depth].module
         # A sharded call is inside the module's hooks and wrappers, and accelerate's autocast cannot be entered twice.
-        forward: Callable[..., Any] = partial(self.within, module) if occasion.with_head else module
+        forward: Callable[..., Any] = partial(self.within, module) if with_head else module
         if self.entries[depth].head == "whole" and module is not self.decoder:  # that head is given all tokens
             module = forward = self.entries[depth + 1].module
-            occasion = occasion._replace(extras={})
-        return Probe(module, forward, self.running, self.repair_counting, occasion).findings()
+            extras = {}
+        return Trials(module, forward, self.running, device, with_head, extras)
 
     def repair_counting(self, layer: nn.Module) -> None:
         if layer not in self.counting_layers():

@@ -44,6 +44,7 @@ def attend(
         return stock_attention(stock, module)(module, query, key, value, attention_mask, **options)
 
     call, pattern = attention_mask.call, attention_mask.pattern
+    call.has_attended = True
     refuse_unsupported(module, call, options)
     if key.shape[2] != query.shape[2]:
         raise ValueError(f"{type(module).__name__} attends to keys that are not one per token, which cannot be sharded")

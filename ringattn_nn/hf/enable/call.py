@@ -25,6 +25,7 @@ class Call(ABC):
     real: Tensor  # `[batch, seq_len]`: the attention mask of the whole sequence
     keywords: Collection[str] = ()  # the caller's, which the model passes on to every layer
     sharded_inputs: Collection[str] = ()  # besides the tokens; a mask made from one would know only a shard
+    has_attended = False  # from here on, an `arange` within a layer is attention's and not the layer's
 
     def pattern(self, request: Mapping[str, Any]) -> Pattern:
         if self.sharded_inputs and has_overlay(request):

@@ -23,7 +23,7 @@ from ringattn_nn.hf.enable.swaps import functions_swapped, replaced
 from ringattn_nn.hf.loss import router
 from ringattn_nn.hf.loss.chunked import token_losses
 from ringattn_nn.hf.loss.head import Wanted, run_in_chunks, unchunkable
-from ringattn_nn.hf.probe.probe import Findings
+from ringattn_nn.hf.probe.traits import Traits
 from ringattn_nn.noise import independent_noise
 from ringattn_nn.sequence_plan import SequencePlan
 
@@ -70,12 +70,12 @@ class ShardedForward:
         stock: Callable[..., Any],
         arguments: dict[str, Any],
         plan: SequencePlan,
-        findings: Findings,
+        traits: Traits,
         kernels: dict[Any, bool],
         stock_attention: str,
     ) -> None:
         self.stock_attention = stock_attention
-        self.entry, self.model, self.stock, self.plan, self.findings = entry, entry.module, stock, plan, findings
+        self.entry, self.model, self.stock, self.plan, self.traits = entry, entry.module, stock, plan, traits
         self.arguments, self.mask = dict(arguments), arguments.get("attention_mask")
         tokens = arguments["inputs_embeds"] if arguments.get("input_ids") is None else arguments["input_ids"]
         self.device, self.shape = tokens.device, (len(tokens), plan.local_len)
@@ -116,7 +116,7 @@ class ShardedForward:
         self.prepare_padding(chunked, per_token)
         if isinstance(self.call, WholeCall):
             self.prepare_whole(self.call)
-        elif self.findings.numbering != Numbering() and self.is_default("position_ids"):
+        elif self.traits.numbering != Numbering() and self.is_default("position_ids"):
             arguments["position_ids"] = self.plan.shard(self.default_positions())
         elif self.shares_positions():
             arguments["position_ids"] = arguments["position_ids"][:1]  # as in stock, the rows share one RoPE table
@@ -154,11 +154,11 @@ class ShardedForward:
             only_targets = mask.only_targets_are_read or (has_no_logits and self.entry.head == "next_token")
             outputs = "output_hidden_states", "output_router_logits"
             returns_more = any(arguments.get(name) or getattr(self.model.config, name, False) for name in outputs)
-            may_leak = self.findings.has_foreign_code or (self.findings.scans and not mask.padding_is_last)
+            may_leak = self.traits.has_foreign_code or (self.traits.scans and not mask.padding_is_last)
             self.call.attends_at_padding = returns_more or may_leak or not (only_targets and mask.padding_has_no_target)
 
     def noise(self) -> AbstractContextManager[None]:
-        if torch.compiler.is_compiling() and not self.findings.draws_noise:  # it would break the graph
+        if torch.compiler.is_compiling() and not self.traits.draws_noise:  # it would break the graph
             return nullcontext()
         return independent_noise(self.plan.config, self.model, self.device)
 
@@ -170,12 +170,12 @@ class ShardedForward:
         return given is made or torch.equal(torch.as_tensor(given).cpu(), torch.as_tensor(made).cpu())
 
     def shares_positions(self) -> bool:
-        if self.shape[0] == 1 or not self.findings.shares_positions or torch.compiler.is_compiling():
+        if self.shape[0] == 1 or not self.traits.shares_positions or torch.compiler.is_compiling():
             return False  # comparing tensors would break the graph
         return self.is_default("position_ids") and self.call.batch("this model").documents is None
 
     def default_positions(self) -> Tensor:
-        numbering, mask = self.findings.numbering, self.call.batch("this model")
+        numbering, mask = self.traits.numbering, self.call.batch("this model")
         if numbering is None or (numbering.skips_masked and numbering.at_masked is None and self.reads_padding()):
             raise refusal(self.model, "it numbers tokens in a way of its own; put its position_ids in the batch")
         return numbering.positions(mask.real, mask.whole.items.get("input_ids"), mask.documents).to(self.device)
@@ -244,10 +244,10 @@ class ShardedForward:
         targets = count = None
         if arguments.get("labels") is not None:
             targets, count = self.targets_and_count()
-            if head == "next_token" and self.findings.loss_is_a_sum and not chunked and per_token is None:
+            if head == "next_token" and self.traits.loss_is_a_sum and not chunked and per_token is None:
                 return self.stock(**arguments)
-            if head == "next_token" and (extras or not self.findings.loss_is_plain):
-                if self.findings.loss_is_a_sum:
+            if head == "next_token" and (extras or not self.traits.loss_is_plain):
+                if self.traits.loss_is_a_sum:
                     raise unchunkable(self.model, "its loss is more than the cross entropy of its logits")
                 raise refusal(self.model, "its loss is not a sum over shift_labels; a z-loss, for one, is not")
 
@@ -257,7 +257,7 @@ class ShardedForward:
         zero = torch.zeros((), device=self.device)
         with replaced(self.model, loss_function=lambda *args, **kwargs: zero.clone()) if adds_terms else nullcontext():
             if per_token is not None or (chunked and self.model.get_output_embeddings() is not None):
-                wanted, transform = Wanted(targets, per_token), self.findings.transform
+                wanted, transform = Wanted(targets, per_token), self.traits.transform
                 output, summed, logits = run_in_chunks(
                     self.model, self.stock, inputs, wanted, transform, self.token_ids
                 )
@@ -278,7 +278,7 @@ class ShardedForward:
         if count is None or (targets is None and self.entry.head == "next_token"):
             raise ValueError("labels in a sharded call need the shift_labels and num_items_in_batch of shard_batch")
         is_shifted, mask = self.entry.head == "next_token", self.mask
-        counts_itself = not self.findings.loss_takes_count or (not is_shifted and self.is_default("num_items_in_batch"))
+        counts_itself = not self.traits.loss_takes_count or (not is_shifted and self.is_default("num_items_in_batch"))
         if mask is not None and not mask.always_divides and counts_itself:
             counted: Any = mask.whole.targets() if is_shifted else mask.whole.items["labels"]
             count = loss_divisor((counted != IGNORE_INDEX).sum())

@@ -21,7 +21,6 @@ from ringattn_nn.hf.generation.consensus import FollowFirstRank, own_generator_k
 from ringattn_nn.hf.generation.forward import CachedForward, Generation
 from ringattn_nn.hf.generation.graphs import StepGraph, why_no_graph
 from ringattn_nn.hf.generation.origin import drop_if_stale, inputs_origin, model_origin
-from ringattn_nn.hf.probe.probe import Occasion
 from ringattn_nn.noise import has_dropout_on
 
 # Each with the values that leave it switched off.
@@ -78,9 +77,7 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Tensor | Ge
         "logits_processor": LogitsProcessorList(processors),
         "stopping_criteria": StoppingCriteriaList(shared_criteria(config, criteria)),
     }
-    findings = adapter.examine(
-        0, Occasion(inner.device, with_head=False, tokens=input_ids.shape[1] // config.size, extras={})
-    )
+    findings = adapter.examine(0, inner.device, input_ids.shape[1] // config.size, with_head=False)
     hooks, inputs = HookWatch(inner), inputs_origin(adapter, input_ids, options)
     drop_if_stale(cache, model, inputs, hooks.has_altered)
     graph = StepGraph(

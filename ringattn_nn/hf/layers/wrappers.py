@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections import ChainMap
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ringattn_nn.hf.enable.call import CallMask, LayerMask, call_among
+from ringattn_nn.hf.enable.call import Call, CallMask, LayerMask, call_among
 from ringattn_nn.hf.enable.swaps import ForwardWrapper, functions_swapped, namespaces_of
 from ringattn_nn.hf.layers.scans import FUSED_LAYERS, SCANS, Scan
 
@@ -87,7 +86,7 @@ class CountingForward(ForwardWrapper):
                 return value.expand(rows, *value.shape[1:]).flatten(0, 1)[None]
             return value
 
-        with GlobalArange(self.module, counts.flatten()):
+        with GlobalArange(call, counts.flatten()):
             if rows == 1:
                 return self.stock(*args, **kwargs)
             output, *rest = self.stock(*in_one_row(args), **{name: in_one_row(each) for name, each in kwargs.items()})
@@ -97,15 +96,12 @@ class CountingForward(ForwardWrapper):
 class GlobalArange(TorchFunctionMode):
     """The layer's own `arange` over its tokens gives their numbers in the whole document."""
 
-    def __init__(self, layer: nn.Module, counts: Tensor) -> None:
-        self.namespaces, self.counts = namespaces_of(layer), counts
+    def __init__(self, call: Call, counts: Tensor) -> None:
+        self.call, self.counts = call, counts
+        call.has_attended = False
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func is torch.arange and len(result) == len(self.counts):
-            caller = sys._getframe(1)
-            while caller.f_code.co_name == "__torch_function__" and caller.f_back is not None:  # other modes
-                caller = caller.f_back
-            if any(caller.f_globals is each for each in self.namespaces):  # and not attention's
-                return self.counts.to(result) + result[0]
+        if func is torch.arange and len(result) == len(self.counts) and not self.call.has_attended:
+            return self.counts.to(result) + result[0]
         return result

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch.nn.functional import adaptive_avg_pool1d
 from torch.overrides import TorchFunctionMode
 
 from ringattn_nn.config import SPConfig
-from ringattn_nn.exactness import running_module, tensors_in
+from ringattn_nn.exactness import tensors_in
 from ringattn_nn.hf.enable.call import Call
 from ringattn_nn.hf.enable.patterns import Pattern
 from ringattn_nn.hf.layers.scans import Scan
@@ -103,18 +102,18 @@ class CountTracker(TorchFunctionMode):
 
     def __init__(self, tokens: int) -> None:
         self.tokens = tokens
-        self.derived: dict[int, tuple[Tensor, set[nn.Module | None]]] = {}  # holds the tensor, to keep its id taken
+        self.stack: list[nn.Module] = []  # the modules that are running
+        self.derived: dict[int, tuple[Tensor, set[nn.Module]]] = {}  # holds the tensor, to keep its id taken
         self.in_own_attention: set[nn.Module] = set()
-        self.elsewhere: set[nn.Module | None] = set()
+        self.elsewhere: set[nn.Module] = set()
 
-    def sources(self, tensor: Tensor) -> set[nn.Module | None]:
+    def sources(self, tensor: Tensor) -> set[nn.Module]:
         return self.derived[id(tensor)][1] if id(tensor) in self.derived else set()
 
     def ending_in_attention(self, output: Tensor) -> Tensor:
-        layer = running_module(sys._getframe())
         for source in self.sources(output):
-            if layer is not None and source is layer:
-                self.in_own_attention.add(layer)
+            if source is self.stack[-1]:
+                self.in_own_attention.add(source)
             else:
                 self.elsewhere.add(source)
         self.derived.pop(id(output), None)
@@ -123,9 +122,9 @@ class CountTracker(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        sources: set[nn.Module | None] = set()
+        sources: set[nn.Module] = set()
         if func is torch.arange and len(result) == self.tokens:
-            sources.add(running_module(sys._getframe()))
+            sources.add(self.stack[-1])
         for tensor in tensors_in([args, list((kwargs or {}).values())]):
             if tensor.is_floating_point() or (args and tensor is args[0]) or not any(word in name for word in INDEXING):
                 sources |= self.sources(tensor)

@@ -1,0 +1,111 @@
+"""Finding out by experiment why a model cannot be sharded.
+
+Equal tokens must give equal results, wherever they stand and whatever stands beside them. One neighbour is NaN, which
+passes even a gate whose weights are still zero. Short passes have equally many tokens, so that they round alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ringattn_nn.exactness import tensors_in
+from ringattn_nn.hf.probe.probe_call import CountTracker, RowsApart
+from ringattn_nn.hf.probe.trials import POSITION, Trials
+
+SHAPES = ((5, 7), (7, 5))
+NAN_COLUMN, OTHER_COLUMN = 2, 4
+LONGEST = 256  # for a layer that reaches back further than the short passes are long
+LEAP = 100
+# For each hidden state in turn, the module that made it, and the least and the largest of the equal tokens' features.
+Trace = list[tuple[nn.Module, Tensor]]
+
+
+def run_alike(
+    trials: Trials, shape: tuple[int, int], *, tracks: bool = False, with_logits: bool = True
+) -> tuple[CountTracker, Trace]:
+    """A shard of one token, over and over, but for two. The mask is that of a longer sequence, with holes."""
+    ids = torch.full(shape, trials.ids[0], device=trials.device)
+    positions, is_nan = torch.full_like(ids, POSITION), torch.zeros_like(ids, dtype=torch.bool)
+    ids[-1, OTHER_COLUMN], positions[-1, OTHER_COLUMN] = trials.ids[-1], trials.far if shape == SHAPES[0] else 0
+    is_nan[0, NAN_COLUMN] = True
+    is_alike = (ids == trials.ids[0]) & ~is_nan
+    real = (torch.arange(2 * shape[1] + 2, device=trials.device) % 3 != 1).expand(shape[0], -1)
+    width = getattr(trials.decoder.config, "hidden_size", None)
+    trace: Trace = []
+
+    def spoil(module: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
+        return embeddings.masked_fill(is_nan[..., None], torch.nan) if embeddings.shape[:2] == shape else embeddings
+
+    def extremes(tensor: Tensor) -> Tensor:
+        tokens = tensor[is_alike.to(tensor.device)]
+        return torch.stack([tokens.amin(0), tokens.amax(0)])
+
+    def note(module: nn.Module, value: Any) -> None:
+        tensor = next(tensors_in(value), None)
+        if tensor is not None and tensor.shape == (*shape, width) and tensor.is_floating_point():
+            trace.append((module, extremes(tensor)))
+
+    with ExitStack() as hooks, RowsApart() if trials.device.type == "cpu" else nullcontext():
+        hooks.enter_context(trials.embeddings.register_forward_hook(spoil))
+        for module in trials.model.modules():
+            hooks.enter_context(module.register_forward_hook(lambda module, args, output: note(module, output)))
+            for child in module.children():  # what a child is given is its parent's work
+                hooks.enter_context(child.register_forward_pre_hook(lambda _, args, by=module: note(by, args[:1])))
+        options = {} if with_logits else trials.no_logits
+        call, _, results, _ = trials.run(ids, real, tracks=tracks, position_ids=positions, **options)
+    if any(result.shape[:2] != shape for result in results):
+        raise ValueError("its output does not have one row for each token")
+    call.counts.elsewhere.update(*map(call.counts.sources, results))
+    return call.counts, [*trace, *((trials.model, extremes(result)) for result in results)]
+
+
+def why_not_token_by_token(trials: Trials, repair: Callable[[nn.Module], None]) -> str | None:
+    """`repair` mends an attention layer that counts its tokens."""
+    (first, trace), (second, other_trace) = (run_alike(trials, shape, tracks=True) for shape in SHAPES)
+    if (reason := why_mixed(trials, trace) or why_mixed(trials, other_trace)) is not None:
+        return reason
+    for module in first.elsewhere & second.elsewhere:  # in one pass, a size of the model's may be the tokens'
+        return f"{trials.name_of(module)} numbers the tokens itself, without position_ids"
+    if counting := first.in_own_attention & second.in_own_attention:
+        for layer in counting:
+            repair(layer)
+        trace, other_trace = (run_alike(trials, shape)[1] for shape in SHAPES)
+    return why_unequal(trials, trace, other_trace)
+
+
+def why_mixed_from_afar(trials: Trials, tokens: int) -> str | None:
+    """For a shard of that many tokens."""
+    return why_mixed(trials, run_alike(trials, (2, min(max(tokens, SHAPES[0][1]), LONGEST)), with_logits=False)[1])
+
+
+def why_mixed(trials: Trials, trace: Trace) -> str | None:
+    """Names the first module that passed the NaN on to another token."""
+    culprit = next((module for module, extremes in trace if extremes.isnan().any()), None)
+    if culprit is None:
+        return None
+    if any(isinstance(module, nn.Conv1d) for module in (culprit, *culprit.children())):
+        return f"{trials.name_of(culprit)} mixes tokens in a convolution or recurrent layer of an unknown kind"
+    return f"{trials.name_of(culprit)} mixes tokens outside AttentionInterface, or in an unknown recurrent layer"
+
+
+def why_unequal(trials: Trials, trace: Trace, other_trace: Trace) -> str | None:
+    """Names the first module that treats equal tokens unequally."""
+    if [module for module, _ in trace] != [module for module, _ in other_trace]:
+        trace, other_trace = trace[-1:], other_trace[-1:]
+    # Rounding grows from layer to layer, and may turn a router. A fault shows at once.
+    rounding = 0.0
+    for (module, extremes), (_, others) in zip(trace, other_trace, strict=True):
+        values = torch.cat([extremes, others]).float().nan_to_num(0, 0, 0)  # some models rule logits out with -inf
+        spread = ((values.amax(0) - values.amin(0)).max() / values.abs().max().clamp(min=torch.finfo().tiny)).item()
+        if spread > max(trials.tolerance, LEAP * rounding):
+            return (
+                f"{trials.name_of(module)} depends on a token's place, or on the length or the attention_mask of "
+                "the sequence, other than through position_ids and AttentionInterface"
+            )
+        rounding = max(rounding, spread)
+    return None
