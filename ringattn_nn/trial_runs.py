@@ -16,6 +16,7 @@ from ringattn_nn import upstream
 
 LARGEST_KEPT = 2**20  # elements; running statistics are small, and a copy of a large table would cost memory
 DROPOUT_RATE = re.compile("dropout|pdrop|layerdrop")
+SETTINGS = ("training", "gradient_checkpointing")  # which a trial may switch, as it does dropout rates
 Place = tuple[nn.Module, str]
 
 
@@ -36,7 +37,8 @@ class State:
     def current(self) -> Iterator[tuple[Place, Any]]:
         for module in self.modules:
             for name, value in (*vars(module).items(), *module._buffers.items()):
-                if name != "training" and (value is None or isinstance(value, (int, float, Tensor))):
+                is_setting = name in SETTINGS or (isinstance(value, float) and is_dropout_rate(module, name))
+                if not is_setting and (value is None or isinstance(value, (int, float, Tensor))):
                     yield (module, name), value
 
     def changes(self) -> dict[Place, Any]:
@@ -74,6 +76,10 @@ class State:
         return any(isinstance(value, bool) or not isinstance(value, (int, float, Tensor)) for value in new)
 
 
+def is_dropout_rate(owner: object, name: str) -> bool:
+    return bool(DROPOUT_RATE.search(type(owner).__name__.lower() if name == "p" else name))
+
+
 def is_copied(value: Any) -> bool:
     return type(value) is Tensor and value.numel() <= LARGEST_KEPT and not (value.is_inference() or value.is_meta)
 
@@ -103,6 +109,17 @@ def state_kept(model: nn.Module, hooks: Iterable[Callable[..., Any]] = ()) -> It
 
 
 @contextmanager
+def without_checkpointing(model: nn.Module) -> Iterator[None]:
+    """The reentrant kind refuses `torch.autograd.grad`."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if vars(module).get("gradient_checkpointing"):
+                stack.callback(setattr, module, "gradient_checkpointing", True)
+                vars(module)["gradient_checkpointing"] = False
+        yield
+
+
+@contextmanager
 def noise_off(model: nn.Module) -> Iterator[None]:
     """Every module stays in its mode, but dropout rates are 0, and any other draw in a module gives its mean."""
     owners = {id(owner): owner for module in model.modules() for owner in (module, vars(module).get("config"))}
@@ -110,7 +127,7 @@ def noise_off(model: nn.Module) -> Iterator[None]:
         (owner, name, value)
         for owner in owners.values()
         for name, value in getattr(owner, "__dict__", {}).items()
-        if isinstance(value, float) and DROPOUT_RATE.search(type(owner).__name__.lower() if name == "p" else name)
+        if isinstance(value, float) and is_dropout_rate(owner, name)
     ]
     with ExitStack() as stack:
         for owner, name, value in rates:

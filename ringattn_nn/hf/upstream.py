@@ -34,6 +34,10 @@ ATTENTION_NAME = Name("transformers:PreTrainedConfig._attn_implementation")  # i
 RECURRENT_MASK = Name("transformers.masking_utils:create_recurrent_attention_mask")
 
 
+def attention_name(model: Any) -> str:
+    return getattr(model.config, ATTENTION_NAME.checked())
+
+
 def own_loss_function(model: nn.Module) -> Any:
     """The `loss_function` that was set on a model, or None. The property would log a warning for a backbone."""
     return getattr(model, "_loss_function", None)
@@ -72,6 +76,38 @@ GLOBAL_HOOKS = tuple(
     Name(f"torch.nn.modules.module:_global_{kind}_hooks")
     for kind in ("forward_pre", "forward", "backward_pre", "backward")
 )
+
+
+NEXT_NODE_NUMBER = Name("torch.autograd:_get_sequence_nr")
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which a thread makes them."""
+    return NEXT_NODE_NUMBER.get()()
+
+
+def number_of_node(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def is_fsdp_module(module: nn.Module) -> bool:
+    return hasattr(module, "unshard")
+
+
+def gathers_weights_inside(module: nn.Module) -> bool:
+    """Whether FSDP2 or DeepSpeed's ZeRO-3 communicates in a call of its `forward`."""
+    inside = (part for part in module.modules() if part is not module)
+    return any(map(is_fsdp_module, inside)) or any(hasattr(parameter, "ds_id") for parameter in module.parameters())
+
+
+def groups_that_shard(parameter: Any) -> tuple[Any, list[Any]] | None:
+    """The device and the process groups over which FSDP2, tensor parallelism or ZeRO-3 has cut it up."""
+    if hasattr(parameter, "ds_id"):
+        return parameter.device, [parameter.ds_process_group]
+    if (mesh := getattr(parameter, "device_mesh", None)) is None:
+        return None
+    dims = (dim for dim, placement in enumerate(parameter.placements) if not placement.is_replicate())
+    return mesh.device_type, [mesh.get_group(dim) for dim in dims]
 
 
 def global_hooks() -> list[Any]:

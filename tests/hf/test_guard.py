@@ -159,9 +159,11 @@ def test_positions_of_an_unknown_kind_must_be_given():
     )
 
 
-def test_a_loss_with_a_term_that_is_no_sum():
+def test_a_loss_with_a_term_that_is_no_sum_runs_whole():
+    model, batch = tiny_model("bamba", z_loss_coefficient=0.1), references.plain()[0]
+    assert_same([first_call(model).loss], [model(**batch, use_cache=False).loss])
     with pytest.raises(ValueError, match="z-loss"):
-        first_call(tiny_model("bamba", z_loss_coefficient=1e-3))
+        model(**hf.shard_batch(batch, ALONE), chunked_loss=True)
 
 
 def test_the_probe_leaves_no_trace():

@@ -183,7 +183,7 @@ def test_chunks_go_through_the_models_own_head(pair, make):
 
 
 class Weighted(LlamaForCausalLM):
-    """Written for sharding, with an input of its own, and a bare tensor as its output."""
+    """With an input of its own, and a bare tensor as its output."""
 
     def forward(self, weights, labels, shift_labels, num_items_in_batch, **arguments):
         logits = super().forward(**arguments, use_cache=False, return_dict=True).logits

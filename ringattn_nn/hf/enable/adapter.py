@@ -14,33 +14,39 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ringattn_nn.attention.arguments import check_flag
 from ringattn_nn.config import SPConfig
+from ringattn_nn.exactness import replaced
+from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable import attention
 from ringattn_nn.hf.enable.call import Call
+from ringattn_nn.hf.enable.foreign import is_foreign
 from ringattn_nn.hf.enable.forward import ShardedForward, check_arguments, own_inputs, plan_of
 from ringattn_nn.hf.enable.mask import ShardedMask
 from ringattn_nn.hf.enable.support import (
+    ADAPTER,
     Entry,
+    HeadKind,
     check_model,
     decoder_of,
-    has_stock_forward,
+    own_wrapper,
+    parameter_names,
     refusal,
     transformers_model,
     with_its_head,
 )
 from ringattn_nn.hf.enable.swaps import ForwardWrapper, functions_swapped
+from ringattn_nn.hf.enable.whole_forward import WholeForward
 from ringattn_nn.hf.layers.mlp import Slices, find_mlps
 from ringattn_nn.hf.layers.rope import GlobalRope
 from ringattn_nn.hf.layers.wrappers import CountingForward, ScanningForward, find_scanning_layers, recurrent_mask
 from ringattn_nn.hf.loss.head import check_chunkable
 from ringattn_nn.hf.memory.saving import Saving
-from ringattn_nn.hf.probe.findings import Findings, probe
+from ringattn_nn.hf.probe.findings import Findings
 from ringattn_nn.hf.probe.traits import Traits
 from ringattn_nn.hf.probe.trials import Extras, Trials
 
 Model = TypeVar("Model", bound=nn.Module)
-ADAPTER = "ringattn_adapter"
 ENTRY_FORWARD = "ringattn_entry_forward"
-RECURRENT_MASK = "create_recurrent_attention_mask"
+RECURRENT_MASK = upstream.RECURRENT_MASK.checked()
 
 
 def enable(
@@ -54,10 +60,16 @@ def enable(
 ) -> Model:
     """Let `model` take the batches of `shard_batch`, in place. Any other call still gives the stock result.
 
-    With `chunked_loss`, a sharded call with labels returns no logits, and never holds them all. With `mlp_slice`,
-    each MLP and norm takes that many tokens at a time, and computes them again in the backward pass. With
-    `keep_attention`, activation checkpointing runs neither attention nor its exchange twice. With `offload`, what the
-    layers save waits in host memory.
+    Args:
+        model: a transformers model, or a module that holds one, such as peft's or your own.
+        config: the group that shares each sequence.
+        chunked_loss: a sharded call with labels returns no logits, and never holds them all.
+        mlp_slice: each MLP and norm takes that many tokens at a time, and computes them again in the backward pass.
+        keep_attention: activation checkpointing runs neither attention nor its exchange twice.
+        offload: what the layers save waits in host memory.
+
+    Returns:
+        `model` itself.
     """
     if not isinstance(config, SPConfig):
         raise TypeError(f"config must be a ringattn_nn.SPConfig, got {type(config).__name__}")
@@ -76,25 +88,29 @@ def enable(
     adapter = Adapter(inner, config, chunked_loss, mlp_slice, keep_attention, offload)
     if mlp_slice is not None:
         adapter.saving.slices = Slices(adapter.decoder, mlps, mlp_slice)
-    for entry in adapter.entries:
-        setattr(entry.module, ADAPTER, adapter)
-        if ENTRY_FORWARD not in vars(entry.module):
-            setattr(entry.module, ENTRY_FORWARD, EntryForward(entry.module))
+    adapter.wrapper = own_wrapper(model, inner)
+    for module in adapter.entry_modules():
+        setattr(module, ADAPTER, adapter)
+        if ENTRY_FORWARD in vars(module) and is_foreign(module.forward):  # ours goes round the user's own
+            vars(module).pop(ENTRY_FORWARD).remove()
+        if ENTRY_FORWARD not in vars(module):
+            setattr(module, ENTRY_FORWARD, EntryForward(module))
     return model
 
 
 def disable(model: Model) -> Model:
-    """Undo `enable`, in place. A model that is not enabled stays as it is."""
+    """Undo `enable`, in place, and return `model`. One that is not enabled stays as it is."""
     adapter = adapter_of(model)
     if adapter is not None:
         for change in reversed(adapter.changes):
             change.remove()
-        for entry in adapter.entries:
-            delattr(entry.module, ADAPTER)
-            if vars(entry.module)[ENTRY_FORWARD].is_outermost():
-                vars(entry.module).pop(ENTRY_FORWARD).remove()
+        for module in adapter.entry_modules():
+            delattr(module, ADAPTER)
+            if vars(module)[ENTRY_FORWARD].is_outermost():
+                vars(module).pop(ENTRY_FORWARD).remove()
         take_own_config(adapter.model)
-        adapter.decoder.set_attn_implementation(adapter.stock_attention)
+        if upstream.attention_name(adapter.decoder) == adapter.attention:
+            adapter.decoder.set_attn_implementation(adapter.stock_attention)
     return model
 
 
@@ -125,21 +141,14 @@ class Adapter:
         self.keep_attention, self.offload = keep_attention, offload
         self.decoder = decoder = decoder_of(model)
         self.saving = Saving(decoder, config, keep_attention, offload)
-        # transformers has a public setter for this, and no getter. A model built from the config of an enabled one
-        # starts with our name.
-        self.stock_attention = decoder.config._attn_implementation.removeprefix(attention.NAME_PREFIX)
-        usable = self.stock_attention in attention.USABLE_UNDER_OUR_NAME
-        self.unsharded_attention = self.stock_attention if usable else decoder.get_correct_attn_implementation(None)
-        self.attention = attention.register(self.unsharded_attention)
-        decoder.set_attn_implementation(self.attention)
-        if decoder.config._attn_implementation != self.attention:
-            raise refusal(model, "its attention does not go through transformers' AttentionInterface")
-
-        holders = (each for each in model.modules() if isinstance(each, PreTrainedModel))
-        self.entries = [Entry(each, decoder) for each in holders if decoder in each.modules()]  # outermost first
-        self.call: Call | None = None  # the one that is running
         self.findings: dict[Any, Findings] = {}
-        self.structure: tuple[Any, ...] = ()  # what they are about: a hash of the modules, and the loss
+        self.take_over_attention()
+
+        holders = [part for part in model.modules() if isinstance(part, PreTrainedModel) and decoder in part.modules()]
+        self.entries = [Entry(part, decoder, part is model.base_model is not model) for part in holders]  # outer first
+        self.wrapper: nn.Module | None = None  # a module of the user's own round the model
+        self.call: Call | None = None  # the one that is running
+        self.whole_forward: WholeForward | None = None  # likewise
         self.refuses = True
         self.scan_kernels: dict[Any, bool] = {}
         self.rope = GlobalRope()
@@ -149,35 +158,96 @@ class Adapter:
         if self.entries[-1].has_pooler:
             self.changes.append(decoder.get_submodule("pooler").register_forward_pre_hook(self.before_pooler))
 
+    def take_over_attention(self) -> None:
+        """Whatever the model attends with now is left to do so in unsharded calls."""
+        # A model that was built from the config of an enabled one starts with our name.
+        self.stock_attention = upstream.attention_name(self.decoder).removeprefix(attention.NAME_PREFIX)
+        is_usable = self.stock_attention in attention.USABLE_UNDER_OUR_NAME
+        unsharded = self.stock_attention if is_usable else self.decoder.get_correct_attn_implementation(None)
+        self.attention, self.findings = attention.register(unsharded), {}
+        self.decoder.set_attn_implementation(self.attention)
+        if upstream.attention_name(self.decoder) != self.attention:
+            raise refusal(self.model, "its attention does not go through transformers' AttentionInterface")
+
+    def entry_modules(self) -> list[nn.Module]:
+        return [*([] if self.wrapper is None else [self.wrapper]), *(entry.module for entry in self.entries)]
+
     def before_pooler(self, pooler: nn.Module, args: tuple[Any, ...]) -> Any:
         return None if self.call is None else (self.call.whole(args[0]), *args[1:])
 
-    def forward(self, module: nn.Module, args: tuple[Any, ...], call: dict[str, Any]) -> Any:
-        """Every call of an entry comes here."""
+    def forward(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Every call of an entry, and of the wrapper, comes here."""
         stock = vars(module)[ENTRY_FORWARD].stock
         if self.call is not None and module is not self.decoder:
-            return stock(*args, **call)
+            return stock(*args, **keywords)
+        if module is self.wrapper:
+            return self.wrappers_forward(module, args, keywords)
         depth = [entry.module is module for entry in self.entries].index(True)
-        entry = self.entries[depth]
-        arguments = dict(zip(entry.parameters, args, strict=False)) | call
+        arguments = dict(zip(self.entries[depth].parameters, args, strict=False)) | keywords
         if self.call is not None:
             with functions_swapped(module, {RECURRENT_MASK: recurrent_mask}) if self.scans else nullcontext():
                 return self.call.run_decoder(self.saving.around(stock), {**arguments, "use_cache": False})
-        plan = plan_of(arguments)
-        if plan is None:
-            return stock(*args, **call)
+        if plan_of(arguments) is not None:
+            if (name := self.replaced_from_outside(depth)) is not None:
+                raise refusal(self.model, f"the forward of {name} was replaced after hf.enable; call that again")
+            return self.sharded_forward(depth, arguments)
+        if self.whole_forward is not None:
+            return self.whole_forward.run_inner(self.entries[depth], arguments, partial(self.sharded_forward, depth))
+        return stock(*args, **keywords)
 
+    @torch.compiler.assume_constant_result
+    def replaced_from_outside(self, depth: int) -> str | None:
+        """Such a forward has been given a shard, which it may have taken for the whole batch."""
+        outside = (entry.module for entry in self.entries[: depth + 1])
+        return next((type(module).__name__ for module in outside if is_foreign(vars(module).get("forward"))), None)
+
+    def wrappers_forward(self, wrapper: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        parameters = parameter_names(wrapper)
+        arguments = dict(zip(parameters, args, strict=False)) | keywords
+        if not isinstance(arguments.get("attention_mask"), ShardedMask) or "sp_plan" in parameters:
+            return vars(wrapper)[ENTRY_FORWARD].stock(*args, **keywords)
+        if arguments.get("per_token") is not None:
+            raise refusal(wrapper, f"results for each token need its {type(self.model).__name__} itself")
+        return self.run_whole(wrapper, self.entries[0].head, arguments)
+
+    def sharded_forward(self, depth: int, arguments: dict[str, Any]) -> Any:
+        entry, plan, mask = self.entries[depth], plan_of(arguments), arguments.get("attention_mask")
+        assert plan is not None
         if degrees(plan.config) != degrees(self.config):
             raise ValueError(f"the batch was sharded for {plan.config}, but the model was enabled for {self.config}")
         check_arguments(entry, arguments)
-        if "flash" in self.stock_attention and isinstance(mask := arguments.get("attention_mask"), ShardedMask):
+        has_labels, is_own = arguments.get("labels") is not None, entry.is_foreign()
+        is_chunked = arguments.get("chunked_loss", self.chunked_loss) and has_labels and entry.head == "next_token"
+        wants_shard = (
+            is_chunked or "sp_plan" in entry.parameters or "per_token" in arguments or "fused_lm_head" in arguments
+        )
+        can_run_whole = mask is not None and entry.module is not self.decoder and not wants_shard
+        if can_run_whole and is_own:
+            return self.run_whole(entry.module, entry.head, arguments)
+        positions = arguments["position_ids"]
+        shape = positions.shape[-2], plan.seq_len
+        try:
+            traits = self.examine(depth, positions.device, shape, extras=own_inputs(arguments) if is_own else {})
+        except ValueError as error:
+            if is_own and is_chunked:
+                raise ValueError(f"{error}. With chunked_loss=False its own forward gets the whole batch") from error
+            raise
+        if can_run_whole and has_labels and not traits.loss_is_plain:
+            return self.run_whole(entry.module, entry.head, arguments)
+        if mask is not None and "flash" in self.stock_attention:
             arguments["attention_mask"] = mask = mask.under_flash_attention()
             arguments["sp_plan"] = plan = mask.plan
-        extras = {} if has_stock_forward(module) else own_inputs(arguments)
-        traits = self.examine(depth, arguments["position_ids"].device, plan.local_len, extras=extras)
-        stock = partial(self.within, module)
+        stock = partial(self.within, entry.module)
         sharded = ShardedForward(entry, stock, arguments, plan, traits, self.scan_kernels, self.stock_attention)
         return sharded.run(self.running, self.chunked_loss)
+
+    @torch.compiler.disable(recursive=False)
+    def run_whole(self, module: nn.Module, head: HeadKind, arguments: dict[str, Any]) -> Any:
+        whole = WholeForward(
+            module, head, arguments["attention_mask"], arguments.get("chunked_loss", self.chunked_loss)
+        )
+        with replaced(self, whole_forward=whole):
+            return whole.run(vars(module)[ENTRY_FORWARD].stock, arguments)
 
     def within(self, module: nn.Module, /, **arguments: Any) -> Any:
         """The module's own forward, as a part of the running call if there is one."""
@@ -193,40 +263,44 @@ class Adapter:
             self.call = self.rope.group = self.rope.largest = None
 
     def examine(
-        self, depth: int, device: torch.device, tokens: int, *, with_head: bool = True, extras: Extras | None = None
+        self,
+        depth: int,
+        device: torch.device,
+        shape: tuple[int, ...],
+        *,
+        with_head: bool = True,
+        extras: Extras | None = None,
     ) -> Traits:
-        """What the probe finds from this entry on. It runs at first use, and after modules or the loss change."""
-        fault, *traits = self.found(
-            depth, device, 0 if torch.compiler.is_compiling() else tokens, with_head, extras or {}
-        )
+        """What the probe finds from this entry on, before a whole batch of `shape`. It raises if that is a fault."""
+        known_shape = None if torch.compiler.is_compiling() else shape  # a graph must serve any length
+        fault, *traits = self.found(depth, device, known_shape, with_head, extras or {})
         if fault is not None and self.refuses:
             raise refusal(self.model, fault)
         return Traits(*traits)
 
     @torch.compiler.assume_constant_result  # so that it runs while torch.compile traces, outside the graph
-    def found(self, depth: int, device: torch.device, tokens: int, with_head: bool, extras: Extras) -> tuple[Any, ...]:
+    def found(self, depth: int, device: torch.device, shape: Any, with_head: bool, extras: Extras) -> tuple[Any, ...]:
+        if upstream.attention_name(self.decoder) != self.attention:
+            self.take_over_attention()
         for change in self.changes:
             if isinstance(change, ForwardWrapper):
                 change.renew()
-        loss = self.model.loss_function if self.entries[0].head == "next_token" else None
-        structure = hash(tuple(type(module).forward for module in self.model.modules())), loss
-        if structure != self.structure:
-            self.structure, self.findings = structure, {}
-        key = depth, with_head, self.entries[depth].module.training, *extras
         if device.type == "meta":
             return None, *Traits()
-        if key not in self.findings or not self.findings[key].is_conclusive:
-            self.findings[key] = probe(self.trials(depth, device, with_head, extras), self.repair_counting, tokens)
-        return self.findings[key].fault, *self.findings[key].traits
+        module = self.entries[depth].module
+        key = depth, with_head, module.training, torch.is_inference_mode_enabled(), *extras
+        findings = self.findings.setdefault(key, Findings())
+        findings.update(module, partial(self.trials, depth, device, with_head, extras), self.repair_counting, shape)
+        return findings.fault, *findings.traits
 
-    def trials(self, depth: int, device: torch.device, with_head: bool, extras: Extras) -> Trials:
+    def trials(self, depth: int, device: torch.device, with_head: bool, extras: Extras, layers_only: bool) -> Trials:
         module = self.entries[depth].module
         # A sharded call is inside the module's hooks and wrappers, and accelerate's autocast cannot be entered twice.
         forward: Callable[..., Any] = partial(self.within, module) if with_head else module
-        if self.entries[depth].head == "whole" and module is not self.decoder:  # that head is given all tokens
-            module = forward = self.entries[depth + 1].module
+        if module is not self.decoder and (self.entries[depth].head == "whole" or (layers_only and with_head)):
+            module = forward = self.entries[depth + 1].module  # a head that pools is given all tokens
             extras = {}
-        return Trials(module, forward, self.running, device, with_head, extras)
+        return Trials(module, forward, self.running, self.config, device, with_head, extras)
 
     def repair_counting(self, layer: nn.Module) -> None:
         if layer not in self.counting_layers():

@@ -18,16 +18,18 @@ from ringattn_nn.hf.enable.mask import ShardedMask
 from ringattn_nn.hf.enable.positions import Numbering
 from ringattn_nn.hf.enable.sharded_call import ShardedCall, WholeCall
 from ringattn_nn.hf.enable.shares import with_share_of_gradient
-from ringattn_nn.hf.enable.support import CACHE_KEYWORDS, TEXT_INPUTS, Entry, check_outputs, has_stock_forward
-from ringattn_nn.hf.enable.swaps import functions_swapped, replaced
+from ringattn_nn.hf.enable.support import CACHE_KEYWORDS, TEXT_INPUTS, Entry, check_outputs
+from ringattn_nn.hf.enable.swaps import functions_swapped
+from ringattn_nn.hf.enable.whole_batch import LOSS_KEYS
+from ringattn_nn.hf.enable.whole_forward import along_tokens, mapped
 from ringattn_nn.hf.loss import router
 from ringattn_nn.hf.loss.chunked import token_losses
 from ringattn_nn.hf.loss.head import Wanted, run_in_chunks, unchunkable
+from ringattn_nn.hf.loss.stand_in import LossStandIn
 from ringattn_nn.hf.probe.traits import Traits
 from ringattn_nn.noise import independent_noise
 from ringattn_nn.sequence_plan import SequencePlan
 
-LOSS_KEYS = (*LABEL_KEYS, "num_items_in_batch")
 CROSS_ATTENTION_KEYS = ("encoder_hidden_states", "cross_attention_states")
 
 
@@ -109,7 +111,9 @@ class ShardedForward:
         chunked = arguments.pop("chunked_loss", chunked_loss)
         per_token = arguments.pop("per_token", None)
         self.token_ids = arguments.get("input_ids")
-        self.own_inputs = [] if has_stock_forward(self.model) else list(own_inputs(arguments))
+        self.is_foreign = self.entry.is_foreign() and not arguments.get("fused_lm_head")  # TRL's skips the forward
+        self.own_inputs = list(own_inputs(arguments)) if self.is_foreign else []
+        self.check_has_no_filler()
         # A user's own forward is given no keyword that its caller did not give, if that can be helped.
         arguments |= {} if as_dict is None and self.model.config.return_dict else {"return_dict": True}
         arguments["attention_mask"] = CallMask(self.call)
@@ -130,6 +134,8 @@ class ShardedForward:
                 output = self.with_router_loss(chunked, per_token)
             else:
                 output = self.with_loss(chunked, per_token)
+        if self.is_foreign and self.entry.head != "whole" and "sp_plan" not in self.entry.parameters:
+            mapped(output, self.checked_field, has_loss=True)
         if self.entry.has_pooler and output.get("pooler_output") is not None:
             output["pooler_output"] = with_share_of_gradient(output["pooler_output"], self.plan.config)
         as_dict = self.model.config.return_dict if as_dict is None else as_dict
@@ -154,7 +160,8 @@ class ShardedForward:
             only_targets = mask.only_targets_are_read or (has_no_logits and self.entry.head == "next_token")
             outputs = "output_hidden_states", "output_router_logits"
             returns_more = any(arguments.get(name) or getattr(self.model.config, name, False) for name in outputs)
-            may_leak = self.traits.has_foreign_code or (self.traits.scans and not mask.padding_is_last)
+            may_leak = self.traits.has_foreign_code or self.traits.counts_in is not None
+            may_leak |= self.traits.scans and not mask.padding_is_last
             self.call.attends_at_padding = returns_more or may_leak or not (only_targets and mask.padding_has_no_target)
 
     def noise(self) -> AbstractContextManager[None]:
@@ -163,11 +170,24 @@ class ShardedForward:
         return independent_noise(self.plan.config, self.model, self.device)
 
     def is_default(self, name: str) -> bool:
-        """Whether shard_batch made this argument for want of one in the batch."""
-        if self.mask is None or name not in self.mask.made_here:
-            return False
-        given, made = self.arguments[name], self.mask.made_here[name]
-        return given is made or torch.equal(torch.as_tensor(given).cpu(), torch.as_tensor(made).cpu())
+        return self.mask is not None and self.mask.is_default(name, self.arguments.get(name))
+
+    def check_has_no_filler(self) -> None:
+        if self.traits.counts_in is not None and self.plan.seq_len % (size := self.plan.config.size):
+            raise refusal(
+                self.model,
+                f"{self.traits.counts_in} counts tokens, and would count the filler that evens out the shards of "
+                f"{self.plan.seq_len}; pad batches to a multiple of {size} tokens",
+            )
+
+    def checked_field(self, name: str, value: Tensor) -> Tensor:
+        """A forward of the user's own that ran on a shard may return nothing that it has pooled."""
+        known = ["loss", "logits", *["pooler_output"] * self.entry.has_pooler]
+        known += ["aux_loss"] * router.wants_router_loss(self.model.config, self.arguments)
+        if name not in known and along_tokens(name, value, "none", self.shape, torch.detach) is None:
+            reason = f"{name or 'a tensor'} in its output has no entry per token, and so would be that of one shard"
+            raise refusal(self.model, reason) if self.entry.head == "none" else unchunkable(self.model, reason)
+        return value
 
     def shares_positions(self) -> bool:
         if self.shape[0] == 1 or not self.traits.shares_positions or torch.compiler.is_compiling():
@@ -233,29 +253,28 @@ class ShardedForward:
         return output
 
     def with_loss(self, chunked: bool, per_token: Any, adds_terms: bool = False) -> Any:
-        """With `adds_terms`, the model gets labels and a loss_function that gives 0, and so returns what it adds."""
-        arguments, head = self.arguments, self.entry.head
-        if head == "none" or (arguments.get("labels") is None and per_token is None):
-            return self.stock(**arguments)
-        # Such inputs, weights for instance, may change its loss or its logits in ways that the probe did not meet.
-        extras = self.own_inputs
-        if extras and (chunked or per_token is not None):
-            raise unchunkable(self.model, f"its forward is not transformers' own, and is given {', '.join(extras)}")
-        targets = count = None
-        if arguments.get("labels") is not None:
-            targets, count = self.targets_and_count()
-            if head == "next_token" and self.traits.loss_is_a_sum and not chunked and per_token is None:
-                return self.stock(**arguments)
-            if head == "next_token" and (extras or not self.traits.loss_is_plain):
-                if self.traits.loss_is_a_sum:
-                    raise unchunkable(self.model, "its loss is more than the cross entropy of its logits")
-                raise refusal(self.model, "its loss is not a sum over shift_labels; a z-loss, for one, is not")
+        """With `adds_terms`, the model gets labels and a loss_function that gives 0, and so returns what it adds.
 
-        adds_terms = adds_terms and targets is not None
-        inputs = {name: each for name, each in arguments.items() if name not in LOSS_KEYS}
-        inputs |= {"labels": arguments["labels"]} if adds_terms else {}
-        zero = torch.zeros((), device=self.device)
-        with replaced(self.model, loss_function=lambda *args, **kwargs: zero.clone()) if adds_terms else nullcontext():
+        So does a forward of the user's own, which must add nothing.
+        """
+        arguments, head, labels = self.arguments, self.entry.head, self.arguments.get("labels")
+        is_written_for_shards = "sp_plan" in self.entry.parameters and not chunked
+        if head == "none" or (per_token is None and (labels is None or is_written_for_shards)):
+            return self.stock(**arguments)
+        if self.own_inputs:  # weights for instance, which may change its logits in ways that the probe did not meet
+            raise unchunkable(
+                self.model, f"its forward is not transformers' own, and is given {', '.join(self.own_inputs)}"
+            )
+        targets, count = (None, None) if labels is None else self.targets_and_count()
+        if labels is not None and (not self.traits.loss_is_plain or (self.is_foreign and adds_terms)):
+            raise self.own_loss_error(chunked)
+
+        runs_its_loss = labels is not None and (adds_terms or self.is_foreign)
+        inputs = {name: value for name, value in arguments.items() if name not in LOSS_KEYS}
+        if runs_its_loss:
+            inputs |= {name: arguments[name] for name in LOSS_KEYS if name in arguments} | {"labels": labels.clone()}
+        stand_in = LossStandIn(self.device)
+        with stand_in.in_place(self.model) if runs_its_loss else nullcontext():
             if per_token is not None or (chunked and self.model.get_output_embeddings() is not None):
                 wanted, transform = Wanted(targets, per_token), self.traits.transform
                 output, summed, logits = run_in_chunks(
@@ -266,10 +285,19 @@ class ShardedForward:
                 logits = output.logits
                 assert targets is not None
                 summed = token_losses(logits.flatten(0, 1), targets.flatten()).sum()
+        if runs_its_loss and self.is_foreign and not stand_in.is_all_of(output, inputs, labels):
+            raise self.own_loss_error(chunked)
         loss = None if summed is None else summed / to_device(count, summed.device)
-        if adds_terms:
+        if runs_its_loss and adds_terms:
             loss = loss + output.loss
         return type(output)(**{**output, "loss": loss, "logits": logits})
+
+    def own_loss_error(self, chunked: bool) -> ValueError:
+        """Where it could have run on the whole batch, it has."""
+        reason = "its loss is more than its loss_function's cross entropy of its logits and labels, as with a z-loss"
+        if chunked:
+            return unchunkable(self.model, reason)
+        return refusal(self.model, f"{reason}; name sp_plan among its forward's parameters, and return a share")
 
     def targets_and_count(self) -> tuple[Tensor, Tensor | int]:
         labels, targets, count = (self.arguments.get(name) for name in LOSS_KEYS)

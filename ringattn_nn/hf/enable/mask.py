@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from ringattn_nn.hf.enable.layer_plans import plans_with_padded_queries
@@ -49,6 +50,13 @@ class ShardedMask:
         self.only_targets_are_read = False
         # Made here, as torch.compile could not trace it.
         self.padded_plans = plans_with_padded_queries(plan, Pattern(), real, self.documents) if self.is_padded else None
+
+    def is_default(self, name: str, given: Any) -> bool:
+        """Whether it is what shard_batch made for want of one in the batch."""
+        made = self.made_here.get(name)
+        if made is None or given is None:
+            return False
+        return given is made or torch.equal(torch.as_tensor(given).cpu(), torch.as_tensor(made).cpu())
 
     def under_flash_attention(self) -> ShardedMask:
         """FlashAttention drops a mask of ones, and then finds the documents of a single row in its positions."""

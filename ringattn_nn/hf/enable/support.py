@@ -7,15 +7,20 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ringattn_nn.exactness import refusal
+from ringattn_nn.hf import upstream
+from ringattn_nn.hf.enable.foreign import foreign_forwards, is_foreign
 
 HeadKind = Literal["next_token", "token", "whole", "none"]
 # transformers names its classes for their task.
 TOKEN_TASKS = ("ForTokenClassification", "ForMaskedLM")
 TOKEN_LOSSES = ("ForTokenClassification", "ForMaskedLMLoss")
+ADAPTER = "ringattn_adapter"
+TOWERS = ("image", "video", "audio")  # the fields of an output that start so are whole on every rank
 CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 TEXT_INPUTS = (
     "input_ids",
@@ -29,12 +34,27 @@ TEXT_INPUTS = (
 
 
 def transformers_model(model: nn.Module) -> PreTrainedModel:
-    """The transformers model itself, from inside any peft, DDP or torch.compile wrapper."""
-    if isinstance(model, nn.Module):
-        for module in model.modules():
-            if isinstance(module, PreTrainedModel):
-                return module
-    raise TypeError(f"model must be a transformers model, or a wrapper around one, got {type(model).__name__}")
+    """The transformers model inside any wrapper. Of several, the one that is enabled, or else the language model."""
+    found = outermost_models(model) if isinstance(model, nn.Module) else []
+    if not found:
+        raise TypeError(f"model must be a transformers model, or a wrapper around one, got {type(model).__name__}")
+    if len(found) == 1:
+        return found[0]
+    return max(
+        found, key=lambda part: (ADAPTER in vars(part), part.main_input_name == "input_ids", part.can_generate())
+    )
+
+
+def outermost_models(module: nn.Module) -> list[PreTrainedModel]:
+    if isinstance(module, PreTrainedModel):
+        return [module]
+    return [model for child in module.children() for model in outermost_models(child)]
+
+
+def own_wrapper(wrapped: nn.Module, model: PreTrainedModel) -> nn.Module | None:
+    """The outermost module round `model` whose forward is the user's own."""
+    holders = (module for module in wrapped.modules() if not isinstance(module, PreTrainedModel))
+    return next((module for module in holders if is_foreign(type(module).forward) and model in module.modules()), None)
 
 
 def with_its_head(model: PreTrainedModel) -> PreTrainedModel:
@@ -59,7 +79,7 @@ def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def has_stock_forward(model: nn.Module) -> bool:
-    return type(model).forward.__module__.startswith("transformers.")
+    return not is_foreign(type(model).forward)
 
 
 def head_kind(model: nn.Module) -> HeadKind:
@@ -81,6 +101,12 @@ def parameter_names(module: nn.Module) -> list[str]:
     return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
+def required_names(module: nn.Module) -> list[str]:
+    """The parameters of `forward` that have no default."""
+    parameters = inspect.signature(type(module).forward).parameters
+    return [name for name in parameter_names(module) if parameters[name].default is inspect.Parameter.empty]
+
+
 def accepts(module: nn.Module, keyword: str) -> bool:
     """Whether `forward` names it, or takes any keyword."""
     parameters = inspect.signature(type(module).forward).parameters.values()
@@ -90,10 +116,16 @@ def accepts(module: nn.Module, keyword: str) -> bool:
 class Entry:
     """A module at which a sharded call may come in: the model, its backbone, or its decoder."""
 
-    def __init__(self, module: PreTrainedModel, decoder: PreTrainedModel) -> None:
-        self.module, self.head, self.parameters = module, head_kind(module), parameter_names(module)
+    def __init__(self, module: PreTrainedModel, decoder: PreTrainedModel, is_backbone: bool) -> None:
+        self.module, self.parameters = module, parameter_names(module)
+        self.head = "none" if is_backbone else head_kind(module)  # Gemma 3's takes labels, as a head would
         self.has_towers = module is not decoder and module.config.get_text_config() is not module.config
         self.has_pooler = module is decoder and isinstance(getattr(decoder, "pooler", None), nn.Module)
+
+    @torch.compiler.assume_constant_result
+    def is_foreign(self) -> bool:
+        """Whether its forward or its loss is the user's own."""
+        return bool(foreign_forwards(self.module)) or is_foreign(upstream.own_loss_function(self.module))
 
     def extra_inputs(self, arguments: Mapping[str, Any]) -> list[str]:
         """The inputs that this module takes besides text: images, token types and the like."""

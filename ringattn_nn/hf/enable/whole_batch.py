@@ -13,6 +13,7 @@ from ringattn_nn.hf.enable.positions import Numbering
 
 IGNORE_INDEX = -100
 LABEL_KEYS = ("labels", "shift_labels")
+LOSS_KEYS = (*LABEL_KEYS, "num_items_in_batch")
 # These describe the whole sequence. The plan takes their place.
 PLAN_KEYS = ("attention_mask", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 HIDES_A_KEY = -1e4  # in an additive mask, from here down
@@ -118,10 +119,12 @@ class WholeBatch:
             if labels is None:
                 return None
             targets = pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
-        if self.numbered_mask is None:
-            return targets
-        crosses = (self.numbered_mask.diff() != 0) & (self.numbered_mask[:, 1:] != 0)
-        return targets.masked_fill(pad(crosses, (0, 1)), IGNORE_INDEX)
+        return targets if self.numbered_mask is None else targets.masked_fill(self.crosses_documents(), IGNORE_INDEX)
+
+    def crosses_documents(self) -> Tensor:
+        """The tokens after which a numbered mask starts a document."""
+        assert self.numbered_mask is not None
+        return pad((self.numbered_mask.diff() != 0) & (self.numbered_mask[:, 1:] != 0), (0, 1))
 
     def documents(self) -> Tensor | None:
         """An id per token that changes where a document starts; None if the batch says nothing of documents."""

@@ -77,7 +77,7 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Tensor | Ge
         "logits_processor": LogitsProcessorList(processors),
         "stopping_criteria": StoppingCriteriaList(shared_criteria(config, criteria)),
     }
-    findings = adapter.examine(0, inner.device, input_ids.shape[1] // config.size, with_head=False)
+    findings = adapter.examine(0, inner.device, input_ids.shape, with_head=False)
     hooks, inputs = HookWatch(inner), inputs_origin(adapter, input_ids, options)
     drop_if_stale(cache, model, inputs, hooks.has_altered)
     graph = StepGraph(

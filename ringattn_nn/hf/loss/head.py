@@ -11,7 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
+from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX
+from ringattn_nn.hf.enable.foreign import is_foreign
 from ringattn_nn.hf.enable.support import decoder_of, head_kind
 from ringattn_nn.hf.enable.swaps import StandIn
 from ringattn_nn.hf.loss.chunked import LogitTransform, chunks_of, linear_loss, token_losses
@@ -107,10 +109,10 @@ def run_in_chunks(
     token_ids: Tensor | None,
 ) -> tuple[Any, Tensor | None, Tensor | None]:
     """The model's output, whose logits mean nothing, and what is wanted. `transform` is the probe's."""
-    if transform is not None:
-        output, results = inside_the_head(
-            model.get_output_embeddings(), lambda: forward(**arguments), wanted, transform
-        )
+    head = model.get_output_embeddings()
+    # A hook of the user's must be given logits, and their gradient.
+    if transform is not None and not any(map(is_foreign, [*upstream.hooks_of(head), *upstream.global_hooks()])):
+        output, results = inside_the_head(head, lambda: forward(**arguments), wanted, transform)
         if results is not None:
             return output, *results
     return through_the_model(model, forward, arguments, wanted, token_ids)
@@ -157,8 +159,10 @@ def through_the_model(
     decoder = decoder_of(model)
     if decoder is model:
         raise unchunkable(model, "its layers are no model of their own, apart from its head")
-    if any(hasattr(each, "unshard") for each in (decoder, model.get_output_embeddings())):
-        raise unchunkable(model, "it changes its logits after the head, and FSDP wraps its parts apart from the root")
+    if any(map(upstream.is_fsdp_module, (decoder, model.get_output_embeddings()))):
+        raise unchunkable(
+            model, "it changes its logits or has a hook on its head, and FSDP wraps that apart from the root"
+        )
     stock, decoded = decoder.forward, []
 
     def first_token_only(*args: Any, **kwargs: Any) -> Any:

@@ -18,21 +18,24 @@ from ringattn_nn.hf.probe.probe_call import CountTracker, RowsApart
 from ringattn_nn.hf.probe.trials import POSITION, Trials
 
 SHAPES = ((5, 7), (7, 5))
-NAN_COLUMN, OTHER_COLUMN = 2, 4
+OTHER_COLUMN = 4
 LONGEST = 256  # for a layer that reaches back further than the short passes are long
+# A pass at the whole length holds one layer's activations for all tokens, and must fit where a shard's step does.
+MOST_SHARDS_AT_ONCE, ALWAYS_FITS = 4, 2**15
+ACROSS_RANKS = (16, 7)
 LEAP = 100
 # For each hidden state in turn, the module that made it, and the least and the largest of the equal tokens' features.
 Trace = list[tuple[nn.Module, Tensor]]
 
 
 def run_alike(
-    trials: Trials, shape: tuple[int, int], *, tracks: bool = False, with_logits: bool = True
+    trials: Trials, shape: tuple[int, int], nan_at: tuple[Any, int] = (0, 2), **options: Any
 ) -> tuple[CountTracker, Trace]:
     """A shard of one token, over and over, but for two. The mask is that of a longer sequence, with holes."""
     ids = torch.full(shape, trials.ids[0], device=trials.device)
     positions, is_nan = torch.full_like(ids, POSITION), torch.zeros_like(ids, dtype=torch.bool)
     ids[-1, OTHER_COLUMN], positions[-1, OTHER_COLUMN] = trials.ids[-1], trials.far if shape == SHAPES[0] else 0
-    is_nan[0, NAN_COLUMN] = True
+    is_nan[nan_at] = True
     is_alike = (ids == trials.ids[0]) & ~is_nan
     real = (torch.arange(2 * shape[1] + 2, device=trials.device) % 3 != 1).expand(shape[0], -1)
     width = getattr(trials.decoder.config, "hidden_size", None)
@@ -47,7 +50,9 @@ def run_alike(
 
     def note(module: nn.Module, value: Any) -> None:
         tensor = next(tensors_in(value), None)
-        if tensor is not None and tensor.shape == (*shape, width) and tensor.is_floating_point():
+        if tensor is None or hasattr(tensor, "device_mesh"):
+            return
+        if tensor.shape == (*shape, width) and tensor.is_floating_point():
             trace.append((module, extremes(tensor)))
 
     with ExitStack() as hooks, RowsApart() if trials.device.type == "cpu" else nullcontext():
@@ -56,8 +61,7 @@ def run_alike(
             hooks.enter_context(module.register_forward_hook(lambda module, args, output: note(module, output)))
             for child in module.children():  # what a child is given is its parent's work
                 hooks.enter_context(child.register_forward_pre_hook(lambda _, args, by=module: note(by, args[:1])))
-        options = {} if with_logits else trials.no_logits
-        call, _, results, _ = trials.run(ids, real, tracks=tracks, position_ids=positions, **options)
+        call, _, results, *_ = trials.run(ids, real, position_ids=positions, **options)
     if any(result.shape[:2] != shape for result in results):
         raise ValueError("its output does not have one row for each token")
     call.counts.elsewhere.update(*map(call.counts.sources, results))
@@ -78,9 +82,36 @@ def why_not_token_by_token(trials: Trials, repair: Callable[[nn.Module], None]) 
     return why_unequal(trials, trace, other_trace)
 
 
-def why_mixed_from_afar(trials: Trials, tokens: int) -> str | None:
-    """For a shard of that many tokens."""
-    return why_mixed(trials, run_alike(trials, (2, min(max(tokens, SHAPES[0][1]), LONGEST)), with_logits=False)[1])
+def why_ranks_mix(trials: Trials) -> str | None:
+    """Each rank has its NaN in another column, in every row, as expert parallelism deals rows out to the ranks."""
+    if trials.group.size == 1:
+        return None
+    trace = run_alike(trials, ACROSS_RANKS, (slice(None), trials.group.rank % ACROSS_RANKS[1]), **trials.no_logits)[1]
+    culprit = next((module for module, extremes in trace if extremes.isnan().any()), None)
+    if culprit is None:
+        return None
+    return (
+        f"{trials.name_of(culprit)} mixes the tokens of ranks that hold different shards, as tensor parallelism does, "
+        "and expert parallelism by all-reduce; put those on another dimension of the mesh than sp_config's ranks"
+    )
+
+
+def why_mixed_from_afar(trials: Trials, shape: tuple[int, int] | None) -> str | None:
+    """For the shards of a whole batch of that shape."""
+    tokens = min(max(0 if shape is None else shape[1] // trials.group.size, SHAPES[0][1]), LONGEST)
+    return why_mixed(trials, run_alike(trials, (2, tokens), **trials.no_logits)[1])
+
+
+def why_different_when_long(trials: Trials, shape: tuple[int, int]) -> str | None:
+    """Python may take another branch on the whole batch, which has that shape, than on any shard of it."""
+    most = max(ALWAYS_FITS, MOST_SHARDS_AT_ONCE * shape[0] * shape[1] // trials.group.size)
+    tokens = min(max(shape[1], SHAPES[0][1]), most)
+    short, long = (
+        run_alike(trials, tried, **trials.no_logits)[1]
+        for tried in (SHAPES[1], (min(shape[0], most // tokens), tokens))
+    )
+    reason = why_mixed(trials, long) or why_unequal(trials, short, long)
+    return reason and f"on {tokens} tokens, {reason}"
 
 
 def why_mixed(trials: Trials, trace: Trace) -> str | None:

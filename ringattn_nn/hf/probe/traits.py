@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from ringattn_nn.exactness import tensors_in
+from ringattn_nn.hf import upstream
+from ringattn_nn.hf.enable.foreign import foreign_code_of, is_foreign
 from ringattn_nn.hf.enable.positions import Numbering, known_numberings
-from ringattn_nn.hf.enable.support import has_stock_forward, head_kind
-from ringattn_nn.hf.enable.whole_batch import IGNORE_INDEX
+from ringattn_nn.hf.enable.support import head_kind
 from ringattn_nn.hf.layers.wrappers import find_scanning_layers
 from ringattn_nn.hf.loss.chunked import LogitTransform, token_losses
 from ringattn_nn.hf.loss.head import fitted_transform, known_logits
+from ringattn_nn.hf.loss.stand_in import LossStandIn
 from ringattn_nn.hf.probe.trials import Trials, logits_in
 
 LOSS_TOLERANCE = 1e-5
@@ -29,28 +30,29 @@ class Traits(NamedTuple):
     shares_positions: bool = False  # it counts 0, 1, 2, ..., and one row of those serves a whole batch
     transform: LogitTransform | None = None  # None if the model does more than that after its head
     loss_is_plain: bool = True  # the cross entropy of its logits, and nothing else
-    loss_is_a_sum: bool = False  # its own forward takes shift_labels, and divides all by num_items_in_batch
     loss_takes_count: bool = True  # it hands num_items_in_batch on to its loss
     draws_noise: bool = True
     has_foreign_code: bool = True
     scans: bool = True
+    counts_in: str | None = None  # a buffer that sums over the tokens
 
 
 def traits_of(trials: Trials) -> Traits:
-    """All but those that the caller knows better: `draws_noise` and `has_foreign_code`."""
+    """All but those that the caller knows better: `draws_noise`, `has_foreign_code` and `counts_in`."""
     ids, real = trials.varied_batch()
-    expected = trials.run(ids, real).call.hidden[real].float()
+    expected = trials.run(ids, real).call.hidden[real].float().nan_to_num()
     traits = Traits(numbering_of(trials, ids, real, expected), scans=bool(find_scanning_layers(trials.decoder)))
     if traits.numbering == Numbering():
         traits = traits._replace(shares_positions=shares_positions(trials, ids, real, expected))
     if not trials.with_head:
         return traits
-    head = head_kind(trials.model)
+    head, ids = head_kind(trials.model), ids.masked_fill(ids == (trials.pad_id or 0), trials.ids[0])
     if trials.model.get_output_embeddings() is not None:
         traits = traits._replace(transform=transform_of(trials, ids, real))
+    if head == "next_token" and any(kind in ("forward", "loss_function") for kind, _ in foreign_code_of(trials.model)):
+        return with_traits_of_own_loss(trials, traits, ids)
     if head == "next_token":
-        is_plain, is_a_sum = loss_kinds(trials, ids)
-        traits = traits._replace(loss_is_plain=is_plain, loss_is_a_sum=is_a_sum)
+        traits = traits._replace(loss_is_plain=loss_is_plain(trials, ids))
     if head in ("next_token", "token"):
         traits = traits._replace(loss_takes_count=loss_takes_count(trials, ids))
     return traits
@@ -100,7 +102,7 @@ def shares_positions(trials: Trials, ids: Tensor, real: Tensor, expected: Tensor
 
 
 def error_with(trials: Trials, positions: Tensor, ids: Tensor, real: Tensor, expected: Tensor) -> float:
-    found = trials.run(ids, real, position_ids=positions).call.hidden[real].float()
+    found = trials.run(ids, real, position_ids=positions).call.hidden[real].float().nan_to_num()
     return ((found - expected).norm() / expected.norm()).item()
 
 
@@ -113,7 +115,7 @@ def transform_of(trials: Trials, ids: Tensor, real: Tensor) -> LogitTransform | 
     try:
         with head.register_forward_hook(lambda *_: known_logits()):
             transform = fitted_transform(trials.run(ids, real).output["logits"])
-    except (RuntimeError, IndexError):  # it does something to some tokens of the vocabulary
+    except (RuntimeError, IndexError, ValueError, AssertionError):  # it does something to some tokens of the vocabulary
         return None
     if transform is None:
         return None
@@ -121,22 +123,24 @@ def transform_of(trials: Trials, ids: Tensor, real: Tensor) -> LogitTransform | 
     return transform if error <= 4 * torch.finfo(raw[0].dtype).eps * logits.abs().max() else None
 
 
-def loss_kinds(trials: Trials, ids: Tensor) -> tuple[bool, bool]:
-    real = torch.ones_like(ids, dtype=torch.bool)
-    targets = pad(ids[:, 1:], (0, 1), value=IGNORE_INDEX)
-    count = ids[:, 1:].numel()
-    output = trials.run(ids, real, labels=ids, shift_labels=targets, num_items_in_batch=count).output
+def with_traits_of_own_loss(trials: Trials, traits: Traits, ids: Tensor) -> Traits:
+    """No experiment can tell that the user's loss is a cross entropy; only that it is transformers' very result."""
+    if is_foreign(upstream.own_loss_function(trials.model)):
+        return traits._replace(loss_is_plain=False)
+    given = {"labels": ids.clone(), "shift_labels": ids, "num_items_in_batch": ids.numel()}
+    with (stand_in := LossStandIn(ids.device)).in_place(trials.model):
+        output = trials.run(ids, torch.ones_like(ids, dtype=torch.bool), **given).output
+    is_plain = stand_in.is_all_of(output, given, ids)
+    return traits._replace(loss_is_plain=is_plain, loss_takes_count="num_items_in_batch" in stand_in.options)
+
+
+def loss_is_plain(trials: Trials, ids: Tensor) -> bool:
+    output = trials.run(ids, torch.ones_like(ids, dtype=torch.bool), labels=ids).output
     loss, logits = loss_in(output), logits_in(output)
-    if loss is None:
-        return True, False
-    tolerance = max(LOSS_TOLERANCE, 2 * torch.finfo(loss.dtype).eps) * loss.abs()
-    is_plain = logits is not None and bool(
-        (token_losses(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).mean() - loss).abs() <= tolerance
-    )
-    if is_plain and has_stock_forward(trials.model):
-        return True, False
-    half = loss_in(trials.run(ids, real, labels=ids.flip(1), shift_labels=targets, num_items_in_batch=2 * count).output)
-    return is_plain, half is not None and bool((loss - 2 * half).abs() <= tolerance)
+    if loss is None or logits is None:
+        return loss is None
+    plain = token_losses(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).mean()
+    return bool((plain - loss).abs() <= max(LOSS_TOLERANCE, 2 * torch.finfo(loss.dtype).eps) * loss.abs())
 
 
 def loss_takes_count(trials: Trials, ids: Tensor) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -30,7 +30,7 @@ from ringattn_nn.hf.enable.support import accepts, head_kind, transformers_model
 from ringattn_nn.hf.enable.whole_batch import IGNORE_INDEX, PLAN_KEYS, WholeBatch
 from ringattn_nn.hf.loss.chunked import token_losses
 from ringattn_nn.hf.loss.router import wants_router_loss
-from ringattn_nn.trial_runs import noise_off, state_kept
+from ringattn_nn.trial_runs import noise_off, state_kept, without_checkpointing
 
 # An ill-conditioned model is allowed this multiple of what rounding does to the stock result, up to a limit.
 ROUNDING_MARGIN, LARGEST_TOLERANCE = 4, 5e-2
@@ -121,16 +121,6 @@ def stock_attention(adapter: Adapter, name: str | None = None) -> Iterator[None]
         yield
     finally:
         adapter.decoder.set_attn_implementation(adapter.attention)
-
-
-@contextmanager
-def without_checkpointing(model: nn.Module) -> Iterator[None]:
-    """The reentrant kind refuses `torch.autograd.grad`."""
-    with ExitStack() as stack:
-        for module in model.modules():
-            if vars(module).get("gradient_checkpointing"):
-                stack.enter_context(replaced(module, gradient_checkpointing=False))
-        yield
 
 
 def rounded_otherwise(module: nn.Module, args: Any, embeddings: Tensor) -> Tensor:

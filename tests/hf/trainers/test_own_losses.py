@@ -230,8 +230,7 @@ def padding_with_positions_of_its_own(folder):
     assert_same_step(folder, tiny_model("opt"), all_logits, batch)
     torch.manual_seed(0)
     model = CountsRealTokens(make_model().config)
-    with pytest.raises(ValueError, match="put its position_ids in the batch"):
-        assert_same_step(folder, model, all_logits, batch)
+    assert_same_step(folder, model, all_logits, batch)
     model.at_padding = 1
     assert_same_step(folder, model, all_logits, batch)
 
