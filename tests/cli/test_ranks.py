@@ -84,7 +84,7 @@ def test_check_passes_under_mpirun():
     ids=["torchrun", "mpirun"],
 )
 def test_the_examples_run(launcher, tmp_path):
-    examples = sorted(map(str, (ROOT / "docs/examples").glob("*.py")))
+    examples = [str(ROOT / "examples" / name) for name in ("ring.py", "ulysses.py", "hybrid.py")]
     script = tmp_path / "examples.py"
     script.write_text(RUN_IN_ONE_WORLD)
     out, err, status = run(*launcher(), str(script), *examples)

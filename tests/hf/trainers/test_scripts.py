@@ -1,4 +1,4 @@
-"""The scripts in docs/trl, against what they are without their two marked lines."""
+"""The scripts in examples/trl, against what they are without their two marked lines."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from tests.hf.trainers.runs import datasets, make_rows, save_model
 from tests.support.ranks import reserve_port
 from tests.support.sweeps import only
 
-SCRIPTS = Path(__file__).parents[3] / "docs" / "trl"
+SCRIPTS = Path(__file__).parents[3] / "examples" / "trl"
 ARGUMENTS = "--use_cpu --bf16 false --optim sgd --learning_rate 0.05 --max_steps 2 --report_to none --disable_tqdm true"
 OWN_ARGUMENTS = {"SFT": "--packing --max_length 32", "DPO": "", "GRPO": "--max_completion_length 16"}
 

@@ -1,6 +1,6 @@
 """Supervised fine-tuning with TRL, with every sequence split over all ranks.
 
-torchrun --nproc-per-node 2 docs/trl/sft.py --model_name_or_path Qwen/Qwen3-0.6B \\
+torchrun --nproc-per-node 2 examples/trl/sft.py --model_name_or_path Qwen/Qwen3-0.6B \\
     --dataset_name trl-lib/Capybara --output_dir runs/sft --packing --max_length 32768
 """
 

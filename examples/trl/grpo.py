@@ -1,6 +1,6 @@
 """Group relative policy optimization with TRL, with every prompt and completion split over all ranks.
 
-torchrun --nproc-per-node 2 docs/trl/grpo.py --model_name_or_path Qwen/Qwen3-0.6B \\
+torchrun --nproc-per-node 2 examples/trl/grpo.py --model_name_or_path Qwen/Qwen3-0.6B \\
     --dataset_name trl-lib/tldr --output_dir runs/grpo
 """
 

@@ -1,6 +1,6 @@
 """Direct preference optimization with TRL, with every sequence split over all ranks.
 
-torchrun --nproc-per-node 2 docs/trl/dpo.py --model_name_or_path Qwen/Qwen3-0.6B \\
+torchrun --nproc-per-node 2 examples/trl/dpo.py --model_name_or_path Qwen/Qwen3-0.6B \\
     --dataset_name trl-lib/ultrafeedback_binarized --output_dir runs/dpo --max_length 32768
 """
 
