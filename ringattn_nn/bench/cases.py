@@ -33,6 +33,7 @@ class Case:
     window: Window | None = None
     documents: tuple[int, ...] | None = None
     mask: tuple[str, tuple[int, ...]] | None = None  # a name in masks.py, and its arguments
+    indices: tuple[int, int] | None = None  # each query chooses this many runs of keys, of this length
     softcap: float | None = None
     deterministic: bool = False
     backward: bool = True
@@ -163,6 +164,12 @@ def _masks_over_a_link() -> list[Case]:
     return [replace(case, ring=8, replay=True, link=50e9, peers=()) for case in cases]
 
 
+def _indexed() -> list[Case]:
+    """Qwen4's heads and budget."""
+    qwen4 = partial(Case, heads=16, key_heads=2, head_dim=256, indices=(512, 4), peers=("trl",))
+    return [qwen4("16k, 2,048 keys each", 16 * K), qwen4("32k x 256k, 2,048 keys each", 32 * K, 256 * K)]
+
+
 def _replay() -> list[Case]:
     ring = Case("", 64 * K, ring=8, replay=True, peers=("ring-cudnn", "ring-flash", "unsharded"))
     documents = random_documents(16, 64 * K)
@@ -231,6 +238,7 @@ def suites() -> dict[str, list[Case]]:
         "masks": _masks(),
         "drawn-masks": _drawn_masks(),
         "link-masks": _masks_over_a_link(),
+        "indexed": _indexed(),
         "replay": _replay(),
         "link": _link(),
         "host-time": _host_time(),

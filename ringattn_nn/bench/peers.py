@@ -36,10 +36,11 @@ def _require_one_device(problem: Problem) -> None:
 def _require_plain(problem: Problem) -> None:
     _require(problem.case.softcap is None, "it is not set up for a softcap")
     _require(not problem.case.deterministic, "it is not set up for deterministic gradients")
+    _require(problem.indices is None, "it is not set up for indices")
 
 
 def _require_no_general_mask(problem: Problem) -> None:
-    _require(problem.mask is None, "it has no general masks")
+    _require(problem.mask is problem.indices is None, "it has no general masks")
 
 
 def _offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
@@ -155,6 +156,15 @@ def flash_attention(problem: Problem, module: str) -> Step:
     return problem.step(attend)
 
 
+def trl_sparse(problem: Problem) -> Step:
+    """The Triton kernel with which TRL trains models that have an indexer."""
+    _require_one_device(problem)
+    _require(problem.indices is not None, "it takes only indices")
+    attend = importlib.import_module("trl.kernels.sparse_attention").sparse_attention
+    scale = problem.case.head_dim**-0.5
+    return problem.step(lambda *qkv: attend(*qkv, problem.indices, scale).transpose(1, 2), heads_first=True)
+
+
 class _HandBack:
     """PyTorch's ring with no wire."""
 
@@ -243,6 +253,7 @@ PEERS: dict[str, Callable[[Problem], Step]] = {
     "flex": flex,
     "cudnn-flex": cudnn_flex,
     "varlen": varlen,
+    "trl": trl_sparse,
     "ring-cudnn": partial(torch_ring, kernel="cudnn_attention"),
     "ring-flash": partial(torch_ring, kernel="flash_attention"),
     "ring-cpu": partial(torch_ring, kernel="flash_attention_for_cpu"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -21,6 +22,7 @@ from ringattn_nn.sequence_plan import SequencePlan
 # Runs a pass, and returns the output and then any gradients, each as `[batch, tokens, heads, head_dim]`.
 Step = Callable[[], Iterable[Tensor]]
 CHECKED_QUERIES = 16
+DRAWN_ROWS = 1024  # of indices at once
 _HOST = torch.device("cpu")
 
 
@@ -37,6 +39,20 @@ def mask_of(case: Case, device: torch.device) -> Mask | None:
     return case.mask and MASKS[case.mask[0]](device, *case.mask[1])
 
 
+def indices_of(case: Case, device: torch.device) -> Tensor | None:
+    """`[batch, queries, k]`, if the case has indices: random runs among the causal keys, in no order."""
+    if case.indices is None:
+        return None
+    (runs, length), generator, chunks = case.indices, torch.Generator(device).manual_seed(0), []
+    starts, within = torch.arange(0, case.key_count, length, device=device), torch.arange(length, device=device)
+    for query in torch.arange(case.key_count - case.queries, case.key_count, device=device)[:, None].split(DRAWN_ROWS):
+        scores = torch.rand((len(query), len(starts)), generator=generator, device=device)
+        chosen = starts[scores.masked_fill_(starts > query, -1).topk(runs).indices]
+        keys = (chosen[..., None] + within).flatten(1)
+        chunks.append(keys.masked_fill_(keys > query, -1).int())
+    return torch.cat(chunks).repeat(case.batch, 1, 1)
+
+
 def operations(case: Case) -> float:
     """Of all ranks. Per unmasked pair and head, the forward pass has two products and the backward pass five."""
     queries = read_tokens(case.queries, Masks(document_ids=document_ids(case, _HOST)), _HOST)
@@ -44,6 +60,8 @@ def operations(case: Case) -> float:
     lo, hi = key_bounds(read_window(case.causal, case.window), queries, keys, case.queries, _HOST)[:, 0]
     if mask := mask_of(case, _HOST):
         lo, hi = mask.ranges.clamp(lo[:, None, None], hi[:, None, None]).unbind(2)
+    if case.indices:
+        hi = hi.minimum(lo + math.prod(case.indices))
     of_keys, of_values = case.head_dim, case.value_dim or case.head_dim
     per_pair = 2 * (of_keys + of_values) + 2 * (3 * of_keys + 2 * of_values) * case.backward
     return float(per_pair * case.heads * case.batch * int((hi - lo).sum()))
@@ -63,6 +81,7 @@ class Problem:
     def __init__(self, case: Case, config: SPConfig, device: torch.device) -> None:
         self.case, self.config, self.device = case, config, device
         self.ids, self.mask = document_ids(case, device), mask_of(case, device)
+        self.indices = indices_of(case, device)
         self.plan, self.kv_plan = self._plans(config)
         generator = torch.Generator(device).manual_seed(config.rank)
 
@@ -108,7 +127,8 @@ class Problem:
         module = HybridSPAttention(
             config or self.config, causal=self.case.causal, window=self.case.window, softcap=self.case.softcap
         )
-        return partial(module, plan=plan, kv_plan=kv_plan)
+        indices = None if self.indices is None else plan.shard(self.indices)
+        return partial(module, plan=plan, kv_plan=kv_plan, indices=indices)
 
     def prepare_replay(self) -> None:
         """Have the next run of a replayed rank get what the others would send it, so that it can be checked."""
@@ -139,6 +159,9 @@ class Problem:
             visible &= self.mask.sees(
                 query[:, None].to(self.device), torch.arange(case.key_count, device=self.device)
             ).cpu()
+        if self.indices is not None:
+            every_key = torch.arange(case.key_count)
+            visible &= torch.stack([torch.isin(every_key, chosen) for chosen in self.indices[0, query].cpu()])
         sample = (slice(None), slots, slice(case.heads // case.key_heads))
         q = self.q[sample].float().requires_grad_()
         out, _ = dense_attention(q, self._whole(self.k), self._whole(self.v), visible[None], softcap=case.softcap)

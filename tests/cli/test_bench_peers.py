@@ -10,7 +10,7 @@ import torch
 import ringattn_nn as ra
 from ringattn_nn.bench import meters, report
 from ringattn_nn.bench.cases import Case, suites
-from ringattn_nn.bench.problem import mask_of
+from ringattn_nn.bench.problem import indices_of, mask_of
 from ringattn_nn.bench.runner import run_case
 from ringattn_nn.reference import dense_attention
 
@@ -68,6 +68,18 @@ def test_both_forms_of_a_mask_agree_and_are_what_is_timed(monkeypatch, mask):
     assert ranges.flatten(1).diff().min() >= 0 and 0 < visible.sum() < 60 * 60
     row = run_case(case, ra.SPConfig(backend="torch"), torch.device("cpu"))
     assert row["operations"] == 14 * 16 * 4 * 2 * visible.sum() and "no general masks" in row["absent"]["sdpa"]
+
+
+@pytest.mark.parametrize("keys", [60, 200])
+def test_indices_are_distinct_causal_keys_and_are_what_is_timed(monkeypatch, keys):
+    monkeypatch.setattr(meters, "CPU_ROUNDS", (1, 0.001))
+    case = Case("", 60, keys, **SMALL, indices=(5, 4), peers=("sdpa",))
+    indices = indices_of(case, torch.device("cpu"))
+    times_chosen = (indices[0, ..., None] == torch.arange(keys)).sum(1)
+    assert times_chosen.max() == 1 and not times_chosen.triu(keys - 59).any()
+    row = run_case(case, ra.SPConfig(backend="torch"), torch.device("cpu"))
+    assert row["operations"] == pytest.approx(14 * 16 * 4 * 2 * int(times_chosen.sum()), rel=0.05)
+    assert "indices" in row["absent"]["sdpa"]
 
 
 def test_the_mean_is_over_the_fastest_peer_of_each_case():
