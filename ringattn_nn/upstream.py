@@ -28,6 +28,7 @@ without_transforms = find("torch._C:_DisableFuncTorch")
 disable_dynamo = find("torch:_disable_dynamo")
 backward_pass_id = find("torch._C:_current_graph_task_id")  # -1 outside one
 version_of = find("torch:Tensor._version").__get__
+assert_on_device = find("torch:_assert_async")
 profiler = find("torch.autograd:profiler")
 find("torch.autograd.profiler:_is_profiler_enabled")
 _graph_task_id = find("torch._C:_current_graph_task_id")

@@ -10,8 +10,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def run_example(page):
-    (source,) = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
-    exec(source, names := {})
+    first, *rest = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    exec("".join([first, *rest]), names := {})
     return {"chat": names.get("chat"), "finite": "out" not in names or bool(names["out"].isfinite().all())}
 
 

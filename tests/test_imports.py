@@ -15,6 +15,8 @@ LAYERS = [
     "bench",
     "finetune",
     "hf diffusion compat",
+    "multihead",
+    "sdpa",
     "modules functional noise exactness trial_runs",
     "config",
     "sequence_plan",

@@ -86,6 +86,12 @@ class PlacedBatch:
         no_filler = length == self.placement.ranks * self.placement.slots
         return not (whole_rows and no_filler and holes is block_ends is general is None)
 
+    @property
+    def has_own_masks(self) -> bool:
+        """Whether it was made with any."""
+        _, spans, _, holes, block_ends, general = self.tokens
+        return not (spans is holes is block_ends is general is None)
+
     def general_mask(self, keys: PlacedBatch | None, batch: int) -> RangeMask | None:
         """Its `mask=`, for a call of that batch size on those keys."""
         return None if self.tokens.mask is None else self.tokens.mask.for_call(batch, (keys or self).tokens.length)

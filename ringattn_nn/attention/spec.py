@@ -240,13 +240,19 @@ def _describe(group: Group, call: Call, deterministic: bool) -> bytes:
 
 
 def _refuse_forgotten_plan(group: Group, call: Call) -> None:
-    """Without a plan, the shards are taken for contiguous chunks. That is wrong for most plans' shards."""
     uses_positions = call.inputs.alibi_slopes is not None or call.inputs.indices is not None
     order_matters = min(call.options.window) < MAX_TOKENS or uses_positions
+    refuse_forgotten_plan(
+        group, call.inputs.q.shape[1], lambda plan: plan.is_masked or (plan.is_reordered and order_matters)
+    )
+
+
+def refuse_forgotten_plan(group: Group, local_len: int, is_needed: Callable[[PlacedBatch], bool]) -> None:
+    """Without a plan, the shards are taken for contiguous chunks. That is wrong for most plans' shards."""
 
     def suspect() -> str | None:
-        plan = group.last_to_shard.get(call.inputs.q.shape[1])
-        return repr(plan) if plan is not None and (plan.is_masked or (plan.is_reordered and order_matters)) else None
+        plan = group.last_to_shard.get(local_len)
+        return repr(plan) if plan is not None and is_needed(plan) else None
 
     if suspect():
         gc.collect()  # so that a plan that the caller has dropped never counts
