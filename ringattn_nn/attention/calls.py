@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -21,10 +22,13 @@ from ringattn_nn.backends.contract import ScoreParams
 from ringattn_nn.backends.indexed import Indexed, as_int32
 from ringattn_nn.comm.agreement import Agreement, report_of
 from ringattn_nn.comm.agreement.reports import CALLS_SINCE
+from ringattn_nn.comm.grid import Grid
 from ringattn_nn.plan.masks import Masks, Tokens, read_general_mask, read_tokens
 
 _Result = TypeVar("_Result")
 _ANY_TIME = nullcontext()
+# Work for the host, once a grid's next backward pass has launched its kernels and before it waits for any verdict.
+after_next_backward: WeakKeyDictionary[Grid, Callable[[], None]] = WeakKeyDictionary()
 
 
 def turn(agreement: Agreement | None) -> AbstractContextManager[object]:
@@ -66,6 +70,8 @@ def backward(spec: Spec, scores: ScoreParams, number: int, tensors: Sequence[Any
     """Takes the tensors of `execute.backward`, and returns its gradients."""
     if torch.compiler.is_dynamo_compiling():  # the forward pass was eager, but compiled code has called `backward()`
         return outside_graph(functools.partial(backward, spec, scores, number, tensors))
+    if after_next_backward and upstream.is_in_backward() and (work := after_next_backward.pop(spec.grid, None)):
+        upstream.call_after_backward(work)
     with turn(spec.agreement):
         if spec.agreement is not None:
             compare_backward(spec.agreement, "attention", number, tensors[0].device)

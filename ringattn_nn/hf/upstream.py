@@ -59,6 +59,7 @@ UNSPLIT_MODULES = Name("transformers:PreTrainedModel._no_split_modules")
 ACCELERATOR_GATHER = Name("accelerate:Accelerator.gather")
 ACCELERATOR_GATHER_FOR_METRICS = Name("accelerate:Accelerator.gather_for_metrics")
 ACCELERATOR_PREPARE_LOADER = Name("accelerate:Accelerator.prepare_data_loader")
+PLAIN_LOADER = "base_dataloader"  # of an instance of its loaders
 COLLECTIVES = tuple(Name(f"accelerate.utils:{function}") for function in ("gather", "gather_object", "reduce"))
 
 # TRL

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import zlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -36,7 +37,7 @@ def fingerprint(tensor: Tensor, in_runs: bool = False) -> str:
         ends = np.append(np.flatnonzero(values[1:] != values[:-1]), len(values) - 1)
         host = torch.from_numpy(np.stack([ends, values[ends]]))
     content = (ctypes.c_char * host.nbytes).from_address(host.data_ptr()) if host.nbytes else b""
-    return f"{list(tensor.shape)} with checksum {hashlib.blake2b(content, digest_size=6).hexdigest()}"
+    return f"{list(tensor.shape)} with checksum {zlib.crc32(content):08x}"
 
 
 def checksum(tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch.utils.data import get_worker_info
 
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.enable.boundary import cut_positions
+from ringattn_nn.hf.enable.lookahead import plan_for
 from ringattn_nn.hf.enable.mask import ShardedMask
 from ringattn_nn.hf.enable.support import head_kind, mask_hints
 from ringattn_nn.hf.enable.whole_batch import IGNORE_INDEX, LABEL_KEYS, PLAN_KEYS, WholeBatch
@@ -47,8 +48,7 @@ def shard_batch(
         )
     whole = WholeBatch(batch)
     documents, hints = whole.documents(), {} if model is None or whole.dense is not None else mask_hints(model)
-    masks = {"mask": whole.dense, "attention_mask": whole.real, "document_ids": documents}
-    plan = config.plan(whole.seq_len, layout=layout, **masks, **hints)
+    plan = plan_for(config, whole, documents, layout=layout, **hints)
     per_token, positions = whole.per_token(), whole.positions(documents)
     local = {name: value for name, value in whole.items.items() if name not in PLAN_KEYS}
 

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf import upstream
+from ringattn_nn.hf.enable.lookahead import expect
 from ringattn_nn.hf.trainers.replicas import Replicas
 
 END = object()
@@ -34,6 +35,7 @@ def data_loader(loader: DataLoader, config: SPConfig) -> GroupLoader:
 
     Returns:
         An iterable over this group's whole batches. The first batches fill the last round, unless `drop_last` is set.
+        During a batch's backward pass the host plans the next one, so that `shard_batch` keeps no device waiting.
     """
     if not isinstance(config, SPConfig):
         raise TypeError(f"config must be a ringattn_nn.SPConfig, got {type(config).__name__}")
@@ -97,11 +99,17 @@ class GroupLoader(DataLoaderStateMixin):
             )
         else:  # every rank reads the whole stream, which must shuffle alike on all
             batches = self.own(Draws(seed).iterate(self.loader))
+
+        def load() -> tuple[Any, bool] | None:
+            if (loaded := next(batches, None)) is not None:
+                expect(self.replicas.config, loaded[0])
+            return loaded
+
         self.begin()
         try:
-            following = next(batches, None)
+            following = load()
             while following is not None:
-                (batch, self.is_filler), following = following, next(batches, None)
+                (batch, self.is_filler), following = following, load()
                 self.end_of_dataloader = following is None
                 yield batch
         finally:

@@ -15,7 +15,9 @@ from accelerate.data_loader import prepare_data_loader
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from ringattn_nn.config import SPConfig
 from ringattn_nn.hf import upstream
+from ringattn_nn.hf.enable.lookahead import expect
 from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.trainers.loader import dealt, seeding_by_replica
 from ringattn_nn.hf.trainers.replicas import Replicas
@@ -126,6 +128,23 @@ class Processes:
         loading = self.accelerator.gradient_state
         batches = getattr(loading.active_dataloader, "batch_sampler", None)
         return batches.in_last_round if loading.end_of_dataloader and isinstance(batches, WholeBatches) else 0
+
+
+def with_lookahead(prepared: DataLoader, config: SPConfig) -> DataLoader:
+    """accelerate's loader holds its next batch on the host. With this, that batch is planned ahead."""
+    if (plain := vars(prepared).get(upstream.PLAIN_LOADER)) is not None and type(plain) is DataLoader:
+        plain.__class__ = ExpectingLoader
+        vars(plain)["sp_config"] = config
+    return prepared
+
+
+class ExpectingLoader(DataLoader):
+    sp_config: SPConfig
+
+    def __iter__(self) -> Any:
+        for batch in super().__iter__():
+            expect(self.sp_config, batch)
+            yield batch
 
 
 class WholeBatches:

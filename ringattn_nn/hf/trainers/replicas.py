@@ -19,6 +19,7 @@ class Replicas:
     """
 
     def __init__(self, config: SPConfig, tp: int = 1) -> None:
+        self.config = config
         self.world = dist.get_world_size() if dist.is_initialized() else 1
         own = (dist.get_rank() if dist.is_initialized() else 0).to_bytes(4, "big")
         self.leader = int.from_bytes(min(config.all_gather_bytes(own, "finding the group's leader")), "big") // tp * tp

@@ -27,7 +27,7 @@ from ringattn_nn.hf.trainers import rollouts, towers
 from ringattn_nn.hf.trainers.options import carrying_options, with_carried_options
 from ringattn_nn.hf.trainers.outputs import ShardedSmoother, WholeOutput
 from ringattn_nn.hf.trainers.parallelism import Degrees, group_config
-from ringattn_nn.hf.trainers.processes import AcceleratorView, Processes
+from ringattn_nn.hf.trainers.processes import AcceleratorView, Processes, with_lookahead
 from ringattn_nn.hf.trainers.replicas import Replicas
 from ringattn_nn.hf.trainers.support import (
     CHECKPOINTING,
@@ -222,6 +222,12 @@ class SPTrainer(Trainer):
         rollouts.seed_by_replica(self.args, self.replicas)
         rollouts.check_eval_generations(self.args, self.replicas)
         return super().evaluation_loop(*args, **kwargs)
+
+    def get_train_dataloader(self) -> DataLoader:
+        return with_lookahead(super().get_train_dataloader(), self.sp_config)
+
+    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
+        return with_lookahead(super().get_resumed_dataloader(dataloader, num_batches), self.sp_config)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset

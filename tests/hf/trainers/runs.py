@@ -2,6 +2,7 @@
 
 import os
 import random
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
@@ -176,8 +177,10 @@ def weights_of(model):
     for module in model.modules():
         if hasattr(module, "reshard"):
             module.reshard()
-    whole = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters())
-    return torch.cat([weight.detach().flatten().float().cpu() for weight in whole])
+    by_zero = [parameter for parameter in model.parameters() if hasattr(parameter, "ds_id")]
+    with import_module("deepspeed").zero.GatheredParameters(by_zero) if by_zero else nullcontext():
+        whole = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters())
+        return torch.cat([weight.detach().flatten().float().cpu() for weight in whole])
 
 
 def watch_widths(trainer):
