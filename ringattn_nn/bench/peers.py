@@ -22,6 +22,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from ringattn_nn.bench.problem import Problem, Step
 
 _FLASH_4 = "flash_attn.cute"
+_FLEX_BLOCK = 128
 
 
 def _require(condition: object, reason: str) -> None:
@@ -70,17 +71,36 @@ def sdpa(problem: Problem, kernel: SDPBackend | None = None) -> Step:
 
 def flex(problem: Problem) -> Step:
     """FlexAttention, compiled for the case's shape."""
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention.flex_attention import flex_attention
 
     _require_one_device(problem)
     _require_plain(problem)
-    case, device = problem.case, problem.device
-    sees = problem.mask.sees if problem.mask else _causal_rule(problem)
-    tokens = case.queries, case.key_count
-    mask = create_block_mask(lambda batch, head, query, key: sees(query, key), None, None, *tokens, device=device)
+    mask = block_mask(problem, problem.mask.sees if problem.mask else _causal_rule(problem))
     torch.compiler.reset()  # after a few shapes it would otherwise run uncompiled
     attend = partial(torch.compile(flex_attention, dynamic=False), block_mask=mask, enable_gqa=True)
     return problem.step(attend, heads_first=True)
+
+
+def block_mask(problem: Problem, sees: Callable[[Tensor, Tensor], Tensor]) -> Any:
+    """What `create_block_mask` gives, a row of blocks at a time: at once, 64k tokens would take over 32 GB."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    queries, keys = (
+        torch.arange(size, device=problem.device) for size in (problem.case.queries, problem.case.key_count)
+    )
+    rows = (
+        pad(sees(block[:, None], keys).sum(0), (0, -len(keys) % _FLEX_BLOCK)) for block in queries.split(_FLEX_BLOCK)
+    )
+    pairs = torch.stack([row.view(-1, _FLEX_BLOCK).sum(1) for row in rows])[None, None]
+    full = pairs == _FLEX_BLOCK**2
+    lists = [
+        part.int()
+        for blocks in ((pairs > 0) & ~full, full)
+        for part in (blocks.sum(3), blocks.int().argsort(descending=True, stable=True))
+    ]
+    return BlockMask.from_kv_blocks(
+        *lists, mask_mod=lambda batch, head, query, key: sees(query, key), seq_lengths=(len(queries), len(keys))
+    )
 
 
 def _causal_rule(problem: Problem) -> Callable[[Tensor, Tensor], Tensor]:

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 import ringattn_nn as ra
-from ringattn_nn.bench import meters, report
+from ringattn_nn.bench import meters, peers, report
 from ringattn_nn.bench.cases import Case, suites
-from ringattn_nn.bench.problem import indices_of, mask_of
+from ringattn_nn.bench.problem import Problem, indices_of, mask_of
 from ringattn_nn.bench.runner import run_case
 from ringattn_nn.reference import dense_attention
 
@@ -82,11 +83,20 @@ def test_indices_are_distinct_causal_keys_and_are_what_is_timed(monkeypatch, key
     assert "indices" in row["absent"]["sdpa"]
 
 
+def test_flex_attention_gets_the_block_mask_that_it_would_make_itself():
+    case = Case("", 700, **SMALL, causal=False, mask=("window_with_first_tokens", (700, 300, 4)))
+    problem = Problem(case, ra.SPConfig(backend="torch"), torch.device("cpu"))
+    found = peers.block_mask(problem, problem.mask.sees)
+    expected = create_block_mask(found.mask_mod, None, None, 700, 700, device="cpu")
+    for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices", "q_indices", "full_q_indices"):
+        assert torch.equal(getattr(found, name), getattr(expected, name))
+
+
 def test_the_mean_is_over_the_fastest_peer_of_each_case():
     ratios = {"a": {"fa4": 2.0, "cudnn": 3.0}, "b": {"fa4": 4.0, "cudnn": 0.5}, "c": {"fa4": 8.0}}
     rows = [
-        {"case": {"name": name}, "peers": {peer: {"ratio": ratio} for peer, ratio in peers.items()}}
-        for name, peers in ratios.items()
+        {"case": {"name": name}, "peers": {peer: {"ratio": ratio} for peer, ratio in of_case.items()}}
+        for name, of_case in ratios.items()
     ]
     assert report.means(rows) == [
         "geometric mean: 4.00x fa4",
