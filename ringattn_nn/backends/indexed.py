@@ -84,6 +84,7 @@ class Indexed(Adapter):
 
     def slots(self, block: Block, scores: ScoreParams) -> Tensor:
         """Where in the block each index lies; -1 if it is not there, or if the plan's masks hide it."""
+        assert scores.indices is not None
         slots = (self._kernels.find_slots if self._kernels else _find_slots)(scores.indices, block)
         return slots if block.tiles is None else slots.masked_fill_(~block.tiles.shows(slots.clamp(min=0)), -1)
 

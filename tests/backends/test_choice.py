@@ -65,9 +65,11 @@ def choice_among(candidates, gather=lambda message: [message]):
     """The name of what "auto" takes if these are the CPU's backends, and its warnings."""
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        patch.setattr(backends, "BACKENDS", MappingProxyType({**BACKENDS, **{each.name: each for each in candidates}}))
-        patch.setitem(backends._FASTEST_FIRST, "cpu", [each.name for each in candidates])
-        return agree_on_backend(*TENSORS, gather).name, [str(each.message) for each in caught]
+        patch.setattr(
+            backends, "BACKENDS", MappingProxyType({**BACKENDS, **{backend.name: backend for backend in candidates}})
+        )
+        patch.setitem(backends._FASTEST_FIRST, "cpu", [backend.name for backend in candidates])
+        return agree_on_backend(*TENSORS, gather).name, [str(warning.message) for warning in caught]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

@@ -146,7 +146,7 @@ def busy_threads(name, counts):
         before = nanoseconds_run()
         ra.attention(q, k, k, backend=name)
         spent = [now - before.get(thread, 0) for thread, now in nanoseconds_run().items()]
-        busy.append(sum(each > sum(spent) / 8 for each in spent))
+        busy.append(sum(seconds > sum(spent) / 8 for seconds in spent))
     return busy
 
 

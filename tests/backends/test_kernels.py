@@ -73,7 +73,7 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
         if heads.start == heads.stop:
             continue
         key_heads = slice(heads.start // group, -(-heads.stop // group))
-        slopes, sinks = (None if each is None else each[heads] for each in (all_scores.slopes, all_scores.sinks))
+        slopes, sinks = (None if values is None else values[heads] for values in (all_scores.slopes, all_scores.sinks))
         scores, result = all_scores._replace(first_head=heads.start, slopes=slopes, sinks=sinks), None
         for held, block in steps:
             keys = k[:, held, key_heads], v[:, held, key_heads]

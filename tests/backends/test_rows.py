@@ -34,7 +34,7 @@ def test_add_rows_rounds_once(target, heads, dims, count):
     rows = torch.randint(2 * 50, (count,))
     targets, sizes = rows.unique(return_counts=True)
     arrays = targets, torch.cat([sizes.new_zeros(1), sizes.cumsum(0)]), rows.argsort()
-    groups = RowGroups(*(each.to(target.device, torch.int32) for each in arrays))
+    groups = RowGroups(*(array.to(target.device, torch.int32) for array in arrays))
     for dtype in target.dtypes:
         wide = accumulator_dtype(dtype)
         for of_sums, of_terms in {(dtype, dtype), (wide, dtype), (dtype, wide), (wide, wide)}:

@@ -40,13 +40,13 @@ def gpu():
 def one_block(backend, q, k, v, dout, block, scores):
     out, lse = backend.forward(q, k, v, block, scores, None, True)
     gradients = backend.backward(q, OutAndLse(out, lse), dout, None, scores, False)
-    dk, dv = (each.new_full(each.shape, torch.nan) for each in (k, v))
+    dk, dv = (tensor.new_full(tensor.shape, torch.nan) for tensor in (k, v))
     gradients.add_block(k, v, block, dk, dv)
     return {"out": out, "lse": lse, "dq": gradients.finish(), "dk": dk, "dv": dv}
 
 
 def both_passes(q, k, v, dout, deterministic=True, **options):
-    leaves = [each.detach().requires_grad_() for each in (q, k, v)]
+    leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
     out = ra.attention(*leaves, causal=True, backend="triton", deterministic=deterministic, **options)
     return out.detach(), *torch.autograd.grad(out, leaves, dout)
 
@@ -93,7 +93,7 @@ def test_values_of_their_own_size(target, head_dim, value_dim, queries, keys):
     found = one_block(
         target.backend, *tensors_of(case, target.device), causal_block(case), ScoreParams(head_dim**-0.5, 2)
     )
-    assert all(each.is_contiguous() for each in found.values())
+    assert all(tensor.is_contiguous() for tensor in found.values())
     assert_exact(case, found)
 
 
@@ -107,7 +107,7 @@ def test_each_row_has_its_own_slopes_and_key_positions(target):
     found = one_block(target.backend, *tensors, block._replace(key_positions=key_at), scores._replace(slopes=slopes))
     for row in range(3):  # dropout depends on the row's index, so the reference runs the whole batch each time
         for_all = block._replace(key_positions=key_at[row]), scores._replace(slopes=slopes[row])
-        expected = one_block(BACKENDS["torch"], *(each.float() for each in tensors), *for_all)
+        expected = one_block(BACKENDS["torch"], *(tensor.float() for tensor in tensors), *for_all)
         for name, truth in expected.items():
             allowed = max(1e-4, 2 * torch.finfo(case.dtype).eps) * float(truth[row].abs().max())
             assert largest_error(found[name][row], truth[row].double()) <= allowed, name
@@ -211,7 +211,7 @@ def test_offsets_past_two_to_the_31(gpu, batch, tokens, deterministic):
     tail, options = 1024, {"window": (100, 0), "scale": 0.01, "deterministic": deterministic}
     large = torch.randn(batch, tokens, 64, 128, dtype=torch.bfloat16, device=gpu.device)
     assert large.numel() > 2**31
-    found = [each[-1:, -tail + 100 :].clone() for each in both_passes(*[large] * 4, **options)]
+    found = [tensor[-1:, -tail + 100 :].clone() for tensor in both_passes(*[large] * 4, **options)]
     expected = both_passes(*[large[-1:, -tail:].clone()] * 4, **options)
     del large
     torch.cuda.empty_cache()

@@ -21,7 +21,7 @@ class TritonInHalf(TritonBackend):
 
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-EVERY_BACKEND = {**BACKENDS, **{each.name: each for each in (*STAND_INS, TritonInHalf())}}
+EVERY_BACKEND = {**BACKENDS, **{backend.name: backend for backend in (*STAND_INS, TritonInHalf())}}
 
 
 class Target(NamedTuple):

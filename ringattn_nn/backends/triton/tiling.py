@@ -118,13 +118,19 @@ def interval(bounds: Bounds, batch: tl.tensor, row: tl.tensor) -> tuple[tl.tenso
 
 
 @triton.jit
+def seen_columns(bounds: Bounds, batch: tl.tensor, row: tl.tensor) -> Seen:
+    lo, hi = interval(bounds, batch, row)
+    return Seen(lo[:, None], tl.maximum(hi - lo, 0).to(tl.uint32)[:, None])
+
+
+@triton.jit
+def seen_bits(bounds: Bounds, span: Span, row: tl.tensor) -> SeenBits:
+    return SeenBits(bounds.patterns + span.first_entry, bounds.bits, row % MASK_TILE * MASK_WORDS)
+
+
+@triton.jit
 def seen_by(bounds: Bounds, span: Span, batch: tl.tensor, row: tl.tensor, TILED: tl.constexpr) -> Seen | SeenBits:
-    if TILED:
-        seen = SeenBits(bounds.patterns + span.first_entry, bounds.bits, row % MASK_TILE * MASK_WORDS)
-    else:
-        lo, hi = interval(bounds, batch, row)
-        seen = Seen(lo[:, None], tl.maximum(hi - lo, 0).to(tl.uint32)[:, None])
-    return seen
+    return seen_bits(bounds, span, row) if TILED else seen_columns(bounds, batch, row)
 
 
 @triton.jit
