@@ -16,7 +16,7 @@ LAYERS = [
     "finetune",
     "hf diffusion compat",
     "multihead",
-    "sdpa",
+    "sdpa probing",
     "modules functional noise exactness trial_runs",
     "config",
     "sequence_plan",

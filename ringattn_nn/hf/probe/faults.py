@@ -1,21 +1,19 @@
 """Finding out by experiment why a model cannot be sharded.
 
-Equal tokens must give equal results, wherever they stand and whatever stands beside them. One neighbour is NaN, which
-passes even a gate whose weights are still zero. Short passes have equally many tokens, so that they round alike.
+`probing` has the test; here its input is one token, over and over. Short passes have equally many tokens, so that
+they round alike.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ringattn_nn.exactness import tensors_in
-from ringattn_nn.hf.probe.probe_call import CountTracker, RowsApart
 from ringattn_nn.hf.probe.trials import POSITION, Trials
+from ringattn_nn.probing import CountTracker, Trace, first_to_differ, first_to_mix, tracing
 
 SHAPES = ((5, 7), (7, 5))
 OTHER_COLUMN = 4
@@ -23,9 +21,6 @@ LONGEST = 256  # for a layer that reaches back further than the short passes are
 # A pass at the whole length holds one layer's activations for all tokens, and must fit where a shard's step does.
 MOST_SHARDS_AT_ONCE, ALWAYS_FITS = 4, 2**15
 ACROSS_RANKS = (16, 7)
-LEAP = 100
-# For each hidden state in turn, the module that made it, and the least and the largest of the equal tokens' features.
-Trace = list[tuple[nn.Module, Tensor]]
 
 
 def run_alike(
@@ -39,7 +34,6 @@ def run_alike(
     is_alike = (ids == trials.ids[0]) & ~is_nan
     real = (torch.arange(2 * shape[1] + 2, device=trials.device) % 3 != 1).expand(shape[0], -1)
     width = getattr(trials.decoder.config, "hidden_size", None)
-    trace: Trace = []
 
     def spoil(module: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
         return embeddings.masked_fill(is_nan[..., None], torch.nan) if embeddings.shape[:2] == shape else embeddings
@@ -48,19 +42,10 @@ def run_alike(
         tokens = tensor[is_alike.to(tensor.device)]
         return torch.stack([tokens.amin(0), tokens.amax(0)])
 
-    def note(module: nn.Module, value: Any) -> None:
-        tensor = next(tensors_in(value), None)
-        if tensor is None or hasattr(tensor, "device_mesh"):
-            return
-        if tensor.shape == (*shape, width) and tensor.is_floating_point():
-            trace.append((module, extremes(tensor)))
-
-    with ExitStack() as hooks, RowsApart() if trials.device.type == "cpu" else nullcontext():
-        hooks.enter_context(trials.embeddings.register_forward_hook(spoil))
-        for module in trials.model.modules():
-            hooks.enter_context(module.register_forward_hook(lambda module, args, output: note(module, output)))
-            for child in module.children():  # what a child is given is its parent's work
-                hooks.enter_context(child.register_forward_pre_hook(lambda _, args, by=module: note(by, args[:1])))
+    with (
+        trials.embeddings.register_forward_hook(spoil),
+        tracing(trials.model, (*shape, width), trials.device, extremes) as trace,
+    ):
         call, _, results, *_ = trials.run(ids, real, position_ids=positions, **options)
     if any(result.shape[:2] != shape for result in results):
         raise ValueError("its output does not have one row for each token")
@@ -87,8 +72,7 @@ def why_ranks_mix(trials: Trials) -> str | None:
     if trials.group.size == 1:
         return None
     trace = run_alike(trials, ACROSS_RANKS, (slice(None), trials.group.rank % ACROSS_RANKS[1]), **trials.no_logits)[1]
-    culprit = next((module for module, extremes in trace if extremes.isnan().any()), None)
-    if culprit is None:
+    if (culprit := first_to_mix(trace)) is None:
         return None
     return (
         f"{trials.name_of(culprit)} mixes the tokens of ranks that hold different shards, as tensor parallelism does, "
@@ -116,8 +100,7 @@ def why_different_when_long(trials: Trials, shape: tuple[int, int]) -> str | Non
 
 def why_mixed(trials: Trials, trace: Trace) -> str | None:
     """Names the first module that passed the NaN on to another token."""
-    culprit = next((module for module, extremes in trace if extremes.isnan().any()), None)
-    if culprit is None:
+    if (culprit := first_to_mix(trace)) is None:
         return None
     if any(isinstance(module, nn.Conv1d) for module in (culprit, *culprit.children())):
         return f"{trials.name_of(culprit)} mixes tokens in a convolution or recurrent layer of an unknown kind"
@@ -126,17 +109,9 @@ def why_mixed(trials: Trials, trace: Trace) -> str | None:
 
 def why_unequal(trials: Trials, trace: Trace, other_trace: Trace) -> str | None:
     """Names the first module that treats equal tokens unequally."""
-    if [module for module, _ in trace] != [module for module, _ in other_trace]:
-        trace, other_trace = trace[-1:], other_trace[-1:]
-    # Rounding grows from layer to layer, and may turn a router. A fault shows at once.
-    rounding = 0.0
-    for (module, extremes), (_, others) in zip(trace, other_trace, strict=True):
-        values = torch.cat([extremes, others]).float().nan_to_num(0, 0, 0)  # some models rule logits out with -inf
-        spread = ((values.amax(0) - values.amin(0)).max() / values.abs().max().clamp(min=torch.finfo().tiny)).item()
-        if spread > max(trials.tolerance, LEAP * rounding):
-            return (
-                f"{trials.name_of(module)} depends on a token's place, or on the length or the attention_mask of "
-                "the sequence, other than through position_ids and AttentionInterface"
-            )
-        rounding = max(rounding, spread)
-    return None
+    if (culprit := first_to_differ(trace, other_trace, trials.tolerance)) is None:
+        return None
+    return (
+        f"{trials.name_of(culprit)} depends on a token's place, or on the length or the attention_mask of the "
+        "sequence, other than through position_ids and AttentionInterface"
+    )

@@ -6,23 +6,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
-from torch.overrides import TorchFunctionMode
 
 from ringattn_nn.config import SPConfig
-from ringattn_nn.exactness import tensors_in
 from ringattn_nn.hf.enable.call import Call
 from ringattn_nn.hf.enable.patterns import Pattern
 from ringattn_nn.hf.layers.scans import Scan
 from ringattn_nn.modules import HybridSPAttention
+from ringattn_nn.probing import CountTracker
 from ringattn_nn.reference import dense_attention
 
-# An integer that only picks elements, in these functions, leaves no trace of its value.
-INDEXING = ("item", "index", "gather", "scatter", "take")
 EAGER_TOLERANCE = 1e-3
-# Matrix products, and the place of the left factor among their arguments.
-PRODUCTS = dict.fromkeys(("linear", "matmul", "__matmul__", "mm", "bmm", "_grouped_mm"), 0) | {"addmm": 1}
 
 
 class ProbeCall(Call):
@@ -92,60 +87,3 @@ class ProbeCall(Call):
         )
         if found.shape != expected.shape or (found - expected).norm() > tolerance * expected.norm():
             raise ValueError("its eager attention is more than a softmax with a scale, a softcap and sinks")
-
-
-class CountTracker(TorchFunctionMode):
-    """Follows each `arange` over the tokens. One that is used as a number would count from the start of a shard.
-
-    No short batch need show this in its values: Llama 4's temperature begins to change at token 8,192.
-    """
-
-    def __init__(self, tokens: int) -> None:
-        self.tokens = tokens
-        self.stack: list[nn.Module] = []  # the modules that are running
-        self.derived: dict[int, tuple[Tensor, set[nn.Module]]] = {}  # holds the tensor, to keep its id taken
-        self.in_own_attention: set[nn.Module] = set()
-        self.elsewhere: set[nn.Module] = set()
-
-    def sources(self, tensor: Tensor) -> set[nn.Module]:
-        return self.derived[id(tensor)][1] if id(tensor) in self.derived else set()
-
-    def ending_in_attention(self, output: Tensor) -> Tensor:
-        for source in self.sources(output):
-            if source is self.stack[-1]:
-                self.in_own_attention.add(source)
-            else:
-                self.elsewhere.add(source)
-        self.derived.pop(id(output), None)
-        return output
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        sources: set[nn.Module] = set()
-        if func is torch.arange and len(result) == self.tokens:
-            sources.add(self.stack[-1])
-        for tensor in tensors_in([args, list((kwargs or {}).values())]):
-            if tensor.is_floating_point() or (args and tensor is args[0]) or not any(word in name for word in INDEXING):
-                sources |= self.sources(tensor)
-        if sources:
-            for tensor in tensors_in(args[0] if name == "__setitem__" else result):
-                self.derived[id(tensor)] = tensor, sources
-        return result
-
-
-class RowsApart(TorchFunctionMode):
-    """Keeps a NaN to its own row of a matrix product.
-
-    On AMX, oneDNN fills a short last tile with the start of the next row, and multiplies that by zeros.
-    """
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        place = PRODUCTS.get(getattr(func, "__name__", ""), len(args))
-        if place + 1 >= len(args) or min(args[place].ndim, args[place + 1].ndim) < 2:
-            return func(*args, **(kwargs or {}))
-        spoiled = args[place].isnan().any(-1, keepdim=True)
-        if not spoiled.any():
-            return func(*args, **(kwargs or {}))
-        result = func(*args[:place], args[place].masked_fill(spoiled, 0), *args[place + 1 :], **(kwargs or {}))
-        return result.masked_fill_(spoiled, torch.nan)

@@ -14,9 +14,8 @@ from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.foreign import foreign_code_of
 from ringattn_nn.hf.probe.faults import SHAPES, run_alike
 from ringattn_nn.hf.probe.trials import Trials
+from ringattn_nn.probing import fault_of_gradients
 from ringattn_nn.trial_runs import Place, without_checkpointing
-
-LARGE_GRADIENT = 100.0  # so that clipping shows
 
 
 def buffers_among(changes: Mapping[Place, Any]) -> list[Place]:
@@ -104,17 +103,6 @@ def fault_of_backward_pass(
             return f"{trials.name_of(owner)} keeps a term of the loss in {name}, which would be that of one shard"
     if output is None or not output.requires_grad:
         return None
-
-    def gradients(upstream_gradient: Tensor, *more: Tensor) -> tuple[Tensor, ...]:
-        whole = upstream_gradient.view_as(output).to(output.dtype)
-        return torch.autograd.grad(output, [hidden, *more], whole, retain_graph=True, materialize_grads=True)
-
-    of_all = torch.arange(output.numel(), device=output.device).cos().view(tokens, -1) * LARGE_GRADIENT
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    if any(gradient.nan_to_num().any() for gradient in gradients(of_all * 0, *trained)):
-        return f"{trials.name_of(module)} attaches a loss of its own to the backward pass, which would see one shard"
-    of_first = of_all * (torch.arange(tokens, device=output.device) == 0)[:, None]
-    alone, together = (gradients(given)[0].reshape(tokens, -1).float() for given in (of_first, of_all))
-    if (alone[0] - together[0]).norm() + alone[1:].norm() > 10 * trials.tolerance * together[0].norm():
-        return f"{trials.name_of(module)} mixes the gradients of tokens in the backward pass"
-    return None
+    fault = fault_of_gradients(output, hidden, trained, tokens, trials.tolerance)
+    return fault and f"{trials.name_of(module)} {fault}"

@@ -21,6 +21,7 @@ from ringattn_nn.hf.enable.support import decoder_of, parameter_names, required_
 from ringattn_nn.hf.loss.router import wants_router_loss
 from ringattn_nn.hf.probe.probe_call import ProbeCall
 from ringattn_nn.noise import default_generator
+from ringattn_nn.probing import stacking
 from ringattn_nn.trial_runs import Place, state_kept
 
 POSITION = 3
@@ -82,21 +83,13 @@ class Trials:
             self.state = stack.enter_context(
                 state_kept(self.model, [code.function for code in foreign_code(self.model)])
             )
-            for module in self.model.modules():
-                stack.enter_context(module.register_forward_pre_hook(self.enter, prepend=True))
-                stack.enter_context(module.register_forward_hook(self.leave))
+            stack.enter_context(stacking(self.model, self.stack))
             try:
                 yield
             except torch.OutOfMemoryError:
                 raise
             except (ValueError, TypeError, AttributeError, IndexError, RuntimeError, AssertionError) as error:
                 raise refusal(self.model, self.reason_for(error)) from error
-
-    def enter(self, module: nn.Module, args: Any) -> None:
-        self.stack.append(module)
-
-    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        self.stack.pop()
 
     def run(
         self,
@@ -119,7 +112,7 @@ class Trials:
         for_loss = {"labels": ids, "shift_labels": ids, "num_items_in_batch": ids.numel()}
         extra = {name: value for name, value in for_loss.items() if name in self.required} | extra
         call.keywords, self.mask = list(extra), CallMask(call)
-        call.counts.stack = self.stack = [self.model]
+        call.counts.stack, self.stack[:] = self.stack, [self.model]
         arguments = {"input_ids": ids, "attention_mask": self.mask, "sp_plan": call.plan, **self.arguments, **extra}
         generator = default_generator(self.device)
         before = generator.manual_seed(seed).get_state()
