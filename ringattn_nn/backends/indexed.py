@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import warnings
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
@@ -13,7 +15,9 @@ from torch.nn.functional import pad
 from ringattn_nn.backends.abi import MAX_TOKENS
 from ringattn_nn.backends.adapters import Adapter
 from ringattn_nn.backends.contract import Backend, BackwardPass, Block, Intervals, OutAndLse, ScoreParams
+from ringattn_nn.backends.self_check import why_wrong
 from ringattn_nn.backends.tile_mask import EMPTY, TILE, TILE_WORDS, WORD_BITS, TileMask, count_tiles
+from ringattn_nn.backends.tiled import TorchBackend
 from ringattn_nn.backends.triton.backend import TritonBackend
 from ringattn_nn.backends.triton.tiles import GATHER_ROWS
 
@@ -40,11 +44,29 @@ def indexed(
         or triton.why_unavailable()
     ):
         return Indexed(backend, None)
-    kernels = importlib.import_module("ringattn_nn.backends.triton.indexed_passes")
     assert scores.indices is not None
     pairs = sum(_typical_keys(block.keys_of_query) for block in blocks) * min(scores.group, GATHER_ROWS)
     gathers = pairs > GATHER_COST * scores.indices.shape[2] and not deterministic
-    return (_Gathered if gathers and triton.can_gather(q.device, q.dtype, width) else Indexed)(backend, kernels)
+    way = _Gathered if gathers and triton.can_gather(q.device, q.dtype, width) else Indexed
+    if triton.has_run_on(q.device) or _passes_first_use_check(way, q.device, q.dtype, width):
+        return way(backend, _kernels())
+    return Indexed(backend, None)
+
+
+def _kernels() -> ModuleType:
+    return importlib.import_module("ringattn_nn.backends.triton.indexed_passes")
+
+
+@functools.cache  # so that it warns once
+def _passes_first_use_check(way: type[Indexed], device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    plain = TorchBackend()
+    if reason := why_wrong(way(plain, _kernels()), device, dtype, head_dim, Indexed(plain, None)):
+        warnings.warn(
+            f"ringattn_nn reads `indices` on {device} with torch's operators, which is slower: "
+            f"its Triton kernel for them failed the first-use check, as {reason}.",
+            stacklevel=2,
+        )
+    return reason is None
 
 
 def _typical_keys(intervals: Intervals) -> int:

@@ -14,7 +14,7 @@ from ringattn_nn.backends.tile_mask import EMPTY, FULL, TILE, TILE_WORDS, TileMa
 from ringattn_nn.backends.tiled import TorchBackend
 
 # Whole tiles with and without a mask, and a ragged one, in every backend's tile sizes.
-TOKENS, FIRST_BLOCK, HEADS, KV_HEADS = 333, 200, 4, 2
+TOKENS, FIRST_BLOCK, HEADS, KV_HEADS, INDICES = 333, 200, 4, 2, 150
 # Of each result's norm. Rounding gives a quarter of this or less; fp32 may run as TF32.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 8e-3}
 _PATTERNS = [[0, FULL, EMPTY], [EMPTY, EMPTY, EMPTY], [1, 2, EMPTY]]
@@ -23,8 +23,13 @@ _HOST = torch.device("cpu")
 
 
 @cache
-def why_wrong(backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
-    """How the backend fails the check on that device, with that dtype and head size; None if it passes."""
+def why_wrong(
+    backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: int, indexed: Backend | None = None
+) -> str | None:
+    """How the backend fails the check on that device, with that dtype and head size; None if it passes.
+
+    To check a backend that takes `ScoreParams.indices`, give as `indexed` the one that it must agree with on the CPU.
+    """
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             f'backend "{backend.name}" checks itself at its first use on this GPU, which a CUDA graph cannot capture; '
@@ -35,10 +40,10 @@ def why_wrong(backend: Backend, device: torch.device, dtype: torch.dtype, head_d
         device = torch.device(device.type, gpu.current_device())
 
     def compare() -> str | None:
-        expected = _both_passes(TorchBackend(), _HOST, dtype, head_dim)
+        expected = _both_passes(indexed or TorchBackend(), _HOST, dtype, head_dim, bool(indexed))
         try:
             with gpu.device(device) if gpu else nullcontext():
-                found = _both_passes(backend, device, dtype, head_dim)
+                found = _both_passes(backend, device, dtype, head_dim, bool(indexed))
         except Exception as error:  # compilers and drivers raise all kinds
             last_line = str(error).strip().rpartition("\n")[2]
             return f"it raised {type(error).__name__}: {last_line}"
@@ -52,7 +57,9 @@ def why_wrong(backend: Backend, device: torch.device, dtype: torch.dtype, head_d
         return thread.submit(compare).result()
 
 
-def _both_passes(backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: int) -> dict[str, Tensor]:
+def _both_passes(
+    backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: int, with_indices: bool
+) -> dict[str, Tensor]:
     """Three ring steps: with a band, a table of intervals, and a tile mask. Results are in fp32, on the host."""
     generator = torch.Generator().manual_seed(0)
     q, k, v, dout = (
@@ -69,6 +76,14 @@ def _both_passes(backend: Backend, device: torch.device, dtype: torch.dtype, hea
         (slice(None), Block(Intervals.everything(TOKENS, TOKENS), tiles=tiles)),
     ]
     scores, result = ScoreParams(head_dim**-0.5, HEADS // KV_HEADS), None
+    if with_indices:
+        indices = torch.randint(-1, TOKENS + 1, (1, TOKENS, INDICES), generator=generator, dtype=torch.int32)
+        indices[..., 0] = 0  # so that every query sees a key, and has a finite lse
+        scores, positions = (
+            scores._replace(indices=indices.sort().values.to(device)),
+            torch.arange(TOKENS).to(tiles.tiles),
+        )
+        steps = [(keys, block._replace(key_positions=positions[keys])) for keys, block in steps]
     for keys, block in steps:
         result = backend.forward(q, k[:, keys], v[:, keys], block, scores, result, final=block is steps[-1][1])
     assert result is not None

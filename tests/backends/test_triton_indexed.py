@@ -1,6 +1,7 @@
 """The kernels for indexed attention. They run on a GPU, or on the CPU under TRITON_INTERPRET=1."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -70,6 +71,33 @@ def test_every_head_size(gpu, gathers, variant, head_dim, value_dim):
             assert_exact(case, on_one_device(case, *gpu))
 
 
+@ways
+@pytest.mark.filterwarnings("error")
+def test_the_first_use_check_passes(gpu, gathers):
+    way = indexed._Gathered if gathers else indexed.Indexed
+    assert indexed._passes_first_use_check(way, gpu.device, torch.bfloat16, 128)
+
+
+@pytest.mark.parametrize("shift", [0, 1], ids=["right", "wrong"])
+def test_kernels_that_fail_their_first_use_check_are_left_out(monkeypatch, recwarn, shift):
+    kernels = SimpleNamespace(
+        find_slots=lambda indices, block: indexed._find_slots(indices + shift, block), bits_of=indexed._bits_of
+    )
+    monkeypatch.setattr(indexed, "_kernels", lambda: kernels)
+    monkeypatch.setattr(indexed, "_passes_first_use_check", indexed._passes_first_use_check.__wrapped__)
+    chosen = chosen_way(monkeypatch, torch.empty(1, 1, 1, 8), Intervals.everything(1, 9), False, is_tested=False)
+    assert chosen._kernels is (None if shift else kernels)
+    assert ["failed the first-use check" in str(warning.message) for warning in recwarn] == [True] * shift
+
+
+def chosen_way(monkeypatch, q, intervals, deterministic, is_tested=True):
+    monkeypatch.setattr(indexed.TritonBackend, "why_unsuited", lambda *_: None)
+    monkeypatch.setattr(indexed.TritonBackend, "why_unavailable", lambda _: None)
+    monkeypatch.setattr(indexed.TritonBackend, "has_run_on", lambda *_: is_tested)
+    scores = ScoreParams(1.0, q.shape[2], indices=torch.empty(1, 1, 2048))
+    return indexed.indexed(indexed.TritonBackend(), q, q.shape[3], [Block(intervals)], scores, deterministic)
+
+
 def is_exact_when_forced(gathers, case, *arguments, **options):
     with forced(gathers):
         is_exact(case, *arguments, device="cuda", **options)
@@ -101,9 +129,6 @@ def test_deterministic_gradients_repeat(gpu, monkeypatch):
 )
 def test_it_gathers_where_few_of_the_visible_keys_are_chosen(monkeypatch, keys, window, group, deterministic, gathers):
     pytest.importorskip("triton")
-    monkeypatch.setattr(indexed.TritonBackend, "why_unsuited", lambda *_: None)
-    monkeypatch.setattr(indexed.TritonBackend, "why_unavailable", lambda _: None)
-    q, indices = torch.empty(1, 1, group, 256, dtype=torch.bfloat16), torch.empty(1, 1, 2048)
-    block, scores = Block(Intervals(keys, keys, band=(-(window or keys), 1))), ScoreParams(1.0, group, indices=indices)
-    chosen = indexed.indexed(indexed.TritonBackend(), q, 256, [block], scores, deterministic)
+    q = torch.empty(1, 1, group, 256, dtype=torch.bfloat16)
+    chosen = chosen_way(monkeypatch, q, Intervals(keys, keys, band=(-(window or keys), 1)), deterministic)
     assert (type(chosen) is not indexed.Indexed) == gathers
