@@ -285,6 +285,17 @@ def compiled_modules_are_exact():
                 assert_exact(case, across_ranks(case, config, "auto", wrap=compile_module))
 
 
+def compiled_stages_with_one_key_head_are_exact():
+    torch.compiler.reset()
+    case, config = replace(EVERYTHING, heads=4, key_heads=2), config_of(1, 2, ulysses_stages=2)
+    wrap = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    assert_exact(case, across_ranks(case, config, "zigzag", wrap=wrap))
+
+
+def test_compiled_stages_share_the_first_ones_keys(pair):
+    pair.run(compiled_stages_with_one_key_head_are_exact)
+
+
 def compiled_groups_of_heads_are_exact():
     torch.compiler.reset()
     with mock.patch.object(execute, "GROUP_ELEMENTS", 1):

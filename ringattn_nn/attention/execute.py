@@ -15,7 +15,7 @@ from ringattn_nn.attention.remainder import dlse_with_remainder, round_off
 from ringattn_nn.attention.spec import Spec
 from ringattn_nn.backends.contract import OutAndLse, ScoreParams, accumulator_dtype, nothing_seen
 from ringattn_nn.exchange.tracing import traced
-from ringattn_nn.exchange.ulysses import Exchange
+from ringattn_nn.exchange.ulysses import AllToAll
 
 # Elements of q in one group of heads: 128k tokens of Llama-3-8B.
 GROUP_ELEMENTS = 1 << 29
@@ -73,24 +73,28 @@ def _forward_at_once(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: T
 def _forward_by_stages(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> list[Any]:
     """Under Ulysses: the next stage's heads arrive while this stage computes."""
 
-    def fetch(index: int) -> list[Callable[[], Tensor]]:
-        exchange, (query_heads, key_heads) = Exchange(spec.grid.ulysses, "forward", index), spec.stages[index]
-        return [exchange.to_heads(*each) for each in ((q, query_heads), (k, key_heads), (v, key_heads))]
+    def fetch(index: int) -> list[Callable[[], list[Tensor]]]:
+        all_to_all, (query_heads, key_heads) = AllToAll(spec.grid.ulysses, "forward", index), spec.stages[index]
+        queries = all_to_all.to_heads([q], query_heads)
+        return [queries, all_to_all.to_heads([k, v], key_heads)] if any(key_heads) else [queries]
 
     out = q.new_empty((*q.shape[:3], v.shape[3]))
     lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=accumulator_dtype(q.dtype))
     results: list[Tensor | None] = [out, lse]
-    returning = []
+    returning, keys_and_values = [], list[Tensor]()
     arriving = fetch(0)
     for index, stage in enumerate(spec.stages):
         inputs, arriving = arriving, fetch(index + 1) if index + 1 < len(spec.stages) else []
-        saved = _attend(
-            spec, _scores_of(scores, stage.query_heads[spec.grid.ulysses.rank]), *(arrived() for arrived in inputs)
-        )
+        queries, *new = (tensor for arrived in inputs for tensor in arrived())
+        keys_and_values = new or keys_and_values
+        saved = _attend(spec, _scores_of(scores, stage.query_heads[spec.grid.ulysses.rank]), queries, *keys_and_values)
+        if not new:  # the first stage has saved them
+            no_keys, no_values = (x.new_empty((*x.shape[:2], 0, x.shape[3])) for x in keys_and_values)
+            saved = saved._replace(k=no_keys, v=no_values)
         results += saved
-        exchange = Exchange(spec.grid.ulysses, "output", index)
-        returning.append(exchange.to_tokens(saved.out, stage.query_heads, out))
-        returning.append(exchange.to_tokens(_as_tokens(saved.lse), stage.query_heads, _as_tokens(lse)))
+        all_to_all = AllToAll(spec.grid.ulysses, "output", index)
+        returning.append(all_to_all.to_tokens([saved.out], stage.query_heads, [out]))
+        returning.append(all_to_all.to_tokens([_as_tokens(saved.lse)], stage.query_heads, [_as_tokens(lse)]))
     for arrived in returning:
         arrived()
     return results
@@ -99,31 +103,33 @@ def _forward_by_stages(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v:
 def _backward_by_stages(
     spec: Spec, scores: ScoreParams, stages: list[Saved], dout: Tensor, dlse: Tensor | None
 ) -> Gradients:
-    def fetch(index: int) -> list[Callable[[], Tensor]]:
-        exchange = Exchange(spec.grid.ulysses, "backward", index)
-        upstream = [dout] if dlse is None else [dout, _as_tokens(dlse)]
-        return [exchange.to_heads(each, spec.stages[index].query_heads) for each in upstream]
+    def fetch(index: int) -> list[Callable[[], list[Tensor]]]:
+        all_to_all = AllToAll(spec.grid.ulysses, "backward", index)
+        of_results = [dout] if dlse is None else [dout, _as_tokens(dlse)]
+        return [all_to_all.to_heads([gradient], spec.stages[index].query_heads) for gradient in of_results]
 
-    # The copies of a shared KV head are summed before they are rounded.
+    # A KV head's gradients from several ranks, or from several stages, are summed before they are rounded.
     query_shape, *kv_shapes = spec.shapes
-    shared = shares_key_heads(spec.stages, kv_shapes[0][2])
+    shared, reused = shares_key_heads(spec.stages, kv_shapes[0][2]), not any(spec.stages[-1].key_heads)
     dtype = accumulator_dtype(dout.dtype) if shared else dout.dtype
+    of_parts = accumulator_dtype(dout.dtype) if reused else dtype
     dq = dout.new_empty(query_shape)
     dk, dv = ((dout.new_zeros if shared else dout.new_empty)(shape, dtype=dtype) for shape in kv_shapes)
     dsinks = None if scores.sinks is None else torch.zeros_like(scores.sinks)
-    returning = []
+    returning, sums = [], list[Tensor]()
     arriving = fetch(0)
     for index, (stage, saved) in enumerate(zip(spec.stages, stages, strict=True)):
-        inputs, arriving = arriving, fetch(index + 1) if index + 1 < len(spec.stages) else []
-        dout_heads = inputs[0]()
-        dlse_heads = None if dlse is None else inputs[1]()[..., 0].mT
-        mine = stage.query_heads[spec.grid.ulysses.rank]
-        part = _attend_backward(spec, _scores_of(scores, mine), saved, dout_heads, dlse_heads, dtype)
-        exchange = Exchange(spec.grid.ulysses, "gradients", index)
-        returning.append(exchange.to_tokens(part.dq, stage.query_heads, dq))
-        returning += [
-            exchange.to_tokens(x, stage.key_heads, into, shared) for x, into in ((part.dk, dk), (part.dv, dv))
-        ]
+        is_last, owner = index + 1 == len(stages), 0 if reused else index  # the stage that brought the keys
+        inputs, arriving = arriving, [] if is_last else fetch(index + 1)
+        dout_heads = inputs[0]()[0]
+        dlse_heads = None if dlse is None else inputs[1]()[0][..., 0].mT
+        mine, saved = stage.query_heads[spec.grid.ulysses.rank], saved._replace(k=stages[owner].k, v=stages[owner].v)
+        part = _attend_backward(spec, _scores_of(scores, mine), saved, dout_heads, dlse_heads, of_parts)
+        all_to_all = AllToAll(spec.grid.ulysses, "gradients", index)
+        returning.append(all_to_all.to_tokens([part.dq], stage.query_heads, [dq]))
+        sums = [part.dk, part.dv] if owner == index else [sums[0].add_(part.dk), sums[1].add_(part.dv)]
+        if is_last or not reused:
+            returning.append(all_to_all.to_tokens(sums, spec.stages[owner].key_heads, [dk, dv], shared))
         if dsinks is not None and part.dsinks is not None:
             dsinks[mine.start : mine.stop] = part.dsinks
     for arrived in returning:

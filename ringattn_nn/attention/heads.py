@@ -14,17 +14,21 @@ _SMALLEST_STAGE = 1 << 23
 
 
 class Stage(NamedTuple):
-    """One exchange's heads, by rank. A range may be empty, and ranks may share a KV head."""
+    """One exchange's heads, by rank. A range may be empty, and ranks may share a KV head.
+
+    A stage with no KV heads at all uses those of the first stage.
+    """
 
     query_heads: tuple[range, ...]
     key_heads: tuple[range, ...]
 
 
 @functools.cache
-def split_heads(heads: int, key_heads: int, ranks: int, most_stages: int) -> tuple[Stage, ...]:
+def split_heads(heads: int, key_heads: int, ranks: int, most_stages: int, ring_size: int = 1) -> tuple[Stage, ...]:
     """Share the query heads as evenly as they go, each rank with only the KV heads that its own use.
 
-    Stages cut between KV heads, so none is sent to a rank twice.
+    Stages cut between KV heads, so none is sent to a rank twice. Where each rank has only one, they cut between its
+    query heads; but not on a ring, round which that KV head would then travel at every stage.
     """
     group, largest_share = heads // key_heads, -(-heads // ranks)
 
@@ -36,6 +40,14 @@ def split_heads(heads: int, key_heads: int, ranks: int, most_stages: int) -> tup
     # Both keep the slowest rank equally busy, but they cut through different groups.
     options = ([range(*ends) for ends in pairwise(cuts)] for cuts in (spread, packed))
     shares = min(options, key=lambda option: sum(len(keys_of(share)) for share in option))
+    if ring_size == 1 and all(len(keys_of(share)) <= 1 for share in shares):
+        count = min(most_stages, *(len(share) for share in shares if share))
+        pieces = (
+            tuple(share[len(share) * stage // count : len(share) * (stage + 1) // count] for share in shares)
+            for stage in range(count)
+        )
+        first, none = tuple(map(keys_of, shares)), (range(0),) * ranks
+        return tuple(Stage(queries, none if stage else first) for stage, queries in enumerate(pieces))
     count = min(most_stages, *(len(keys_of(share)) for share in shares if share))
 
     def part(share: range, stage: int) -> range:
@@ -48,10 +60,12 @@ def split_heads(heads: int, key_heads: int, ranks: int, most_stages: int) -> tup
 
 
 def shares_key_heads(stages: tuple[Stage, ...], key_heads: int) -> bool:
-    return sum(len(each) for stage in stages for each in stage.key_heads) > key_heads
+    """Whether a KV head goes to several ranks."""
+    return sum(len(share) for stage in stages for share in stage.key_heads) > key_heads
 
 
 def most_stages(asked: int | None, q: Tensor) -> int:
+    """The config's `ulysses_stages`, or else as many as a shard of that size fills."""
     if asked is not None:
         return asked
     for count in (_MOST_STAGES, 2):

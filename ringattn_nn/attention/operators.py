@@ -202,7 +202,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor,
     if counts.ulysses_size == 1:
         return out, lse, kept + optional(q, k, v)
     for query_heads, key_heads in split_heads(
-        int(q.shape[2]), int(k.shape[2]), counts.ulysses_size, counts.most_stages
+        int(q.shape[2]), int(k.shape[2]), counts.ulysses_size, counts.most_stages, counts.ring_size
     ):
         inputs = [gathered(q, query_heads), gathered(k, key_heads), gathered(v, key_heads)]
         kept += [*inputs, *results(inputs[0]), *optional(*inputs)]

@@ -127,7 +127,7 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
     steps, relayed, key_order, hole_queries = plan.steps(kv_plan, use)
     stages: tuple[Stage, ...] = ()
     if ulysses.size > 1:
-        stages = split_heads(q.shape[2], k.shape[2], ulysses.size, most_stages(group.ulysses_stages, q))
+        stages = split_heads(q.shape[2], k.shape[2], ulysses.size, most_stages(group.ulysses_stages, q), ring.size)
     busy = [number for number, step in enumerate(steps) if step.block is not None]
 
     def blocks(beside_transfers: Callable[[int], bool]) -> tuple[Block | None, ...]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ringattn_nn.comm import Transport
-from ringattn_nn.exchange.ulysses import Exchange
+from ringattn_nn.exchange.ulysses import AllToAll
 
 
 def head_shares(heads: int, ranks: int) -> list[range]:
@@ -30,7 +30,7 @@ class Resharding(NamedTuple):
         features = x.shape[3:]
         x = x.reshape(*x.shape[:3], features.numel())
         for transport, shares in self._hops():
-            x = Exchange(transport, "to_heads", 0).to_heads(x, shares)()
+            (x,) = AllToAll(transport, "to_heads", 0).to_heads([x], shares)()
         return x.view(*x.shape[:3], *features).index_select(1, self._arrival_of_position())
 
     def to_tokens(self, x: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ class Resharding(NamedTuple):
         x = slots.index_copy_(1, self._arrival_of_position(), x.reshape(*x.shape[:3], features.numel()))
         for transport, shares in reversed(self._hops()):
             shard = x.new_empty((len(x), x.shape[1] // transport.size, shares[-1].stop, x.shape[3]))
-            Exchange(transport, "to_tokens", 0).to_tokens(x, shares, shard)()
+            AllToAll(transport, "to_tokens", 0).to_tokens([x], shares, [shard])()
             x = shard
         return x.view(*x.shape[:3], *features).detach()  # autograd forbids changing a Function's view in place
 

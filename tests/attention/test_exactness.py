@@ -221,6 +221,15 @@ def test_without_a_plan(ranks, degrees, keys):
     ranks.run(consecutive_pieces_need_no_plan, degrees, keys)
 
 
+@pytest.mark.parametrize(
+    ("key_heads", "dtype"), [(4, torch.float32), (2, torch.bfloat16)], ids=["a KV head each", "shared KV heads"]
+)
+def test_stages_that_use_the_first_ones_keys(ranks, key_heads, dtype):
+    scores = {"sinks": True, "alibi": True, "dropout": 0.1, "lse_gradient": True}
+    case = Case(40, batch=2, heads=12, key_heads=key_heads, head_dim=24, value_dim=8, dtype=dtype, **scores)
+    ranks.run(is_exact, case, (1, 4), "zigzag", ulysses_stages=3)
+
+
 def repeats_bit_for_bit():
     torch.set_num_threads(2)
     case = replace(Case(600), key_heads=1, head_dim=16, dropout=0.1, sinks=True)
