@@ -59,6 +59,17 @@ def set_timeout(options: Any, timeout: Any) -> None:
     options._timeout = timeout
 
 
+def post_together(backend: Any, post: Any) -> Any:
+    """One handle for the sends and receives that `post()` makes on a library's own object, as one batch."""
+    backend._start_coalescing()
+    post()
+    return backend._end_coalescing()
+
+
+def all_gather_on(backend: Any, receive: Any, send: Any) -> Any:
+    return backend._allgather_base(receive, send)
+
+
 def store_of(group: Any) -> Any:
     """A process group's own part of the job's store, or None if the group has been destroyed."""
     return find("torch.distributed.distributed_c10d:_world").pg_map.get(group, (None, None))[1]

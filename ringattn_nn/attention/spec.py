@@ -14,6 +14,7 @@ from ringattn_nn.attention.dtensors import HeadSplit
 from ringattn_nn.attention.group import Group
 from ringattn_nn.attention.heads import Stage, most_stages, split_heads
 from ringattn_nn.attention.holes import Holes
+from ringattn_nn.attention.overlap import blocks_of
 from ringattn_nn.attention.placed import PlacedBatch, Use
 from ringattn_nn.attention.remainder import keeps_remainder
 from ringattn_nn.backends import Backend, choose_backend
@@ -123,29 +124,21 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
         raise ValueError(f'backend "{backend.name}" takes neither mask nor indices; see Backend.takes_tile_masks')
     fitted = adapted(backend, q.shape[3], v.shape[3])
     ring, ulysses, scores = group.grid.ring, group.grid.ulysses, score_params(call.inputs, options)
-    use = Use(options.window, len(q), group.rates, q.device, scores.needs_positions)
+    rates = group.rates._replace(within_node=ring.is_within_node())
+    use = Use(options.window, len(q), rates, q.device, scores.needs_positions)
     steps, relayed, key_order, hole_queries = plan.steps(kv_plan, use)
     stages: tuple[Stage, ...] = ()
     if ulysses.size > 1:
         stages = split_heads(q.shape[2], k.shape[2], ulysses.size, most_stages(group.ulysses_stages, q), ring.size)
     busy = [number for number, step in enumerate(steps) if step.block is not None]
-
-    def blocks(beside_transfers: Callable[[int], bool]) -> tuple[Block | None, ...]:
-        return tuple(
-            step.block
-            and step.block._replace(beside_transfers=len(stages) > 1 or beside_transfers(number), only=len(busy) == 1)
-            for number, step in enumerate(steps)
-        )
-
     if scores.indices is not None:
         fitted = indexed(fitted, q, v.shape[3], [step.block for step in steps if step.block], scores, deterministic)
-    last = len(steps) - 1
     remainder = keeps_remainder(q, v, options.scale, options.dropout, ulysses.size)
     return Spec(
         backend=fitted,
         exchange=(RelayedRing if relayed else PlannedExchange)(ring, steps, backend),
-        forward_blocks=blocks(lambda step: step < last),
-        backward_blocks=blocks(lambda step: step < last or last > 1),
+        forward_blocks=blocks_of(group.grid, steps, stages, q, k, v, backward=False),
+        backward_blocks=blocks_of(group.grid, steps, stages, q, k, v, backward=True),
         final_step=busy[-1] if busy and not remainder else None,
         holes=None if key_order is None and hole_queries is None else Holes(hole_queries, key_order),
         scores=scores._replace(slopes=None, sinks=None, indices=None),

@@ -80,7 +80,7 @@ class Block(NamedTuple):
     # The keys' are `[batch, keys]` where the rows hold different keys.
     query_positions: Tensor | None = None
     key_positions: Tensor | None = None
-    beside_transfers: bool = False  # messages travel meanwhile, and on a GPU their kernels need room
+    beside_transfers: int = 0  # messages travel meanwhile, and on a GPU their kernels need that many multiprocessors
     only: bool = False  # no other block comes for these queries in this pass
     # If given, it says which keys each query sees, and the intervals hold all keys; see `Backend.takes_tile_masks`.
     tiles: TileMask | None = None

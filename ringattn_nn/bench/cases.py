@@ -41,6 +41,7 @@ class Case:
     ulysses: int = 1
     replay: bool = False  # one process plays the slowest rank
     link: float = 0.0  # bytes a second of a replay's modelled link. With 0, messages take no time
+    within_node: bool = False  # that link is NVLink
     mean_document: int = 0  # of the batches that are drawn for a replay over a link
     graph: bool = False  # all sides run in CUDA graphs
     peers: tuple[str, ...] = ()
@@ -182,6 +183,7 @@ def _replay() -> list[Case]:
 
 def _link() -> list[Case]:
     ring = Case("", 64 * K, ring=8, replay=True, link=50e9)
+    node = replace(ring, queries=32 * K, link=300e9, within_node=True)
     return [
         replace(ring, name="8 x 8k, documents of 500", mean_document=500),
         replace(ring, name="8 x 8k, documents of 4k", mean_document=4 * K),
@@ -189,7 +191,11 @@ def _link() -> list[Case]:
         replace(ring, name="8 x 8k, window 4096", window=(4095, 0)),
         replace(ring, name="64 x 8k, documents of 32k", mean_document=32 * K, queries=512 * K, ring=64),
         replace(ring, name="8 x 8k, causal"),
-        replace(ring, name="8 x 2k, causal, 300 GB/s", queries=16 * K, link=300e9),
+        replace(node, name="8 x 8k, causal, in a node", queries=64 * K),
+        replace(node, name="8 x 4k, causal, in a node"),
+        replace(node, name="8 x 2k, causal, in a node", queries=16 * K),
+        replace(node, name="Ulysses 8 x 4k, causal", ring=1, ulysses=8),
+        replace(node, name="Ulysses 8 x 4k, documents", ring=1, ulysses=8, mean_document=4 * K),
     ]
 
 

@@ -115,12 +115,17 @@ class Problem:
         """Through a module and a plan, as a model runs it."""
         return self.step(self._module(config))
 
-    def in_layers(self, count: int) -> Callable[[], object]:
+    def in_layers(self, count: int, new_plan: bool = False) -> Callable[[], object]:
         """That many forward calls and then one backward pass through all, as in a model."""
-        attend = self._module(None)
+        planned = self._module(None)
         layers = [[x.detach().requires_grad_() for x in (self.q, self.k, self.v)] for _ in range(count)]
         leaves = [leaf for layer in layers for leaf in layer]
-        return lambda: torch.autograd.grad([attend(*layer) for layer in layers], leaves, [self.dout] * count)
+
+        def run() -> object:
+            attend = self._module(self.config) if new_plan else planned
+            return torch.autograd.grad([attend(*layer) for layer in layers], leaves, [self.dout] * count)
+
+        return run
 
     def _module(self, config: SPConfig | None) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         plan, kv_plan = (self.plan, self.kv_plan) if config is None else self._plans(config)
@@ -136,7 +141,7 @@ class Problem:
         assert isinstance(wire, Replay)
         heard = []
         for rank in range(wire.size):
-            peer = Eavesdropper(rank, wire.size, wire.rank)
+            peer = Eavesdropper(rank, wire)
             self.ours(SPConfig(peer, backend=IdleBackend(), check=False))()
             if not peer.heard:  # a relayed ring, which hands the rank's own shard back
                 return

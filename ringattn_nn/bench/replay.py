@@ -22,6 +22,7 @@ _SCREENING = 1, 0.04
 
 
 def with_groups(options: SPConfig, ring: Any, ulysses: Any = None) -> SPConfig:
+    """A config like `options`, over those groups."""
     return SPConfig(ring, ulysses, backend=options.backend, deterministic=options.deterministic)
 
 
@@ -30,14 +31,33 @@ def layers_of(case: Case) -> int:
     return max(1, min(MOST_LAYERS, round(_OPERATIONS_PER_PASS * case.ranks / operations(case))))
 
 
+def replayed(case: Case, ring_rank: int, options: SPConfig, device: torch.device) -> Problem:
+    """The case on one rank, with stand-ins for the others."""
+    link = Link(case.link, device, case.within_node) if case.link else None
+    ring, ulysses = Replay(ring_rank, case.ring, link, copies=False), Replay(0, case.ulysses, link, copies=False)
+    return Problem(case, with_groups(options, *(wire if wire.size > 1 else None for wire in (ring, ulysses))), device)
+
+
+def seconds_per_layer(problem: Problem, unsharded: meters.Run, rounds: meters.Rounds | None) -> dict[str, float]:
+    """Of "ours" over its link, of the "planning" that it includes, and of the ideal share of the "unsharded" run.
+
+    What a pass with a new plan takes longer is spread over `MOST_LAYERS`, as many as Llama-3-8B has.
+    """
+    layers = layers_of(problem.case)
+    runs = {"used": problem.in_layers(layers), "new": problem.in_layers(layers, new_plan=True), "unsharded": unsharded}
+    times = meters.alternate(runs, problem.device, SPConfig(), rounds)
+    planning = max(0.0, times["new"] - times["used"]) / MOST_LAYERS
+    ideal = times["unsharded"] / problem.case.ranks
+    return {"ours": times["used"] / layers + planning, "planning": planning, "unsharded": ideal}
+
+
 def slowest_rank(case: Case, options: SPConfig, device: torch.device) -> Problem:
     """By trying them. In a long ring, only those that the cost model finds slowest are tried."""
 
-    def problem_of(rank: int) -> Problem:
-        link = Link(case.link, device) if case.link else None
-        return Problem(case, with_groups(options, Replay(rank, case.ring, link, copies=False)), device)
-
-    problems = {str(rank): problem_of(rank) for rank in _suspects(problem_of(0))}
+    first = replayed(case, 0, options, device)
+    if case.ring == 1:  # Ulysses' ranks all do alike
+        return first
+    problems = {str(rank): replayed(case, rank, options, device) for rank in _suspects(first)}
     steps = {
         name: problem.in_layers(layers_of(case)) if case.link else problem.ours() for name, problem in problems.items()
     }

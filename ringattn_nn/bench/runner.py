@@ -18,7 +18,7 @@ from ringattn_nn.bench import meters
 from ringattn_nn.bench.cases import Case, drawn_documents
 from ringattn_nn.bench.peers import PEERS
 from ringattn_nn.bench.problem import Problem, Step, check_close, operations
-from ringattn_nn.bench.replay import layers_of, slowest_rank, with_groups
+from ringattn_nn.bench.replay import seconds_per_layer, slowest_rank, with_groups
 from ringattn_nn.bench.stand_ins import IdleBackend, Replay
 from ringattn_nn.config import SPConfig
 
@@ -80,20 +80,15 @@ def _over_a_link(case: Case, options: SPConfig, device: torch.device) -> Row:
     rounds, times = _ROUNDS_PER_BATCH if case.mean_document and device.type != "cpu" else None, []
     for batch in batches:
         problem = slowest_rank(batch, options, device)
-        runs: dict[str, meters.Run] = {
-            OURS: problem.in_layers(layers_of(batch)),
-            "unsharded": _baseline(problem, "unsharded"),
-        }
-        if batch is batches[0]:
-            _, peak_bytes = _checked_run(problem)
-        times.append(meters.alternate(runs, device, SPConfig(), rounds))
-        times[-1]["unsharded"] /= case.ranks
-        times[-1][OURS] /= layers_of(batch)
-    means = {name: statistics.mean(each[name] for each in times) for name in runs}
+        if batch is batches[0]:  # a replay of Ulysses gets noise for the other ranks' tokens, so it cannot be checked
+            peak_bytes = _checked_run(problem)[1] if case.ulysses == 1 else meters.peak_bytes(problem.ours(), device)
+        times.append(seconds_per_layer(problem, _baseline(problem, "unsharded"), rounds))
+    means = {name: statistics.mean(of_batch[name] for of_batch in times) for name in times[0]}
+    planning = means.pop("planning")
     row = _row(problem, means, statistics.mean(map(operations, batches)) / case.ranks)
-    shares = [each["unsharded"] / each[OURS] for each in times]
+    shares = [of_batch["unsharded"] / of_batch[OURS] for of_batch in times]
     row["peers"]["unsharded"]["ratio"] = statistics.mean(shares)
-    return row | {"peak_bytes": peak_bytes, "absent": {}, "shares_of_ideal": shares}
+    return row | {"peak_bytes": peak_bytes, "absent": {}, "shares_of_ideal": shares, "planning_seconds": planning}
 
 
 def _row(problem: Problem, times: dict[str, float], share: float) -> Row:

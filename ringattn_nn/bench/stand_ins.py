@@ -32,7 +32,8 @@ class Replay(Transport):
         self._records: dict[int, tuple[Tensor, Tensor]] = {}  # by `id`: one of this rank's, and those of all
 
     def shift(self, send: Tensor, receive: Tensor, distance: int, label: str) -> Pending:
-        under_way = self.link and self.link.carry(send.nbytes)
+        sizes = [send.nbytes * (ahead == distance % self.size) for ahead in range(1, self.size)]
+        under_way = self.link and self.link.carry(sizes, sizes)
 
         def arrive() -> None:
             if under_way:
@@ -52,15 +53,17 @@ class Replay(Transport):
             receive.copy_(self._noise_for(receive))
         if self.link is None:
             return Done()
-        travelling = max(sum(send_counts) - send_counts[self.rank], sum(receive_counts) - receive_counts[self.rank])
-        return Deferred(self.link.carry(travelling * send.itemsize))
+        distances, width = range(1, self.size), send.itemsize
+        sends = [send_counts[(self.rank + distance) % self.size] * width for distance in distances]
+        receives = [receive_counts[self.rank - distance] * width for distance in distances]
+        return Deferred(self.link.carry(sends, receives))
 
     def all_gather(self, tensor: Tensor, label: str) -> Tensor:
         is_record, size = label.startswith(COMPARING), tensor.nbytes * (self.size - 1)
         if self.link is not None and is_record:
             self.link.carry_unnoticed(size)
         elif self.link is not None:
-            self.link.carry(size)()
+            self.link.carry(*[[tensor.nbytes] * (self.size - 1)] * 2)()
         if known := self._records.get(id(tensor)):
             return known[1]
         gathered = tensor.expand(self.size, *tensor.shape).clone(memory_format=torch.contiguous_format)
@@ -74,6 +77,9 @@ class Replay(Transport):
 
     def all_gather_bytes(self, message: bytes, label: str) -> list[bytes]:
         return [message] * self.size
+
+    def is_within_node(self) -> bool:
+        return self.link is not None and self.link.within_node
 
     def _noise_for(self, like: Tensor) -> Tensor:
         """Not zeros or stale memory, on which a GPU draws less power and so runs faster."""
@@ -89,18 +95,21 @@ class Replay(Transport):
 
 
 class Eavesdropper(Replay):
-    """Notes what this rank would send to `listener` in each all-to-all."""
+    """Another rank of `listener`'s group. It notes what it would send to that rank in each all-to-all."""
 
-    def __init__(self, rank: int, size: int, listener: int) -> None:
-        super().__init__(rank, size)
+    def __init__(self, rank: int, listener: Replay) -> None:
+        super().__init__(rank, listener.size)
         self.listener = listener
         self.heard: list[Tensor] = []
 
     def all_to_all(
         self, send: Tensor, send_counts: Sequence[int], receive: Tensor, receive_counts: Sequence[int], label: str
     ) -> Pending:
-        self.heard.append(send.split(list(send_counts))[self.listener].clone())
+        self.heard.append(send.split(list(send_counts))[self.listener.rank].clone())
         return Done()
+
+    def is_within_node(self) -> bool:
+        return self.listener.is_within_node()
 
 
 class IdleBackend(TorchBackend):

@@ -91,7 +91,6 @@ def run(args: argparse.Namespace) -> int:
         failed = outcomes.count(False)
         if world.size > 1 and not failed:
             _limit_time(args.timeout)
-            # On a group like a job's ring, for which NCCL uses fewer multiprocessors than for the world.
             group, _ = make_groups(world.size, 1, args.timeout)
             ring = transport_for(group, timeout=args.timeout, ring_exchange=args.ring_exchange)
             say("\n" + advice(measure_link(ring, device, world.size // hosts), hosts, world.size))

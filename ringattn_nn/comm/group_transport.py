@@ -97,6 +97,9 @@ class GroupTransport(Transport):
     def carries(self, device: torch.device) -> bool:
         return device.type in self._routes
 
+    def is_within_node(self) -> bool:
+        return any(route.wire.is_within_node() for route in self._routes.values())
+
     def abort(self) -> None:
         for pending in list(self.health.under_way):  # first, or else the watchdog would take the abort for a failure
             pending.stop_watch()

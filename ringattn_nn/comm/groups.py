@@ -12,20 +12,19 @@ import torch
 import torch.distributed as dist
 
 from ringattn_nn import upstream
-from ringattn_nn.comm import one_ccl
+from ringattn_nn.comm import nccl, one_ccl
 from ringattn_nn.comm.communicator import CommunicatorWire, is_communicator, wrapped_communicator
 from ringattn_nn.comm.gloo import GlooCollectivesWire, GlooWire
 from ringattn_nn.comm.group_transport import GroupTransport
 from ringattn_nn.comm.health import GroupHealth
 from ringattn_nn.comm.pending import Route
-from ringattn_nn.comm.process_group import BatchedWire, CclWire, NcclWire
+from ringattn_nn.comm.process_group import BatchedWire, CclWire
 from ringattn_nn.comm.solo import SoloTransport
 from ringattn_nn.comm.transport import Transport
 from ringattn_nn.comm.wire import Wire
 
 RING_EXCHANGES = ("auto", "send_recv", "all_to_all")
 LONGEST_TIMEOUT_SECONDS = 20 * 24 * 3600  # the libraries count milliseconds in 32 bits
-RING_CTAS = 4  # the multiprocessors that kernels/hopper/host/schedule.h leaves for transfers
 
 _Groups = tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]
 _healths: WeakKeyDictionary[object, GroupHealth] = WeakKeyDictionary()
@@ -67,7 +66,7 @@ def transport_for(group: Any, *, timeout: float | None, ring_exchange: str = "au
         health = _healths.setdefault(group, GroupHealth(upstream.store_of(group), group.rank(), group.size()))
         routes = {
             device_type: Route(
-                _wire(group, device_type, backend, timeout, ring_exchange),
+                _wire(group, device_type, backend, timeout, ring_exchange, is_ring),
                 group.rank(),
                 rank_names,
                 _watched_for(group, backend, timeout),
@@ -98,12 +97,16 @@ def backends_of(group: Any) -> dict[str, str]:
     return backends
 
 
-def _wire(group: dist.ProcessGroup, device_type: str, backend: str, timeout: float | None, ring_exchange: str) -> Wire:
+def _wire(
+    group: dist.ProcessGroup, device_type: str, backend: str, timeout: float | None, ring_exchange: str, is_ring: bool
+) -> Wire:
     if (communicator := wrapped_communicator(group, device_type)) is not None:
         return CommunicatorWire(communicator)
     if backend == "gloo":
         return GlooCollectivesWire(group, timeout) if ring_exchange == "all_to_all" else GlooWire(group)
-    return {"nccl": NcclWire, "ccl": CclWire}.get(backend, BatchedWire)(group, backend)
+    if backend == "nccl":
+        return nccl.wire_for(group, is_ring)
+    return (CclWire if backend == "ccl" else BatchedWire)(group, backend)
 
 
 def _watched_for(group: dist.ProcessGroup, backend: str, timeout: float | None) -> float | None:
@@ -157,30 +160,20 @@ def _new_groups(ring: int, ulysses: int, timeout: float | None, ulysses_neighbou
     ranks = ranks.view(-1, ring, ulysses) if ulysses_neighbours else ranks.view(-1, ulysses, ring).mT
     # torch gives a new group its default, however short the world's timeout is.
     limit = upstream.timeout_of(dist.group.WORLD) if timeout is None else timedelta(seconds=timeout)
-    # Nothing hides Ulysses' first and last all-to-all, so NCCL may take as many multiprocessors for them as it likes.
     return (
-        _own_group(ranks.mT.reshape(-1, ring), limit, max_ctas=RING_CTAS),
-        _own_group(ranks.reshape(-1, ulysses), limit, max_ctas=None),
+        _own_group(ranks.mT.reshape(-1, ring), limit, is_ring=True),
+        _own_group(ranks.reshape(-1, ulysses), limit, is_ring=False),
     )
 
 
-def _own_group(members: torch.Tensor, timeout: timedelta | None, max_ctas: int | None) -> dist.ProcessGroup | None:
+def _own_group(members: torch.Tensor, timeout: timedelta | None, is_ring: bool) -> dist.ProcessGroup | None:
     if members.shape[1] == 1:
         return None
     world: Any = dist.group.WORLD
     on_nccl = "nccl" in backends_of(world).values() and not torch.version.hip  # RCCL goes by that name too
-    on_nccl = on_nccl and wrapped_communicator(world, "cuda") is None
-    options = _nccl_options(timeout, max_ctas) if on_nccl else None
+    options = None
+    if on_nccl and wrapped_communicator(world, "cuda") is None:
+        (mine,) = (ranks for ranks in members.tolist() if dist.get_rank() in ranks)
+        options = nccl.options_for(len(mine), is_ring, nccl.are_within_node(mine), timeout)
     own, _ = dist.new_subgroups_by_enumeration(members.tolist(), timeout=timeout, pg_options=options)
     return own
-
-
-def _nccl_options(timeout: timedelta | None, max_ctas: int | None) -> Any:
-    """For transfers that run beside an attention kernel. NCCL's own variables, such as NCCL_MAX_CTAS, override them."""
-    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    options.config.cga_cluster_size = 1  # a cluster needs its multiprocessors in one GPC, and the free ones are not
-    if max_ctas is not None:
-        options.config.max_ctas = max_ctas
-    if timeout is not None:
-        upstream.set_timeout(options, timeout)  # torch warns if the two differ
-    return options

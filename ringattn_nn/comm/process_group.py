@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ringattn_nn import upstream
 from ringattn_nn.comm.wire import Message, Request, Wire
 
 
@@ -48,18 +47,6 @@ class BatchedWire(Wire):
 
     def all_reduce_rounds(self, tensor: Tensor, label: str) -> list[Callable[[], list[Request]]]:
         return [lambda: [Request(dist.all_reduce(tensor, group=self.group, async_op=True))]]
-
-
-class NcclWire(BatchedWire):
-    """NCCL, which reports errors in the background and can be aborted."""
-
-    def has_failed(self) -> bool:
-        get_error = getattr(upstream.backend_of(self.group, "cuda"), "get_error", None)  # from torch 2.7
-        return get_error is not None and get_error().name != "SUCCESS"
-
-    def abort(self) -> None:
-        if abort := getattr(upstream.backend_of(self.group, "cuda"), "abort", None):  # from torch 2.6
-            abort()
 
 
 class CclWire(BatchedWire):

@@ -69,5 +69,9 @@ class Transport(ABC):
         """Whether it takes tensors on that device."""
         return True
 
+    def is_within_node(self) -> bool:
+        """Whether its messages are NCCL's, between the GPUs of one host. It only steers speed. All ranks must ask."""
+        return False
+
     def abort(self) -> None:  # noqa: B027
         """Give up exchanges that can never end, if the library can. The group is of no use afterwards."""

@@ -66,6 +66,10 @@ class Wire(ABC):
     def all_reduce_rounds(self, tensor: Tensor, label: str) -> list[Callable[[], list[Request]]]:
         """Functions that post the sum's rounds. Each round is waited for before the next is posted."""
 
+    def is_within_node(self) -> bool:
+        """See `Transport.is_within_node`."""
+        return False
+
     def has_failed(self) -> bool:
         """Whether the library has met an error in the background. Asked from the watchdog's thread."""
         return False

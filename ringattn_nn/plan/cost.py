@@ -17,6 +17,8 @@ STEP_ROWS, STEP_SHARDS = 16384, 8
 DENSE_SHARE = 0.74
 # Dense masks on such rings merge their steps, if the shards are short. A longer ring should talk to neighbours only.
 MERGING_RINGS, SHORT_SHARD_ROWS = range(4, 17), 4096
+# Within a node they also plan up to here, since NCCL gives a lone message few channels until it is this long.
+SHORT_SHARD_ROWS_WITHIN_NODE = 16384
 _FORWARD_SHARE = 2 / 7
 _MOST_STEPS_TUNED = 4
 _Seconds = NDArray[np.float64]
@@ -37,6 +39,7 @@ class Rates(NamedTuple):
     step: float = 120e-6  # the launches and tails of a further step
     copy: float = 20e-9  # packing, ordering and summing a row that travels
     latency: float = 10e-6  # of a message
+    within_node: bool = False  # see `Transport.is_within_node`
 
     def for_shape(self, query_elements: int, row_bytes: int) -> Rates:
         """For another number of elements in a token's q, and of bytes in its k and v."""
@@ -68,7 +71,8 @@ def choose_exchange(load: Load, shard: int, batch: int, rates: Rates, may_relay:
     rows, ranks = load.received.shape
     most, limit = int(max(load.received.max(), load.sent.max())), rows_per_step(shard, batch)
     dense = most > 0 and load.received.sum() >= DENSE_SHARE * rows * ranks * (ranks - 1) * shard
-    if dense and may_relay and not (ranks in MERGING_RINGS and batch * shard < SHORT_SHARD_ROWS):
+    short = SHORT_SHARD_ROWS_WITHIN_NODE if rates.within_node else SHORT_SHARD_ROWS
+    if dense and may_relay and not (ranks in MERGING_RINGS and batch * shard < short):
         return Exchange(True, (1,) * (ranks - 1))
     fewest = -(-most // limit)
     # Only the rank's own step hides the first message, so that one may be smaller.
@@ -78,7 +82,8 @@ def choose_exchange(load: Load, shard: int, batch: int, rates: Rates, may_relay:
     elif fewest > _MOST_STEPS_TUNED:
         options = [(2, *[4] * fewest)]
     options = [each for each in options if most * max(each, default=0) <= limit * sum(each)]
-    if dense:  # its steps were merged to save launches, which pays on a fast link
+    if dense and (batch * shard < SHORT_SHARD_ROWS or not rates.within_node):
+        # Its steps were merged to save launches, which pays on a fast link.
         options = [each for each in options if len(each) == len(options[0])]
     return Exchange(False, options[int(_planned_seconds(load, options, shard, batch, rates).max(1).argmin())])
 

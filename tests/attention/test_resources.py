@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import ringattn_nn as ra
 from ringattn_nn.attention import execute
 from ringattn_nn.backends.tiled import TorchBackend
 from ringattn_nn.bench.cases import drawn_documents
+from ringattn_nn.bench.link import Link
 from ringattn_nn.bench.meters import peak_bytes
 from ringattn_nn.bench.stand_ins import IdleBackend, Replay
 from ringattn_nn.comm.group_transport import GroupTransport
@@ -98,7 +100,7 @@ def test_key_gradients_skip_a_rank_except_for_the_last_hop():
 
 @pytest.mark.parametrize(
     ("ring", "ulysses", "stages", "expected"),
-    [(3, 1, 1, [True, True, False]), (1, 2, 2, [True] * 2), (1, 2, 1, [False]), (1, 1, 1, [False])],
+    [(3, 1, 1, [4, 4, 0]), (1, 2, 2, [4, 4]), (1, 4, 2, [4, 4]), (1, 2, 1, [0]), (1, 1, 1, [0])],
 )
 def test_kernels_know_when_messages_travel_beside_them(ring, ulysses, stages, expected):
     diary = Diary(0, ring)
@@ -154,6 +156,25 @@ def test_with_one_key_head_a_rank_ulysses_overlaps_too_and_sends_no_more():
     whole, staged = diary_with(1), diary_with(2)
     assert " ".join(staged.events).startswith("post post post wait wait kernel post post wait kernel")
     assert sum(send.nbytes for send, _ in staged.messages) == sum(send.nbytes for send, _ in whole.messages)
+
+
+def spec_of(shard, within_node, **options):
+    config = ra.SPConfig(Replay(3, 8, Link(300e9, CPU, within_node)), backend=IdleBackend(), check=False)
+    plan, module = config.plan(8 * shard, **options), ra.RingAttention(config, causal=True, **options)
+    q, k = (torch.empty((), dtype=torch.bfloat16).expand(1, shard, heads, 128) for heads in (32, 8))
+    with mock.patch.object(execute, "forward_pass", side_effect=LookupError) as run, pytest.raises(LookupError):
+        module(q, k, k, plan)
+    return run.call_args.args[0]
+
+
+def test_within_a_node_short_shards_talk_to_all_ranks_and_leave_more_multiprocessors_free():
+    def choices(*job, **options):
+        spec = spec_of(*job, **options)
+        return type(spec.exchange).__name__, spec.forward_blocks[0].beside_transfers
+
+    assert choices(4096, False) == choices(32768, True) == ("RelayedRing", 4)
+    assert choices(4096, True) == ("PlannedExchange", 12)
+    assert choices(8192, True, window=(4095, 0)) == ("PlannedExchange", 4), "a lone message has only four channels"
 
 
 @pytest.mark.parametrize("masks", [{}, {"window": (3000, 0)}], ids=["relayed", "planned"])

@@ -101,9 +101,9 @@ def test_a_users_mistake_is_one_message(variables, words, message):
     assert "Traceback" not in text
 
 
-def test_local_ranks_divide_the_cores_unless_the_user_has(monkeypatch):
+def test_local_ranks_divide_the_cores_unless_the_user_has(monkeypatch, tmp_path):
     monkeypatch.setattr(ranks.torch, "get_num_threads", lambda: 16)
     monkeypatch.setattr(os, "environ", {})
-    assert ranks._rank_variables(0, 3, 1234)["OMP_NUM_THREADS"] == "5"
+    assert ranks._variables(0, 3, 1234, tmp_path)["OMP_NUM_THREADS"] == "5"
     os.environ["OMP_NUM_THREADS"] = "2"
-    assert ranks._rank_variables(0, 3, 1234)["OMP_NUM_THREADS"] == "2"
+    assert ranks._variables(0, 3, 1234, tmp_path)["OMP_NUM_THREADS"] == "2"

@@ -210,6 +210,7 @@ class NcclConfig:
 class NcclOptions:
     is_high_priority_stream: bool = False
     config: NcclConfig = field(default_factory=NcclConfig)
+    global_ranks_in_group: list = field(default_factory=list)
     _timeout: timedelta = timedelta(minutes=10)
 
 

@@ -9,17 +9,13 @@ import torch.distributed as dist
 
 from ringattn_nn import HybridSPAttention, SPConfig, attention
 from ringattn_nn.comm import CommunicationError, init_distributed, make_groups, transport_for
-from ringattn_nn.comm.groups import RING_CTAS
 from ringattn_nn.comm.process_group import _sends_first
 from tests.comm.jobs import results_of, torchrun_variables
 from tests.comm.stand_ins import (
-    NCCL_UNSET,
     ROUTES,
     OneCclGroup,
     Stream,
     group_of,
-    nccl_beside_gloo,
-    nccl_settings,
     transport_of,
 )
 
@@ -241,21 +237,6 @@ def members_and_timeouts():
 
 def test_ulysses_ranks_are_neighbours_and_groups_take_the_timeout():
     assert on_ranks(4, members_and_timeouts)[3] == [([1, 3], 7), ([2, 3], 7), ([2, 3], 30), ([2, 3], 30)]
-
-
-def settings_of_new_groups():
-    with nccl_beside_gloo() as made:
-        SPConfig.from_degrees(2, 2, timeout=7)
-        SPConfig.from_degrees(4)
-        SPConfig(dist.group.WORLD)  # a user's group is taken as it is
-        with mock.patch.object(torch.version, "hip", "7.0"):
-            SPConfig.from_degrees(4, timeout=8)
-    return [options and nccl_settings(options) for options in made]
-
-
-def test_nccl_groups_are_made_to_run_beside_a_kernel():
-    ring, ulysses = (True, 1, RING_CTAS), (True, 1, NCCL_UNSET)
-    assert on_ranks(4, settings_of_new_groups) == [[ring, ulysses, ring, None]] * 4
 
 
 def test_a_group_of_one_needs_no_distributed():
