@@ -1,4 +1,4 @@
-"""Finding the slowest rank of a ring, with one device."""
+"""Playing one rank of a group on one device, and finding the slowest."""
 
 from __future__ import annotations
 
@@ -21,6 +21,22 @@ _OPERATIONS_PER_PASS = 2e13  # about 40 ms of an H100
 _SCREENING = 1, 0.04
 
 
+def one_rank_of(
+    ring: int, ulysses: int, link: Link | None, ring_rank: int = 0, options: SPConfig | None = None
+) -> SPConfig:
+    """A config with which one device plays a rank of a larger group. It receives noise, so only its times are right.
+
+    Args:
+        ring: ranks of the ring.
+        ulysses: ranks of a Ulysses group.
+        link: such as `Link(50e9, device)`, or `Link(300e9, device, within_node=True)`. None takes no time.
+        ring_rank: the rank that is played.
+        options: gives the backend and `deterministic`.
+    """
+    groups = Replay(ring_rank, ring, link, copies=False), Replay(0, ulysses, link, copies=False)
+    return with_groups(options or SPConfig(), *(group if group.size > 1 else None for group in groups))
+
+
 def with_groups(options: SPConfig, ring: Any, ulysses: Any = None) -> SPConfig:
     """A config like `options`, over those groups."""
     return SPConfig(ring, ulysses, backend=options.backend, deterministic=options.deterministic)
@@ -34,8 +50,7 @@ def layers_of(case: Case) -> int:
 def replayed(case: Case, ring_rank: int, options: SPConfig, device: torch.device) -> Problem:
     """The case on one rank, with stand-ins for the others."""
     link = Link(case.link, device, case.within_node) if case.link else None
-    ring, ulysses = Replay(ring_rank, case.ring, link, copies=False), Replay(0, case.ulysses, link, copies=False)
-    return Problem(case, with_groups(options, *(wire if wire.size > 1 else None for wire in (ring, ulysses))), device)
+    return Problem(case, one_rank_of(case.ring, case.ulysses, link, ring_rank, options), device)
 
 
 def seconds_per_layer(problem: Problem, unsharded: meters.Run, rounds: meters.Rounds | None) -> dict[str, float]:
@@ -53,7 +68,6 @@ def seconds_per_layer(problem: Problem, unsharded: meters.Run, rounds: meters.Ro
 
 def slowest_rank(case: Case, options: SPConfig, device: torch.device) -> Problem:
     """By trying them. In a long ring, only those that the cost model finds slowest are tried."""
-
     first = replayed(case, 0, options, device)
     if case.ring == 1:  # Ulysses' ranks all do alike
         return first
