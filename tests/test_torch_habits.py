@@ -255,7 +255,7 @@ def test_opcheck():
 @pytest.mark.parametrize("tokens", [FEW_KEYS // 2 - 1, FEW_KEYS // 2, FEW_KEYS])
 def test_a_tracer_is_told_the_shapes_that_ulysses_saves(tokens):
     config, qkv = ra.SPConfig(None, Replay(0, 2)), Case(tokens, dtype=torch.bfloat16).inputs()
-    settings = [*[None] * 7, config.handle, None, None, [tokens, 0, 0, 1, 0, 1, 2, 0, 1], [0.1, 0.0, 0.0], ""]
+    settings = [*[None] * 10, config.handle, None, None, [tokens, 0, 0, 1, 0, 1, 2, 0, 1], [0.1, 0.0, 0.0], ""]
     arguments = qkv["q"], qkv["k"], qkv["v"], *settings
     checks = torch.library.opcheck(torch.ops.ringattn_nn.attention.default, arguments, test_utils="test_faketensor")
     assert checks == {"test_faketensor": "SUCCESS"}

@@ -79,7 +79,7 @@ def _forward_by_stages(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v:
         return [queries, all_to_all.to_heads([k, v], key_heads)] if any(key_heads) else [queries]
 
     out = q.new_empty((*q.shape[:3], v.shape[3]))
-    lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=accumulator_dtype(q.dtype))
+    lse = q.new_zeros((q.shape[0], q.shape[2], q.shape[1]), dtype=accumulator_dtype(q.dtype))
     results: list[Tensor | None] = [out, lse]
     returning, keys_and_values = [], list[Tensor]()
     arriving = fetch(0)
@@ -94,7 +94,8 @@ def _forward_by_stages(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v:
         results += saved
         all_to_all = AllToAll(spec.grid.ulysses, "output", index)
         returning.append(all_to_all.to_tokens([saved.out], stage.query_heads, [out]))
-        returning.append(all_to_all.to_tokens([_as_tokens(saved.lse)], stage.query_heads, [_as_tokens(lse)]))
+        if spec.sends_lse:
+            returning.append(all_to_all.to_tokens([_as_tokens(saved.lse)], stage.query_heads, [_as_tokens(lse)]))
     for arrived in returning:
         arrived()
     return results

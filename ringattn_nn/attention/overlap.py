@@ -12,7 +12,7 @@ from ringattn_nn.attention.heads import Stage
 from ringattn_nn.backends.contract import Block
 from ringattn_nn.comm import Transport, nccl
 from ringattn_nn.comm.grid import Grid
-from ringattn_nn.exchange.steps import Step
+from ringattn_nn.exchange.steps import DeviceStep
 
 FEWEST_FREE, MOST_FREE = nccl.NETWORK_CHANNELS, 16
 _OPERATIONS_PER_SECOND = 550e12  # an H100's
@@ -21,7 +21,7 @@ _Message = Sequence[int]  # bytes by distance round the group: a send shares its
 
 
 def blocks_of(
-    grid: Grid, steps: Sequence[Step], stages: Sequence[Stage], q: Tensor, k: Tensor, v: Tensor, backward: bool
+    grid: Grid, steps: Sequence[DeviceStep], stages: Sequence[Stage], q: Tensor, k: Tensor, v: Tensor, backward: bool
 ) -> tuple[Block | None, ...]:
     """Each step's block for one pass, with `beside_transfers` and `only`. q, k and v are this rank's shards."""
     batch, tokens, heads, _ = q.shape
@@ -37,9 +37,8 @@ def blocks_of(
         return (np.maximum(sent[1:], received[:0:-1]) * row).tolist()
 
     def fitted(number: int, block: Block) -> Block:
-        intervals = block.keys_of_query
-        pairs = batch * heads * intervals.rows * (intervals.typical_size or intervals.columns / 2)
-        seconds = (5 if backward else 2) * dims * pairs / _OPERATIONS_PER_SECOND
+        pairs = steps[number].pairs or block.keys_of_query.rows * steps[number].keys / 2
+        seconds = (5 if backward else 2) * dims * batch * heads * pairs / _OPERATIONS_PER_SECOND
         # Forward, the next step's keys travel. Backward, that step's gradients do, and the keys of the step before.
         beside = [number + 1] * (number < last) + [number - 1] * (backward and number > 1)
         free = _free_for(grid.ring, [keys_of(other) for other in beside], seconds)

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ringattn_nn.comm.agreement import fingerprint, report_of
-from ringattn_nn.exchange.steps import Steps, single_step, upload
+from ringattn_nn.exchange.steps import DeviceSchedule, single_step, upload
 from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.cost import Rates
 from ringattn_nn.plan.key_ranges import RangeMask
@@ -33,7 +33,7 @@ class Use(NamedTuple):
 
 class Cache(NamedTuple):
     specs: dict[object, Any]
-    steps: dict[Use, Steps]  # never dropped, since a CUDA graph may go on reading their tensors
+    steps: dict[Use, DeviceSchedule]  # never dropped, since a CUDA graph may go on reading their tensors
 
 
 class PlacedBatch:
@@ -108,14 +108,14 @@ class PlacedBatch:
             self._with_keys = WeakKeyDictionary()
         return self._with_keys.setdefault(keys, Cache({}, {}))
 
-    def steps(self, keys: PlacedBatch | None, use: Use) -> Steps:
+    def steps(self, keys: PlacedBatch | None, use: Use) -> DeviceSchedule:
         known = self.cache(keys).steps
         if use not in known:
             with torch.inference_mode(False):  # a plan made for evaluation must serve for training too
                 known[use] = self._new_steps(keys, use)
         return known[use]
 
-    def _new_steps(self, keys: PlacedBatch | None, use: Use) -> Steps:
+    def _new_steps(self, keys: PlacedBatch | None, use: Use) -> DeviceSchedule:
         window, batch, rates, device, with_positions = use
         sides = [self] if keys is None else [self, keys]
         of_keys = None if keys is None else keys.tokens

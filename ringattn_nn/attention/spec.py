@@ -58,6 +58,7 @@ class Spec(NamedTuple):
     deterministic: bool
     grid: Grid
     stages: tuple[Stage, ...]  # none if the heads are not split
+    sends_lse: bool  # back from the stages. Ranks need to agree on `return_lse` only if a backward pass may follow
     shapes: tuple[torch.Size, torch.Size, torch.Size]  # of this rank's q, k and v
     agreement: Agreement | None
     report: bytes  # what the ranks compare
@@ -146,6 +147,7 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
         deterministic=deterministic,
         grid=group.grid,
         stages=stages,
+        sends_lse=call.returns_lse or not call.backward_may_follow,
         shapes=(q.shape, k.shape, v.shape),
         agreement=group.agreement,
         report=report,

@@ -1,4 +1,4 @@
-"""Other implementations of a problem. Each function returns a `Step`, or raises if the peer is absent or unfit."""
+"""Other implementations of a problem. Each function returns a `Passes`, or raises if the peer is absent or unfit."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from ringattn_nn.bench.problem import Problem, Step
+from ringattn_nn.bench.problem import Passes, Problem
 
 _FLASH_4 = "flash_attn.cute"
 _FLEX_BLOCK = 128
@@ -57,7 +57,7 @@ def _dense_attention(problem: Problem) -> Callable[[Tensor, Tensor, Tensor], Ten
     return partial(scaled_dot_product_attention, is_causal=case.causal, enable_gqa=case.heads > case.key_heads)
 
 
-def sdpa(problem: Problem, kernel: SDPBackend | None = None) -> Step:
+def sdpa(problem: Problem, kernel: SDPBackend | None = None) -> Passes:
     """`scaled_dot_product_attention`, on the kernel given or on its own choice."""
     _require_one_device(problem)
     attend = _dense_attention(problem)
@@ -69,7 +69,7 @@ def sdpa(problem: Problem, kernel: SDPBackend | None = None) -> Step:
     return problem.step(attend_on_kernel, heads_first=True)
 
 
-def flex(problem: Problem) -> Step:
+def flex(problem: Problem) -> Passes:
     """FlexAttention, compiled for the case's shape."""
     from torch.nn.attention.flex_attention import flex_attention
 
@@ -114,7 +114,7 @@ def _causal_rule(problem: Problem) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda query, key: (key <= query) & (query - key <= left) & (ids[query] == ids[key])
 
 
-def cudnn_flex(problem: Problem) -> Step:
+def cudnn_flex(problem: Problem) -> Passes:
     """The flex attention of cuDNN's frontend. It takes each query's bounds in a row, from a first range at key 0."""
     _require_one_device(problem)
     _require_plain(problem)
@@ -127,7 +127,7 @@ def cudnn_flex(problem: Problem) -> Step:
     return problem.step(partial(library.flex_attn_func, mask_plan=plan))
 
 
-def varlen(problem: Problem) -> Step:
+def varlen(problem: Problem) -> Passes:
     """torch's `varlen_attn`, which takes documents and windows."""
     _require_one_device(problem)
     _require_plain(problem)
@@ -149,7 +149,7 @@ def varlen(problem: Problem) -> Step:
     return problem.step(attend)
 
 
-def flash_attention(problem: Problem, module: str) -> Step:
+def flash_attention(problem: Problem, module: str) -> Passes:
     """FlashAttention-3 or -4, whose functions take the same arguments. Documents go through the varlen one."""
     _require_one_device(problem)
     _require_no_general_mask(problem)
@@ -198,7 +198,7 @@ class _HandBack:
         return self._buffer
 
 
-def torch_ring(problem: Problem, kernel: str) -> Step:
+def torch_ring(problem: Problem, kernel: str) -> Passes:
     """The ring behind `torch.distributed.tensor.experimental.context_parallel`, which raises on a CPU."""
     ring = importlib.import_module("torch.distributed.tensor.experimental._context_parallel._attention")
     case, config = problem.case, problem.config
@@ -246,7 +246,7 @@ class _AllToAll(torch.autograd.Function):
         return _AllToAll.apply(grad, ctx.group), None
 
 
-def ulysses_sdpa(problem: Problem) -> Step:
+def ulysses_sdpa(problem: Problem) -> Passes:
     """Two all-to-alls around SDPA."""
     case, group, ranks = problem.case, problem.config.ulysses_group, problem.config.ulysses_size
     attend = _dense_attention(problem)
@@ -264,7 +264,7 @@ def ulysses_sdpa(problem: Problem) -> Step:
     return problem.step(around_sdpa)
 
 
-PEERS: dict[str, Callable[[Problem], Step]] = {
+PEERS: dict[str, Callable[[Problem], Passes]] = {
     "sdpa": sdpa,
     "cudnn": partial(sdpa, kernel=SDPBackend.CUDNN_ATTENTION),
     "flash": partial(sdpa, kernel=SDPBackend.FLASH_ATTENTION),

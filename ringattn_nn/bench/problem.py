@@ -20,7 +20,7 @@ from ringattn_nn.reference import dense_attention
 from ringattn_nn.sequence_plan import SequencePlan
 
 # Runs a pass, and returns the output and then any gradients, each as `[batch, tokens, heads, head_dim]`.
-Step = Callable[[], Iterable[Tensor]]
+Passes = Callable[[], Iterable[Tensor]]
 CHECKED_QUERIES = 16
 DRAWN_ROWS = 1024  # of indices at once
 _HOST = torch.device("cpu")
@@ -98,7 +98,7 @@ class Problem:
         plan = config.plan(case.queries, mask=mask, document_ids=ids, causal=case.causal, window=case.window)
         return plan, plan if case.key_count == case.queries else config.plan(case.key_count, causal=False)
 
-    def step(self, attend: Callable[[Tensor, Tensor, Tensor], Tensor], heads_first: bool = False) -> Step:
+    def step(self, attend: Callable[[Tensor, Tensor, Tensor], Tensor], heads_first: bool = False) -> Passes:
         """The case's passes through `attend`, which may want `[batch, heads, tokens, head_dim]` views."""
         arrange: Callable[[Tensor], Tensor] = (lambda x: x.transpose(1, 2)) if heads_first else (lambda x: x)
         q, k, v = (arrange(x).detach().requires_grad_(self.case.backward) for x in (self.q, self.k, self.v))
@@ -111,7 +111,7 @@ class Problem:
 
         return run
 
-    def ours(self, config: SPConfig | None = None) -> Step:
+    def ours(self, config: SPConfig | None = None) -> Passes:
         """Through a module and a plan, as a model runs it."""
         return self.step(self._module(config))
 

@@ -17,7 +17,7 @@ from ringattn_nn.backends import choose_backend
 from ringattn_nn.bench import meters
 from ringattn_nn.bench.cases import Case, drawn_documents
 from ringattn_nn.bench.peers import PEERS
-from ringattn_nn.bench.problem import Problem, Step, check_close, operations
+from ringattn_nn.bench.problem import Passes, Problem, check_close, operations
 from ringattn_nn.bench.replay import seconds_per_layer, slowest_rank, with_groups
 from ringattn_nn.bench.stand_ins import IdleBackend, Replay
 from ringattn_nn.config import SPConfig
@@ -113,7 +113,7 @@ def _real_group(case: Case, options: SPConfig) -> SPConfig:
     return SPConfig.from_degrees(case.ring, case.ulysses, backend=options.backend, deterministic=options.deterministic)
 
 
-def _peers(problem: Problem, ours: Sequence[Tensor]) -> tuple[dict[str, Step], dict[str, str]]:
+def _peers(problem: Problem, ours: Sequence[Tensor]) -> tuple[dict[str, Passes], dict[str, str]]:
     """The peers that run and agree with us, and why the others do not run."""
     steps, absent = {}, {}
     for name in problem.case.peers:
@@ -133,7 +133,7 @@ def _peers(problem: Problem, ours: Sequence[Tensor]) -> tuple[dict[str, Step], d
     return steps, absent
 
 
-def _baseline(problem: Problem, name: str) -> Step:
+def _baseline(problem: Problem, name: str) -> Passes:
     config = problem.config
     if name == "unsharded":
         return Problem(problem.case, with_groups(config, None), problem.device).ours()

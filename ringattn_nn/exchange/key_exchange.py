@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ringattn_nn.backends import Backend
 from ringattn_nn.comm import Transport
-from ringattn_nn.exchange.steps import Step
+from ringattn_nn.exchange.steps import DeviceStep
 
 # A step's keys and values, and the flat buffer that holds both, which is None for the rank's own tensors.
 KvBlock = tuple[Tensor, Tensor, Tensor | None]
@@ -35,7 +35,7 @@ class KeyGradients(ABC):
 class KeyExchange(ABC):
     """While the caller computes with one step's keys, those of the next travel."""
 
-    def __init__(self, transport: Transport, steps: tuple[Step, ...], backend: Backend) -> None:
+    def __init__(self, transport: Transport, steps: tuple[DeviceStep, ...], backend: Backend) -> None:
         self.transport, self.steps, self.backend = transport, steps, backend
 
     @abstractmethod

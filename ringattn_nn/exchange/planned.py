@@ -13,14 +13,14 @@ from torch import Tensor
 from ringattn_nn.backends.contract import Backend, accumulator_dtype
 from ringattn_nn.comm import Pending, Transport
 from ringattn_nn.exchange.key_exchange import KeyExchange, KeyGradients, KvBlock
-from ringattn_nn.exchange.steps import Step
+from ringattn_nn.exchange.steps import DeviceStep
 from ringattn_nn.exchange.tracing import traced
 
 
 class PlannedExchange(KeyExchange):
     """With a single step nothing travels, which is all that one device needs."""
 
-    def __init__(self, transport: Transport, steps: tuple[Step, ...], backend: Backend) -> None:
+    def __init__(self, transport: Transport, steps: tuple[DeviceStep, ...], backend: Backend) -> None:
         super().__init__(transport, steps, backend)
         self.transfers = {number: step.transfer for number, step in enumerate(steps) if step.transfer is not None}
 

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from ringattn_nn.backends.contract import Block, Intervals, RowGroups
-from ringattn_nn.backends.tile_mask import TileMask
+from ringattn_nn.backends.tile_mask import TILE, TileMask
 from ringattn_nn.plan import schedule
 from ringattn_nn.plan.layouts import Integers
 from ringattn_nn.plan.masks import Tokens, WindowSize, key_bounds
 from ringattn_nn.plan.tiles import Tiles
 
 
-class Transfer(NamedTuple):
+class DeviceTransfer(NamedTuple):
     """See `plan.schedule.Transfer`."""
 
     send_rows: Tensor
@@ -30,16 +30,19 @@ class Transfer(NamedTuple):
     returning: RowGroups  # where the gradients of the sent rows belong
 
 
-class Step(NamedTuple):
+class DeviceStep(NamedTuple):
+    """See `plan.schedule.Step`."""
+
     keys: int
     block: Block | None  # None where this rank has no work
-    transfer: Transfer | None = None
+    transfer: DeviceTransfer | None = None
+    pairs: int | None = None  # of queries and keys that the kernel computes in a row of the batch, if the host knows
 
 
-class Steps(NamedTuple):
+class DeviceSchedule(NamedTuple):
     """See `plan.schedule.Schedule`."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[DeviceStep, ...]
     relayed: bool = False
     key_order: Tensor | None = None
     hole_queries: Tensor | None = None
@@ -47,11 +50,11 @@ class Steps(NamedTuple):
 
 def single_step(
     window: WindowSize, queries: Tokens, keys: Tokens | None, device: torch.device, with_positions: bool
-) -> Steps:
+) -> DeviceSchedule:
     """For a rank that holds all tokens, with no holes. Any spans are on `device`, and the host never waits for it."""
     key_count = (keys or queries).length
     if not queries.length or not key_count:
-        return Steps((Step(key_count, None),))
+        return DeviceSchedule((DeviceStep(key_count, None),))
     offset = key_count - queries.length
     if queries.rows is None and (keys is None or keys.rows is None):
         intervals = Intervals(queries.length, key_count, band=(offset - window.left, offset + window.right + 1))
@@ -62,50 +65,53 @@ def single_step(
     if with_positions:
         of_queries, of_keys = (torch.arange(i, key_count, dtype=torch.int32, device=device) for i in (offset, 0))
         block = Block(intervals, of_queries, of_keys)
-    return Steps((Step(key_count, block),))
+    return DeviceSchedule((DeviceStep(key_count, block),))
 
 
 def upload(
     plan: schedule.Schedule, queries: int, query_positions: Integers | None, batch: int, device: torch.device
-) -> Steps:
+) -> DeviceSchedule:
     """`query_positions` are in the keys' coordinates."""
     indices = [[] if step.transfer is None else _indices(step.transfer, batch * step.keys) for step in plan.steps]
     arrays = [query_positions, plan.key_order]
     for step, of_transfer in zip(plan.steps, indices, strict=True):
         arrays += [*(step.table if isinstance(step.table, Tiles) else [step.table]), step.key_positions, *of_transfer]
     tensors = _in_one_copy([array for array in arrays if array is not None], device)
-    intervals: dict[int, Intervals] = {}  # steps with one table share its transpose too
+    intervals: dict[int, tuple[Intervals, int]] = {}  # with pairs. Steps with one table share its transpose too
 
     def on_device(array: Integers | None) -> Tensor | None:
         return None if array is None else tensors[id(array)]
 
-    def convert(step: schedule.Step, of_transfer: list[Integers]) -> Step:
-        block = transfer = None
+    def convert(step: schedule.Step, of_transfer: list[Integers]) -> DeviceStep:
+        block = transfer = pairs = None
         positions = on_device(query_positions), on_device(step.key_positions)
         if isinstance(table := step.table, Tiles):
             starts, columns, patterns, bits = (tensors[id(array)] for array in table)
             tiles = TileMask(queries, step.keys, starts, columns, patterns, bits)
             block = Block(Intervals.everything(queries, step.keys), *positions, tiles=tiles)
+            pairs = len(columns) * TILE**2 // len(starts)
         elif table is not None:
             if id(table) not in intervals:
                 sizes = table[1] - table[0]
-                typical = int(sizes.sum()) // int(np.count_nonzero(sizes))
-                intervals[id(table)] = Intervals(queries, step.keys, on_device(table), typical_size=typical)
-            block = Block(intervals[id(table)], *positions)
+                typical = (total := int(sizes.sum())) // int(np.count_nonzero(sizes))
+                bounds = Intervals(queries, step.keys, on_device(table), typical_size=typical)
+                intervals[id(table)] = bounds, total // len(sizes)
+            bounds, pairs = intervals[id(table)]
+            block = Block(bounds, *positions)
         if step.transfer is not None:
             _, sent, received, order = step.transfer
             rows, block_rows, arrivals, *groups = (tensors[id(array)] for array in of_transfer)
-            transfer = Transfer(
+            transfer = DeviceTransfer(
                 rows, sent, received, block_rows, None if order is None else arrivals, RowGroups(*groups)
             )
-        return Step(step.keys, block, transfer)
+        return DeviceStep(step.keys, block, transfer, pairs)
 
     holes = None if plan.hole_queries is None else torch.from_numpy(plan.hole_queries).to(device, non_blocking=True)
-    return Steps(tuple(map(convert, plan.steps, indices)), plan.relayed, on_device(plan.key_order), holes)
+    return DeviceSchedule(tuple(map(convert, plan.steps, indices)), plan.relayed, on_device(plan.key_order), holes)
 
 
 def _indices(transfer: schedule.Transfer, slots: int) -> list[Integers]:
-    """The tensors of a `Transfer`, in order."""
+    """The tensors of a `DeviceTransfer`, in order."""
     block_rows = np.arange(slots) if transfer.block_rows is None else transfer.block_rows
     arrivals = np.full(slots, len(block_rows))
     arrivals[block_rows] = np.arange(len(block_rows))

@@ -144,7 +144,7 @@ def test_packed_documents_send_a_fifth_of_a_ring_with_the_work_level(ranks):
 def test_ulysses_posts_the_next_stage_before_it_computes():
     diary = Diary(0, 2)
     one_pass(ra.SPConfig(None, diary, backend=diary, check=False, ulysses_stages=2), 16)()
-    assert diary.events[:10] == ["post"] * 4 + ["wait"] * 2 + ["kernel", "post", "post", "wait"]
+    assert diary.events[:10] == ["post"] * 4 + ["wait"] * 2 + ["kernel", "post", "wait", "wait"]
 
 
 def test_with_one_key_head_a_rank_ulysses_overlaps_too_and_sends_no_more():
@@ -154,7 +154,7 @@ def test_with_one_key_head_a_rank_ulysses_overlaps_too_and_sends_no_more():
         return diary
 
     whole, staged = diary_with(1), diary_with(2)
-    assert " ".join(staged.events).startswith("post post post wait wait kernel post post wait kernel")
+    assert " ".join(staged.events).startswith("post post post wait wait kernel post wait kernel")
     assert sum(send.nbytes for send, _ in staged.messages) == sum(send.nbytes for send, _ in whole.messages)
 
 

@@ -153,7 +153,9 @@ def test_one_warm_up_per_group_then_the_chosen_exchange():
         ["all_reduce", *["all_to_all"] * 2, "all_reduce"],
     )
     expected = [["all_reduce", *batches], ["all_reduce", *collectives]]
-    assert on_ranks(2, calls_by_route) == [expected + [verified + each for each in (batches, collectives, batches)]] * 2
+    assert (
+        on_ranks(2, calls_by_route) == [expected + [verified + calls for calls in (batches, collectives, batches)]] * 2
+    )
 
 
 def calls_of_a_windowed_forward_pass(library, version, role):
