@@ -7,8 +7,9 @@ so the ratio is what a new batch costs. A step is the forward and backward pass,
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import cycle, islice, pairwise
 from typing import Any
 
 import torch
@@ -45,6 +46,15 @@ def train_on(model: Any, shards: Iterable[dict[str, Any]]) -> None:
         model(**inputs).loss.backward()
 
 
+def as_loaded(config: SPConfig, batches: Sequence[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """The batches, round and round, each announced one step ahead as `hf.data_loader` does with real ranks."""
+    from ringattn_nn.hf.enable.lookahead import expect
+
+    for batch, following in pairwise(cycle(batches)):
+        expect(config, following)
+        yield batch
+
+
 def seconds_per_step(
     model: Any, config: SPConfig, batches: Sequence[dict[str, Tensor]], rounds: meters.Rounds | None = None
 ) -> dict[str, float]:
@@ -52,8 +62,8 @@ def seconds_per_step(
     from ringattn_nn import hf
 
     shard = partial(hf.shard_batch, config=config, model=model)
-    used = [*map(shard, batches)]
-    runs = {"new": lambda: train_on(model, map(shard, batches)), "used": lambda: train_on(model, used)}
+    used, new = [*map(shard, batches)], map(shard, as_loaded(config, batches))
+    runs = {"new": lambda: train_on(model, islice(new, len(batches))), "used": lambda: train_on(model, used)}
     runs["used"]()
     times = meters.alternate(runs, model.device, SPConfig(), rounds)
     return {name: seconds / len(batches) for name, seconds in times.items()}

@@ -176,7 +176,7 @@ def flash_attention(problem: Problem, module: str) -> Passes:
     return problem.step(attend)
 
 
-def trl_sparse(problem: Problem) -> Step:
+def trl_sparse(problem: Problem) -> Passes:
     """The Triton kernel with which TRL trains models that have an indexer."""
     _require_one_device(problem)
     _require(problem.indices is not None, "it takes only indices")
