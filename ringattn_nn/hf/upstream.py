@@ -116,7 +116,11 @@ def global_hooks() -> list[Any]:
     return [hook for table in GLOBAL_HOOKS for hook in table.get().values()]
 
 
+def backward_hooks_of(module: nn.Module) -> list[Any]:
+    """The functions that are registered as its backward hooks."""
+    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
 def hooks_of(module: nn.Module) -> list[Any]:
     """The functions that are registered as its forward and backward hooks."""
-    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return [hook for table in tables for hook in table.values()]
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *backward_hooks_of(module)]

@@ -234,11 +234,13 @@ class Adapter:
             raise
         if can_run_whole and has_labels and not traits.loss_is_plain:
             return self.run_whole(entry.module, entry.head, arguments)
+        sharing = None if mask is None else mask.sharing
         if mask is not None and "flash" in self.stock_attention:
             arguments["attention_mask"] = mask = mask.under_flash_attention()
             arguments["sp_plan"] = plan = mask.plan
         stock = partial(self.within, entry.module)
         sharded = ShardedForward(entry, stock, arguments, plan, traits, self.scan_kernels, self.stock_attention)
+        sharded.call.sharing = None if sharing is None else partial(sharing.run_decoder, self, traits)
         return sharded.run(self.running, self.chunked_loss)
 
     @torch.compiler.disable(recursive=False)

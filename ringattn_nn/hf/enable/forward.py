@@ -153,16 +153,18 @@ class ShardedForward:
                 raise ValueError("eager attention adds a boolean 4D attention_mask to its scores; give an additive one")
             self.call.averages_unseen = given.is_floating_point() and not given.isneginf().any()
             self.call.attends_at_padding = True
-        elif mask.is_padded and "flash" not in self.stock_attention:
+        elif mask.is_padded:
             has_no_logits = (
                 chunked and arguments.get("labels") is not None if per_token is None else per_token.where is not None
             )
             only_targets = mask.only_targets_are_read or (has_no_logits and self.entry.head == "next_token")
             outputs = "output_hidden_states", "output_router_logits"
             returns_more = any(arguments.get(name) or getattr(self.model.config, name, False) for name in outputs)
-            may_leak = self.traits.has_foreign_code or self.traits.counts_in is not None
+            may_leak = self.is_foreign or self.traits.counts_in is not None
             may_leak |= self.traits.scans and not mask.padding_is_last
-            self.call.attends_at_padding = returns_more or may_leak or not (only_targets and mask.padding_has_no_target)
+            self.call.padding_is_read = returns_more or may_leak or not (only_targets and mask.padding_has_no_target)
+            may_be_seen = self.call.padding_is_read or self.traits.has_foreign_code
+            self.call.attends_at_padding = may_be_seen and "flash" not in self.stock_attention
 
     def noise(self) -> AbstractContextManager[None]:
         if torch.compiler.is_compiling() and not self.traits.draws_noise:  # it would break the graph

@@ -48,6 +48,7 @@ class ShardedMask:
         targets = whole.targets() if self.is_padded else None
         self.padding_has_no_target = targets is not None and not (targets[~real] != IGNORE_INDEX).any()
         self.only_targets_are_read = False
+        self.sharing: Any = None  # the caller's `PrefixSharing`, if the rows may have prefixes worth computing once
         # Made here, as torch.compile could not trace it.
         self.padded_plans = plans_with_padded_queries(plan, Pattern(), real, self.documents) if self.is_padded else None
 

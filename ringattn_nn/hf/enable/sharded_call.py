@@ -31,6 +31,8 @@ class ShardedCall(Call):
     """`mask` is None for a call with a plan of the user's own. `kernels` is for `Scan.run_documents`."""
 
     attends_at_padding = False
+    padding_is_read = False  # by the caller; attention also runs there for a hook's sake, and FlashAttention never
+    sharing: Callable[..., Any] | None = None  # takes the place of `run_decoder`, to compute common prefixes once
     averages_unseen = False  # a query that sees no key gets the mean of all values
 
     def __init__(
@@ -86,25 +88,38 @@ class ShardedCall(Call):
             self.blind_plans[pattern] = plans if is_blind.any() else None
         return self.blind_plans[pattern]
 
+    def run_decoder(self, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        return forward(**arguments) if self.sharing is None else self.sharing(self, forward, arguments)
+
     def scan(self, scan: Scan) -> Tensor:
+        return self.scan_through(scan, self.plan.to_heads, self.plan.to_tokens)
+
+    def scan_through(
+        self, scan: Scan, to_heads: Callable[[Tensor], Tensor], to_tokens: Callable[[Tensor, int], Tensor]
+    ) -> Tensor:
+        """The two functions move the layer's tokens to whole rows of some heads, and back."""
         documents = self.batch("a convolution or recurrent layer").documents
-        tensors = scan.share(self.plan.to_heads, self.config.rank, self.config.size)
+        tensors = scan.share(to_heads, self.config.rank, self.config.size)
         if documents is None:
             output = scan.run(tensors)[0]
         else:
             if self.documents is None:
                 self.documents = _flattened(documents, self.real.device)
             output = scan.run_documents(tensors, self.documents, self.kernels)
-        return self.plan.to_tokens(output, output.shape[2] * self.config.size)[:, :, : scan.heads]
+        return to_tokens(output, output.shape[2] * self.config.size)[:, :, : scan.heads]
 
     def local_mask(self) -> Tensor | None:
         batch = self.batch("a convolution or recurrent layer")
         return self.plan.shard(self.real) if batch.is_padded else None
 
     def token_counts(self) -> Tensor:
+        return self.plan.shard(self.whole_counts())
+
+    def whole_counts(self) -> Tensor:
+        """`token_counts` of all ranks."""
         documents = self.batch("a layer that counts its tokens").documents
         real = self.real[:1] if documents is None else self.real
-        return self.plan.shard(Numbering().positions(real, None, documents)).to(real.device)
+        return Numbering().positions(real, None, documents).to(real.device)
 
     def whole(self, hidden: Tensor) -> Tensor:
         return self.plan.gather(hidden, grad="sum")
@@ -128,7 +143,7 @@ class WholeCall(ShardedCall):
         local = cut_arguments(arguments, self.real.shape, self.plan.shard)
         self.sharded_inputs = [name for name in local if name.endswith("type_ids") and local[name] is not None]
         with self.noise():
-            self.decoded = output = forward(**local | {"sp_plan": self.plan, "return_dict": True})
+            self.decoded = output = super().run_decoder(forward, local | {"sp_plan": self.plan, "return_dict": True})
         if not self.gathers_output:
             return output
         whole = {name: self.gathered(each) for name, each in output.items() if name != "pooler_output"}

@@ -85,6 +85,7 @@ class WholeForward:
         batch = {name: value for name, value in arguments.items() if name not in left_out}
         first_node = upstream.next_node_number()
         local = torch.compiler.disable(shard_batch)(batch, self.config, layout=self.mask.layout, model=entry.module)
+        local["attention_mask"].sharing = self.mask.sharing
         as_dict, by_default = arguments.get("return_dict"), entry.module.config.return_dict
         local |= {} if as_dict is None and by_default else {"return_dict": True}
         output = run_sharded(local | {"chunked_loss": self.chunked_loss})

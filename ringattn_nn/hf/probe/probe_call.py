@@ -25,6 +25,7 @@ class ProbeCall(Call):
         self.config, self.real, self.shape, self.checks_eager = SPConfig(), real, shape, checks_eager
         self.counts = CountTracker(shape[1])
         self.hidden: Any = None
+        self.is_plainly_causal = True
         # A layer that is written for sharding scans between `sp_plan.to_heads` and `sp_plan.to_tokens`.
         self.plan = self.config.plan(shape[1])
         vars(self.plan)["to_tokens"] = lambda x, heads: x.new_ones(x.shape)
@@ -34,6 +35,7 @@ class ProbeCall(Call):
     ) -> Tensor:
         if q.shape[:2] != self.shape:
             raise ValueError("it attends among groups of tokens that it forms itself")
+        self.is_plainly_causal &= pattern.causal and pattern.blocks is None and pattern.function is None
         k, v = (each.repeat_interleave(q.shape[2] // each.shape[2], 2) for each in (k, v))
         # The gate depends on q and k, and so on the token's position.
         gate = adaptive_avg_pool1d((q.float() + k).flatten(0, 1), v.shape[3]).view(v.shape).sigmoid()

@@ -17,16 +17,27 @@ from ringattn_nn.hf.enable.batch import IGNORE_INDEX, LABEL_KEYS, WholeBatch, sh
 from ringattn_nn.hf.enable.forward import LOSS_KEYS
 from ringattn_nn.hf.enable.support import head_kind, transformers_model
 from ringattn_nn.hf.loss.head import PerToken
+from ringattn_nn.hf.prefixes.sharing import PrefixSharing
 
 # Set on a model during a trainer's step, where results carry the whole gradient and not a share.
 STEP_SETTINGS = "ringattn_step_settings"
 
 
-def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0) -> Tensor:
-    """`[batch, tokens]` on every rank: entry t is log p(token t given those before), and 0 where there is no target.
+def token_logprobs(
+    model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0, share_prefixes: bool | None = None
+) -> Tensor:
+    """Each token's log-probability, given those before it. The logits exist for one chunk of tokens at a time.
 
-    Every rank of the group passes the same whole batch. Its `labels` are the targets, or else its `input_ids`. The
-    logits exist for one chunk of tokens at a time. Gradients are shares, as the loss's are.
+    Args:
+        model: an enabled causal language model, or a wrapper round one.
+        batch: the same whole batch on every rank of the group. Its `labels` are the targets, or else its `input_ids`.
+        temperature: divides the logits.
+        share_prefixes: whether the layers compute once what rows have in common at their start. None does wherever
+            that is exact and saves work, or within a trainer's step follows the trainer. True raises where it is not
+            exact. False never does.
+
+    Returns:
+        `[batch, tokens]` on every rank, with 0 where there is no target. Gradients are shares, as the loss's are.
     """
     config, inner = require_adapter(model).config, transformers_model(model)
     if isinstance(temperature, bool) or not isinstance(temperature, Real) or not 0 < float(temperature) < math.inf:
@@ -35,6 +46,8 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: f
         raise ValueError(f"token_logprobs needs a causal language model, and {type(inner).__name__} is none")
     step = vars(inner).get(STEP_SETTINGS)
     local = shard_batch(with_labels(batch), config, layout="auto" if step is None else step.layout, model=model)
+    sharing = step.sharing if step is not None and share_prefixes is None else PrefixSharing(share_prefixes)
+    sharing.offer(local["attention_mask"])
     targets = local["shift_labels"].flatten()
 
     def of_targets(logits: Tensor, rows: Tensor) -> Tensor:

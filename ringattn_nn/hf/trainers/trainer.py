@@ -23,6 +23,7 @@ from ringattn_nn.hf.enable.support import head_kind, transformers_model
 from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.loss.head import check_chunkable
 from ringattn_nn.hf.memory.liger import leave_out_ligers_loss
+from ringattn_nn.hf.prefixes.sharing import PrefixSharing
 from ringattn_nn.hf.trainers import rollouts, towers
 from ringattn_nn.hf.trainers.options import carrying_options, with_carried_options
 from ringattn_nn.hf.trainers.outputs import ShardedSmoother, WholeOutput
@@ -69,6 +70,7 @@ class SPTrainer(Trainer):
         sp_config: this rank's group. Without it, `cp_size` and `sp_size` of the `parallelism_config` give the degrees.
         chunked_loss, mlp_slice, keep_attention, offload: as for `enable`.
         layout: as for `shard_batch`.
+        share_prefixes: as for `token_logprobs`. The logs give the share of the tokens that it has saved.
     """
 
     model: Any
@@ -87,6 +89,7 @@ class SPTrainer(Trainer):
         layout: str = "auto",
         keep_attention: bool = False,
         offload: bool = False,
+        share_prefixes: bool | None = None,
         **kwargs: Any,
     ) -> None:
         if sp_config is not None and not isinstance(sp_config, SPConfig):
@@ -99,7 +102,7 @@ class SPTrainer(Trainer):
             "offload": offload,
         }
         self._enabled: WeakSet[nn.Module] = WeakSet()
-        self._calls = CallSettings(self.layout)
+        self._calls = CallSettings(self.layout, PrefixSharing(share_prefixes))
         # Within these, models take whole batches and a group counts as one process. Elsewhere, as in a callback that
         # generates on rank 0 alone, both are stock. On the instance, since a subclass need not call our methods.
         for name in (method.checked() for method in (*upstream.TRAINER_STEPS, *upstream.TRAINER_LOADERS)):
@@ -211,6 +214,9 @@ class SPTrainer(Trainer):
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         return super().floating_point_ops(inputs) // self.sp_config.size
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        super().log(logs | self._calls.sharing.report() if "loss" in logs else logs, *args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         rollouts.seed_by_replica(self.args, self.replicas)

@@ -26,6 +26,7 @@ from ringattn_nn.hf.enable.support import (
 )
 from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.generation.loop import generate
+from ringattn_nn.hf.prefixes.sharing import PrefixSharing
 from ringattn_nn.hf.trainers.fused_head import fused_scores, with_shifted_ids
 from ringattn_nn.hf.trainers.logprobs import STEP_SETTINGS
 from ringattn_nn.hf.trainers.outputs import Shard, WholeOutput, group_sum, with_summed_gradient
@@ -39,6 +40,7 @@ class CallSettings:
     """What the trainer knows of the calls that are being made."""
 
     layout: str
+    sharing: PrefixSharing
     shards_generation: bool = False
     by_stock_loss: bool = False  # the caller is transformers' own compute_loss
     chunked_loss: bool = False  # it reads nothing but the loss
@@ -103,6 +105,7 @@ class WholeBatchModel:
         plan = local["sp_plan"]
         pools = module is self.model and head_kind(module) == "whole"
         local["attention_mask"].only_targets_are_read = is_fused
+        self.settings.sharing.offer(local["attention_mask"])
         with neftune_as_on_whole(self.model, plan.seq_len):
             if is_fused:
                 return fused_scores(module, forward, call, local)

@@ -2,9 +2,9 @@
 
 import os
 import random
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from importlib import import_module
 
 import huggingface_hub.constants
@@ -16,7 +16,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import ringattn_nn as ra
 from ringattn_nn import hf
-from ringattn_nn.hf.enable.adapter import adapter_of
+from ringattn_nn.hf.enable.call import call_among
+from ringattn_nn.hf.enable.support import CACHE_KEYWORDS
+from ringattn_nn.hf.generation.cached_call import CachedCall
+from ringattn_nn.hf.prefixes.sharing import METRIC
+from ringattn_nn.hf.prefixes.tree_call import TreeCall
 from ringattn_nn.hf.probe.probe_call import ProbeCall
 from tests.hf.models import VOCABULARY, make_model, relative_error
 from tests.support.ranks import config_of
@@ -95,6 +99,7 @@ class Run:
     streams: bool = False
     evaluates: bool = True
     device: str = "cpu"
+    make_rows: Callable = make_rows
 
     def trainer(self, source, folder, degrees, **arguments):
         """Stock TRL if there are no degrees."""
@@ -116,8 +121,8 @@ class Run:
             "pad_to_multiple_of": None,
             CHECKPOINTING: False,
         }
-        keywords = {"train_dataset": make_rows(self.data or self.kind), **self.keywords}
-        keywords["eval_dataset"] = make_rows(self.data or self.kind, 8)
+        keywords = {"train_dataset": self.make_rows(self.data or self.kind, 16), **self.keywords}
+        keywords["eval_dataset"] = self.make_rows(self.data or self.kind, 8)
         if self.streams:
             keywords["train_dataset"] = keywords["train_dataset"].to_iterable_dataset()
         if self.kind in ("GRPO", "RLOO", "Distillation"):
@@ -150,20 +155,23 @@ class Run:
     def __call__(self, source, folder, degrees=None, resume=None, **arguments):
         trainer = self.trainer(source, folder, degrees, **arguments)
         start = weights_of(trainer.model)
-        widths = watch_widths(trainer)
+        shapes = watch_shapes(trainer)
         trainer.train(resume)
         if trainer.args.fsdp:
             assert any(hasattr(parameter, "device_mesh") for parameter in trainer.model.parameters())
         if self.evaluates:
             trainer.evaluate()
+        saved = [entry.pop(METRIC) for entry in trainer.state.log_history if METRIC in entry]
         logs = [
             {name: value for name, value in entry.items() if not name.endswith(TIMES) and name != "train_loss"}
             for entry in trainer.state.log_history
         ]
-        widest = torch.tensor(max(widths), device=trainer.args.device)
+        widest = torch.tensor(max(-(-tokens // rows) for rows, tokens, _ in shapes), device=trainer.args.device)
+        computed = torch.tensor(sum(tokens for _, tokens, generates in shapes if not generates), device=widest.device)
         if dist.is_initialized():
             dist.all_reduce(widest, dist.ReduceOp.MAX)
-        return Result(logs, weights_of(trainer.model) - start, int(widest))
+            dist.all_reduce(computed)
+        return Result(logs, weights_of(trainer.model) - start, int(widest), int(computed), saved)
 
 
 @dataclass
@@ -171,6 +179,8 @@ class Result:
     logs: list
     update: torch.Tensor
     widest: int  # the most tokens per row that the policy's or the reference's first layer took, on any rank
+    tokens: int  # all that they took outside generation, on all ranks together
+    saved: list  # the logged shares that shared prefixes saved
 
 
 def weights_of(model):
@@ -183,18 +193,22 @@ def weights_of(model):
         return torch.cat([weight.detach().flatten().float().cpu() for weight in whole])
 
 
-def watch_widths(trainer):
-    widths = []
+def watch_shapes(trainer):
+    """For each call of a first layer: the batch's rows, the layer's tokens, and whether it generates."""
+    shapes = []
 
-    def record(model, layer, args):
-        if not isinstance(getattr(adapter_of(model), "call", None), ProbeCall):  # that has a few tokens of its own
-            widths.append(args[0].shape[1])
+    def record(layer, args, kwargs):
+        call = call_among(args, kwargs)
+        if not isinstance(call, ProbeCall):  # that has a few tokens of its own
+            rows = len(call.rows.real if isinstance(call, TreeCall) else args[0])
+            generates = isinstance(call, CachedCall) or any(kwargs.get(name) is not None for name in CACHE_KEYWORDS)
+            shapes.append((rows, args[0].shape[:2].numel(), generates))
 
     for model in (trainer.model, getattr(trainer, "ref_model", None), *getattr(trainer, "teacher_models", {}).values()):
         if model is not None:
             layer = next(module for module in model.modules() if type(module).__name__.endswith("DecoderLayer"))
-            layer.register_forward_pre_hook(partial(record, model))
-    return widths
+            layer.register_forward_pre_hook(record, with_kwargs=True)
+    return shapes
 
 
 def assert_same(results, expected, size, tolerance=1e-4, but=()):

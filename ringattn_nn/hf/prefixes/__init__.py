@@ -1,0 +1,1 @@
+"""Computing once what the rows of a batch have in common. The decoder runs on their tree; all else sees the rows."""

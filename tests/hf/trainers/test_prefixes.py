@@ -1,0 +1,73 @@
+"""TRL's trainers on rows that share their prompts, against stock TRL, and with a count of the tokens computed."""
+
+import random
+
+import pytest
+
+from ringattn_nn.hf.prefixes.sharing import METRIC
+from tests.hf.trainers.runs import CHECKPOINTING, FSDP, MOE, WORDS, Run, assert_same, datasets, save_model
+from tests.support.sweeps import only
+
+PROMPT_WORDS, MOST_ANSWER_WORDS = 40, 4
+
+
+def long_prompts(kind, count):
+    """The prompts differ in length, so that rows are padded. KTO has each prompt twice."""
+    draw = random.Random(0)
+
+    def text(words):
+        return " " + " ".join(draw.choices(WORDS, k=words))
+
+    def answer():
+        return text(draw.randint(1, MOST_ANSWER_WORDS))
+
+    prompts = [text(PROMPT_WORDS - draw.randint(0, 3)) for _ in range(count)]
+    if kind == "KTO":
+        rows = [{"prompt": prompts[row // 2], "completion": answer(), "label": row % 2 == 0} for row in range(count)]
+    elif kind in ("GRPO", "RLOO"):
+        rows = [{"prompt": prompt} for prompt in prompts]
+    else:
+        rows = [{"prompt": prompt, "chosen": answer(), "rejected": answer()} for prompt in prompts]
+    return datasets.Dataset.from_list(rows)
+
+
+def run_of(kind, arguments=None, model=None, **options):
+    arguments = {"max_steps": 2, "gradient_accumulation_steps": 1} | (arguments or {})
+    return Run(kind, arguments, model or {}, make_rows=long_prompts, **options)
+
+
+RUNS = {
+    "DPO": run_of("DPO", {CHECKPOINTING: True}, keywords={"ref_model": True}),
+    "DPO, adapter off": run_of("DPO", lora={}),
+    "DPO, router": run_of("DPO", {"router_aux_loss_coef": 0.5}, MOE),
+    "DPO, window": run_of("DPO", model={"family": "mistral"}),
+    "DPO, convolutions": run_of("DPO", model={"family": "lfm2", "layer_types": ["conv", "full_attention"]}),
+    "KTO": run_of("KTO"),
+    "GRPO": run_of("GRPO", {"beta": 0.1}),
+    "RLOO": run_of("RLOO"),
+    "ORPO": run_of("ORPO", {"remove_unused_columns": False}),
+    "Reward": run_of("Reward"),
+}
+
+
+def assert_same_with_fewer_tokens(results, expected, **options):
+    assert_same(results, expected, 2, **options)
+    for result in results:
+        assert result.tokens < 0.65 * expected.tokens, "two rows share nine tenths, in the policy and the reference"
+        assert len(result.saved) == 2 and all(0.35 < share < 0.5 for share in result.saved), METRIC
+
+
+@pytest.mark.parametrize("name", only(["DPO"], list(RUNS)))
+def test_two_ranks_match_one_process(pair, tmp_path, name):
+    run, where = RUNS[name], (save_model(tmp_path / "model", **RUNS[name].model), tmp_path / "out")
+    assert_same_with_fewer_tokens(pair.run(run, *where, (2, 1)), run(*where))
+
+
+@pytest.mark.parametrize(
+    ("name", "wrapper"),
+    only([("GRPO", "ddp")], [*((name, "ddp") for name in RUNS), ("DPO", "fsdp2"), ("GRPO", "fsdp2")]),
+)
+def test_two_groups_of_two_match_two_stock_processes(ranks, pair, tmp_path, name, wrapper):
+    run, where = RUNS[name], (save_model(tmp_path / "model", **RUNS[name].model), tmp_path / "out")
+    results = ranks.run(run, *where, (2, 1), **FSDP if wrapper == "fsdp2" else {})
+    assert_same_with_fewer_tokens(results, pair.run(run, *where)[0], but=("total_flos",))
