@@ -1,14 +1,17 @@
 """Decoding from a graph, with windows that drop their keys, and with prompts that are kept once."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import ringattn_nn as ra
 from ringattn_nn import hf
 from ringattn_nn.hf.generation import forward, graphs
-from tests.hf.models import tokens
+from tests.hf.models import make_model, tokens
 from tests.hf.test_cache_reuse import LONGROPE
 from tests.hf.test_generation import GREEDY, assert_same_output, both_models, left_padded
 from tests.hf.tiny import tiny_model
@@ -160,12 +163,24 @@ def test_equal_rows_that_a_hook_or_dropout_sets_apart_are_not_shared():
     stock, model = both_models(ra.SPConfig())
     for each in (stock, model):
         each.model.layers[0].register_forward_hook(steer_first_row)
-    for strength in (0.0, 0.5):  # noqa: B007
+    for strength in (0.0, 0.0, 0.5):  # noqa: B007 (the probe, which would refuse it, sees calls 1 and 2)
         assert_samples_as_stock(stock, model, tokens(1, 9), num_return_sequences=2)
 
     noisy = hf.enable(tiny_model("gpt2", attn_pdrop=0.0, resid_pdrop=0.5).train(), ra.SPConfig())
     cache = hf.generate(noisy, tokens(1, 9), num_return_sequences=2, **SAMPLING).past_key_values
     assert cache.shared is None and len(cache.lengths) == 2
+
+
+def tensor_parallel_beside_the_ring():
+    mesh, stock = init_device_mesh("cpu", (2, 2), mesh_dim_names=("ring", "tp")), make_model().eval()
+    model, plan = copy.deepcopy(stock), {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
+    parallelize_module(model.model.layers[0].mlp, mesh["tp"], plan | {"down_proj": RowwiseParallel()})
+    hf.enable(model, ra.SPConfig.from_mesh(mesh, ring="ring"))
+    assert_samples_as_stock(stock, model, tokens(1, 9), num_return_sequences=2)
+
+
+def test_a_model_with_tensor_parallelism_on_other_ranks_generates_as_stock(ranks):
+    ranks.run(tensor_parallel_beside_the_ring)
 
 
 def generated_on_the_gpu(family, degrees, changes):
