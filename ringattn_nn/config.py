@@ -19,7 +19,7 @@ from ringattn_nn.attention.arguments import check_flag
 from ringattn_nn.attention.collectives import collective
 from ringattn_nn.attention.group import Group
 from ringattn_nn.attention.handles import handle_to
-from ringattn_nn.attention.placed import PlacedBatch
+from ringattn_nn.attention.plan_state import PlanState
 from ringattn_nn.backends import Backend, check_backend
 from ringattn_nn.comm import Transport, make_groups, transport_for
 from ringattn_nn.comm.agreement import Agreement
@@ -29,7 +29,7 @@ from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.cost import LINK_BANDWIDTH, Rates
 from ringattn_nn.plan.layouts import check_layout
 from ringattn_nn.plan.limits import MAX_TOKENS
-from ringattn_nn.plan.masks import Mask, Masks, Window, read_plan_tokens, read_window
+from ringattn_nn.plan.masks import Mask, MaskArguments, Window, read_plan_tokens, read_window
 from ringattn_nn.plan.placement import place
 from ringattn_nn.sequence_plan import SequencePlan
 
@@ -211,10 +211,10 @@ class SPConfig:
         causal = mask is None if causal is None else causal
         check_flag("causal", causal)
         hint = read_window(causal, window)
-        tokens = read_plan_tokens(seq_len, Masks(attention_mask, document_ids, cu_seqlens, block_ids, mask))
+        tokens = read_plan_tokens(seq_len, MaskArguments(attention_mask, document_ids, cu_seqlens, block_ids, mask))
         slots = -(-seq_len // self.size) * self.ulysses_size
         placement = place(layout, tokens, hint, self.ring_size, slots, self.group.rates)
-        return SequencePlan(self, PlacedBatch(tokens, self.ring_size, self.ulysses_size, self.rank, placement))
+        return SequencePlan(self, PlanState(tokens, self.ring_size, self.ulysses_size, self.rank, placement))
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum `tensor`, of any shape, over the group: in place and outside autograd. Returns it."""

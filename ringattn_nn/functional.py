@@ -14,7 +14,7 @@ from ringattn_nn.attention.group import one_device
 from ringattn_nn.attention.handles import handle_to
 from ringattn_nn.attention.operators import OneDevice, is_operand
 from ringattn_nn.backends import Backend
-from ringattn_nn.plan.masks import Mask, Masks, Window
+from ringattn_nn.plan.masks import Mask, MaskArguments, Window
 
 
 def attention(
@@ -58,7 +58,7 @@ def attention(
     check_flag("deterministic", deterministic)
     check_flag("heads_first", heads_first)
     options = causal, window, scale, softcap, dropout, heads_first, return_lse
-    masks = Masks(attention_mask, document_ids, cu_seqlens, block_ids, mask)
+    masks = MaskArguments(attention_mask, document_ids, cu_seqlens, block_ids, mask)
     given = entry.Arguments(q, k, v, alibi_slopes, sinks, indices, *options, masks=masks)
     if not entry.is_traced(q):
         return entry.attend(one_device(backend, deterministic), given)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from ringattn_nn.attention.merging import merge
-from ringattn_nn.attention.placed import PlacedBatch
+from ringattn_nn.attention.plan_state import PlanState
 from ringattn_nn.attention.spec import refuse_forgotten_plan
 from ringattn_nn.config import SPConfig
 from ringattn_nn.sdpa import Placing, attend, read_mask
@@ -204,11 +204,11 @@ def _as_chunks(config: SPConfig, lengths: tuple[int, int], real: Tensor | None, 
     """For a call without a plan. If some plan has cut the shards, the masks must say all that it would."""
     plan, kv_plan = (_chunks(config, length) for length in lengths)
 
-    def hides_filler(maker: PlacedBatch) -> bool:
+    def hides_filler(maker: PlanState) -> bool:
         hidden = real is not None and not real[:, maker.tokens.length :].any()
         return not maker.is_masked or (not maker.is_reordered and (hidden or maker.tokens.length == lengths[1]))
 
-    def misplaces(maker: PlacedBatch) -> bool:
+    def misplaces(maker: PlanState) -> bool:
         return maker.has_own_masks or (maker.is_reordered and order_matters)
 
     refuse_forgotten_plan(config.group, plan.local_len, misplaces)

@@ -14,12 +14,12 @@ from ringattn_nn.attention import collectives
 from ringattn_nn.attention.arguments import check_plain
 from ringattn_nn.attention.calls import call_number
 from ringattn_nn.attention.handles import handle_to
-from ringattn_nn.attention.placed import PlacedBatch
+from ringattn_nn.attention.plan_state import PlanState
 from ringattn_nn.comm.agreement import fingerprint, wants_gradient
 from ringattn_nn.exchange.reshard import Permutation, Resharding, head_shares
 from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.layouts import LAYOUTS
-from ringattn_nn.plan.masks import Mask, Masks, read_plan_tokens
+from ringattn_nn.plan.masks import Mask, MaskArguments, read_plan_tokens
 
 
 # Not a dataclass: FSDP2 would copy one that is passed to a model.
@@ -33,7 +33,7 @@ class SequencePlan:
         indices: `[local_len]` on the host: the position of each slot in the whole row, or -1 for filler.
     """
 
-    def __init__(self, config: Any, placed: PlacedBatch) -> None:
+    def __init__(self, config: Any, placed: PlanState) -> None:
         self.config, self.placed = config, placed
         self.seq_len, self.local_len, placement = placed.tokens.length, placed.local_len, placed.placement
         self.layout = placement.layout if placement.layout in LAYOUTS else placement.name
@@ -69,8 +69,10 @@ class SequencePlan:
 
         The arguments are those of `SPConfig.plan`.
         """
-        tokens = read_plan_tokens(self.seq_len, Masks(attention_mask, document_ids, cu_seqlens, block_ids, mask))
-        placed = PlacedBatch(tokens, *self.placed.place, self.placed.placement)
+        tokens = read_plan_tokens(
+            self.seq_len, MaskArguments(attention_mask, document_ids, cu_seqlens, block_ids, mask)
+        )
+        placed = PlanState(tokens, *self.placed.place, self.placed.placement)
         placed.compare_also(self.placed.also_compared)
         return SequencePlan(self.config, placed)
 
@@ -204,7 +206,7 @@ class SequencePlan:
         return index
 
 
-def _unpickle(find_config: Callable[..., Any], reference: tuple[Any, ...], placed: PlacedBatch) -> SequencePlan:
+def _unpickle(find_config: Callable[..., Any], reference: tuple[Any, ...], placed: PlanState) -> SequencePlan:
     return SequencePlan(find_config(*reference), placed)
 
 

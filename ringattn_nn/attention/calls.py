@@ -15,7 +15,7 @@ from ringattn_nn import upstream
 from ringattn_nn.attention import execute
 from ringattn_nn.attention.arguments import Inputs
 from ringattn_nn.attention.group import Group
-from ringattn_nn.attention.placed import PlacedBatch
+from ringattn_nn.attention.plan_state import PlanState
 from ringattn_nn.attention.spec import Call, Spec
 from ringattn_nn.attention.tape import Recording
 from ringattn_nn.backends.contract import ScoreParams
@@ -23,7 +23,7 @@ from ringattn_nn.backends.indexed import Indexed, as_int32
 from ringattn_nn.comm.agreement import Agreement, report_of
 from ringattn_nn.comm.agreement.reports import CALLS_SINCE
 from ringattn_nn.comm.grid import Grid
-from ringattn_nn.plan.masks import Masks, Tokens, read_general_mask, read_tokens
+from ringattn_nn.plan.masks import MaskArguments, SequenceMasks, read_general_mask, read_tokens
 
 _Result = TypeVar("_Result")
 _ANY_TIME = nullcontext()
@@ -86,7 +86,7 @@ def compare_backward(agreement: Agreement, operation: str, number: int, device: 
     agreement.compare(f"{operation}'s backward pass", report_of(fields), device, may_be_late=True)
 
 
-def with_masks(call: Call, masks: Masks) -> Call:
+def with_masks(call: Call, masks: MaskArguments) -> Call:
     """A call of `ra.attention`, with plans for its masks."""
     if masks.are_absent:
         return call
@@ -94,7 +94,7 @@ def with_masks(call: Call, masks: Masks) -> Call:
     return call._replace(plan=plan, kv_plan=kv_plan)
 
 
-def plans_of(masks: Masks, q: Tensor, k: Tensor) -> tuple[PlacedBatch | None, PlacedBatch | None]:
+def plans_of(masks: MaskArguments, q: Tensor, k: Tensor) -> tuple[PlanState | None, PlanState | None]:
     """The plans of q and k on one device. With unequal lengths all masks but `mask` describe the keys."""
     tokens = read_tokens(k.shape[1], masks._replace(mask=None), q.device)
     general = None if masks.mask is None else read_general_mask(masks.mask, q.shape[1])
@@ -104,8 +104,8 @@ def plans_of(masks: Masks, q: Tensor, k: Tensor) -> tuple[PlacedBatch | None, Pl
         given = " and ".join(name for name, mask in masks._asdict().items() if mask is not None and name != "mask")
         raise ValueError(f"{given} describes {tokens.rows} rows, but q has {q.shape[0]}; they must be the same")
     if q.shape[1] == k.shape[1]:
-        return PlacedBatch(tokens._replace(mask=general), 1, 1, 0), None
+        return PlanState(tokens._replace(mask=general), 1, 1, 0), None
     if tokens.has_documents or tokens.block_ends is not None:
         given = "document_ids and cu_seqlens" if tokens.has_documents else "block_ids"
         raise ValueError(f"{given} need as many queries as keys, but q has {q.shape[1]} and k {k.shape[1]}")
-    return PlacedBatch(Tokens(q.shape[1], mask=general), 1, 1, 0), PlacedBatch(tokens, 1, 1, 0)
+    return PlanState(SequenceMasks(q.shape[1], mask=general), 1, 1, 0), PlanState(tokens, 1, 1, 0)

@@ -72,10 +72,10 @@ def _message(result: OutAndLse) -> Tensor:
 
 
 def _merge(partials: Tensor) -> Tensor:
-    return torch.cat(merge(partials[..., :-1], partials[..., -1:]), -1)
+    return torch.cat(merge_stacked(partials[..., :-1], partials[..., -1:]), -1)
 
 
-def merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+def merge_stacked(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp over all keys, from those over disjoint sets of keys along the first dimension."""
     total = lses.logsumexp(0)
     weights = (lses - total.masked_fill(total == -torch.inf, 0)).exp()

@@ -13,11 +13,11 @@ from ringattn_nn.attention.arguments import check_indices, is_dtensor, read_inpu
 from ringattn_nn.attention.autograd import Attention
 from ringattn_nn.attention.dtensors import HeadSplit, read_dtensors
 from ringattn_nn.attention.group import Group
-from ringattn_nn.attention.placed import PlacedBatch
+from ringattn_nn.attention.plan_state import PlanState
 from ringattn_nn.attention.spec import Call, check_shards, resolve
 from ringattn_nn.comm.agreement import wants_gradient
 from ringattn_nn.modes import has_tracing_mode
-from ringattn_nn.plan.masks import Masks, Window
+from ringattn_nn.plan.masks import MaskArguments, Window
 
 
 class Arguments(NamedTuple):
@@ -38,7 +38,7 @@ class Arguments(NamedTuple):
     return_lse: bool
     plan: Any = None
     kv_plan: Any = None
-    masks: Masks = Masks()
+    masks: MaskArguments = MaskArguments()
 
 
 def is_traced(q: object) -> bool:
@@ -87,8 +87,8 @@ def _read_with_masks(given: Arguments) -> Call:
     return calls.with_masks(_read(given), given.masks)
 
 
-def _placed(name: str, plan: Any) -> PlacedBatch | None:
-    if plan is not None and not isinstance(getattr(plan, "placed", None), PlacedBatch):
+def _placed(name: str, plan: Any) -> PlanState | None:
+    if plan is not None and not isinstance(getattr(plan, "placed", None), PlanState):
         raise TypeError(f"{name} is a {type(plan).__name__}; it must come from config.plan(...)")
     return None if plan is None else plan.placed
 

@@ -191,9 +191,9 @@ def _backward_by_groups(spec: Spec, scores: ScoreParams, saved: Saved, dout: Ten
 
 def _attend(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) -> Saved:
     """Attend to every rank's keys."""
-    holes, result, buffer = spec.holes, None, None
+    padding, result, buffer = spec.interior_padding, None, None
     if q.numel():  # or else it is empty all around this ring
-        own = (q, k, v) if holes is None else (holes.without(q), holes.in_key_order(k), holes.in_key_order(v))
+        own = (q, k, v) if padding is None else (padding.without(q), padding.in_key_order(k), padding.in_key_order(v))
         for step, held in enumerate(spec.exchange.forward(own[1], own[2])):
             keys, values, buffer = held
             if (block := spec.forward_blocks[step]) is not None:
@@ -202,8 +202,8 @@ def _attend(spec: Spec, scores: ScoreParams, q: Tensor, k: Tensor, v: Tensor) ->
     if result is None:
         dtype = accumulator_dtype(q.dtype) if spec.keeps_remainder else q.dtype
         result = nothing_seen(q, scores.sinks, dtype, v.shape[3])
-    if holes is not None:
-        holes.blank(result, scores.sinks)
+    if padding is not None:
+        padding.blank(result, scores.sinks)
     out, remainder = round_off(result.out, q.dtype)
     return Saved(q, k, v, out, result.lse, buffer, remainder)
 
@@ -217,9 +217,9 @@ def _attend_backward(
         dk, dv = (x.new_zeros(x.shape, dtype=key_dtype) for x in (k, v))
         return Gradients(q.new_empty(q.shape), dk, dv, None if scores.sinks is None else torch.zeros_like(scores.sinks))
     result = OutAndLse(out, lse)
-    if (holes := spec.holes) is not None:
-        q, k, v, dout = holes.without(q), holes.in_key_order(k), holes.in_key_order(v), holes.without(dout)
-        result = OutAndLse(out, holes.weightless(lse))
+    if (padding := spec.interior_padding) is not None:
+        q, k, v, dout = padding.without(q), padding.in_key_order(k), padding.in_key_order(v), padding.without(dout)
+        result = OutAndLse(out, padding.weightless(lse))
     if remainder is not None:
         dlse = dlse_with_remainder(dlse, remainder, dout)
     queries = spec.backend.backward(q, result, dout, dlse, scores, spec.deterministic)
@@ -229,7 +229,7 @@ def _attend_backward(
         if (block := spec.backward_blocks[step]) is not None:
             traced(queries.add_block, "compute", "backward", step)(held[0], held[1], block, *keys.target(step))
         keys.send(step)
-    dk, dv = keys.result() if holes is None else map(holes.in_token_order, keys.result())
+    dk, dv = keys.result() if padding is None else map(padding.in_token_order, keys.result())
     del keys  # its fp32 sums, before dq takes memory
     dsinks = None
     if scores.sinks is not None:

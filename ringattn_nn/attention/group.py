@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ringattn_nn.attention.placed import PlacedBatch
+from ringattn_nn.attention.plan_state import PlanState
 from ringattn_nn.backends import Backend, agree_on_backend, check_backend, choose_backend
 from ringattn_nn.comm.agreement import Agreement
 from ringattn_nn.comm.grid import Grid
@@ -29,7 +29,7 @@ class Group:
     rates: Rates = field(default_factory=Rates)
     # What it learns as it is used.
     specs: dict[object, Any] = field(default_factory=dict)  # of calls without a plan
-    last_to_shard: WeakValueDictionary[int, PlacedBatch] = field(default_factory=WeakValueDictionary)  # by local length
+    last_to_shard: WeakValueDictionary[int, PlanState] = field(default_factory=WeakValueDictionary)  # by local length
 
     @unobserved
     def backend_for(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> Backend:

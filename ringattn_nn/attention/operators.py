@@ -18,7 +18,7 @@ from ringattn_nn.attention.spec import Call, Spec, resolve
 from ringattn_nn.backends.contract import accumulator_dtype
 from ringattn_nn.plan.cost import STEP_ROWS, STEP_SHARDS
 from ringattn_nn.plan.key_ranges import KeyRanges
-from ringattn_nn.plan.masks import Masks, WindowSize
+from ringattn_nn.plan.masks import MaskArguments, WindowSize
 
 
 class OneDevice(NamedTuple):
@@ -75,7 +75,7 @@ def is_operand(mask: object) -> bool:
     return mask is None or isinstance(mask, (Tensor, KeyRanges))
 
 
-def attend(config: Any, call: Call, plan: Any, kv_plan: Any, masks: Masks) -> tuple[Tensor, Tensor]:
+def attend(config: Any, call: Call, plan: Any, kv_plan: Any, masks: MaskArguments) -> tuple[Tensor, Tensor]:
     """Spell a call out in tensors, numbers and strings, which are all that an operator takes."""
     (q, k, v, slopes, sinks, first_head, indices), options = call.inputs, call.options
     seed = torch.ops.ringattn_nn.draw_seed(torch.empty(1, device=q.device)) if options.dropout else None
@@ -126,7 +126,9 @@ def _resolve(group: Group, q: Tensor, k: Tensor, v: Tensor, settings: _Settings,
     def read() -> Call:
         plans = target_of(settings.plan), target_of(settings.kv_plan)
         general = settings.boolean_mask if settings.key_ranges is None else KeyRanges(settings.key_ranges)
-        masks = Masks(settings.attention_mask, settings.document_ids, settings.cu_seqlens, settings.block_ids, general)
+        masks = MaskArguments(
+            settings.attention_mask, settings.document_ids, settings.cu_seqlens, settings.block_ids, general
+        )
         return calls.with_masks(Call(inputs, options, *plans, bool(counts.backward_may_follow), True), masks)
 
     return resolve(group, read, compare)

@@ -13,9 +13,9 @@ from ringattn_nn.attention.arguments import Inputs, Options
 from ringattn_nn.attention.dtensors import HeadSplit
 from ringattn_nn.attention.group import Group
 from ringattn_nn.attention.heads import Stage, most_stages, split_heads
-from ringattn_nn.attention.holes import Holes
+from ringattn_nn.attention.interior_padding import InteriorPadding
 from ringattn_nn.attention.overlap import blocks_of
-from ringattn_nn.attention.placed import PlacedBatch, Use
+from ringattn_nn.attention.plan_state import PlanState, Use
 from ringattn_nn.attention.remainder import keeps_remainder
 from ringattn_nn.backends import Backend, choose_backend
 from ringattn_nn.backends.adapters import adapted
@@ -29,7 +29,7 @@ from ringattn_nn.exchange.planned import PlannedExchange
 from ringattn_nn.exchange.relayed import RelayedRing
 from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.limits import MAX_TOKENS
-from ringattn_nn.plan.masks import Tokens
+from ringattn_nn.plan.masks import SequenceMasks
 
 _MOST_SPECS = 64  # of one plan. An option may change at every step, as an annealed scale does
 
@@ -39,8 +39,8 @@ class Call(NamedTuple):
 
     inputs: Inputs
     options: Options
-    plan: PlacedBatch | None
-    kv_plan: PlacedBatch | None
+    plan: PlanState | None
+    kv_plan: PlanState | None
     backward_may_follow: bool
     returns_lse: bool
     split: HeadSplit | None = None  # of DTensors, whose local parts the inputs are
@@ -52,7 +52,7 @@ class Spec(NamedTuple):
     forward_blocks: tuple[Block | None, ...]  # by step
     backward_blocks: tuple[Block | None, ...]
     final_step: int | None  # whose kernel rounds the output
-    holes: Holes | None
+    interior_padding: InteriorPadding | None
     scores: ScoreParams  # for all heads, without the call's tensors
     keeps_remainder: bool
     deterministic: bool
@@ -127,7 +127,7 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
     ring, ulysses, scores = group.grid.ring, group.grid.ulysses, score_params(call.inputs, options)
     rates = group.rates._replace(within_node=ring.is_within_node())
     use = Use(options.window, len(q), rates, q.device, scores.needs_positions)
-    steps, relayed, key_order, hole_queries = plan.steps(kv_plan, use)
+    steps, relayed, key_order, padded_queries = plan.steps(kv_plan, use)
     stages: tuple[Stage, ...] = ()
     if ulysses.size > 1:
         stages = split_heads(q.shape[2], k.shape[2], ulysses.size, most_stages(group.ulysses_stages, q), ring.size)
@@ -141,7 +141,9 @@ def _new_spec(group: Group, call: Call, backend: Backend, deterministic: bool, r
         forward_blocks=blocks_of(group.grid, steps, stages, q, k, v, backward=False),
         backward_blocks=blocks_of(group.grid, steps, stages, q, k, v, backward=True),
         final_step=busy[-1] if busy and not remainder else None,
-        holes=None if key_order is None and hole_queries is None else Holes(hole_queries, key_order),
+        interior_padding=None
+        if key_order is None and padded_queries is None
+        else InteriorPadding(padded_queries, key_order),
         scores=scores._replace(slopes=None, sinks=None, indices=None),
         keeps_remainder=remainder,
         deterministic=deterministic,
@@ -162,12 +164,12 @@ def _with_plans(group: Group, call: Call) -> Call:
     if call.plan is not None:
         call.plan.general_mask(call.kv_plan, len(q))  # here, so that its errors reach all ranks
         return call
-    plan, kv_plan = (PlacedBatch(Tokens(x.shape[1] * grid.size), *place) for x in (q, k))
+    plan, kv_plan = (PlanState(SequenceMasks(x.shape[1] * grid.size), *place) for x in (q, k))
     return call._replace(plan=plan, kv_plan=None if q.shape[1] == k.shape[1] else kv_plan)
 
 
 def check_shards(
-    place: tuple[int, int, int], q: Tensor, k: Tensor, plan: PlacedBatch | None, kv_plan: PlacedBatch | None
+    place: tuple[int, int, int], q: Tensor, k: Tensor, plan: PlanState | None, kv_plan: PlanState | None
 ) -> None:
     """Refuse tensors that are not the shards of the rank at `place` under the plans."""
     if plan is None:
@@ -242,7 +244,7 @@ def _refuse_forgotten_plan(group: Group, call: Call) -> None:
     )
 
 
-def refuse_forgotten_plan(group: Group, local_len: int, is_needed: Callable[[PlacedBatch], bool]) -> None:
+def refuse_forgotten_plan(group: Group, local_len: int, is_needed: Callable[[PlanState], bool]) -> None:
     """Without a plan, the shards are taken for contiguous chunks. That is wrong for most plans' shards."""
 
     def suspect() -> str | None:

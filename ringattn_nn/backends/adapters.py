@@ -13,7 +13,7 @@ def adapted(backend: Backend, head_dim: int, value_dim: int) -> Backend:
     return backend if value_dim == head_dim or backend.takes_value_dim(head_dim, value_dim) else _Padded(backend)
 
 
-class Adapter(Backend):
+class BackendAdapter(Backend):
     """Changes the arguments of another backend's passes."""
 
     def __init__(self, inner: Backend) -> None:
@@ -26,7 +26,7 @@ class Adapter(Backend):
         return self.inner.why_unsuited(device, dtype, head_dim)
 
 
-class _Padded(Adapter):
+class _Padded(BackendAdapter):
     """Zeros widen the narrower of the keys and the values, which changes no product."""
 
     def forward(

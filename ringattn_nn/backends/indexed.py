@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringattn_nn.backends.abi import MAX_TOKENS
-from ringattn_nn.backends.adapters import Adapter
+from ringattn_nn.backends.adapters import BackendAdapter
 from ringattn_nn.backends.contract import Backend, BackwardPass, Block, Intervals, OutAndLse, ScoreParams
 from ringattn_nn.backends.self_check import why_wrong
 from ringattn_nn.backends.tile_mask import EMPTY, TILE, TILE_WORDS, WORD_BITS, TileMask, count_tiles
@@ -76,7 +76,7 @@ def _typical_keys(intervals: Intervals) -> int:
     return hi - lo
 
 
-class Indexed(Adapter):
+class Indexed(BackendAdapter):
     """Each query sees only those keys of a block that `ScoreParams.indices` names. `inner` gets them as tile masks.
 
     `kernels` is `triton.indexed_passes`, or None to use torch's operators.

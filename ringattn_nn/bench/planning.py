@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from ringattn_nn.attention.placed import Use
+from ringattn_nn.attention.plan_state import Use
 from ringattn_nn.bench.cases import K, drawn_documents
 from ringattn_nn.bench.stand_ins import Replay
 from ringattn_nn.config import SPConfig

@@ -15,7 +15,7 @@ from ringattn_nn.bench.stand_ins import Eavesdropper, IdleBackend, Replay
 from ringattn_nn.config import SPConfig
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.plan.key_ranges import KeyRanges
-from ringattn_nn.plan.masks import Masks, Tokens, key_bounds, read_tokens, read_window
+from ringattn_nn.plan.masks import MaskArguments, SequenceMasks, key_bounds, read_tokens, read_window
 from ringattn_nn.reference import dense_attention
 from ringattn_nn.sequence_plan import SequencePlan
 
@@ -55,8 +55,8 @@ def indices_of(case: Case, device: torch.device) -> Tensor | None:
 
 def operations(case: Case) -> float:
     """Of all ranks. Per unmasked pair and head, the forward pass has two products and the backward pass five."""
-    queries = read_tokens(case.queries, Masks(document_ids=document_ids(case, _HOST)), _HOST)
-    keys = None if case.key_count == case.queries else Tokens(case.key_count)
+    queries = read_tokens(case.queries, MaskArguments(document_ids=document_ids(case, _HOST)), _HOST)
+    keys = None if case.key_count == case.queries else SequenceMasks(case.key_count)
     lo, hi = key_bounds(read_window(case.causal, case.window), queries, keys, case.queries, _HOST)[:, 0]
     if mask := mask_of(case, _HOST):
         lo, hi = mask.ranges.clamp(lo[:, None, None], hi[:, None, None]).unbind(2)

@@ -14,7 +14,7 @@ from ringattn_nn.bench.stand_ins import Replay
 from ringattn_nn.config import SPConfig
 from ringattn_nn.plan.cost import choose_exchange
 from ringattn_nn.plan.masks import read_window
-from ringattn_nn.plan.traffic import Visibility, count_load
+from ringattn_nn.plan.traffic import VisibleKeys, count_load
 
 MOST_RANKS_TRIED, MOST_LAYERS = 8, 32
 _OPERATIONS_PER_PASS = 2e13  # about 40 ms of an H100
@@ -87,6 +87,6 @@ def _suspects(problem: Problem) -> list[int]:
         return list(range(case.ring))
     queries, keys = placed.placement, problem.kv_plan.placed.placement
     of_keys = None if problem.kv_plan is problem.plan else problem.kv_plan.placed.tokens
-    mask = Visibility(read_window(case.causal, case.window), placed.tokens, of_keys, queries.ranks * queries.slots)
+    mask = VisibleKeys(read_window(case.causal, case.window), placed.tokens, of_keys, queries.ranks * queries.slots)
     job = count_load(mask, queries, keys), keys.slots, case.batch, rates
     return choose_exchange(*job).seconds_at(*job).argsort(kind="stable")[-MOST_RANKS_TRIED:].tolist()

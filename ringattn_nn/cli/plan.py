@@ -18,9 +18,9 @@ from ringattn_nn.plan.cost import LINK_BANDWIDTH, Rates
 from ringattn_nn.plan.estimate import Shape, estimate
 from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS
 from ringattn_nn.plan.limits import MAX_BATCH, MAX_HEADS, MAX_TOKENS
-from ringattn_nn.plan.masks import Mask, Masks, read_plan_tokens, read_window
+from ringattn_nn.plan.masks import Mask, MaskArguments, read_plan_tokens, read_window
 from ringattn_nn.plan.placement import place
-from ringattn_nn.plan.traffic import Visibility
+from ringattn_nn.plan.traffic import VisibleKeys
 
 MIB = 2**20
 MOST_RANKS = 4096
@@ -74,10 +74,10 @@ def run(args: argparse.Namespace) -> int:
     rates, local_len = Rates(read_bandwidth(job.link_bandwidth)), -(-job.seq_len // (job.ring * job.ulysses))
     offsets = job.documents and torch.tensor([0, *job.documents]).cumsum(0)
     general = job.mask_from and _mask_in(job.mask_from, job.seq_len)
-    tokens = read_plan_tokens(job.seq_len, Masks(cu_seqlens=offsets, mask=general))
+    tokens = read_plan_tokens(job.seq_len, MaskArguments(cu_seqlens=offsets, mask=general))
     tokens = tokens._replace(mask=tokens.mask and tokens.mask.for_call(job.batch, job.seq_len))
     window, slots = read_window(job.mask == "causal", job.window), local_len * job.ulysses
-    mask = Visibility(window, tokens, None, slots * job.ring)
+    mask = VisibleKeys(window, tokens, None, slots * job.ring)
     (heads,) = split_heads(job.heads, job.key_heads, job.ulysses, 1)
     most_heads, most_key_heads = (max(map(len, shares)) for shares in heads)
     shape = Shape(job.batch, most_heads, most_key_heads, job.head_dim, job.dtype.itemsize)

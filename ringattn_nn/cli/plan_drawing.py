@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringattn_nn.plan.layouts import Integers, Placement
-from ringattn_nn.plan.traffic import Visibility
+from ringattn_nn.plan.traffic import VisibleKeys
 
 PIXELS = 499  # a prime, so that the samples of a striped layout do not all fall on one rank
 COLUMNS, MOST_RANKS_SHOWN = 96, 16
@@ -27,7 +27,7 @@ def holdings(placement: Placement) -> str:
     return "\n".join(lines + [f"and {placement.ranks - len(lines)} more"] * (placement.ranks > len(lines)))
 
 
-def draw(panels: Sequence[tuple[str, Visibility, Placement]], path: Path) -> None:
+def draw(panels: Sequence[tuple[str, VisibleKeys, Placement]], path: Path) -> None:
     """One panel for each title, with the first row of its mask."""
     from matplotlib import colormaps
     from matplotlib.figure import Figure
@@ -51,7 +51,7 @@ def draw(panels: Sequence[tuple[str, Visibility, Placement]], path: Path) -> Non
     figure.savefig(path, dpi=90)
 
 
-def _visible(mask: Visibility, sample: Integers) -> NDArray[np.bool_]:
+def _visible(mask: VisibleKeys, sample: Integers) -> NDArray[np.bool_]:
     """A pixel shows if its query sees any key from its own up to the next pixel's, so that thin ranges appear."""
     query: Integers
     if mask.ranges is None:

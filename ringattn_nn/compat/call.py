@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ringattn_nn.attention.placed import PlacedBatch
+from ringattn_nn.attention.plan_state import PlanState
 from ringattn_nn.config import SPConfig
 from ringattn_nn.modes import unobserved
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.plan.layouts import lay_out_each
-from ringattn_nn.plan.masks import Masks, read_tokens
+from ringattn_nn.plan.masks import MaskArguments, read_tokens
 from ringattn_nn.sequence_plan import SequencePlan
 
 PLANS_KEPT = 32
@@ -121,8 +121,8 @@ class Planner:
         ranks, rank = self.config.size, self.config.rank
         _check_halves(layout, *lengths)
         offsets = [0, *accumulate(length * ranks for length in lengths)]
-        tokens = read_tokens(offsets[-1], Masks(cu_seqlens=offsets), torch.device("cpu"))
-        return SequencePlan(self.config, PlacedBatch(tokens, ranks, 1, rank, lay_out_each(layout, ranks, lengths)))
+        tokens = read_tokens(offsets[-1], MaskArguments(cu_seqlens=offsets), torch.device("cpu"))
+        return SequencePlan(self.config, PlanState(tokens, ranks, 1, rank, lay_out_each(layout, ranks, lengths)))
 
     def _of_documents(self, offsets: tuple[int, ...]) -> SequencePlan:
         return self.config.plan(offsets[-1], layout="contiguous", cu_seqlens=offsets)

@@ -10,7 +10,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ringattn_nn.attention.decode import merge
+from ringattn_nn.attention.decode import merge_stacked
 from ringattn_nn.compat.call import Groups, Result, attend, function_options, group_or_world, unpack
 from ringattn_nn.compat.varlen import llama3_flash_attn_varlen_func, ring_varlen
 
@@ -101,4 +101,4 @@ def update_out_and_lse(
 
 
 def _merge(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> tuple[Tensor, Tensor]:
-    return merge(torch.stack([out, block_out.float()]), torch.stack([lse, block_lse]))
+    return merge_stacked(torch.stack([out, block_out.float()]), torch.stack([lse, block_lse]))

@@ -14,7 +14,7 @@ from ringattn_nn.backends.contract import Block, Intervals, RowGroups
 from ringattn_nn.backends.tile_mask import TILE, TileMask
 from ringattn_nn.plan import schedule
 from ringattn_nn.plan.layouts import Integers
-from ringattn_nn.plan.masks import Tokens, WindowSize, key_bounds
+from ringattn_nn.plan.masks import SequenceMasks, WindowSize, key_bounds
 from ringattn_nn.plan.tiles import Tiles
 
 
@@ -45,13 +45,13 @@ class DeviceSchedule(NamedTuple):
     steps: tuple[DeviceStep, ...]
     relayed: bool = False
     key_order: Tensor | None = None
-    hole_queries: Tensor | None = None
+    padded_queries: Tensor | None = None
 
 
 def single_step(
-    window: WindowSize, queries: Tokens, keys: Tokens | None, device: torch.device, with_positions: bool
+    window: WindowSize, queries: SequenceMasks, keys: SequenceMasks | None, device: torch.device, with_positions: bool
 ) -> DeviceSchedule:
-    """For a rank that holds all tokens, with no holes. Any spans are on `device`, and the host never waits for it."""
+    """For a rank that holds all tokens, with no interior padding. The host never waits for `device`."""
     key_count = (keys or queries).length
     if not queries.length or not key_count:
         return DeviceSchedule((DeviceStep(key_count, None),))
@@ -106,8 +106,10 @@ def upload(
             )
         return DeviceStep(step.keys, block, transfer, pairs)
 
-    holes = None if plan.hole_queries is None else torch.from_numpy(plan.hole_queries).to(device, non_blocking=True)
-    return DeviceSchedule(tuple(map(convert, plan.steps, indices)), plan.relayed, on_device(plan.key_order), holes)
+    padded = (
+        None if plan.padded_queries is None else torch.from_numpy(plan.padded_queries).to(device, non_blocking=True)
+    )
+    return DeviceSchedule(tuple(map(convert, plan.steps, indices)), plan.relayed, on_device(plan.key_order), padded)
 
 
 def _indices(transfer: schedule.Transfer, slots: int) -> list[Integers]:

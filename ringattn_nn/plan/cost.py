@@ -48,7 +48,7 @@ class Rates(NamedTuple):
         return self._replace(**per_query, row_bytes=row_bytes, copy=self.copy * wire)
 
 
-class Exchange(NamedTuple):
+class ExchangeChoice(NamedTuple):
     """`weights` sizes the steps after the rank's own: each carries that part of what every pair of ranks swaps."""
 
     relayed: bool
@@ -66,14 +66,14 @@ def rows_per_step(shard: int, batch: int) -> int:
     return max(shard, min(STEP_SHARDS * shard, STEP_ROWS // max(batch, 1)))
 
 
-def choose_exchange(load: Load, shard: int, batch: int, rates: Rates, may_relay: bool = True) -> Exchange:
+def choose_exchange(load: Load, shard: int, batch: int, rates: Rates, may_relay: bool = True) -> ExchangeChoice:
     """`shard` counts a ring rank's slots for keys."""
     rows, ranks = load.received.shape
     most, limit = int(max(load.received.max(), load.sent.max())), rows_per_step(shard, batch)
     dense = most > 0 and load.received.sum() >= DENSE_SHARE * rows * ranks * (ranks - 1) * shard
     short = SHORT_SHARD_ROWS_WITHIN_NODE if rates.within_node else SHORT_SHARD_ROWS
     if dense and may_relay and not (ranks in MERGING_RINGS and batch * shard < short):
-        return Exchange(True, (1,) * (ranks - 1))
+        return ExchangeChoice(True, (1,) * (ranks - 1))
     fewest = -(-most // limit)
     # Only the rank's own step hides the first message, so that one may be smaller.
     options = [(first, *[4] * (steps - 1)) for steps in range(fewest, fewest + 3) for first in (4, 3, 2, 1)]
@@ -85,7 +85,7 @@ def choose_exchange(load: Load, shard: int, batch: int, rates: Rates, may_relay:
     if dense and (batch * shard < SHORT_SHARD_ROWS or not rates.within_node):
         # Its steps were merged to save launches, which pays on a fast link.
         options = [each for each in options if len(each) == len(options[0])]
-    return Exchange(False, options[int(_planned_seconds(load, options, shard, batch, rates).max(1).argmin())])
+    return ExchangeChoice(False, options[int(_planned_seconds(load, options, shard, batch, rates).max(1).argmin())])
 
 
 def _compute_seconds(load: Load, shard: int, batch: int, rates: Rates) -> tuple[_Seconds, _Seconds]:
@@ -97,8 +97,8 @@ def _compute_seconds(load: Load, shard: int, batch: int, rates: Rates) -> tuple[
 def _planned_seconds(load: Load, options: list[tuple[int, ...]], shard: int, batch: int, rates: Rates) -> _Seconds:
     """`[options, ranks]`, for each option's weights."""
     own, remote = _compute_seconds(load, shard, batch, rates)
-    received, sent = (each.sum(0) * (batch / len(each)) for each in (load.received, load.sent))
-    weights = np.array(list(zip_longest(*((0, *each) for each in options), fillvalue=0)))[..., None]
+    received, sent = (keys.sum(0) * (batch / len(keys)) for keys in (load.received, load.sent))
+    weights = np.array(list(zip_longest(*((0, *option) for option in options), fillvalue=0)))[..., None]
     part = weights / np.maximum(weights.sum(0), 1)  # `[steps, options, 1]`
     overhead = (rates.step + rates.step_token * batch * shard) * (received > 0)
     compute = part * (remote * rates.scattered + rates.copy * (received + sent) / 2) + (part > 0) * overhead

@@ -8,7 +8,7 @@ import numpy as np
 
 from ringattn_nn.plan.cost import Rates, choose_exchange
 from ringattn_nn.plan.layouts import Placement
-from ringattn_nn.plan.traffic import Visibility, count_load
+from ringattn_nn.plan.traffic import VisibleKeys, count_load
 
 FP32_BYTES = 4
 
@@ -35,7 +35,7 @@ class Estimate(NamedTuple):
     ideal_seconds: float  # with the work level, and no exchange
 
 
-def estimate(mask: Visibility, placement: Placement, ulysses: int, shape: Shape, rates: Rates) -> Estimate:
+def estimate(mask: VisibleKeys, placement: Placement, ulysses: int, shape: Shape, rates: Rates) -> Estimate:
     """The exchange is the one that a plan with these `rates` takes; its time is scaled to `shape`."""
     load, shard, size = count_load(mask, placement, placement), placement.slots, shape.element_bytes
     exchange = choose_exchange(load, shard, shape.batch, rates)

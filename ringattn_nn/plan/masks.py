@@ -44,7 +44,7 @@ def read_window(causal: bool, window: Window | None) -> WindowSize:
     return WindowSize(left, 0 if causal else right)
 
 
-class Masks(NamedTuple):
+class MaskArguments(NamedTuple):
     """A batch as the user describes it."""
 
     attention_mask: Tensor | None = None
@@ -58,7 +58,7 @@ class Masks(NamedTuple):
         return self.attention_mask is self.document_ids is self.cu_seqlens is self.block_ids is self.mask is None
 
 
-class Tokens(NamedTuple):
+class SequenceMasks(NamedTuple):
     """A sequence with its padding, documents and bidirectional blocks."""
 
     length: int
@@ -67,8 +67,8 @@ class Tokens(NamedTuple):
     spans: Tensor | None = None
     has_documents: bool = False
     # bool `[batch, length]`: padding between real tokens of one document. No interval can leave it out, and an empty
-    # one would break the order, so the schedule takes these keys away and the engine blanks these queries.
-    holes: Tensor | None = None
+    # one would break the order, so the schedule takes these keys away and the call blanks these queries.
+    interior_padding: Tensor | None = None
     block_ends: Tensor | None = None  # int32 `[batch, length]`: a token sees ahead to here, whatever the window
     mask: RangeMask | MaskFunction | None = None  # of these tokens as queries
 
@@ -78,11 +78,11 @@ class Tokens(NamedTuple):
         of_mask = self.mask.rows if self.mask is not None and self.mask.rows != 1 else None
         return next((table.shape[-2] for table in (self.spans, self.block_ends) if table is not None), of_mask)
 
-    def to(self, device: torch.device) -> Tokens:
-        return Tokens._make(field.to(device) if isinstance(field, Tensor) else field for field in self)
+    def to(self, device: torch.device) -> SequenceMasks:
+        return SequenceMasks._make(field.to(device) if isinstance(field, Tensor) else field for field in self)
 
 
-def read_tokens(length: int, masks: Masks, device: torch.device) -> Tokens:
+def read_tokens(length: int, masks: MaskArguments, device: torch.device) -> SequenceMasks:
     """Check the user's description of a batch, and work out its spans on `device`."""
     attention_mask, document_ids, cu_seqlens, block_ids, mask = masks
     if document_ids is not None and cu_seqlens is not None:
@@ -102,14 +102,14 @@ def read_tokens(length: int, masks: Masks, device: torch.device) -> Tokens:
     for name, count in rows[1:]:
         if count != rows[0][1]:
             raise ValueError(f"{rows[0][0]} has {rows[0][1]} rows but {name} describes {count}; they must agree")
-    holes = None if real is None else _holes(real, opens)
-    covered = real if real is None or holes is None else real | holes
+    interior_padding = None if real is None else _interior_padding(real, opens)
+    covered = real if real is None or interior_padding is None else real | interior_padding
     spans = None if real is None and opens is None else _spans(covered, opens)
     block_ends = None if ids is None else _spans(None, _changes(ids) | (ids < 0))[1]
-    return Tokens(length, spans, opens is not None, holes, block_ends, general)
+    return SequenceMasks(length, spans, opens is not None, interior_padding, block_ends, general)
 
 
-def read_plan_tokens(length: int, masks: Masks) -> Tokens:
+def read_plan_tokens(length: int, masks: MaskArguments) -> SequenceMasks:
     """On the host. A mask's function is evaluated now if it can be, while it still means what the caller meant."""
     with torch.inference_mode(False):  # a plan made for evaluation must serve for training too
         tokens = read_tokens(length, masks, torch.device("cpu"))
@@ -146,7 +146,9 @@ def read_general_mask(mask: Mask, queries: int) -> RangeMask | MaskFunction:
     return read
 
 
-def key_bounds(window: WindowSize, queries: Tokens, keys: Tokens | None, slots: int, device: torch.device) -> Tensor:
+def key_bounds(
+    window: WindowSize, queries: SequenceMasks, keys: SequenceMasks | None, slots: int, device: torch.device
+) -> Tensor:
     """The keys `[lo, hi)` of each of `slots` positions, as int32 `[2, batch or 1, slots]`.
 
     `keys` is None for self-attention. Otherwise the sequences align at their last tokens. Filler sees nothing.
@@ -240,12 +242,12 @@ def _read_offsets(cu_seqlens: Tensor | Sequence[int], length: int) -> Tensor:
     return opens[:total].view(rows, length)
 
 
-def _holes(real: Tensor, opens: Tensor | None) -> Tensor | None:
+def _interior_padding(real: Tensor, opens: Tensor | None) -> Tensor | None:
     document = torch.zeros_like(real, dtype=torch.int32) if opens is None else opens.cumsum(1, dtype=torch.int32)
     follows_real = torch.where(real, document, -1).cummax(1).values == document
     precedes_real = torch.where(real, document, MAX_TOKENS + 1).flip(1).cummin(1).values.flip(1) == document
-    holes = follows_real & precedes_real & ~real
-    return holes if holes.any() else None
+    interior_padding = follows_real & precedes_real & ~real
+    return interior_padding if interior_padding.any() else None
 
 
 def _spans(real: Tensor | None, opens: Tensor | None) -> Tensor:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from ringattn_nn.plan.cost import Rates, choose_exchange
 from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, TILE, Integers, LayoutName, Placement, lay_out
-from ringattn_nn.plan.masks import Tokens, WindowSize
-from ringattn_nn.plan.traffic import Visibility, count_load, count_work, wanted_keys
+from ringattn_nn.plan.masks import SequenceMasks, WindowSize
+from ringattn_nn.plan.traffic import VisibleKeys, count_load, count_work, wanted_keys
 
 # The largest piece of a document, as a share of one rank's fair work. Smaller pieces level better and travel more.
 PIECE_SHARES = (1.6, 1.15, 0.92, 0.85, 0.75, 0.3)
@@ -42,23 +42,23 @@ _Segment = tuple[int, int, int, bool, int]  # those, and the number of its piece
 _Run = tuple[int, int, int]  # a rank, a start and a length
 
 
-def place(layout: str, tokens: Tokens, window: WindowSize, ranks: int, slots: int, rates: Rates) -> Placement:
+def place(layout: str, tokens: SequenceMasks, window: WindowSize, ranks: int, slots: int, rates: Rates) -> Placement:
     """The placement that a layout's name asks for."""
     if isinstance(layout, LayoutName) and (layout.placement.ranks, layout.placement.slots) == (ranks, slots):
         return layout.placement
     if layout in LAYOUTS:
         return lay_out(layout, ranks, slots)
     if tokens.rows == 0:
-        tokens = Tokens(tokens.length)
+        tokens = SequenceMasks(tokens.length)
     general = None if tokens.mask is None else tokens.mask.hint
     if layout == "auto" and (ranks == 1 or (tokens.rows is general is None and window.left >= tokens.length)):
         return lay_out("contiguous" if ranks == 1 else "zigzag", ranks, slots)
-    keys = None if general is None or general.keys in (None, 0, tokens.length) else Tokens(general.keys or 0)
-    mask = Visibility(window, tokens._replace(mask=general), keys, ranks * slots)
+    keys = None if general is None or general.keys in (None, 0, tokens.length) else SequenceMasks(general.keys or 0)
+    mask = VisibleKeys(window, tokens._replace(mask=general), keys, ranks * slots)
     return _fastest_placement(mask, ranks, rates, layout == "auto")
 
 
-def _fastest_placement(mask: Visibility, ranks: int, rates: Rates, with_layouts: bool) -> Placement:
+def _fastest_placement(mask: VisibleKeys, ranks: int, rates: Rates, with_layouts: bool) -> Placement:
     """Every rank gets the same: the model uses only arithmetic that IEEE 754 fixes."""
     slots = mask.lo.shape[1] // ranks
     layouts = ["zigzag", "contiguous", *["balanced"] * _is_irregular(mask)] if with_layouts else []
@@ -76,15 +76,17 @@ def _fastest_placement(mask: Visibility, ranks: int, rates: Rates, with_layouts:
         if mask.keys is not mask.queries:  # another plan will place them
             keys = lay_out("contiguous", ranks, -(-mask.keys.length // ranks))
         job = count_load(mask, queries, keys, wanted_keys(mask, queries, roughly=True)), keys.slots, mask.rows, rates
-        best = min(best, (handicap * choose_exchange(*job, mask.keys.holes is None).seconds_at(*job).max(), order))
+        best = min(
+            best, (handicap * choose_exchange(*job, mask.keys.interior_padding is None).seconds_at(*job).max(), order)
+        )
     return candidates[best[1]]
 
 
-def _is_irregular(mask: Visibility) -> bool:
+def _is_irregular(mask: VisibleKeys) -> bool:
     return mask.rows > 1 or mask.ranges is not None
 
 
-def _placements_by_work(mask: Visibility, ranks: int) -> Iterator[Placement]:
+def _placements_by_work(mask: VisibleKeys, ranks: int) -> Iterator[Placement]:
     # Under a general mask whole tiles are placed, where the shards allow: a tile that is cut would be computed twice.
     unit = TILE if mask.ranges is not None and mask.lo.shape[1] % (ranks * TILE) == 0 else 1
     work_before, total = mask.work_before[::unit], mask.lo.shape[1] // unit
@@ -108,7 +110,7 @@ def _placements_by_work(mask: Visibility, ranks: int) -> Iterator[Placement]:
         yield fill(chunks, np.ones_like(chunks.starts))
 
 
-def _document_starts(mask: Visibility, grain: int) -> Integers:
+def _document_starts(mask: VisibleKeys, grain: int) -> Integers:
     """The positions across which no query of any row sees, at most one in each `grain`."""
     lo, hi = mask.lo, mask.hi
     if mask.ranges is not None:  # whose bounds may fall

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ringattn_nn.plan.cost import Exchange, Rates, choose_exchange
+from ringattn_nn.plan.cost import ExchangeChoice, Rates, choose_exchange
 from ringattn_nn.plan.layouts import TILE, Integers, Placement, ranges
 from ringattn_nn.plan.limits import MAX_TOKENS
 from ringattn_nn.plan.tiles import QueryRanges, Tiles
-from ringattn_nn.plan.traffic import Visibility, Wanted, count_load, wanted_keys
+from ringattn_nn.plan.traffic import VisibleKeys, Wanted, count_load, wanted_keys
 
 NO_KEY = 2 * MAX_TOKENS  # the position of a slot that no query sees
 
@@ -44,9 +44,9 @@ class Schedule(NamedTuple):
 
     steps: list[Step]
     relayed: bool  # step t has the whole shard of rank r - t, which came from the neighbour
-    # Padding holes. The shard's rows are taken in `key_order`, which moves them behind the real keys.
+    # For interior padding: the shard's rows are taken in `key_order`, which moves it behind the real keys.
     key_order: Integers | None
-    hole_queries: NDArray[np.bool_] | None  # `[batch, queries]`
+    padded_queries: NDArray[np.bool_] | None  # `[batch, queries]`
 
 
 class _Rows(NamedTuple):
@@ -58,13 +58,13 @@ class _Rows(NamedTuple):
 
 
 def make_schedule(
-    mask: Visibility, queries: Placement, keys: Placement, rank: int, batch: int, rates: Rates, with_positions: bool
+    mask: VisibleKeys, queries: Placement, keys: Placement, rank: int, batch: int, rates: Rates, with_positions: bool
 ) -> Schedule:
-    exchange = Exchange(False, ())
+    exchange = ExchangeChoice(False, ())
     if keys.ranks > 1:
         wanted = wanted_keys(mask, queries)
         load = count_load(mask, queries, keys, wanted)
-        exchange = choose_exchange(load, keys.slots, batch, rates, mask.keys.holes is None)
+        exchange = choose_exchange(load, keys.slots, batch, rates, mask.keys.interior_padding is None)
     mine = queries.positions(rank)
     bounds = np.stack([mask.lo[:, mine], mask.hi[:, mine]])
     general = None if mask.ranges is None else QueryRanges(mask.ranges, mine)
@@ -78,9 +78,9 @@ def make_schedule(
         return Step(positions.shape[1], table if (table[0] < table[1]).any() else None, asked, transfer)
 
     own, key_order = keys.positions(rank)[None], None
-    if (holes := _holes_at(mask.keys.holes, own[0])) is not None:
-        order = holes.argsort(1, kind="stable")
-        own = np.take_along_axis(np.where(holes, NO_KEY, own), order, 1)
+    if (interior_padding := _padding_at(mask.keys.interior_padding, own[0])) is not None:
+        order = interior_padding.argsort(1, kind="stable")
+        own = np.take_along_axis(np.where(interior_padding, NO_KEY, own), order, 1)
         key_order = (order + np.arange(batch)[:, None] * keys.slots).ravel()
     steps = [step_over(own)]
     if exchange.relayed:
@@ -103,14 +103,14 @@ def make_schedule(
             steps.append(
                 step_over(positions, Transfer(sent.batch_row * keys.slots + sent.token, out, back, block_rows))
             )
-    return Schedule(steps, exchange.relayed, key_order, _holes_at(mask.queries.holes, mine))
+    return Schedule(steps, exchange.relayed, key_order, _padding_at(mask.queries.interior_padding, mine))
 
 
-def _holes_at(holes: object, positions: Integers) -> NDArray[np.bool_] | None:
-    if holes is None:
+def _padding_at(interior_padding: object, positions: Integers) -> NDArray[np.bool_] | None:
+    if interior_padding is None:
         return None
-    holes = np.asarray(holes)
-    here = holes[:, np.minimum(positions, holes.shape[1] - 1)]  # the last token is never a hole
+    interior_padding = np.asarray(interior_padding)
+    here = interior_padding[:, np.minimum(positions, interior_padding.shape[1] - 1)]  # the last token is never interior
     return here if here.any() else None
 
 
@@ -123,7 +123,7 @@ def _search_rows(positions: Integers, bounds: Integers) -> Integers:
     return np.searchsorted((positions + shift).ravel(), bounds + shift) - row * positions.shape[1]
 
 
-def _incoming(mask: Visibility, keys: Placement, rank: int, wanted: Wanted) -> _Rows:
+def _incoming(mask: VisibleKeys, keys: Placement, rank: int, wanted: Wanted) -> _Rows:
     lo, hi = (bound[:, wanted.ranks == rank] for bound in (wanted.lo, wanted.hi))
     positions, batch_row = ranges(lo.ravel(), (hi - lo).ravel()), np.arange(mask.rows).repeat((hi - lo).sum(1))
     owners = keys.owner_of(positions)
@@ -134,7 +134,7 @@ def _incoming(mask: Visibility, keys: Placement, rank: int, wanted: Wanted) -> _
     return _take(_Rows(owners, batch_row, positions), kept[owners[kept].argsort(kind="stable")])
 
 
-def _outgoing(mask: Visibility, rank: int, own: Integers, wanted: Wanted) -> _Rows:
+def _outgoing(mask: VisibleKeys, rank: int, own: Integers, wanted: Wanted) -> _Rows:
     begin, end = _search_rows(own, np.stack([wanted.lo, wanted.hi]))
     batch_row, stretch = ((begin < end) & (wanted.ranks != rank)).nonzero()
     by_peer = wanted.ranks[stretch].argsort(kind="stable")

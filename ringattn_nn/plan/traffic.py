@@ -12,20 +12,20 @@ from numpy.typing import NDArray
 from ringattn_nn.plan.key_ranges import RangeMask
 from ringattn_nn.plan.layouts import Integers, Placement
 from ringattn_nn.plan.limits import MAX_TOKENS
-from ringattn_nn.plan.masks import Tokens, WindowSize, key_bounds
+from ringattn_nn.plan.masks import SequenceMasks, WindowSize, key_bounds
 
 _HOST = torch.device("cpu")
 _SAMPLED_QUERIES = 32  # for each rank
 _SAMPLED_FOR_TRAFFIC = 256  # likewise
 
 
-class Visibility:
+class VisibleKeys:
     """A mask on the host: the query at position i of row b sees the real keys in `[lo[b, i], hi[b, i])`.
 
     If there are `ranges`, which lie within those bounds, it sees only these.
     """
 
-    def __init__(self, window: WindowSize, queries: Tokens, keys: Tokens | None, slots: int) -> None:
+    def __init__(self, window: WindowSize, queries: SequenceMasks, keys: SequenceMasks | None, slots: int) -> None:
         self.queries, self.keys = queries, keys or queries
         self.lo, self.hi = key_bounds(window, queries, keys, slots, _HOST).numpy()
         self.ranges: RangeMask | None = None
@@ -34,15 +34,17 @@ class Visibility:
             shape = max(len(self.lo), general.rows), slots
             self.lo, self.hi = np.broadcast_to(self.lo, shape), np.broadcast_to(self.hi, shape)
             lo, hi = self.lo[:, : queries.length], self.hi[:, : queries.length]
-            self.ranges = general.within(lo, hi if queries.holes is None else np.where(queries.holes.numpy(), lo, hi))
+            self.ranges = general.within(
+                lo, hi if queries.interior_padding is None else np.where(queries.interior_padding.numpy(), lo, hi)
+            )
         self.rows = len(self.lo)  # 1 if all rows of the batch are alike
         self.each_row = np.arange(self.rows)[:, None]
         self._lengths = np.full((self.rows, 1), self.keys.length)
         self.real: NDArray[np.bool_] | None = None  # `[rows, keys]`, if some key is padding
         if (spans := self.keys.spans) is not None:
             real = spans[0].numpy() < spans[1].numpy()
-            if self.keys.holes is not None:
-                real &= ~self.keys.holes.numpy()
+            if self.keys.interior_padding is not None:
+                real &= ~self.keys.interior_padding.numpy()
             self.real = None if real.all() else real
 
     @cached_property
@@ -85,7 +87,7 @@ class Wanted(NamedTuple):
     hi: Integers
 
 
-def wanted_keys(mask: Visibility, queries: Placement, roughly: bool = False) -> Wanted:
+def wanted_keys(mask: VisibleKeys, queries: Placement, roughly: bool = False) -> Wanted:
     """`roughly` allows a sample of the queries."""
     if mask.ranges is not None:
         return _wanted_by_ranges(mask.ranges, queries, roughly)
@@ -117,11 +119,11 @@ def _wanted_by_ranges(mask: RangeMask, queries: Placement, roughly: bool) -> Wan
     return Wanted(ranks, *np.concatenate(by_rank, 2))
 
 
-def count_work(mask: Visibility, queries: Placement) -> Integers:
+def count_work(mask: VisibleKeys, queries: Placement) -> Integers:
     return _by_rank(mask.work_before[_ends(queries)] - mask.work_before[queries.starts], queries)
 
 
-def count_load(mask: Visibility, queries: Placement, keys: Placement, wanted: Wanted | None = None) -> Load:
+def count_load(mask: VisibleKeys, queries: Placement, keys: Placement, wanted: Wanted | None = None) -> Load:
     ranks, lo, hi = wanted or wanted_keys(mask, queries)
     first_stretches = np.searchsorted(ranks, np.arange(queries.ranks))
     begin, end = mask.real_before(lo), mask.real_before(hi)
@@ -165,7 +167,7 @@ def _running_sum(values: NDArray[np.integer] | NDArray[np.bool_]) -> Integers:
     return sums
 
 
-def _held(mask: Visibility, keys: Placement, ranks: Integers, lo: Integers, hi: Integers) -> Integers:
+def _held(mask: VisibleKeys, keys: Placement, ranks: Integers, lo: Integers, hi: Integers) -> Integers:
     """How many real keys of each interval the matching one of `ranks` holds."""
     stride = keys.ranks * keys.slots + 1
     run_keys = keys.owners * stride + keys.starts  # sorted

@@ -69,7 +69,7 @@ DIFFERENCES = [
     ({"value_dim": 4}, "head size of v is 8"),
     ({"config": {"link_bandwidth": 1e9}}, "link_bandwidth is 5"),
     ({"masks": {"block_ids": torch.zeros(1, 8, dtype=torch.int64)}}, "block_ids is none"),
-    ({"masks": {"attention_mask": torch.arange(8)[None] != 3}}, "padding's holes is none"),
+    ({"masks": {"attention_mask": torch.arange(8)[None] != 3}}, "interior padding is none"),
     ({"masks": {"cu_seqlens": [0, 3, 8]}}, "documents and padding is none"),
     ({"sinks": torch.ones(3)}, "bad argument: on rank 2, ValueError: sinks has shape [3]"),
     ({"config": {"backend": "hopper"}}, 'bad argument: on rank 2, ValueError: backend "hopper"'),

@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 import ringattn_nn as ra
-from ringattn_nn.attention.placed import Use
+from ringattn_nn.attention.plan_state import Use
 from ringattn_nn.attention.tape import Tape
 from ringattn_nn.backends.tile_mask import FULL, TILE
 from ringattn_nn.bench.stand_ins import Replay

@@ -21,7 +21,7 @@ from ringattn_nn.comm.group_transport import GroupTransport
 from ringattn_nn.plan.cost import Rates
 from ringattn_nn.plan.estimate import Shape, estimate
 from ringattn_nn.plan.masks import read_window
-from ringattn_nn.plan.traffic import Visibility
+from ringattn_nn.plan.traffic import VisibleKeys
 from tests.support.ranks import config_of, group_of, relaying
 
 CPU = torch.device("cpu")
@@ -183,7 +183,7 @@ def test_the_plan_command_counts_what_is_sent_and_held(masks):
     config = ra.SPConfig(diary, backend=IdleBackend(), check=False)
     layout = "contiguous" if masks else "zigzag"
     placed = config.plan(tokens, layout=layout).placed
-    mask = Visibility(read_window(True, masks.get("window")), placed.tokens, None, tokens)
+    mask = VisibleKeys(read_window(True, masks.get("window")), placed.tokens, None, tokens)
     counted = estimate(mask, placed.placement, 1, Shape(1, 8, 4, 32, 2), Rates())
     one_pass(config, tokens, layout, **masks)()
     assert sum(send.nbytes for send, _ in diary.messages) == counted.bytes_sent

@@ -17,7 +17,7 @@ from ringattn_nn.attention.remainder import dlse_with_remainder, round_off
 from ringattn_nn.attention.spec import Call, resolve
 from ringattn_nn.backends.contract import Block, Intervals, ScoreParams, accumulator_dtype
 from ringattn_nn.plan.layouts import LAYOUTS, lay_out
-from ringattn_nn.plan.masks import Masks
+from ringattn_nn.plan.masks import MaskArguments
 from tests.support.backends import EVERY_BACKEND, target_of
 from tests.support.cases import Case, assert_exact, on_one_device, padding_mask
 from tests.support.strategies import HEAD_DIMS, cases, examples, full_cases
@@ -51,7 +51,7 @@ def block_by_block(case, backend, device, layout, blocks, head_cut):
     masks = case.masks(device) if case.keys is None else {"attention_mask": padding_mask(case.key_padding, case.keys)}
     torch.manual_seed(case.seed)
     checked, options = read_inputs(q, k, v, inputs["alibi_slopes"], inputs["sinks"]), read_options(**case.options())
-    call = with_masks(Call(checked, options, None, None, True, True), Masks(**masks))
+    call = with_masks(Call(checked, options, None, None, True, True), MaskArguments(**masks))
     _, spec = resolve(one_device(backend, False), lambda: call)
     all_scores = scores_of(spec, checked, draw_seed(device) if case.dropout else None)
     whole, steps = spec.forward_blocks[0], []

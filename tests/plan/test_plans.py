@@ -11,14 +11,14 @@ from torch.nn.functional import pad
 
 import ringattn_nn as ra
 from ringattn_nn.attention.heads import split_heads
-from ringattn_nn.attention.placed import Use
+from ringattn_nn.attention.plan_state import Use
 from ringattn_nn.bench.cases import random_documents
 from ringattn_nn.bench.stand_ins import Replay
 from ringattn_nn.plan.cost import Rates, rows_per_step
 from ringattn_nn.plan.estimate import Shape, estimate
 from ringattn_nn.plan.layouts import BY_WORK, LAYOUTS, TILE, lay_out
 from ringattn_nn.plan.masks import _spans_by_runs, _spans_by_scans, read_window
-from ringattn_nn.plan.traffic import Visibility
+from ringattn_nn.plan.traffic import VisibleKeys
 from tests.support.masks import FINE_PATTERNS, dense_of_tiles
 from tests.support.strategies import examples, full_cases
 
@@ -127,15 +127,15 @@ def test_each_visible_pair_is_computed_once_and_only_seen_keys_travel(case, layo
             assert came is None or len(came) == seen.any(1).sum() or case.mask.pattern in FINE_PATTERNS
             if step.block.key_positions is not None:
                 assert (step.block.key_positions == keys)[seen.any(1)].all()
-            if steps.hole_queries is not None:
-                seen = seen & ~steps.hole_queries[..., None]
+            if steps.padded_queries is not None:
+                seen = seen & ~steps.padded_queries[..., None]
             computed.index_put_((row, queries[:, None], keys[:, None]), seen.long(), accumulate=True)
     assert torch.equal(computed, pad(case.visible().expand(case.batch, -1, -1), (0, 1, 0, 1)).long())
 
 
 def test_padding_between_documents_is_no_hole():
     mask, ids = torch.tensor([[1, 1, 0, 0, 1, 0, 1]]), torch.tensor([[0, 0, 0, 1, 1, 1, 2]])
-    assert ra.SPConfig().plan(7, attention_mask=mask, document_ids=ids).placed.tokens.holes is None
+    assert ra.SPConfig().plan(7, attention_mask=mask, document_ids=ids).placed.tokens.interior_padding is None
 
 
 def offsets(lengths):
@@ -163,7 +163,7 @@ def test_a_faster_link_levels_the_work_further():
     def balance(bandwidth):
         config = ra.SPConfig(Replay(0, 8), link_bandwidth=bandwidth)
         placed = config.plan(65536, cu_seqlens=offsets([12000, *[1673] * 32])).placed
-        mask = Visibility(read_window(True, None), placed.tokens, None, 65536)
+        mask = VisibleKeys(read_window(True, None), placed.tokens, None, 65536)
         return estimate(mask, placed.placement, 1, Shape(1, 32, 8, 128, 2), Rates(bandwidth)).balance
 
     assert balance(1e9) < 0.8 < 0.9 < balance(400e9)

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from ringattn_nn.attention.calls import after_next_backward
-from ringattn_nn.attention.placed import Use
+from ringattn_nn.attention.plan_state import Use
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.enable.whole_batch import PLAN_KEYS, WholeBatch
 from ringattn_nn.sequence_plan import SequencePlan
 
 MOST_EXPECTED = 64  # a trainer loads all micro-batches of a step at once
-Masks = dict[str, Any]  # keywords of `SPConfig.plan`
+MaskArguments = dict[str, Any]  # keywords of `SPConfig.plan`
 
 
 class ExpectedBatch:
@@ -34,7 +34,7 @@ class ExpectedBatch:
         self.plan: SequencePlan | None = None
 
     @cached_property
-    def masks(self) -> Masks | None:
+    def masks(self) -> MaskArguments | None:
         with suppress(ValueError):  # `shard_batch` will raise it, if the batch ever gets there
             documents = self.whole.documents()  # it may be the caller's own tensor, and change
             return {"attention_mask": self.whole.real, "document_ids": None if documents is None else documents.clone()}
@@ -49,7 +49,7 @@ class ExpectedBatch:
                     plan.placed.steps(None, use._replace(batch=self.whole.batch_size))
                 self.plan, self.options = plan, options
 
-    def has(self, seq_len: int, masks: Masks) -> bool:
+    def has(self, seq_len: int, masks: MaskArguments) -> bool:
         if seq_len != self.whole.seq_len or self.masks is None:
             return False
         pairs = ((own, masks[name]) for name, own in self.masks.items())
@@ -71,7 +71,7 @@ def expect(config: SPConfig, batch: Any) -> None:
 
 def plan_for(config: SPConfig, whole: WholeBatch, documents: Tensor | None, **options: Any) -> SequencePlan:
     """`config.plan` for the batch. The backward pass that follows will plan the next one, with the same `options`."""
-    masks: Masks = {"attention_mask": whole.real, "document_ids": documents}
+    masks: MaskArguments = {"attention_mask": whole.real, "document_ids": documents}
     expected = None if torch.compiler.is_compiling() else _expected.get(config)
     if not expected or whole.dense is not None:
         return config.plan(whole.seq_len, mask=whole.dense, **masks, **options)

@@ -12,12 +12,12 @@ from ringattn_nn.backends.contract import OutAndLse
 _NO_WEIGHT = 1e30  # as lse, it makes every weight 0
 
 
-class Holes(NamedTuple):
+class InteriorPadding(NamedTuple):
     queries: Tensor | None  # bool `[batch, queries]`
     key_order: Tensor | None  # a permutation of the shard's `batch * keys` rows
 
     def without(self, x: Tensor) -> Tensor:
-        """q or dout. However large a hole's values, no product may overflow."""
+        """q or dout. However large the padding's values, no product may overflow."""
         return x if self.queries is None else x.masked_fill(self.queries[..., None, None], 0)
 
     def in_key_order(self, x: Tensor) -> Tensor:

@@ -14,9 +14,9 @@ from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.cost import Rates
 from ringattn_nn.plan.key_ranges import RangeMask
 from ringattn_nn.plan.layouts import Placement, lay_out
-from ringattn_nn.plan.masks import Tokens, WindowSize
+from ringattn_nn.plan.masks import SequenceMasks, WindowSize
 from ringattn_nn.plan.schedule import make_schedule
-from ringattn_nn.plan.traffic import Visibility
+from ringattn_nn.plan.traffic import VisibleKeys
 
 _HOST = torch.device("cpu")
 
@@ -36,11 +36,11 @@ class Cache(NamedTuple):
     steps: dict[Use, DeviceSchedule]  # never dropped, since a CUDA graph may go on reading their tensors
 
 
-class PlacedBatch:
+class PlanState:
     """A batch's masks and its placement on the ring, with the steps and specs that were worked out for it."""
 
     def __init__(
-        self, tokens: Tokens, ring_size: int, ulysses_size: int, rank: int, placement: Placement | None = None
+        self, tokens: SequenceMasks, ring_size: int, ulysses_size: int, rank: int, placement: Placement | None = None
     ):
         """Without a placement, rank r holds the r-th contiguous chunk."""
         self.tokens, self.place = tokens, (ring_size, ulysses_size, rank)
@@ -49,7 +49,7 @@ class PlacedBatch:
         self.addendum, self.addendum_is_new = b"", False  # those, as a report
         self._placement = placement
         self._alone = Cache({}, {})
-        self._with_keys: WeakKeyDictionary[PlacedBatch, Cache] | None = None
+        self._with_keys: WeakKeyDictionary[PlanState, Cache] | None = None
 
     def __repr__(self) -> str:
         return (
@@ -68,8 +68,8 @@ class PlacedBatch:
     @unobserved
     def description(self) -> dict[str, object]:
         """What must be the same on all ranks."""
-        length, spans, _, holes, block_ends, _ = self.tokens
-        masks = {"documents and padding": spans, "padding's holes": holes, "block_ids": block_ends}
+        length, spans, _, interior_padding, block_ends, _ = self.tokens
+        masks = {"documents and padding": spans, "interior padding": interior_padding, "block_ids": block_ends}
         fields = {name: "none" if mask is None else fingerprint(mask, in_runs=True) for name, mask in masks.items()}
         return {"seq_len": length, "layout": str(self.placement), **fields}
 
@@ -81,18 +81,18 @@ class PlacedBatch:
     @unobserved
     def is_masked(self) -> bool:
         """Whether it has documents, padding, blocks, a general mask or filler."""
-        length, spans, _, holes, block_ends, general = self.tokens
+        length, spans, _, interior_padding, block_ends, general = self.tokens
         whole_rows = spans is None or bool((spans[1] - spans[0] == length).all())
         no_filler = length == self.placement.ranks * self.placement.slots
-        return not (whole_rows and no_filler and holes is block_ends is general is None)
+        return not (whole_rows and no_filler and interior_padding is block_ends is general is None)
 
     @property
     def has_own_masks(self) -> bool:
         """Whether it was made with any."""
-        _, spans, _, holes, block_ends, general = self.tokens
-        return not (spans is holes is block_ends is general is None)
+        _, spans, _, interior_padding, block_ends, general = self.tokens
+        return not (spans is interior_padding is block_ends is general is None)
 
-    def general_mask(self, keys: PlacedBatch | None, batch: int) -> RangeMask | None:
+    def general_mask(self, keys: PlanState | None, batch: int) -> RangeMask | None:
         """Its `mask=`, for a call of that batch size on those keys."""
         return None if self.tokens.mask is None else self.tokens.mask.for_call(batch, (keys or self).tokens.length)
 
@@ -100,7 +100,7 @@ class PlacedBatch:
         self.also_compared |= fields
         self.addendum, self.addendum_is_new = report_of(self.also_compared), True
 
-    def cache(self, keys: PlacedBatch | None) -> Cache:
+    def cache(self, keys: PlanState | None) -> Cache:
         """For whatever follows from this plan and that of the keys. It lives as long as both."""
         if keys is None:
             return self._alone
@@ -108,24 +108,24 @@ class PlacedBatch:
             self._with_keys = WeakKeyDictionary()
         return self._with_keys.setdefault(keys, Cache({}, {}))
 
-    def steps(self, keys: PlacedBatch | None, use: Use) -> DeviceSchedule:
+    def steps(self, keys: PlanState | None, use: Use) -> DeviceSchedule:
         known = self.cache(keys).steps
         if use not in known:
             with torch.inference_mode(False):  # a plan made for evaluation must serve for training too
                 known[use] = self._new_steps(keys, use)
         return known[use]
 
-    def _new_steps(self, keys: PlacedBatch | None, use: Use) -> DeviceSchedule:
+    def _new_steps(self, keys: PlanState | None, use: Use) -> DeviceSchedule:
         window, batch, rates, device, with_positions = use
         sides = [self] if keys is None else [self, keys]
         of_keys = None if keys is None else keys.tokens
         if not batch or not all(side.tokens.length for side in sides):
-            return single_step(window, Tokens(0), None, device, False)
+            return single_step(window, SequenceMasks(0), None, device, False)
         if all(side._is_whole_on(device) for side in sides):
             return single_step(window, self.tokens, of_keys, device, with_positions)
         placement, rank = self.placement, self.place[2] // self.place[1]
         queries = self.tokens.to(_HOST)._replace(mask=self.general_mask(keys, batch))
-        mask = Visibility(window, queries, of_keys and of_keys.to(_HOST), placement.ranks * placement.slots)
+        mask = VisibleKeys(window, queries, of_keys and of_keys.to(_HOST), placement.ranks * placement.slots)
         schedule = make_schedule(mask, placement, sides[-1].placement, rank, batch, rates, with_positions)
         offset = sides[-1].tokens.length - self.tokens.length
         positions = placement.positions(rank) + offset if with_positions else None
@@ -134,6 +134,6 @@ class PlacedBatch:
     def _is_whole_on(self, device: torch.device) -> bool:
         """Whether this rank's ring holds just the tokens, with any masks on the device already."""
         ring_size, ulysses_size, _ = self.place
-        length, spans, _, holes, block_ends, general = self.tokens
+        length, spans, _, interior_padding, block_ends, general = self.tokens
         at_hand = all(mask is None or mask.device == device for mask in (spans, block_ends))
-        return ring_size == 1 and length % ulysses_size == 0 and holes is general is None and at_hand
+        return ring_size == 1 and length % ulysses_size == 0 and interior_padding is general is None and at_hand
