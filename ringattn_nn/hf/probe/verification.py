@@ -89,6 +89,7 @@ def judged(
     names: Collection[str],
     *,
     tolerance: float | None = None,
+    least_tolerance: float = 0.0,
     largest_tolerance: float = LARGEST_TOLERANCE,
     all_agree: Callable[[bool], bool] = bool,
 ) -> Verification:
@@ -97,7 +98,8 @@ def judged(
     `run_stock` is called under the model's stock attention, up to three times. `all_agree` turns one rank's "match"
     into that of all ranks that must call it equally often.
     """
-    limit = tolerance_for(adapter.model, adapter.model.device, TOLERANCES) if tolerance is None else tolerance
+    by_dtype = max(least_tolerance, tolerance_for(adapter.model, adapter.model.device, TOLERANCES))
+    limit = by_dtype if tolerance is None else tolerance
     # SDPA has no softcap, and some releases drop it silently.
     has_softcap = getattr(adapter.decoder.config, "attn_logit_softcapping", None) is not None
     with stock_attention(adapter, "eager" if has_softcap and adapter.stock_attention == "sdpa" else None):

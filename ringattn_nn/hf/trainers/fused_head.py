@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
+from ringattn_nn.hf.enable.shares import group_sum
 from ringattn_nn.hf.loss.router import switch_loss, wants_router_loss
-from ringattn_nn.hf.trainers.outputs import gather_tokens, group_sum
+from ringattn_nn.hf.trainers.outputs import gather_tokens
 
 SHIFTED_LIKE_LABELS = ("support_ids", "score_ids")
 ASKS_BACKBONE = "ringattn_router_logits"

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import cross_entropy, pad
 
 from ringattn_nn.backends.contract import accumulator_dtype
 from ringattn_nn.hf.enable.adapter import require_adapter
@@ -45,6 +45,8 @@ def token_logprobs(
     if head_kind(model) != "next_token":
         raise ValueError(f"token_logprobs needs a causal language model, and {type(inner).__name__} is none")
     step = vars(inner).get(STEP_SETTINGS)
+    if step is not None and not step.is_sharded:
+        return unsharded_logprobs(model, with_labels(batch), temperature)
     local = shard_batch(with_labels(batch), config, layout="auto" if step is None else step.layout, model=model)
     sharing = step.sharing if step is not None and share_prefixes is None else PrefixSharing(share_prefixes)
     sharing.offer(local["attention_mask"])
@@ -59,6 +61,14 @@ def token_logprobs(
     wanted = PerToken(of_targets, local["shift_labels"] != IGNORE_INDEX)
     by_predictor = model(**inputs | {"per_token": wanted, "return_dict": True}).logits
     return pad(local["sp_plan"].gather(by_predictor, grad="slice" if step is None else "sum"), (1, -1))
+
+
+def unsharded_logprobs(model: nn.Module, batch: Mapping[str, Any], temperature: float) -> Tensor:
+    """For the trainers' check of a step."""
+    logits = model(**{name: value for name, value in batch.items() if name not in LOSS_KEYS}, return_dict=True).logits
+    scores, targets = logits.to(accumulator_dtype(logits.dtype)) / temperature, WholeBatch(batch).targets()
+    assert targets is not None
+    return pad(-cross_entropy(scores.transpose(1, 2), targets, reduction="none"), (1, -1))
 
 
 def with_labels(batch: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -13,39 +13,17 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 from transformers.trainer_pt_utils import LabelSmoother
 from transformers.utils import ModelOutput
 
-from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX
+from ringattn_nn.hf.enable.shares import group_sum
 from ringattn_nn.sequence_plan import SequencePlan
-
-
-def group_sum(share: Tensor, config: SPConfig) -> Tensor:
-    return share if config.size == 1 else GroupSum.apply(share, config, True)
 
 
 def gather_tokens(local: Tensor, plan: SequencePlan) -> Tensor:
     return local if plan.config.size == 1 else plan.gather(local, grad="sum")
-
-
-def with_summed_gradient(value: Tensor, config: SPConfig) -> Tensor:
-    """For a value that is whole on every rank already, but whose gradient is a share."""
-    return value if config.size == 1 else GroupSum.apply(value, config, False)
-
-
-class GroupSum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, config: SPConfig, is_share: bool) -> Tensor:
-        ctx.config = config
-        return (config.all_reduce(value.flatten().clone()).view_as(value) if is_share else value).clone()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.config.all_reduce(grad.flatten().clone()).view_as(grad), None, None
 
 
 class Shard(NamedTuple):
@@ -58,7 +36,7 @@ class Shard(NamedTuple):
 
     def whole(self) -> Any:
         if isinstance(self.local, tuple):
-            return tuple(None if each is None else self._replace(local=each).whole() for each in self.local)
+            return tuple(None if part is None else self._replace(local=part).whole() for part in self.local)
         # It may first be read for a metric, and then for the loss.
         with torch.set_grad_enabled(self.local.requires_grad):
             if self.rows is not None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX
 
 MEDIA = re.compile("pixel|image|video|audio|input_features|feature_attention_mask|grid")
+PLACEHOLDER = re.compile("(image|video|audio|vision).*_token_(id|index)$")
 TOKENS = re.compile(r"(^|_)(input|prompt|completion|token)_ids$|^inputs_embeds$")
 
 
@@ -29,6 +30,11 @@ def media_in(batch: Any) -> list[str]:
     """The names of its images, video and audio."""
     names = batch if isinstance(batch, Mapping) else ()
     return sorted(name for name in names if MEDIA.search(str(name)) and isinstance(batch[name], Tensor))
+
+
+def placeholder_ids(config: Any) -> set[int]:
+    """The tokens of a multimodal model that stand for media, or that mark where those begin and end."""
+    return {value for name, value in vars(config).items() if PLACEHOLDER.search(name) and isinstance(value, int)}
 
 
 def short_piece(inputs: Any, tokens: int, placeholders: Collection[int] | None) -> Any:

@@ -15,10 +15,12 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from ringattn_nn.attention.arguments import check_flag
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.adapter import adapter_of, enable, require_adapter
 from ringattn_nn.hf.enable.batch import LABEL_KEYS
+from ringattn_nn.hf.enable.foreign import is_foreign
 from ringattn_nn.hf.enable.support import head_kind, transformers_model
 from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.loss.head import check_chunkable
@@ -30,6 +32,7 @@ from ringattn_nn.hf.trainers.outputs import ShardedSmoother, WholeOutput
 from ringattn_nn.hf.trainers.parallelism import Degrees, group_config
 from ringattn_nn.hf.trainers.processes import AcceleratorView, Processes, with_lookahead
 from ringattn_nn.hf.trainers.replicas import Replicas
+from ringattn_nn.hf.trainers.step_check import StepCheck
 from ringattn_nn.hf.trainers.support import (
     CHECKPOINTING,
     accelerator_environment,
@@ -71,6 +74,8 @@ class SPTrainer(Trainer):
         chunked_loss, mlp_slice, keep_attention, offload: as for `enable`.
         layout: as for `shard_batch`.
         share_prefixes: as for `token_logprobs`. The logs give the share of the tokens that it has saved.
+        check_own_code: if the model, a hook or the loss has code from outside transformers, peft and TRL, compare the
+            step with an unsharded one on a short piece of the batch, at steps 1, 2, 4, 8 and so on.
     """
 
     model: Any
@@ -90,11 +95,13 @@ class SPTrainer(Trainer):
         keep_attention: bool = False,
         offload: bool = False,
         share_prefixes: bool | None = None,
+        check_own_code: bool = True,
         **kwargs: Any,
     ) -> None:
         if sp_config is not None and not isinstance(sp_config, SPConfig):
             raise TypeError(f"sp_config must be a ringattn_nn.SPConfig, got {type(sp_config).__name__}")
         check_layout(layout)
+        check_flag("check_own_code", check_own_code)
         self._given_config, self.chunked_loss, self.mlp_slice, self.layout = sp_config, chunked_loss, mlp_slice, layout
         self.enable_options: dict[str, Any] = {
             "mlp_slice": mlp_slice,
@@ -103,6 +110,9 @@ class SPTrainer(Trainer):
         }
         self._enabled: WeakSet[nn.Module] = WeakSet()
         self._calls = CallSettings(self.layout, PrefixSharing(share_prefixes))
+        self.check_own_code, self.step_check = check_own_code, StepCheck(self, self._calls)
+        vars(self)["training_step"] = functools.partial(self.checked_step, self.training_step)
+        vars(self)["compute_loss"] = functools.partial(self.checked_loss, self.compute_loss)
         # Within these, models take whole batches and a group counts as one process. Elsewhere, as in a callback that
         # generates on rank 0 alone, both are stock. On the instance, since a subclass need not call our methods.
         for name in (method.checked() for method in (*upstream.TRAINER_STEPS, *upstream.TRAINER_LOADERS)):
@@ -111,7 +121,6 @@ class SPTrainer(Trainer):
             upstream.PRECOMPUTE[base].checked() for base in trl_bases(type(self)) & upstream.PRECOMPUTE.keys()
         ):
             vars(self)[name] = functools.partial(self.precompute, getattr(self, name))
-        vars(self)["compute_loss"] = functools.partial(self.checked_loss, self.compute_loss)
         super().__init__(*args, **kwargs)
 
         self.enable_model(self.model)
@@ -227,6 +236,7 @@ class SPTrainer(Trainer):
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         rollouts.seed_by_replica(self.args, self.replicas)
         rollouts.check_eval_generations(self.args, self.replicas)
+        self.step_check.begin(None)
         return super().evaluation_loop(*args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:
@@ -252,10 +262,29 @@ class SPTrainer(Trainer):
 
     # Steps
 
+    def checked_step(
+        self, training_step: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """Stands round the `training_step` of any subclass. One that samples is checked at its `compute_loss`."""
+        check = self.step_check
+        check.begin(self.state.global_step + 1)
+        if check.is_due and is_foreign(training_step) and not rollouts.samples_completions(self.args):
+            model.train()
+            check.run(lambda piece: training_step(model, piece, *args, **kwargs), inputs, may_pass_on=True)
+        is_replaced = check.is_due and is_foreign(
+            self.compute_loss
+        )  # on the instance, and so round ours or in its place
+        checked = {"compute_loss": functools.partial(self.checked_loss, self.compute_loss)} if is_replaced else {}
+        with replaced(self, **checked):
+            loss = training_step(model, inputs, *args, **kwargs)
+        check.refuse_if_unrunnable()
+        return loss
+
     def checked_loss(
         self, compute_loss: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """Stands round the `compute_loss` of any subclass."""
+        self.step_check.run(lambda piece: compute_loss(model, piece, *args, **kwargs), inputs)
         if self.replicas.count > 1 and (modules := towers.tower_modules(self.model)):
             zero_stage = self.accelerator.state.deepspeed_plugin.zero_stage if self.is_deepspeed_enabled else 0
             towers.check_media(inputs, modules, zero_stage, self.replicas)
@@ -281,12 +310,11 @@ class SPTrainer(Trainer):
         chunked = self.chunked_loss and takes_models_loss and (self._calls.drops_outputs or not return_outputs)
         with (
             self.as_one_process(),
-            replaced(self._calls, by_stock_loss=True, chunked_loss=chunked),
+            replaced(self._calls, chunked_loss=chunked),
             ExitStack() as stack,
         ):
-            if isinstance(
-                self.label_smoother, ShardedSmoother
-            ):  # Trainer goes by the class's name, which FSDP2 changes
+            if isinstance(self.label_smoother, ShardedSmoother):
+                # Trainer goes by the class's name, which FSDP2 changes.
                 name = type(transformers_model(self.model)).__name__.removeprefix("FSDP")
                 shifts = name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
                 stack.enter_context(replaced(self.label_smoother, always_shifts=shifts))

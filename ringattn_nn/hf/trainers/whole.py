@@ -17,22 +17,23 @@ from ringattn_nn.hf.enable.adapter import require_adapter
 from ringattn_nn.hf.enable.batch import shard_batch
 from ringattn_nn.hf.enable.forward import plan_of
 from ringattn_nn.hf.enable.mask import ShardedMask
+from ringattn_nn.hf.enable.shares import group_sum, with_summed_gradient
 from ringattn_nn.hf.enable.support import (
     CACHE_KEYWORDS,
+    TOWERS,
     has_stock_forward,
     head_kind,
     parameter_names,
     transformers_model,
 )
 from ringattn_nn.hf.enable.swaps import replaced
+from ringattn_nn.hf.enable.whole_batch import HIDES_A_KEY
 from ringattn_nn.hf.generation.loop import generate
 from ringattn_nn.hf.prefixes.sharing import PrefixSharing
 from ringattn_nn.hf.trainers.fused_head import fused_scores, with_shifted_ids
 from ringattn_nn.hf.trainers.logprobs import STEP_SETTINGS
-from ringattn_nn.hf.trainers.outputs import Shard, WholeOutput, group_sum, with_summed_gradient
+from ringattn_nn.hf.trainers.outputs import Shard, WholeOutput
 from ringattn_nn.noise import take_first_ranks_generator
-
-TOWERS = ("image", "video", "audio")  # their features are whole on every rank
 
 
 @dataclass
@@ -42,10 +43,11 @@ class CallSettings:
     layout: str
     sharing: PrefixSharing
     shards_generation: bool = False
-    by_stock_loss: bool = False  # the caller is transformers' own compute_loss
-    chunked_loss: bool = False  # it reads nothing but the loss
+    chunked_loss: bool = False  # the caller is transformers' own compute_loss, which reads nothing but the loss
     drops_outputs: bool = False  # an evaluation asks for them, and keeps the loss alone
     gathers_at_once: bool = False  # the caller iterates over the output
+    is_sharded: bool = True  # but for the unsharded side of a `StepCheck`
+    caller_shards: bool = False  # it has called `shard_batch` itself
 
 
 class WholeBatchModel:
@@ -63,9 +65,6 @@ class WholeBatchModel:
             for module in {self.model, self.model.base_model}:
                 forward = update_wrapper(partial(self.forward, module, module.forward), module.forward, updated=())
                 stack.enter_context(replaced(module, forward=forward))
-            for entry in require_adapter(self.model).entries:
-                if entry.module is self.model.base_model is not self.model:  # Gemma 3's takes labels, as a head would
-                    stack.enter_context(replaced(entry, head="none"))
             stack.enter_context(replaced(self.model, **{STEP_SETTINGS: self.settings}))
             if hasattr(self.model, "generate"):
                 stand_in = partial(self.generate, self.model.generate, self.model.forward)
@@ -86,19 +85,32 @@ class WholeBatchModel:
     def forward(self, module: Any, stock_forward: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         if self.is_running:
             return stock_forward(*args, **keywords)
+        call, settings = by_name(module, args, keywords), self.settings
+        is_shard = plan_of(call) is not None
+        settings.caller_shards |= is_shard and "per_token" not in call
+        if not is_shard:
+            call["chunked_loss"] = keywords.pop("chunked_loss", settings.chunked_loss)
+            if not settings.is_sharded or self.runs_whole(module, call):
+                return stock_forward(*args, **keywords)
         self.is_running = True
         try:
-            call = by_name(module, args, keywords)
-            if plan_of(call) is not None or (not self.settings.by_stock_loss and needs_whole_sequence(call)):
+            if is_shard or needs_whole_sequence(call):
                 return stock_forward(*args, **keywords)
             return self.sharded_forward(module, stock_forward, call)
         finally:
             self.is_running = False
 
+    def runs_whole(self, module: nn.Module, call: dict[str, Any]) -> bool:
+        """A forward of the user's own gets the whole batch. The backbone that it calls then shards that."""
+        entry = require_adapter(self.model).entries[0]
+        takes_shards = call["chunked_loss"] or "fused_lm_head" in call or "sp_plan" in entry.parameters
+        return module is not self.model.base_model and not takes_shards and entry.is_foreign()
+
     @torch.compiler.disable(recursive=False)
     def sharded_forward(self, module: Any, forward: Callable[..., Any], call: dict[str, Any]) -> Any:
         as_dict, keep = call.pop("return_dict", module.config.return_dict), call.pop("logits_to_keep", 0)
         call.pop("skip_logits", None)  # for Liger's loss, which is left out
+        chunked_loss = call.pop("chunked_loss")
         is_fused = call.get("fused_lm_head", False)
         batch = with_shifted_ids(call) if is_fused else call
         local = shard_whole(batch, self.config, layout=self.settings.layout, model=module)
@@ -109,7 +121,7 @@ class WholeBatchModel:
         with neftune_as_on_whole(self.model, plan.seq_len):
             if is_fused:
                 return fused_scores(module, forward, call, local)
-            output = forward(**local, chunked_loss=self.settings.chunked_loss, return_dict=True)
+            output = forward(**local, chunked_loss=chunked_loss, return_dict=True)
         whole = whole_output(module, output, local["attention_mask"], keep, pools)
         if not as_dict:
             return whole.to_tuple()
@@ -129,13 +141,20 @@ def needs_whole_sequence(call: dict[str, Any]) -> bool:
     reasons = {
         "a key-value cache": call.get("use_cache") or any(name in call for name in CACHE_KEYWORDS),
         "output_attentions": call.get("output_attentions"),
-        "a 4D attention_mask": getattr(call.get("attention_mask"), "ndim", 2) == 4,
+        "a bias as attention_mask": is_bias(call.get("attention_mask")),
     }
     for reason, given in reasons.items():
         if given:
             warnings.warn(f"a model call with {reason} is not sharded: every rank runs it whole", stacklevel=2)
             return True
     return False
+
+
+def is_bias(mask: Any) -> bool:
+    """Whether it does more than hide the same keys from all heads."""
+    if not isinstance(mask, Tensor) or mask.ndim != 4:
+        return False
+    return mask.shape[1] > 1 or (mask.dtype != torch.bool and not ((mask == 0) | (mask <= HIDES_A_KEY)).all())
 
 
 @torch.compiler.disable
@@ -158,15 +177,8 @@ def whole_output(module: Any, output: Any, mask: ShardedMask, logits_to_keep: Te
         per_token = isinstance(first, Tensor) and first.ndim >= fewest_dims and first.shape[1] == plan.local_len
         if per_token and (name == "hidden_states" or not (pools or name.startswith(TOWERS))):
             return Shard(value, plan, kept if name == "logits" else None)
-        if isinstance(value, Tensor) and (pools or name in ("aux_loss", "pooler_output")):
-            return with_summed_gradient(value, plan.config)
-        if is_own and plan.config.size > 1 and isinstance(first, Tensor) and not name.startswith(TOWERS):
-            warnings.warn(
-                f"{name} in the output of {type(module).__name__} has no entry per token, and so is computed from "
-                "this rank's tokens alone; return it per token, and reduce it in compute_loss",
-                stacklevel=2,
-            )
-        return value
+        is_pooled = pools or name in ("aux_loss", "pooler_output") or (is_own and not name.startswith(TOWERS))
+        return with_summed_gradient(value, plan.config) if isinstance(value, Tensor) and is_pooled else value
 
     stock_type: type = type(output)
     return WholeOutput.like(stock_type)({name: whole(name, value) for name, value in output.items()})

@@ -156,6 +156,7 @@ class Run:
         trainer = self.trainer(source, folder, degrees, **arguments)
         start = weights_of(trainer.model)
         shapes = watch_shapes(trainer)
+        trainer.check_own_code = self.stock_class is not None  # and not for the hooks that only watch
         trainer.train(resume)
         if trainer.args.fsdp:
             assert any(hasattr(parameter, "device_mesh") for parameter in trainer.model.parameters())

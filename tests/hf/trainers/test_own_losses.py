@@ -254,11 +254,15 @@ class WithValues(LlamaForCausalLM):
 def own_fields(folder):
     torch.manual_seed(0)
     model, batch = WithValues(make_model().config), {"input_ids": tokens(2, 9)}
-    with pytest.warns(UserWarning, match="mean_value in the output of WithValues"):
-        assert_same_step(folder, model, lambda _, model, inputs: model(**inputs).values_by_token.square().sum(), batch)
+
+    def loss(_, model, inputs):
+        outputs = model(**inputs)
+        return outputs.values_by_token.square().mean() + outputs.mean_value
+
+    assert_same_step(folder, model, loss, batch)
 
 
-def test_a_models_own_fields_are_whole_or_pointed_out(pair, tmp_path):
+def test_a_models_own_fields_are_whole(pair, tmp_path):
     pair.run(own_fields, tmp_path)
 
 
