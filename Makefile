@@ -12,7 +12,7 @@ RUN := PATH="$(BIN):$$PATH"
 CONFIGURE := $(RUN) cmake -S . -G Ninja -DRINGATTN_TEST_LIBRARIES=ON
 KERNEL_SOURCES = $(shell find kernels -name '*.h' -o -name '*.cpp')
 BEST_INSTRUCTION_SET = "$(BIN)/python" -c 'from ringattn_nn.backends import cpu; print(cpu.usable_instruction_sets()[-1])'
-EXTRAS := sycl,hf,trl,bench,dev
+EXTRAS := sycl,hf,trl,diffusers,bench,dev
 EDITABLE := --config-settings wheel.cmake=false --config-settings editable.mode=inplace --editable
 # install NAME,REQUIREMENTS. .venv/NAME is a copy of what it was last installed from, so that a change takes effect.
 install = cat pyproject.toml "$(CONSTRAINTS)" | cmp -s - .venv/$(1) || { set -ex; \
@@ -23,7 +23,7 @@ install = cat pyproject.toml "$(CONSTRAINTS)" | cmp -s - .venv/$(1) || { set -ex
 SANITIZED_PYTHON = PYTHONPATH="$$(echo "$(BIN)"/../lib/python*/site-packages)" ASAN_OPTIONS=detect_leaks=0 \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" "$(BIN)/python" -S
 
-.PHONY: build compile tools environment demo test sweeps sweep-models triton-chips lint launchers sanitize install-routes clean
+.PHONY: build compile tools environment demo test sweeps sweep-models sweep-diffusion triton-chips lint launchers sanitize install-routes clean
 
 # pip keeps one core busy for minutes, so the compilers run beside it.
 build: tools
@@ -70,6 +70,9 @@ sweeps: build
 
 sweep-models: build
 	$(RUN) pytest -m sweep --timeout 0 -s tests/hf/test_sweep.py
+
+sweep-diffusion: build
+	$(RUN) pytest -m sweep --timeout 0 -s tests/diffusion/test_models.py -k "class"
 
 # Compiles every row of the Triton tile table for each chip, with no GPU.
 triton-chips: environment

@@ -35,5 +35,10 @@ def test_every_library_that_a_wheel_copies_has_its_notice():
 
 def test_the_floors_are_the_versions_that_are_tested(extras):
     pins = (line.split("==") for line in (ROOT / ".ci/oldest.txt").read_text().splitlines() if "==" in line)
-    floors = {each.name: each.specifier for name in ("hf", "trl", "liger") for each in extras[name] if each.specifier}
+    floors = {
+        each.name: each.specifier
+        for name in ("hf", "trl", "liger", "diffusers")
+        for each in extras[name]
+        if each.specifier
+    }
     assert floors == {name: SpecifierSet(f">={version}") for name, version in pins}

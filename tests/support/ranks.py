@@ -25,6 +25,7 @@ SECONDS_AFTER_A_FAILURE = 2
 CONTEXT = multiprocessing.get_context("forkserver")
 # Imported once instead of once per rank. transformers may start CUDA, which a forked process cannot use.
 _HUGGINGFACE = ["transformers.models.llama.modeling_llama", "transformers.trainer", "trl.trainer.sft_trainer"]
+_HUGGINGFACE += ["diffusers.models.transformers"]
 CONTEXT.set_forkserver_preload(
     ["torch._dynamo", "pytest", "ringattn_nn", *([] if torch.version.cuda else _HUGGINGFACE)]
 )
