@@ -156,4 +156,4 @@ class RowsApart(TorchFunctionMode):
         if not spoiled.any():
             return func(*args, **(kwargs or {}))
         result = func(*args[:place], args[place].masked_fill(spoiled, 0), *args[place + 1 :], **(kwargs or {}))
-        return result.masked_fill_(spoiled, torch.nan)
+        return result.masked_fill(spoiled, torch.nan)  # not in place, which a DTensor's partial sums forbid

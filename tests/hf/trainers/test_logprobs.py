@@ -15,7 +15,8 @@ PROMPT_ONLY = torch.arange(16) < 11  # so that some ranks have no target
 BATCHES = {
     "ids alone": ({"input_ids": tokens(2, 15)}, torch.arange(15) > 0),
     "labels": ({**plain_batch(), "labels": tokens(2, 16, seed=1).masked_fill(PROMPT_ONLY, -100)}, ~PROMPT_ONLY),
-    "padded": (padded_batch(), torch.tensor([[0] * 4 + [1] * 11, [0] + [1] * 10 + [0] * 4]).bool()),
+    "labels at padding": (padded_batch(), torch.arange(15) > 0),
+    "padded": ({**padded_batch(), "labels": None}, torch.tensor([[0] * 4 + [1] * 11, [0] + [1] * 10 + [0] * 4]).bool()),
     "packed": ({"input_ids": tokens(1, 17), "position_ids": POSITIONS}, POSITIONS > 0),
 }
 
@@ -28,7 +29,7 @@ def compare_with_stock(name, family, degrees):
     (batch, has_target), config, stock = BATCHES[name], config_of(*degrees), make_model(family)
     model, widest = hf.enable(copy.deepcopy(stock), config), []
     logits = stock(**{key: value for key, value in batch.items() if key != "labels"}, use_cache=False).logits
-    targets = batch.get("labels", batch["input_ids"]).clamp(min=0)
+    targets = (batch["input_ids"] if batch.get("labels") is None else batch["labels"]).clamp(min=0)
     expected = pad((logits[:, :-1] / 0.7).log_softmax(-1).gather(2, targets[:, 1:, None])[..., 0], (1, 0)) * has_target
     some_loss(expected).backward()
 
