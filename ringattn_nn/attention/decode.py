@@ -12,6 +12,7 @@ from ringattn_nn.attention.group import Group
 from ringattn_nn.backends import choose_backend
 from ringattn_nn.backends.adapters import adapted
 from ringattn_nn.backends.contract import Block, Intervals, OutAndLse, ScoreParams, accumulator_dtype, nothing_seen
+from ringattn_nn.backends.indexed import as_int32, indexed
 from ringattn_nn.comm.grid import Grid
 
 
@@ -24,10 +25,12 @@ def attend_to_own_keys(
     scores: ScoreParams,
     so_far: OutAndLse | None = None,
     final: bool = False,
+    key_positions: Tensor | None = None,
 ) -> OutAndLse:
     """The partial result over this rank's keys and those of `so_far`. `keys` is None if no query sees any of them.
 
-    `final` says that nothing will be merged into it, so that it may have the dtype of q.
+    `final` says that nothing will be merged into it, so that it may have the dtype of q. `key_positions`, int32
+    `[batch, keys]`, are needed with `scores.indices`.
     """
     has_sinks = group.grid.rank == 0 and so_far is None  # a sink counts once
     scores = scores._replace(sinks=scores.sinks if has_sinks else None)
@@ -35,25 +38,29 @@ def attend_to_own_keys(
     if keys is None:
         return so_far or nothing_seen(q, scores.sinks, accumulator_dtype(q.dtype), value_dim)
     backend = adapted(choose_backend(group.backend, q.device, q.dtype, max(head_dim, value_dim)), head_dim, value_dim)
-    return backend.forward(q, k, v, Block(keys), scores, so_far, final)
+    block = Block(keys, key_positions=key_positions)
+    if scores.indices is not None:
+        backend = indexed(backend, q, value_dim, [block], scores, group.deterministic)
+        scores = scores._replace(indices=backend.ordered(as_int32(scores.indices)))
+        block = block._replace(query_positions=scores.indices.new_zeros(q.shape[1]))  # only ALiBi and dropout read them
+    return backend.forward(q, k, v, block, scores, so_far, final)
 
 
-def merge_shared_queries(grid: Grid, result: OutAndLse) -> Tensor:
-    """The output, on every rank, of queries that every rank holds."""
+def merge_shared_queries(grid: Grid, result: OutAndLse) -> OutAndLse:
+    """The result, on every rank, of queries that every rank holds."""
     if grid.size == 1:
-        return result.out
+        return result
     partial = _message(result)
     for transport in (grid.ulysses, grid.ring):
         if transport.size > 1:
             partial = _merge(transport.all_gather(partial, "decoding"))
-    return partial[..., :-1]
+    return _result(partial)
 
 
-def attend_with_sharded_queries(grid: Grid, q: Tensor, attend: Callable[[Tensor], OutAndLse]) -> Tensor:
-    """The output of this rank's queries, which were sharded round robin. `attend` gives the partial result of all."""
-    gathered = grid.all_gather(q.contiguous(), "prefill")
+def attend_with_sharded_queries(grid: Grid, q: Tensor, attend: Callable[[Tensor], OutAndLse]) -> OutAndLse:
+    """The result of this rank's queries, which were sharded round robin. `attend` gives the partial result of all."""
     partial = rearrange(
-        _message(attend(rearrange(gathered, "rank batch slot heads dim -> batch (slot rank) heads dim"))),
+        _message(attend(of_all_queries(grid, q))),
         "batch (slot ring ulysses) heads dim -> ring ulysses batch slot heads dim",
         ring=grid.ring.size,
         ulysses=grid.ulysses.size,
@@ -63,7 +70,16 @@ def attend_with_sharded_queries(grid: Grid, q: Tensor, attend: Callable[[Tensor]
         received, counts = torch.empty_like(send), [send[0].numel()] * transport.size
         transport.all_to_all(send.flatten(), counts, received.flatten(), counts, "prefill").wait()
         partial = _merge(received)
-    return partial[..., :-1]
+    return _result(partial)
+
+
+def of_all_queries(grid: Grid, shard: Tensor) -> Tensor:
+    """In order, from `[batch, slots, ...]` that were sharded round robin."""
+    return rearrange(grid.all_gather(shard.contiguous(), "prefill"), "rank batch slot ... -> batch (slot rank) ...")
+
+
+def _result(message: Tensor) -> OutAndLse:
+    return OutAndLse(message[..., :-1], message[..., -1].mT)
 
 
 def _message(result: OutAndLse) -> Tensor:

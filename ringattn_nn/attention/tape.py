@@ -67,10 +67,15 @@ class Tape:
         self.hold = None
 
 
+def is_replaying() -> bool:
+    """Whether the next call will get its first results, whatever its arguments hold."""
+    tape = running.get()
+    return tape is not None and tape.hold is None and bool(tape.calls)
+
+
 def replay() -> Recording | None:
     """The next call, if a tape is replaying."""
-    tape = running.get()
-    if tape is None or tape.hold is not None or not tape.calls:
+    if (tape := running.get()) is None or not is_replaying():
         return None
     seed, indices, *tensors = (None if get is None else get() for get in tape.calls.popleft())
     return Recording(seed, indices, tensors)

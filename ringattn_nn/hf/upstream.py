@@ -33,6 +33,18 @@ class Name(NamedTuple):
 ATTENTION_NAME = Name("transformers:PreTrainedConfig._attn_implementation")  # it has a public setter, and no getter
 RECURRENT_MASK = Name("transformers.masking_utils:create_recurrent_attention_mask")
 
+# Indexed attention. Releases that lack these names have no layer that we would take for an indexed one.
+COMPRESSION_MASK, TOPK_MASK = "create_compression_mask", "build_attention_mask_from_topk"
+SELECTION_MASK = Name("transformers.masking_utils:build_selection_mask")
+INDEXED_ATTENTION = (
+    *(Name(f"transformers.masking_utils:{function}") for function in (COMPRESSION_MASK, TOPK_MASK)),
+    *(Name(f"transformers:Cache.{method}") for method in ("update_compressed_states", "get_compression_tail")),
+)
+# Where an indexer's tokens first meet. Each model has its own copy, beside its classes.
+INDEX_KEY_FUNCTIONS = ("prepare_indexer_keys", "prepare_compression_groups", "compress_kv")
+INDEXERS_KEYS, INDEXERS_POOL = "key_states", "index_pool"  # arguments that only some indexers take
+INDEXERS_HEADS_FIRST = ("query_states", INDEXERS_KEYS)
+
 
 def attention_name(model: Any) -> str:
     return getattr(model.config, ATTENTION_NAME.checked())

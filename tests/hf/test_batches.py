@@ -144,6 +144,18 @@ def test_padding_is_skipped_where_nothing_reads_it(monkeypatch):
         assert (kv_plans[-1] is None) == chunked_loss
 
 
+def a_hook_on_one_rank():
+    config, stock, batch = config_of(2), tiny_model("llama").train(), ordinary_batches()[0]
+    model = enabled_copy(stock, config, chunked_loss=True)
+    if config.rank == 0:
+        model.model.norm.register_forward_hook(lambda *_: None)
+    assert_same(sharded_loss_and_gradient(model, batch, config), stock_loss_and_gradient(stock, [batch]))
+
+
+def test_a_hook_that_only_logs_may_be_on_one_rank_alone(pair):
+    pair.run(a_hook_on_one_rank)
+
+
 def test_under_flash_attention_padding_gets_nothing_and_a_mask_of_ones_does_not_join_documents():
     config, stock = ra.SPConfig(), tiny_model("llama").eval()
     model, ids = enabled_copy(stock, config), text(1, 9)

@@ -1,4 +1,4 @@
-"""Hybrid and MLA models with their real head sizes, in bf16, on two ranks that share a GPU. Needs no network."""
+"""Hybrid, MLA and indexed models with their real head sizes, in bf16, on two ranks that share a GPU."""
 
 import copy
 import importlib.util
@@ -29,6 +29,10 @@ MLA = {
 SHAPES = {
     "qwen3_5_text": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
     "deepseek_v3": MLA | {"q_lora_rank": 64},
+    "deepseek_v32": MLA | {"q_lora_rank": 64, "index_head_dim": 128, "index_n_heads": 16, "index_topk": 64},
+    "qwen4_text": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    | {"indexer_head_dim": 256, "indexer_n_heads": 16, "indexer_budget": 64, "indexer_compress_ratio": 4}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [64, 32, 32]}},
     "kimi_linear": MLA | {"linear_head_dim": 128},
 }
 
@@ -77,7 +81,7 @@ def generation_errors(kind):
 
 
 @pytest.mark.skipif(HAS_FLA, reason="the reference is transformers' PyTorch form in fp32")
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "deepseek_v3", "qwen4_text", "deepseek_v32"])
 def test_trains_as_one_process_does(kind):
     with RankPool(2, DEVICE) as pool, ThreadPoolExecutor(1) as thread:
         runs = [thread.submit(pool.run, train_sharded, kind, degrees) for degrees in ((2, 1), (1, 2))]

@@ -21,6 +21,7 @@ QWEN_TOKENS = {
 }
 QWEN_TOWER = {"patch_size": 2, "depth": 2}
 SQUARE_TOWER = {"image_size": 12, "patch_size": 4}
+PATCH_SIZES = {"glm5_next": 24, "minimax_m3_vl": 24, "dots3_note": 12, "hy_v4_vl": 12}
 CHANGES = {
     "qwen2_5_vl": {**QWEN_TOKENS, "text_config": MROPE, "vision_config": {**QWEN_TOWER, "window_size": 8}},
     "qwen3_vl": {
@@ -29,6 +30,12 @@ CHANGES = {
         "vision_config": {**QWEN_TOWER, "deepstack_visual_indexes": [0, 1]},
     },
     "qwen3_5": {**QWEN_TOKENS, "text_config": MROPE | {"head_dim": 32}, "vision_config": QWEN_TOWER},
+    **dict.fromkeys(("qwen4", "qwen4_moe", "qwen4_exp"), QWEN_TOKENS | {"vision_config": QWEN_TOWER}),
+    "glm5_next": {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_config": QWEN_TOWER},
+    "minimax_m3_vl": {"image_token_index": IMAGE, "video_token_index": VIDEO, "vision_config": {"patch_size": 2}},
+    "dots3_note": {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_config": {"patch_size": 2}},
+    "hy_v4_vl": {"image_token_id": IMAGE, "vision_config": {"patch_size": 2, "max_image_size": 36}},
+    "mistral_large4": {"image_token_index": IMAGE, "vision_config": {"image_size": 12, "patch_size": 2}},
     "gemma3": {"image_token_index": IMAGE, "mm_tokens_per_image": 9, "vision_config": SQUARE_TOWER},
     "llava": {"image_token_index": IMAGE, "vision_config": SQUARE_TOWER},
     "llama4": {
@@ -71,12 +78,19 @@ def batch_of(kind, seed=0):
     if kind.startswith("qwen"):
         images = {"pixel_values": torch.randn(72, 24, generator=generator), "mm_token_type_ids": types}
         images["image_grid_thw"] = torch.tensor([[1, 6, 6], [1, 2, 18]])
+    elif kind in PATCH_SIZES:
+        images = {"pixel_values": torch.randn(72, PATCH_SIZES[kind], generator=generator)}
+        images["image_grid_thw"] = torch.tensor([[1, 6, 6], [1, 2, 18]])
+        if kind == "hy_v4_vl":  # each row of an image ends in one more token
+            images = {"pixel_values": images["pixel_values"][:56], "mm_token_type_ids": types}
+            images["image_grid_thw"] = torch.tensor([[1, 6, 4], [1, 2, 16]])
     elif kind == "gemma4":
         images = {"pixel_values": torch.rand(2, 36, 12, generator=generator), "mm_token_type_ids": types}
         images["image_position_ids"] = torch.cartesian_prod(torch.arange(6), torch.arange(6)).expand(2, -1, -1)
     else:
         images = {"pixel_values": torch.randn(2, 3, 12, 12, generator=generator)}
         images |= {"token_type_ids": types} if kind == "gemma3" else {}
+        images |= {"image_sizes": torch.tensor([[12, 12]] * 2)} if kind == "mistral_large4" else {}
     return {"input_ids": ids, "attention_mask": mask, **images}
 
 
@@ -103,7 +117,17 @@ def trains_and_generates_as_stock(kind, degrees):
         ("llava", (1, 2)),
         *(
             pytest.param(kind, (2, 2), marks=pytest.mark.sweep)
-            for kind in ("qwen2_5_vl", "qwen3_5", "gemma4", "llama4")
+            for kind in (
+                "qwen2_5_vl",
+                "qwen3_5",
+                "gemma4",
+                "llama4",
+                "qwen4",
+                "qwen4_moe",
+                "qwen4_exp",
+                "mistral_large4",
+                *PATCH_SIZES,
+            )
         ),
     ],
     ids=str,

@@ -11,6 +11,7 @@ from collections import Counter
 import pytest
 import torch
 import transformers
+import transformers.masking_utils
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ringattn_nn import hf
@@ -20,7 +21,7 @@ from tests.support.ranks import config_of
 
 pytestmark = pytest.mark.sweep
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-FEWEST_EXACT = 125
+FEWEST_EXACT = 158 if hasattr(transformers.masking_utils, "create_compression_mask") else 125
 TOLERANCE = 1e-4
 FEATURES = re.compile(
     "AttentionInterface|encoder-decoder|cross-attention|recurrent layer|position_ids|attention mask|to attention|"

@@ -35,6 +35,7 @@ from ringattn_nn.hf.enable.support import (
 )
 from ringattn_nn.hf.enable.swaps import ForwardWrapper, functions_swapped
 from ringattn_nn.hf.enable.whole_forward import WholeForward
+from ringattn_nn.hf.layers.indexed import compression_mask, wrap_indexed_layers
 from ringattn_nn.hf.layers.mlp import Slices, find_mlps
 from ringattn_nn.hf.layers.rope import GlobalRope
 from ringattn_nn.hf.layers.wrappers import CountingForward, ScanningForward, find_scanning_layers, recurrent_mask
@@ -64,7 +65,7 @@ def enable(
         model: a transformers model, or a module that holds one, such as peft's or your own.
         config: the group that shares each sequence.
         chunked_loss: a sharded call with labels returns no logits, and never holds them all.
-        mlp_slice: each MLP and norm takes that many tokens at a time, and computes them again in the backward pass.
+        mlp_slice: MLPs, norms and scans take that many tokens at a time, and run again in the backward pass.
         keep_attention: activation checkpointing runs neither attention nor its exchange twice.
         offload: what the layers save waits in host memory.
 
@@ -152,9 +153,12 @@ class Adapter:
         self.refuses = True
         self.scan_kernels: dict[Any, bool] = {}
         self.rope = GlobalRope()
-        scanning = [ScanningForward(layer) for layer in find_scanning_layers(decoder)]
-        self.scans = bool(scanning)
-        self.changes: list[Any] = [*self.rope.attach(decoder), *scanning, self.saving]
+        scanning = [ScanningForward(layer, mlp_slice) for layer in find_scanning_layers(decoder)]
+        indexed = wrap_indexed_layers(decoder)
+        self.scans, self.has_indexers = bool(scanning), bool(indexed)
+        self.mask_functions = {RECURRENT_MASK: recurrent_mask} if scanning or indexed else {}
+        self.mask_functions |= {upstream.COMPRESSION_MASK: compression_mask} if indexed else {}
+        self.changes: list[Any] = [*self.rope.attach(decoder), *scanning, *indexed, self.saving]
         if self.entries[-1].has_pooler:
             self.changes.append(decoder.get_submodule("pooler").register_forward_pre_hook(self.before_pooler))
 
@@ -185,7 +189,7 @@ class Adapter:
         depth = [entry.module is module for entry in self.entries].index(True)
         arguments = dict(zip(self.entries[depth].parameters, args, strict=False)) | keywords
         if self.call is not None:
-            with functions_swapped(module, {RECURRENT_MASK: recurrent_mask}) if self.scans else nullcontext():
+            with functions_swapped(module, self.mask_functions) if self.mask_functions else nullcontext():
                 return self.call.run_decoder(self.saving.around(stock), {**arguments, "use_cache": False})
         if plan_of(arguments) is not None:
             if (name := self.replaced_from_outside(depth)) is not None:

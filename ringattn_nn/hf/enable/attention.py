@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ringattn_nn.hf.enable.call import Call, CallMask, LayerMask
+from ringattn_nn.hf.enable.call import CallMask, LayerMask
 from ringattn_nn.hf.enable.swaps import namespaces_of
 from ringattn_nn.modules import HybridSPAttention
 
@@ -40,12 +40,12 @@ def attend(
     """Takes `[batch, heads, tokens, head_dim]`; returns `[batch, tokens, heads, head_dim]` and the weights, if any."""
     if not isinstance(attention_mask, LayerMask) or attention_mask.pattern is None:
         if options.get("sp_plan") is not None or isinstance(attention_mask, (CallMask, LayerMask)):
-            raise ValueError(f"{type(module).__name__} builds an attention mask of its own, as sparse attention does")
+            raise ValueError(f"{type(module).__name__} builds an attention mask of its own, of an unknown kind")
         return stock_attention(stock, module)(module, query, key, value, attention_mask, **options)
 
     call, pattern = attention_mask.call, attention_mask.pattern
     call.has_attended = True
-    refuse_unsupported(module, call, options)
+    refuse_unsupported(module, attention_mask, options)
     if key.shape[2] != query.shape[2]:
         raise ValueError(f"{type(module).__name__} attends to keys that are not one per token, which cannot be sharded")
     if stock == "eager":
@@ -61,7 +61,7 @@ def attend(
         softcap=options.get("softcap"),
         dropout=options.get("dropout", 0.0),  # the model passes 0 in eval mode
     )
-    output = call.attend(attention, pattern, q, k, v, options.get("s_aux")).contiguous()  # some models view it
+    output = attention_mask.attend(attention, q, k, v, options.get("s_aux")).contiguous()  # some models view it
     return output.view(len(query), -1, *output.shape[2:]), None
 
 
@@ -77,7 +77,7 @@ def eager_attention(module: nn.Module, /, *args: Any, **options: Any) -> tuple[T
     raise ValueError(f"{type(module).__name__} has no eager_attention_forward; load it with attn_implementation='sdpa'")
 
 
-def refuse_unsupported(module: nn.Module, call: Call, options: dict[str, Any]) -> None:
+def refuse_unsupported(module: nn.Module, mask: LayerMask, options: dict[str, Any]) -> None:
     for name, value in options.items():
-        if isinstance(value, Tensor) and name not in KNOWN_TENSORS and name not in call.keywords:
+        if isinstance(value, Tensor) and name not in (*KNOWN_TENSORS, *mask.STANDS_FOR, *mask.call.keywords):
             raise ValueError(f"{type(module).__name__} passes {name} to attention, which cannot be sharded")

@@ -14,8 +14,12 @@ from torch import Tensor
 
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.enable.patterns import Pattern, has_overlay, read_pattern
+from ringattn_nn.hf.layers.indexers import Indexer
+from ringattn_nn.hf.layers.pooled import PooledKeys
 from ringattn_nn.hf.layers.scans import Scan
 from ringattn_nn.modules import HybridSPAttention
+
+NO_INDEXERS = "this kind of call takes no layer with an indexer or with pooled keys"
 
 
 class Call(ABC):
@@ -50,6 +54,26 @@ class Call(ABC):
     @abstractmethod
     def token_counts(self) -> Tensor:
         """`[batch or 1, tokens]`: what `arange` over an unsharded document gives for this rank's tokens."""
+
+    def choose(self, indexer: Indexer) -> Any:
+        """What `Indexer.choose` gives for this rank's queries."""
+        raise ValueError(NO_INDEXERS)
+
+    def attend_to_chosen(
+        self, attention: HybridSPAttention, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, indices: Tensor
+    ) -> Tensor:
+        """As `attend`, to the keys that `choose` has named in `[batch, tokens, k]`."""
+        raise ValueError(NO_INDEXERS)
+
+    def pool(self, compressor: Indexer) -> PooledKeys:
+        """The pooled keys of the documents in which this rank has queries."""
+        raise ValueError(NO_INDEXERS)
+
+    def attend_with_lse(
+        self, attention: HybridSPAttention, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """As `attend`, for a result that is merged with that of pooled keys."""
+        raise ValueError(NO_INDEXERS)
 
     def run_decoder(self, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         return forward(**arguments)
@@ -111,14 +135,19 @@ class LayerMask:
     """What a layer gets in place of a `[batch, 1, queries, keys]` mask. A layer that scans gets one with no pattern."""
 
     UNREADABLE = "a layer reads or changes its attention mask outside AttentionInterface, where no such tensor exists"
+    STANDS_FOR: tuple[str, ...] = ()  # arguments of the attention function that say what this mask says
 
     def __init__(self, call: Call, pattern: Pattern | None) -> None:
         self.call, self.pattern = call, pattern
 
+    def attend(self, attention: HybridSPAttention, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        assert self.pattern is not None
+        return self.call.attend(attention, self.pattern, q, k, v, sinks)
+
     def to(self, *args: Any, **kwargs: Any) -> LayerMask:
         return self
 
-    def __getitem__(self, index: Any) -> LayerMask:
+    def __getitem__(self, index: Any) -> Any:
         everything = (Ellipsis, slice(None), slice(0, None))
         if isinstance(index, tuple) and all(not isinstance(each, Tensor) and each in everything for each in index):
             return self
@@ -128,10 +157,21 @@ class LayerMask:
         raise AttributeError(self.UNREADABLE)
 
     @classmethod
-    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> Any:
         raise ValueError(cls.UNREADABLE)
+
+
+class PaddingMask(LayerMask):
+    """In place of the `[batch, tokens]` mask of the layers that scan."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call, None)
+
+    def bool(self) -> Tensor:
+        mask = self.call.local_mask()
+        return self.call.real.new_ones(()) if mask is None else mask
 
 
 def call_among(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call | None:
     """The call that a layer's arguments belong to."""
-    return next((each.call for each in (*args, *kwargs.values()) if isinstance(each, (CallMask, LayerMask))), None)
+    return next((value.call for value in (*args, *kwargs.values()) if isinstance(value, (CallMask, LayerMask))), None)

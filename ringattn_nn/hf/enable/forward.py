@@ -163,8 +163,11 @@ class ShardedForward:
             may_leak = self.is_foreign or self.traits.counts_in is not None
             may_leak |= self.traits.scans and not mask.padding_is_last
             self.call.padding_is_read = returns_more or may_leak or not (only_targets and mask.padding_has_no_target)
-            may_be_seen = self.call.padding_is_read or self.traits.has_foreign_code
-            self.call.attends_at_padding = may_be_seen and "flash" not in self.stock_attention
+            self.call.attends_at_padding = "flash" not in self.stock_attention and (
+                self.call.padding_is_read
+                or torch.compiler.is_compiling()  # asking the other ranks would break the graph
+                or self.call.on_any_rank(self.traits.has_foreign_code)
+            )
 
     def noise(self) -> AbstractContextManager[None]:
         if torch.compiler.is_compiling() and not self.traits.draws_noise:  # it would break the graph
@@ -198,7 +201,7 @@ class ShardedForward:
 
     def default_positions(self) -> Tensor:
         numbering, mask = self.traits.numbering, self.call.batch("this model")
-        if numbering is None or (numbering.skips_masked and numbering.at_masked is None and self.reads_padding()):
+        if numbering is None or (not numbering.numbers_padding and self.reads_padding()):
             raise refusal(self.model, "it numbers tokens in a way of its own; put its position_ids in the batch")
         return numbering.positions(mask.real, mask.whole.items.get("input_ids"), mask.documents).to(self.device)
 

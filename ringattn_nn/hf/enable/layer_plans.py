@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringattn_nn.hf.enable.patterns import Pattern
-from ringattn_nn.hf.enable.positions import count_in_documents
+from ringattn_nn.hf.enable.positions import bounds_of_runs, count_in_documents
 from ringattn_nn.modes import unobserved
 from ringattn_nn.plan.key_ranges import KeyRanges
 from ringattn_nn.sequence_plan import SequencePlan
@@ -42,12 +42,6 @@ def plans_with_padded_queries(
         each_alone = -1 - torch.arange(blocks.shape[1], device=blocks.device)
         end = end.minimum(bounds_of_runs(torch.where(blocks < 0, each_alone, blocks))[1].to(end.device))
     return plan.with_masks(mask=KeyRanges(torch.stack([begin, end], -1)[:, :, None])), keys
-
-
-def bounds_of_runs(ids: Tensor) -> tuple[Tensor, Tensor]:
-    """For each token, where its run of equal ids begins and ends."""
-    numbers = pad(ids.diff() != 0, (1, 0)).cumsum(1)
-    return torch.searchsorted(numbers, numbers), torch.searchsorted(numbers, numbers, right=True)
 
 
 def in_chunks(pattern: Pattern, real: Tensor, documents: Tensor | None) -> Tensor | None:

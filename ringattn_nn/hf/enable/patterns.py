@@ -33,6 +33,9 @@ class Pattern:
         return self.chunk is not None or self.blocks is not None or self.function is not None
 
 
+CAUSAL = Pattern()
+
+
 def has_overlay(request: Mapping[str, Any]) -> bool:
     """transformers allows a kernel's own mask only if nothing was laid over it."""
     return not (request.get("allow_is_causal_skip", True) or request.get("allow_is_bidirectional_skip"))

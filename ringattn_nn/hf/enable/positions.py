@@ -16,12 +16,20 @@ class Numbering(NamedTuple):
     skips_masked: bool = False
     skips_id: int | None = None
     at_masked: int | None = None  # the position of the masked tokens that it passes over, if that is known
+    repeats_at_masked: bool = False  # or else they repeat the position before them
+
+    @property
+    def numbers_padding(self) -> bool:
+        """Whether the positions of masked tokens are the model's too."""
+        return not self.skips_masked or self.at_masked is not None or self.repeats_at_masked
 
     def positions(self, real: Tensor, token_ids: Tensor | None, documents: Tensor | None) -> Tensor:
         counted = real if self.skips_masked else torch.ones_like(real)
         if self.skips_id is not None and token_ids is not None:
             counted = token_ids != self.skips_id
-        positions = (count_in_documents(counted, documents) * counted + self.first - 1).clamp(min=0)
+        positions = (
+            count_in_documents(counted, documents) * (counted | self.repeats_at_masked) + self.first - 1
+        ).clamp(min=0)
         return positions if self.at_masked is None else positions.masked_fill(~real, self.at_masked)
 
 
@@ -38,3 +46,9 @@ def count_in_documents(counted: Tensor, documents: Tensor | None) -> Tensor:
         return total
     starts = pad(documents.diff() != 0, (1, 0))
     return total - ((total - counted.long()) * starts).cummax(1).values
+
+
+def bounds_of_runs(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """For each token, where its run of equal ids begins and ends."""
+    numbers = pad(ids.diff() != 0, (1, 0)).cumsum(1)
+    return torch.searchsorted(numbers, numbers), torch.searchsorted(numbers, numbers, right=True)

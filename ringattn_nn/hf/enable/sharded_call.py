@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ringattn_nn.attention.tape import is_replaying
 from ringattn_nn.hf.enable.boundary import check_mask_is_ours, cut_arguments
 from ringattn_nn.hf.enable.call import Call
 from ringattn_nn.hf.enable.layer_plans import plan_with, plans_with_padded_queries
 from ringattn_nn.hf.enable.mask import ShardedMask
-from ringattn_nn.hf.enable.patterns import Pattern
-from ringattn_nn.hf.enable.positions import Numbering
+from ringattn_nn.hf.enable.patterns import CAUSAL, Pattern
+from ringattn_nn.hf.enable.positions import Numbering, bounds_of_runs
 from ringattn_nn.hf.enable.shares import ScaledGradient
 from ringattn_nn.hf.enable.whole_batch import LABEL_KEYS
+from ringattn_nn.hf.layers.indexers import NONE_CHOSEN, Indexer, Queries, each_tensor, moved
+from ringattn_nn.hf.layers.pooled import PooledKeys, pooled_keys
 from ringattn_nn.hf.layers.scans import Documents, Scan
 from ringattn_nn.modes import unobserved
 from ringattn_nn.modules import HybridSPAttention
@@ -25,6 +29,7 @@ from ringattn_nn.sequence_plan import SequencePlan
 
 # Scores times this are as good as equal, and their gradient still fits fp32's and bf16's exponent.
 VANISHING = 2.0**-30
+INDEXER = "a layer with an indexer"
 
 
 class ShardedCall(Call):
@@ -43,31 +48,99 @@ class ShardedCall(Call):
         self.plans: dict[Pattern, tuple[SequencePlan, SequencePlan | None]] = {}
         self.blind_plans: dict[Pattern, tuple[SequencePlan, SequencePlan] | None] = {}
         self.documents: Documents | None = None
+        self.queries: dict[SequencePlan, Queries] = {}
+        self.nothing_chosen: dict[nn.Module, Any] = {}  # by indexer, results of the right shapes
 
     def batch(self, feature: str) -> ShardedMask:
         if self.mask is None:
             raise ValueError(f"{feature} needs to know the whole batch; make the call's arguments with shard_batch")
         return self.mask
 
+    def on_any_rank(self, flag: bool) -> bool:
+        """For what depends on the user's hooks, which may be on one rank alone."""
+        return b"\1" in self.config.all_gather_bytes(bytes([flag]), "looking for hooks")
+
     def pattern(self, request: Mapping[str, Any]) -> Pattern:
         is_in_plan = self.mask is not None and self.mask.whole.dense is not None
         return Pattern(causal=False) if is_in_plan else super().pattern(request)
 
     def attend(
-        self, attention: HybridSPAttention, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+        self,
+        attention: HybridSPAttention,
+        pattern: Pattern,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        indices: Tensor | None = None,
     ) -> Tensor:
+        run = self.planned(attention, pattern, indices)
+        may_be_blind = self.attends_at_padding or pattern.function is not None or indices is not None
+        if not (self.averages_unseen and may_be_blind) or sinks is not None:  # a sink would take all the weight
+            return run(q, k, v, sinks=sinks)
+        output, lse = run(q, k, v, return_lse=True)
+        blind_plans = self.plans_of_blind_queries(pattern, lse)
+        return output if blind_plans is None else output + mean_of_values(attention, q, k, v, *blind_plans)
+
+    def attend_with_lse(
+        self, attention: HybridSPAttention, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return self.planned(attention, pattern, None)(q, k, v, sinks=sinks, return_lse=True)
+
+    def attend_to_chosen(
+        self, attention: HybridSPAttention, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, indices: Tensor
+    ) -> Tensor:
+        if self.batch(INDEXER).documents is not None:
+            indices = (indices + self.document_starts[..., None]).masked_fill_(indices < 0, NONE_CHOSEN)
+        return self.attend(attention, CAUSAL, q, k, v, sinks, indices)
+
+    def planned(self, attention: HybridSPAttention, pattern: Pattern, indices: Tensor | None) -> Callable[..., Any]:
         plan, kv_plan = self.plan, None
         if pattern.needs_own_plan:
             plan, kv_plan = self.plans_for(pattern)
             attention.causal &= kv_plan is None or pattern.blocks is None
         elif self.attends_at_padding and self.mask is not None and self.mask.padded_plans is not None:
             plan, kv_plan = self.mask.padded_plans
-        may_be_blind = self.attends_at_padding or pattern.function is not None
-        if not (self.averages_unseen and may_be_blind) or sinks is not None:  # a sink would take all the weight
-            return attention(q, k, v, plan, kv_plan=kv_plan, sinks=sinks)
-        output, lse = attention(q, k, v, plan, kv_plan=kv_plan, return_lse=True)
-        blind_plans = self.plans_of_blind_queries(pattern, lse)
-        return output if blind_plans is None else output + mean_of_values(attention, q, k, v, *blind_plans)
+        return partial(attention, plan=plan, kv_plan=kv_plan, indices=indices)
+
+    def choose(self, indexer: Indexer) -> Any:
+        if is_replaying() and indexer.module in self.nothing_chosen:  # keep_attention has the indices
+            return self.nothing_chosen[indexer.module]
+        own, runs, size = self.plan, self.plan_of_runs, self.config.size
+        with torch.no_grad():
+            if runs is not own:
+                indexer.inputs = each_tensor(indexer.inputs, lambda x: moved(x, own.to_heads, runs.to_tokens, size))
+            states, queries = [runs.gather(tensor) for tensor in indexer.states()], self.queries_of(runs)
+            chosen = indexer.choose(queries, partial(indexer.keys_of, states, queries))
+            if runs is not own:
+                chosen = each_tensor(chosen, lambda x: moved(x, runs.to_heads, own.to_tokens, size))
+        self.nothing_chosen[indexer.module] = each_tensor(chosen, lambda x: x.new_full((), NONE_CHOSEN).expand_as(x))
+        return chosen
+
+    def pool(self, compressor: Indexer) -> PooledKeys:
+        states, queries = [self.whole(tensor) for tensor in compressor.states()], self.queries_of(self.plan)
+        return pooled_keys(queries, partial(compressor.keys_of, states, queries))
+
+    @cached_property
+    def plan_of_runs(self) -> SequencePlan:
+        """An indexer takes neighbouring queries, which a striped shard does not have."""
+        return self.config.plan(self.plan.seq_len, layout="zigzag") if self.plan.layout == "striped" else self.plan
+
+    @unobserved
+    def queries_of(self, plan: SequencePlan) -> Queries:
+        batch = self.batch(INDEXER)
+        if batch.whole.dense is not None:
+            raise ValueError(f"{INDEXER} takes no 4D attention_mask")
+        if plan not in self.queries:
+            self.queries[plan] = Queries(batch.real, batch.documents, plan.indices[None], self.real.device)
+        return self.queries[plan]
+
+    @cached_property
+    @unobserved
+    def document_starts(self) -> Tensor:
+        documents = self.batch(INDEXER).documents
+        assert documents is not None
+        return self.plan.shard(bounds_of_runs(documents)[0]).to(self.real.device, torch.int32)
 
     @torch.compiler.disable
     def plans_for(self, pattern: Pattern) -> tuple[SequencePlan, SequencePlan | None]:
@@ -101,7 +174,7 @@ class ShardedCall(Call):
         documents = self.batch("a convolution or recurrent layer").documents
         tensors = scan.share(to_heads, self.config.rank, self.config.size)
         if documents is None:
-            output = scan.run(tensors)[0]
+            output = scan.run_whole(tensors)
         else:
             if self.documents is None:
                 self.documents = _flattened(documents, self.real.device)

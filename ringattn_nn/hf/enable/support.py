@@ -145,7 +145,8 @@ def mask_hints(model: nn.Module) -> dict[str, Any]:
     causal = getattr(config, "is_causal", True) is not False and flags != {False}
     size = getattr(config, "sliding_window", None)
     # One layer that sees every key outweighs many with a window.
-    if not isinstance(size, int) or size < 1 or "full_attention" in (getattr(config, "layer_types", None) or ()):
+    sees_all = {"full_attention", "indexed_attention"} & set(getattr(config, "layer_types", None) or ())
+    if not isinstance(size, int) or size < 1 or sees_all:
         return {"causal": causal}
     return {"causal": causal, "window": (size - 1, 0) if causal else (size, size)}
 

@@ -99,9 +99,18 @@ class StandIn(ForwardWrapper):
 
 def namespaces_of(module: nn.Module) -> list[dict[str, Any]]:
     """Where the names in a module's `forward`, and in those that it overrides, are looked up."""
-    forwards = (vars(each)["forward"] for each in type(module).__mro__ if "forward" in vars(each))
-    found = (getattr(inspect.unwrap(forward), "__globals__", {}) for forward in forwards)
+    found = (getattr(forward, "__globals__", {}) for forward in forwards_of(module))
     return list({id(namespace): namespace for namespace in found}.values())
+
+
+def names_in(module: nn.Module) -> set[str]:
+    """The functions and attributes that a module's `forward`, and those that it overrides, name."""
+    codes = (getattr(forward, "__code__", None) for forward in forwards_of(module))
+    return {name for code in codes if code is not None for name in code.co_names}
+
+
+def forwards_of(module: nn.Module) -> list[Function]:
+    return [inspect.unwrap(vars(base)["forward"]) for base in type(module).__mro__ if "forward" in vars(base)]
 
 
 @contextmanager

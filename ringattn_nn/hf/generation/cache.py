@@ -51,6 +51,8 @@ class ShardedCache:
         self.stores: dict[Reach, KeyStore] = {}
         self.shared: SharedPrompts | None = None  # what comes before the tokens in `stores`
         self.states: list[Tensor] = []  # of convolutions and recurrent layers, whole on every rank
+        self.index_keys: dict[int, Tensor] = {}  # of indexers and compressors, likewise
+        self.real = torch.zeros((0, 0), dtype=torch.bool, device="cpu")  # the last prompt's mask, which they may read
         self.origin: dict[str, object] = {}  # what, besides the tokens, all these depend on
         self.columns_dealt = 0  # the next one goes to the rank of this number, modulo the size
         # On the host, and the same on all ranks.
@@ -61,7 +63,7 @@ class ShardedCache:
     def nbytes(self) -> int:
         """What keys, values and states take on this rank, spare capacity included."""
         stores = (*self.stores.values(), *(self.shared.stores.values() if self.shared else ()))
-        return sum(store.nbytes for store in stores) + sum(state.nbytes for state in self.states)
+        return sum(held.nbytes for held in (*stores, *self.states, *self.index_keys.values()))
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """The real tokens of the longest row, on all ranks together. It is the same for every `layer_idx`."""

@@ -19,7 +19,7 @@ from ringattn_nn.hf.enable.layer_plans import plan_with
 from ringattn_nn.hf.enable.patterns import Pattern
 from ringattn_nn.hf.generation.cache import Reach, ShardedCache
 from ringattn_nn.hf.generation.lookup import Lookup, SharedLookup, look_up, look_up_shared, reach_of
-from ringattn_nn.hf.generation.store import NO_TOKEN, writable
+from ringattn_nn.hf.generation.store import NO_TOKEN, KeyStore, writable
 from ringattn_nn.hf.layers.scans import Scan, Tensors
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.sequence_plan import SequencePlan
@@ -66,12 +66,19 @@ class Chunk(ABC):
         return self.shard(self.positions)
 
     def attend(
-        self, attention: HybridSPAttention, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
-    ) -> Tensor:
-        """Store the next layer's keys and values, and attend with the options of `attention`."""
+        self,
+        attention: HybridSPAttention,
+        pattern: Pattern,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        indices: Tensor | None = None,
+    ) -> OutAndLse:
+        """Store the next layer's keys and values, and attend with the options of `attention`. Indices are positions."""
         if attention.dropout:
             raise ValueError("attention dropout is on, which generate does not apply; call model.eval() first")
-        inputs = read_inputs(q, k, v, None, sinks)
+        inputs = read_inputs(q, k, v, None, sinks)._replace(indices=indices)
         reach = self.cache.reaches.setdefault(self.attended, reach_of(pattern))
         store = self.cache.store_for(reach)
         if reach not in self._destinations:
@@ -83,7 +90,8 @@ class Chunk(ABC):
             self.write(held.flatten(0, 1), new, self._destinations[reach])
         layer = Layer(self.attended, reach, attention, pattern, inputs)
         self.attended += 1
-        return self.output(layer).to(inputs.q.dtype)
+        out, lse = self.output(layer)
+        return OutAndLse(out.to(inputs.q.dtype), lse)
 
     def destinations(self, kept: Tensor, slots: Tensor) -> Tensor:
         """What `write` needs to know. `slots` count through all rows of the store."""
@@ -96,7 +104,7 @@ class Chunk(ABC):
         held.index_copy_(0, slots, new[rows, columns])
 
     @abstractmethod
-    def output(self, layer: Layer) -> Tensor:
+    def output(self, layer: Layer) -> OutAndLse:
         """The layer's attention for this rank's tokens."""
 
     def scan(self, scan: Scan, is_step: bool) -> Tensor:
@@ -158,26 +166,28 @@ class Chunk(ABC):
         (in_prompts, in_rows), so_far = self._lookups[key], None
         if shared and in_prompts:
             by_prompt = q.flatten(0, 1).index_select(0, in_prompts.queries).unflatten(0, (len(shared.lengths), -1))
-            out, lse = self._attend_to(shared.stores[layer.reach].layers, in_prompts.lookup, layer, by_prompt)
+            out, lse = self._attend_to(shared.stores[layer.reach], in_prompts.lookup, layer, by_prompt)
             out, lse = (
                 x.flatten(0, 1).index_select(0, in_prompts.results).unflatten(0, q.shape[:2]) for x in (out, lse.mT)
             )
             so_far = OutAndLse(out, lse.mT.contiguous())
-        return self._attend_to(store.layers, in_rows, layer, q, so_far, final)
+        return self._attend_to(store, in_rows, layer, q, so_far, final)
 
     def _attend_to(
         self,
-        held: dict[int, tuple[Tensor, ...]],
+        store: KeyStore,
         lookup: Lookup | None,
         layer: Layer,
         q: Tensor,
         so_far: OutAndLse | None = None,
         final: bool = False,
     ) -> OutAndLse:
-        k, v = (tensor[:, lookup.slots if lookup else slice(0)] for tensor in held[layer.number])
+        k, v = (tensor[:, lookup.slots if lookup else slice(0)] for tensor in store.layers[layer.number])
         intervals = Intervals(q.shape[1], k.shape[1], self.now(lookup.bounds)) if lookup else None
         scores = score_params(layer.inputs, layer.attention.options())
-        return decode.attend_to_own_keys(self.config.group, q, k, v, intervals, scores, so_far, final)
+        is_indexed = lookup and scores.indices is not None
+        positions = store.positions[:, lookup.slots].to(self.device, torch.int32).contiguous() if is_indexed else None
+        return decode.attend_to_own_keys(self.config.group, q, k, v, intervals, scores, so_far, final, positions)
 
 
 class FirstChunk(Chunk):
@@ -199,12 +209,15 @@ class FirstChunk(Chunk):
             return positions
         return positions.masked_fill(~self.cache.is_needed(positions, reach, self.real.sum(1)), NO_TOKEN)
 
-    def output(self, layer: Layer) -> Tensor:
+    def output(self, layer: Layer) -> OutAndLse:
         pattern, inputs = layer.pattern, layer.inputs
         if pattern not in self.plans:
             is_plain = pattern.chunk is None and pattern.blocks is None
             self.plans[pattern] = self.plan if is_plain else plan_with(self.plan, pattern, self.real, None)
-        return layer.attention(inputs.q, inputs.k, inputs.v, self.plans[pattern], sinks=inputs.sinks)
+        if (indices := inputs.indices) is not None:  # the plan counts the padding too
+            indices = (indices + (~self.real).sum(1).to(indices)[:, None, None]).masked_fill_(indices < 0, NO_TOKEN)
+        options = {"indices": indices, "sinks": inputs.sinks, "return_lse": True}
+        return OutAndLse(*layer.attention(inputs.q, inputs.k, inputs.v, self.plans[pattern], **options))
 
     def to_heads(self, x: Tensor) -> Tensor:
         return self.plan.to_heads(x)
@@ -223,15 +236,19 @@ class LaterChunk(Chunk):
     def shard(self, whole: Tensor) -> Tensor:
         return self.in_whole_rounds(whole)[:, self.config.rank :: self.config.size]
 
-    def output(self, layer: Layer) -> Tensor:
+    def output(self, layer: Layer) -> OutAndLse:
         size, grid = self.config.size, self.config.group.grid
-        attend = partial(self.partial_output, layer, self.in_whole_rounds(self.positions)[..., None])
-        slots = max(1, QUERIES_PER_EXCHANGE // size)
-        pieces = (
-            decode.attend_with_sharded_queries(grid, q, partial(attend, number * slots * size)).to(q.dtype)
-            for number, q in enumerate(layer.inputs.q.split(slots, 1))
-        )
-        return torch.cat(list(pieces), 1)
+        positions, inputs = self.in_whole_rounds(self.positions)[..., None], layer.inputs
+        slots, outs, lses = max(1, QUERIES_PER_EXCHANGE // size), [], []
+        for first in range(0, inputs.q.shape[1], slots):
+            if inputs.indices is not None:
+                indices = decode.of_all_queries(grid, inputs.indices[:, first : first + slots])
+                layer = layer._replace(inputs=inputs._replace(indices=indices))
+            attend = partial(self.partial_output, layer, positions, first * size)
+            out, lse = decode.attend_with_sharded_queries(grid, inputs.q[:, first : first + slots], attend)
+            outs.append(out.to(inputs.q.dtype))
+            lses.append(lse.clone())
+        return OutAndLse(torch.cat(outs, 1), torch.cat(lses, 2))
 
     @cached_property
     def end_to_end(self) -> SequencePlan:
@@ -283,7 +300,7 @@ class Steps(Chunk):
     def write(self, held: Tensor, new: Tensor, destinations: Tensor) -> None:
         held.index_copy_(0, self.now(destinations), new[:, 0])
 
-    def output(self, layer: Layer) -> Tensor:
+    def output(self, layer: Layer) -> OutAndLse:
         result = self.partial_output(layer, self.positions[:, None], 0, layer.inputs.q, final=self.config.size == 1)
         return decode.merge_shared_queries(self.config.group.grid, result)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ringattn_nn.hf.enable.adapter import Adapter
 from ringattn_nn.hf.enable.call import CallMask
@@ -17,6 +18,7 @@ from ringattn_nn.hf.generation.cache import ShardedCache
 from ringattn_nn.hf.generation.cached_call import CachedCall
 from ringattn_nn.hf.generation.chunks import Steps
 from ringattn_nn.hf.generation.graphs import StepGraph
+from ringattn_nn.hf.generation.indexed import IndexedPass
 
 
 class DecodingCall(CachedCall):
@@ -80,6 +82,10 @@ class DecodingCall(CachedCall):
         self.real = self.all_real[:, : self.columns + taken + 1]
         if "position_ids" not in tensors:
             tensors["position_ids"] = self.first_positions + self.chunk.step
+        if self.adapter.has_indexers:
+            real = pad(self.cache.real, (0, self.real.shape[1] - self.cache.real.shape[1]), value=True)
+            column = self.cache.lengths.new_full((len(real), 1), real.shape[1] - 1)
+            self.indexed = IndexedPass(self.chunk, real, column, self.cache.lengths + taken)
         mask = CallMask(self)
         with self.adapter.running(self, largest):
             output = forward(**tensors, attention_mask=mask)

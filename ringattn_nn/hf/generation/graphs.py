@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ringattn_nn import upstream
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.enable.foreign import foreign_code
+from ringattn_nn.hf.enable.support import ADAPTER
 
 logger = logging.getLogger(__name__)
 Step = Callable[[dict[str, Tensor]], Any]
@@ -28,6 +29,8 @@ def why_no_graph(model: nn.Module, config: SPConfig) -> str | None:
         return "the model is not on one CUDA device"
     if any(hasattr(weight, "device_mesh") for weight in weights) or any(map(is_fsdp, model.modules())):
         return "its weights are sharded"
+    if vars(model)[ADAPTER].has_indexers:
+        return "its indexers score one more key at each step"
     if foreign_code(model) or upstream.count_dispatch_modes():
         return "hooks or code of the user's run with the model"
     for group, size in ((config.ring_group, config.ring_size), (config.ulysses_group, config.ulysses_size)):

@@ -84,7 +84,7 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Tensor | Ge
         config, "disable_compile is set" if settings.get("disable_compile") else why_no_graph(inner, config)
     )
     new_tokens = settings.get("max_new_tokens") or (settings.get("max_length") or 0) - input_ids.shape[1]
-    may_share = not (findings.draws_noise or has_dropout_on(inner) or hooks.has_own_forward)
+    may_share = not (findings.draws_noise or has_dropout_on(inner) or hooks.has_own_forward or adapter.has_indexers)
     generation = Generation(settings.get("prefill_chunk_size"), new_tokens, may_share, hooks, graph)
     forward = CachedForward(adapter, cache, generation)
     with (

@@ -23,6 +23,7 @@ from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.generation.cache import ShardedCache
 from ringattn_nn.hf.generation.cached_call import CachedCall
 from ringattn_nn.hf.generation.chunks import FirstChunk, chunk_of
+from ringattn_nn.hf.generation.indexed import IndexedPass
 from ringattn_nn.hf.generation.store import NO_TOKEN
 from ringattn_nn.hf.probe.probe_call import ProbeCall
 from ringattn_nn.modules import HybridSPAttention
@@ -68,6 +69,8 @@ class PromptCall(CachedCall):
             self.real, self.piece, self.patterns = all_real[self.rows], columns[:, start:end], {}
             self.chunk = chunk_of(self.cache, self.picked(counts + 1, self.piece) - 1, device, has_windows)
             self.columns = self.chunk.shard(self.piece)
+            if self.adapter.has_indexers:
+                self.cache.real, self.indexed = real, IndexedPass(self.chunk, real, self.piece, self.cache.lengths)
             local = cut_arguments(arguments, real.shape, partial(self.picked, columns=self.columns))
             local |= no_logits if end < ends[-1] else {}
             local |= {"attention_mask": CallMask(self)} if isinstance(local.get("attention_mask"), CallMask) else {}

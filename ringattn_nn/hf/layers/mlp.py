@@ -13,6 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ringattn_nn.hf.enable.swaps import ForwardWrapper
 
+# The classes of gated norms and of the mixers of several residual streams, which save many times their input.
+GATES = ("RMSNormGated", "GatedResidual", "HyperConnection")
+
 
 def find_mlps(decoder: nn.Module) -> list[nn.Module]:
     """By their names. Hybrids such as Nemotron-H give every kind of block one name, and so there by their classes."""
@@ -49,8 +52,10 @@ class Slices:
     """One of an adapter's changes."""
 
     def __init__(self, decoder: nn.Module, mlps: list[nn.Module], tokens: int) -> None:
-        self.norms = [SlicedNorm(each, tokens) for each in find_norms(decoder, mlps)]
-        self.mlps = [SlicedForward(each, tokens) for each in mlps]
+        self.norms: list[SlicedForward] = [SlicedNorm(norm, tokens) for norm in find_norms(decoder, mlps)]
+        self.mlps = [SlicedForward(mlp, tokens) for mlp in mlps]
+        gates = (module for module in decoder.modules() if mlps and type(module).__name__.endswith(GATES))
+        self.norms += [SlicedGate(gate, tokens, decoder) for gate in gates if "forward" not in vars(gate)]
         self.hooks = [decoder.register_forward_hook(join_router_logits)] if mlps else []
 
     def renew(self) -> None:
@@ -80,8 +85,30 @@ class SlicedNorm(SlicedForward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or args[0].ndim < 3 or torch.compiler.is_compiling():  # which fuses it
             return self.stock(*args, **kwargs)
-        # A norm of q or k has a row per head.
-        return in_slices(self.stock, args[0], self.tokens * min(args[0].shape[1:-1]) ** (args[0].ndim > 3))
+        hidden = args[0]
+        heads = min(hidden.shape[1:-1]) if hidden.ndim > 3 else 1  # a norm of q or k has a row per head
+        return in_slices(self.stock, hidden, self.tokens * heads)
+
+
+class SlicedGate(SlicedForward):
+    """For a module that takes and returns several tensors, each `[batch, tokens, ...]` or `[tokens * heads, size]`."""
+
+    def __init__(self, module: nn.Module, tokens: int, decoder: Any) -> None:
+        super().__init__(module, tokens)
+        self.hidden_size = decoder.config.hidden_size
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or not all(isinstance(value, Tensor) for value in args):
+            return self.stock(*args, **kwargs)
+        dim = int(args[0].ndim > 2)
+        size = self.tokens if dim else self.tokens * max(1, self.hidden_size // args[0].shape[1])
+        if args[0].shape[dim] <= size:
+            return self.stock(*args)
+        pieces = zip(*(value.split(size, dim) for value in args), strict=True)
+        results = [checkpoint(self.stock, *piece, use_reentrant=False) for piece in pieces]
+        if isinstance(results[0], Tensor):
+            return torch.cat(results, dim)
+        return tuple(torch.cat(parts, dim) for parts in zip(*results, strict=True))
 
 
 def in_slices(function: Callable[[Tensor], Any], hidden: Tensor, size: int) -> Any:
@@ -96,7 +123,7 @@ def in_slices(function: Callable[[Tensor], Any], hidden: Tensor, size: int) -> A
             with saved_tensors_hooks(partial(SavedWhole.pack, rows.grad_fn, index), lambda get: get()):
                 results.append(checkpoint(function, piece, use_reentrant=False))
     if isinstance(results[0], Tensor):
-        return torch.cat(results, dim=1).view_as(hidden)
+        return torch.cat(results, dim=1).view(*hidden.shape[:-1], -1)  # Hy4's norm returns its factor alone
     # A mixture of experts also returns its router's scores, a row per token.
     output, *scores = (torch.cat(pieces, dim=-2) for pieces in zip(*results, strict=True))
     return output.view_as(hidden), *scores

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ringattn_nn.modes import unobserved
 
@@ -47,6 +48,9 @@ class Scan(ABC):
     HEADS_MULTIPLE = 1
     BOUNDARIES: ClassVar[str | None] = "seq_idx"  # the keyword by which a fast kernel takes packed documents
     UNSUPPORTED: ClassVar[tuple[str, ...]] = ()
+    RUNS_IN_SLICES = False  # `resume` is differentiable, and as quick as `run`
+
+    slice_tokens: int | None = None  # what `mlp_slice` comes to for this rank's share of the heads
 
     def __init__(self, function: Callable[..., Any], namespace: Mapping[str, Any], args: Any, kwargs: Any) -> None:
         self.function, self.namespace = function, namespace
@@ -70,6 +74,26 @@ class Scan(ABC):
         result = self.function(*[arguments.pop(name) for name in self.positional], **arguments)
         output, state = result if isinstance(result, tuple) else (result, None)
         return to_standard(output, self.axes[self.MAIN]), state
+
+    def run_whole(self, tensors: Tensors) -> Tensor:
+        """The output for whole rows. Each slice of a long one is computed again in the backward pass."""
+        size = self.slice_tokens
+        if size is None or not self.RUNS_IN_SLICES or tensors[self.MAIN].shape[1] <= size:
+            return self.run(tensors)[0]
+        outputs, state = [], None
+        for piece in self.split(tensors, size):
+            output, state = checkpoint(self.resume_from, list(piece), state, *piece.values(), use_reentrant=False)
+            outputs.append(output)
+        return torch.cat(outputs, 1)
+
+    def resume_from(self, names: list[str], state: Tensor | None, *tensors: Tensor) -> tuple[Tensor, Any]:
+        """A checkpoint saves only those tensors that are arguments themselves."""
+        return self.resume(dict(zip(names, tensors, strict=True)), state, is_step=False)
+
+    def split(self, tensors: Tensors, lengths: int | list[int]) -> list[Tensors]:
+        """Along the tokens, at once: the backward pass of a slice would fill a tensor of the whole length."""
+        pieces = {name: x.split(lengths, 1) for name, x in tensors.items() if self.axes[name].tokens is not None}
+        return [tensors | dict(zip(pieces, piece, strict=True)) for piece in zip(*pieces.values(), strict=True)]
 
     @abstractmethod
     def resume(self, tensors: Tensors, state: Tensor | None, is_step: bool) -> tuple[Tensor, Any]:
@@ -109,10 +133,7 @@ class Scan(ABC):
         return (self.run_packed if known.get(kernel) else self.run_each)(flat, documents).reshape(shape)
 
     def run_each(self, flat: Tensors, documents: Documents) -> Tensor:
-        # One split, since the backward pass of each slice would fill a tensor of the whole length.
-        pieces = {name: x.split(documents.lengths, 1) for name, x in flat.items() if self.axes[name].tokens is not None}
-        alone = (dict(zip(pieces, each, strict=True)) for each in zip(*pieces.values(), strict=True))
-        return torch.cat([self.run(flat | document)[0] for document in alone], 1)
+        return torch.cat([self.run_whole(document) for document in self.split(flat, documents.lengths)], 1)
 
     def run_packed(self, flat: Tensors, documents: Documents) -> Tensor:
         assert self.BOUNDARIES is not None
@@ -154,6 +175,7 @@ class Convolution(Scan):
     ARGUMENTS: ClassVar = {"hidden_states": CHANNELS_FIRST, "weight": PER_HEAD, "bias": PER_HEAD, "activation": None}
     HEADS_MULTIPLE = 8  # causal-conv1d's kernel for channels that lie last in memory
     UNSUPPORTED = ("initial_states",)
+    RUNS_IN_SLICES = True
 
     def resume(self, tensors: Tensors, state: Tensor | None, is_step: bool) -> tuple[Tensor, Any]:
         """The state is the last inputs."""
@@ -167,6 +189,7 @@ class GatedDeltaRule(Scan):
     ARGUMENTS: ClassVar = dict.fromkeys(("query", "key", "value", "g", "beta"), TOKENS_FIRST)
     MAIN, BOUNDARIES, UNSUPPORTED = "value", "cu_seqlens", ("initial_state",)
     STEP = "torch_recurrent_gated_delta_rule"
+    RUNS_IN_SLICES = True
 
     def result(self, output: Tensor) -> Any:
         return output, None

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ringattn_nn.hf.enable.call import Call, CallMask, LayerMask, call_among
+from ringattn_nn.hf.enable.call import Call, CallMask, PaddingMask, call_among
 from ringattn_nn.hf.enable.swaps import ForwardWrapper, functions_swapped, namespaces_of
+from ringattn_nn.hf.layers.ngrams import ngrams_sharded
 from ringattn_nn.hf.layers.scans import FUSED_LAYERS, SCANS, Scan
 
 
@@ -29,13 +30,17 @@ def find_scanning_layers(module: nn.Module) -> list[nn.Module]:
 def recurrent_mask(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stands in for `create_recurrent_attention_mask`, which would cut the whole mask to a shard's length."""
     call = call_among(args, kwargs)
-    return stock(*args, **kwargs) if call is None else LayerMask(call, None)
+    return stock(*args, **kwargs) if call is None else PaddingMask(call)
 
 
 class ScanningForward(ForwardWrapper):
     """Gives the layer its shard of the padding mask, and has the call run its scans."""
 
     scans_per_call = 0  # as the probe saw it
+
+    def __init__(self, module: nn.Module, mlp_slice: int | None) -> None:
+        super().__init__(module)
+        self.mlp_slice = mlp_slice
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -47,14 +52,15 @@ class ScanningForward(ForwardWrapper):
         def run(kind: type[Scan], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             kinds.append(kind)
             scan = kind(function, namespace, args, kwargs)
+            scan.slice_tokens = self.mlp_slice and self.mlp_slice * call.config.size
             return scan.result(call.scan(scan))
 
         def local(value: Any) -> Any:
-            is_padding = isinstance(value, CallMask) or (isinstance(value, LayerMask) and value.pattern is None)
-            return call.local_mask() if is_padding else value
+            return call.local_mask() if isinstance(value, (CallMask, PaddingMask)) else value
 
         stand_ins: dict[str, Any] = {name: partial(run, kind) for name, kind in SCANS.items()}
-        with functions_swapped(self.module, stand_ins | dict.fromkeys(FUSED_LAYERS, lambda *args, **kwargs: None)):
+        stand_ins |= dict.fromkeys(FUSED_LAYERS, lambda *args, **kwargs: None)
+        with functions_swapped(self.module, stand_ins), ngrams_sharded(self.module, call):
             output = self.stock(*map(local, args), **{name: local(value) for name, value in kwargs.items()})
         if len(kinds) < self.scans_per_call:
             raise ValueError(

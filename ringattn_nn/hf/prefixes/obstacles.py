@@ -22,7 +22,7 @@ def why_inexact(adapter: Adapter, traits: Traits, call: ShardedCall) -> str | No
         return "dropout or other noise is on, which each row must get its own of"
     if not traits.is_plainly_causal or batch.dense is not None or adapter.entries[-1].has_pooler:
         return "the attention mask is not a causal one, with or without a window"
-    if getattr(adapter, "has_indexers", False):
+    if adapter.has_indexers:
         return "an indexer chooses the keys"
     if traits.counts_in is not None:
         return f"the buffer {traits.counts_in} counts the tokens"
@@ -34,7 +34,8 @@ def why_inexact(adapter: Adapter, traits: Traits, call: ShardedCall) -> str | No
         return "the batch has both padding and packed documents"
     if call.padding_is_read and call.averages_unseen and has_blind_queries(adapter, mask.real):
         return "eager attention spreads a query at padding over its whole row; load the model with sdpa"
-    return why_own_code_forbids(decoder) if traits.has_foreign_code else None
+    reason = why_own_code_forbids(decoder) if traits.has_foreign_code else None
+    return (reason or "another rank has a hook or forward of its own") if call.on_any_rank(bool(reason)) else None
 
 
 def why_own_code_forbids(decoder: nn.Module) -> str | None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from ringattn_nn.exactness import evaluating
@@ -16,6 +15,7 @@ from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.foreign import foreign_code
 from ringattn_nn.hf.enable.support import parameter_names
 from ringattn_nn.hf.probe import faults, side_effects
+from ringattn_nn.hf.probe.shards import any_among_shards
 from ringattn_nn.hf.probe.traits import Traits, traits_of
 from ringattn_nn.hf.probe.trials import Result, Trials
 from ringattn_nn.trial_runs import noise_off
@@ -100,14 +100,3 @@ def quiet(trials: Trials, draws_noise: bool) -> Iterator[None]:
             if not torch.allclose(first, second, trials.tolerance, trials.tolerance, equal_nan=True):
                 stack.enter_context(evaluating(trials.model))
         yield
-
-
-def any_among_shards(module: nn.Module, flags: list[bool]) -> list[bool]:
-    """Ranks that share out the weights must run the layers equally often, whatever their batches and hooks."""
-    for parameter in module.parameters():
-        if (groups := upstream.groups_that_shard(parameter)) is not None:
-            shared = torch.tensor(flags, dtype=torch.uint8, device=groups[0])
-            for group in groups[1]:
-                dist.all_reduce(shared, dist.ReduceOp.MAX, group)
-            return shared.bool().tolist()
-    return flags

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,11 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
 from ringattn_nn.config import SPConfig
+from ringattn_nn.exactness import tensors_in
 from ringattn_nn.hf.enable.call import Call
-from ringattn_nn.hf.enable.patterns import Pattern
+from ringattn_nn.hf.enable.patterns import CAUSAL, Pattern
+from ringattn_nn.hf.layers.indexers import Indexer, Queries
+from ringattn_nn.hf.layers.pooled import PooledKeys, pooled_keys
 from ringattn_nn.hf.layers.scans import Scan
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.probing import CountTracker
@@ -40,6 +44,29 @@ class ProbeCall(Call):
         # The gate depends on q and k, and so on the token's position.
         gate = adaptive_avg_pool1d((q.float() + k).flatten(0, 1), v.shape[3]).view(v.shape).sigmoid()
         return self.counts.ending_in_attention((v * gate).to(v.dtype))
+
+    def attend_to_chosen(
+        self, attention: HybridSPAttention, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, indices: Tensor
+    ) -> Tensor:
+        return self.attend(attention, CAUSAL, q, k, v, sinks)
+
+    def attend_with_lse(
+        self, attention: HybridSPAttention, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return self.attend(attention, pattern, q, k, v, sinks), q.new_zeros(q.shape[:3], dtype=torch.float32).mT
+
+    def choose(self, indexer: Indexer) -> Any:
+        queries = self.no_queries(indexer)
+        return indexer.choose(queries, partial(indexer.keys_of, states_apart(indexer), queries))
+
+    def pool(self, compressor: Indexer) -> PooledKeys:
+        queries, states = self.no_queries(compressor), [tensor.nan_to_num() for tensor in states_apart(compressor)]
+        return pooled_keys(queries, partial(compressor.keys_of, states, queries))
+
+    def no_queries(self, indexer: Indexer) -> Queries:
+        """All of this rank's tokens pass for filler, so nothing is chosen."""
+        filler = torch.full(indexer.shape, -1, device="cpu")
+        return Queries(torch.ones_like(filler, dtype=torch.bool), None, filler, indexer.device)
 
     def scan(self, scan: Scan) -> Tensor:
         return scan.tensors[scan.MAIN].clone()
@@ -89,3 +116,15 @@ class ProbeCall(Call):
         )
         if found.shape != expected.shape or (found - expected).norm() > tolerance * expected.norm():
             raise ValueError("its eager attention is more than a softmax with a scale, a softcap and sinks")
+
+
+def states_apart(indexer: Indexer) -> list[Tensor]:
+    """Each rank makes them from its own tokens, so a NaN must have stayed with its token."""
+
+    def has_nan(tensors: Any) -> Tensor:
+        return torch.cat([tensor.isnan().reshape(*indexer.shape, -1) for tensor in tensors_in(tensors)], 2).any(2)
+
+    states = indexer.states()
+    if (has_nan(states) > has_nan(indexer.inputs)).any():
+        raise ValueError("the indexer mixes tokens before it hands its keys to the cache")
+    return states

@@ -92,10 +92,10 @@ def with_padding_numbered(trials: Trials, numbering: Numbering, ids: Tensor, rea
             hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
         expected = trials.run(ids, real).call.hidden.float()
     for positions in (tensor.to(trials.device) for tensor in handed if tensor.dtype == torch.long):
-        guess = numbering._replace(at_masked=int(positions[~real][0]))
-        if torch.equal(guess.positions(real, ids, None), positions):
-            found = trials.run(ids, real, position_ids=positions).call.hidden.float()
-            return guess if (found - expected).norm() <= trials.tolerance / 10 * expected.norm() else numbering
+        for guess in numbering._replace(at_masked=int(positions[~real][0])), numbering._replace(repeats_at_masked=True):
+            if torch.equal(guess.positions(real, ids, None), positions):
+                found = trials.run(ids, real, position_ids=positions).call.hidden.float()
+                return guess if (found - expected).norm() <= trials.tolerance / 10 * expected.norm() else numbering
     return numbering
 
 

@@ -63,6 +63,7 @@ class Trials:
         self.required = required_names(model)
         self.far = max(POSITION, (getattr(config, "max_position_embeddings", None) or 0) // 2)
         self.arguments: dict[str, Any] = {} if model.config.return_dict else {"return_dict": True}
+        self.arguments |= {"use_cache": False} if "use_cache" in parameter_names(model) else {}
         if wants_router_loss(model.config, {}):
             self.arguments["output_router_logits"] = False
         none = {"logits_to_keep": torch.zeros(0, dtype=torch.long, device=device)}

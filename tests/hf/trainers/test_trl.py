@@ -11,12 +11,15 @@ from ringattn_nn.hf.trainers.replicas import Replicas
 from ringattn_nn.hf.trainers.rollouts import count_generations_by_replica
 from tests.hf import test_images
 from tests.hf.models import relative_error
+from tests.hf.tiny import QWEN4
 from tests.hf.trainers.runs import CHECKPOINTING, FSDP, MOE, Run, assert_same, save_model, trl
 from tests.support.ranks import config_of
 
 sweep = pytest.mark.sweep
 PRECOMPUTE = {"precompute_ref_log_probs": True}
 ROUTER = {"router_aux_loss_coef": 0.5}
+INDEXED = QWEN4 | {"family": "qwen4_text", "layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 4}
+INDEXED |= {"indexer_n_heads": 32, "linear_key_head_dim": 4, "linear_value_head_dim": 4}  # no two scores are equal
 PACKING = {"packing": True, "max_length": 80}
 DPO_LOSSES = [
     *("sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired"),
@@ -68,6 +71,9 @@ RUNS = {
     "SFT, wrapped": Run("SFT", {"packing": True, "packing_strategy": "wrapped", "max_length": 22}),
     "SFT, streamed": Run("SFT", streams=True),
     "SFT, convolutions": Run("SFT", {}, {"family": "lfm2", "layer_types": ["conv", "full_attention"]}),
+    "SFT, an indexer": Run("SFT", {CHECKPOINTING: True}, INDEXED),
+    "DPO, an indexer, LoRA": Run("DPO", {}, INDEXED, lora={}),
+    "GRPO, an indexer": Run("GRPO", {}, INDEXED),
     "SFT, smoothing": Run("SFT", {"label_smoothing_factor": 0.1}),
     "SFT, compute_loss_func": Run("SFT", keywords={"compute_loss_func": squared_loss}),
     "SFT, own token count": Run("SFT", {"average_tokens_across_devices": False}),

@@ -1,0 +1,63 @@
+"""A training step of Qwen4's first four layers, three of gated delta rule and one indexed, on one device.
+
+Run it with `python -m ringattn_nn.bench.qwen4 --tokens 262144`; with `--stock`, transformers runs alone. A step is the
+forward and backward pass in bf16, with checkpointing and no optimizer.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ringattn_nn.bench.llama_steps import Measurement, make_batch, try_step
+from ringattn_nn.config import SPConfig
+
+LAYERS = ["linear_attention"] * 3 + ["indexed_attention"]
+OPTIONS: dict[str, Any] = {"chunked_loss": True, "keep_attention": True, "offload": True, "mlp_slice": 2048}
+
+
+def make_model(device: torch.device, **changes: Any) -> Any:
+    """With random weights, and with the sizes that transformers gives Qwen4, but for `changes`."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    shape = {"num_hidden_layers": len(LAYERS), "layer_types": LAYERS, "use_cache": False} | changes
+    with device:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen4_text", **shape), dtype=torch.bfloat16)
+    model.activation_checkpointing_enable()
+    return model.train()
+
+
+def step(model: Any, tokens: int, *, stock: bool, labelled: int | None = None) -> Measurement | None:
+    """None if it runs out of memory. Stock computes only the last `labelled` tokens' logits, if that is given."""
+    from ringattn_nn import hf
+
+    batch = make_batch(tokens, 1, model.config.vocab_size, model.device)
+    if not stock:
+        return try_step(model, lambda: model(**hf.shard_batch(batch, SPConfig())).loss)
+    if labelled is not None:
+        batch |= {"labels": batch["labels"][:, -labelled:], "logits_to_keep": labelled}  # type: ignore[dict-item]
+    return try_step(model, lambda: model(**batch).loss)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Print a line for each length."""
+    from ringattn_nn import hf
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", required=True)
+    parser.add_argument("--stock", action="store_true")
+    parser.add_argument("--labelled", type=int, help="with --stock, take the loss of so many last tokens alone")
+    options = parser.parse_args(arguments)
+    model = make_model(torch.accelerator.current_accelerator() or torch.device("cpu"))
+    if not options.stock:
+        hf.enable(model, SPConfig(), **OPTIONS)
+    for tokens in options.tokens:
+        print(tokens, step(model, tokens, stock=options.stock, labelled=options.labelled) or "out of memory")
+
+
+if __name__ == "__main__":
+    main()
