@@ -13,6 +13,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+from ringattn_nn import __version__
 from ringattn_nn.cli import failures, ranks
 
 COMMANDS = {
@@ -46,6 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(words: list[str]) -> tuple[ModuleType, argparse.Namespace]:
     parser = argparse.ArgumentParser(prog="ringattn-nn", description="Exact sequence-parallel attention for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"ringattn-nn {__version__}")
     choices = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command_parser = choices.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")

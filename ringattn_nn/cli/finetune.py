@@ -15,11 +15,12 @@ from ringattn_nn.finetune.options import FinetuneOptions
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="show what would be trained on, and load no weights")
-    add_flags(parser, FinetuneOptions)
+    add_flags(parser, FinetuneOptions, has_config=True)
 
 
 def validate(args: argparse.Namespace) -> None:
     options = options_of(FinetuneOptions, args)
+    args.device = options.device  # for --nproc; it may come from --config
     jobs.require_packages(*(["peft"] if options.lora else []))
     if not args.dry_run and ranks_to_start(args.nproc):  # otherwise this process is about to check for itself
         with output_folder(options).claimed():

@@ -47,6 +47,9 @@ def report(job: argparse.Namespace, config: Any, local_len: int) -> None:
     state = state_bytes(parameters, adapter, itemsize, has_optimizer=not job.no_optimizer)
     if job.fsdp:
         state = state // (job.ring * job.ulysses) + gathered_bytes(layers, vocabulary, parameters, itemsize)
+    # Without --fsdp each rank reads all weights, with it its shard, in the dtype that they are trained or kept in.
+    loaded_itemsize = itemsize if job.lora or job.no_optimizer else torch.float32.itemsize
+    loading = parameters * loaded_itemsize / (job.ring * job.ulysses if job.fsdp else 1) / GIB
     what = "weights and gradients" if job.no_optimizer else "weights, and fp32 gradients and Adam state"
     found = torch.cuda.get_device_properties(0).total_memory / GIB if torch.cuda.is_available() else H100_GIB
     device_gib = job.gpu_memory or found
@@ -54,9 +57,10 @@ def report(job: argparse.Namespace, config: Any, local_len: int) -> None:
 
     checkpointing = job.activation_checkpointing or job.keep_attention or job.offload
     given = Choices(checkpointing, job.keep_attention, job.offload, job.mlp_slice, job.liger)
-    ladder = [each._replace(fused=job.liger) for each in LADDER]
+    ladder = [choices._replace(fused=job.liger) for choices in LADDER]
     print(f"\n{job.model}: {parameters / 1e9:.2f}B parameters in {layers.depth} layers; {tokens} tokens on each rank.")
-    print(f"Estimated GiB per rank. Of the GPU's, {state / GIB:.1f} are {what}.\n")
+    print(f"Estimated GiB per rank. Of the GPU's, {state / GIB:.1f} are {what}.")
+    print(f"Before the first step, loading takes {loading:.1f} of the host's.\n")
     print(f"{'GPU':>8}{'host':>8}  fits  options")
     fitting = []
     for choices in dict.fromkeys([*ladder, given]):
@@ -68,7 +72,11 @@ def report(job: argparse.Namespace, config: Any, local_len: int) -> None:
         mark = "  <- given" * (choices == given != ladder[0])
         print(f"{on_device:>8.1f}{on_host:>8.1f}  {'yes' if fits else 'no':<6}{flags_of(choices) or 'none'}{mark}")
     room = f"{device_gib:.0f} GiB on the GPU and {host_gib:.0f} on the host, per rank"
-    if fitting:
+    if loading > USABLE * host_gib and (job.host_memory or torch.cuda.is_available()):  # else it is another machine's
+        print(
+            f"\nLoading takes {loading:.1f} GiB, and the host has {host_gib:.0f} per rank. Use --fsdp, on more ranks."
+        )
+    elif fitting:
         print(f"\nThe cheapest options that fit {room}: {flags_of(fitting[0]) or 'none are needed'}")
     else:
         print(f"\nNothing fits {room}. Use more ranks, or --lora or --fsdp if the weights take the room.")

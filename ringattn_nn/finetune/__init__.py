@@ -9,14 +9,34 @@ from typing import TYPE_CHECKING, Any
 from ringattn_nn.finetune.options import EvaluateOptions, FinetuneOptions, GenerateOptions
 
 if TYPE_CHECKING:
-    from ringattn_nn.finetune.evaluation import evaluate
+    from ringattn_nn.finetune.data.rows import Counts
+    from ringattn_nn.finetune.evaluation import Evaluation, evaluate
     from ringattn_nn.finetune.generation import generate
-    from ringattn_nn.finetune.job import finetune
+    from ringattn_nn.finetune.job import Outcome, finetune
     from ringattn_nn.finetune.preview import dry_run
 
-__all__ = ["EvaluateOptions", "FinetuneOptions", "GenerateOptions", "dry_run", "evaluate", "finetune", "generate"]
+__all__ = [
+    "Counts",
+    "EvaluateOptions",
+    "Evaluation",
+    "FinetuneOptions",
+    "GenerateOptions",
+    "Outcome",
+    "dry_run",
+    "evaluate",
+    "finetune",
+    "generate",
+]
 
-_MODULES = {"dry_run": "preview", "evaluate": "evaluation", "finetune": "job", "generate": "generation"}
+_MODULES = {
+    "Counts": "data.rows",
+    "Evaluation": "evaluation",
+    "Outcome": "job",
+    "dry_run": "preview",
+    "evaluate": "evaluation",
+    "finetune": "job",
+    "generate": "generation",
+}
 _NEEDED_PACKAGES = ("transformers", "accelerate", "datasets", "matplotlib", "tqdm")
 
 

@@ -244,8 +244,8 @@ class OutputFolder:
         self.delete(self.saving)
         self.saving.mkdir()
 
-    def copy_model(self, checkpoint: Path) -> None:
-        shutil.copytree(checkpoint, self.saving, ignore=shutil.ignore_patterns(*TRAINING_STATE), dirs_exist_ok=True)
+    def copy_model(self, checkpoint: Path, folder: Path) -> None:
+        shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns(*TRAINING_STATE), dirs_exist_ok=True)
 
     def publish_model(self) -> None:
         """Puts the model in `saving` in the place of the folder's."""

@@ -137,15 +137,17 @@ def without_files_of(held_out: Corpus, training: Corpus, named: Sequence[str | P
 
 
 def corpus_of(options: DataOptions, names: Sequence[str | Path], split: str | None, usual: tuple[str, ...]) -> Corpus:
-    reading = {name: getattr(options, name) for name in ("column", "text_unit", "encoding", "quoting", "train_on")}
+    reading = {
+        name: getattr(options, name) for name in ("column", "columns", "text_unit", "encoding", "quoting", "train_on")
+    }
     return Corpus.of(names, split=split, usual_splits=usual, subset=options.subset, **reading)
 
 
 def check_options_apply(options: DataOptions, sources: Sequence[Source]) -> None:
     first, kinds = sources[0].path, {source.kind for source in sources}
     check_encodings(options.encoding, [source.path for source in sources])
-    if options.column is not None and all(source.is_text and source.kind for source in sources):
-        raise ValueError(f"--column {options.column} was given, but {first} is plain text")
+    if (options.column is not None or options.columns) and all(source.is_text and source.kind for source in sources):
+        raise ValueError(f"--column{'s' * bool(options.columns)} was given, but {first} is plain text")
     if options.text_unit is not None and not any(source.is_text for source in sources):
         raise ValueError(f"--text-unit is for plain text, but in {first} each row is a document")
     if options.quoting is not None and not kinds & {".csv", ".tsv", ""}:

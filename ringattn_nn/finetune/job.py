@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 import transformers
 from transformers import PrinterCallback, TrainerState
@@ -15,6 +18,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from ringattn_nn import hf
 from ringattn_nn.backends import choose_backend
 from ringattn_nn.finetune.folder import ADAPTER, CHECKPOINT_DATA, OutputFolder, planned_steps, step_of
+from ringattn_nn.finetune.fsdp import save_sharded
 from ringattn_nn.finetune.inputs import check_output, output_folder, read_data
 from ringattn_nn.finetune.memory import advice_when_out_of_memory
 from ringattn_nn.finetune.models import Pretrained
@@ -24,7 +28,8 @@ from ringattn_nn.finetune.preparation import describe, list_files, prepare
 from ringattn_nn.finetune.progress import Progress
 from ringattn_nn.finetune.settings import VERSION, check_same_run, resumed_settings, settings_of
 from ringattn_nn.finetune.stored_rows import RunData, hash_of_files
-from ringattn_nn.finetune.trainer import RunTrainer, Supervisor, curves_of, training_arguments
+from ringattn_nn.finetune.trainer import FirstStepCheck, RunTrainer, Supervisor, curves_of, training_arguments
+from ringattn_nn.finetune.weights import DTYPES, convert
 from ringattn_nn.finetune.world import World, from_first_rank, is_first_rank, say
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX
 from ringattn_nn.hf.memory.liger import check_liger
@@ -65,6 +70,8 @@ def finetune(options: FinetuneOptions) -> Outcome:
     if options.fsdp and dist.get_world_size() == 1:
         raise ValueError("--fsdp needs several ranks; start them with --nproc or a launcher")
     check_reporters(options)
+    if (options.load_in_4bit or options.optimizer.endswith("bit")) and importlib.util.find_spec("bitsandbytes") is None:
+        raise ValueError("--load-in-4bit and the 8-bit, paged and Lion optimizers need: pip install bitsandbytes")
     if options.liger:
         check_liger(world.device.type, "--liger")
     with ExitStack() as stack:
@@ -74,7 +81,7 @@ def finetune(options: FinetuneOptions) -> Outcome:
 
 class Setup(NamedTuple):
     pretrained: Pretrained
-    settings: dict[str, Any] | None  # to be written; a resumed run has them
+    settings: dict[str, Any]
     checkpoint: Path | None
     data: RunData
     steps: int
@@ -97,7 +104,7 @@ def set_up(options: FinetuneOptions, world: World, folder: OutputFolder) -> Setu
 
     pretrained = Pretrained.find(options.model, options)
     say(pretrained.lengthen(options, options.seq_len))
-    lora_rank = pretrained.lora_rank(options.lora)
+    lora_rank = pretrained.lora_rank(options)
     settings = settings_of(options, pretrained.name, digest, lora_rank, world.replicas)
     if resumed is not None:
         check_same_run(resumed, settings, folder.path)
@@ -120,54 +127,61 @@ def set_up(options: FinetuneOptions, world: World, folder: OutputFolder) -> Setu
     if checkpoint is not None:
         steps = steps if options.steps or options.epochs else planned_steps(checkpoint)
         folder.check_resumes(checkpoint, steps)
-    return Setup(pretrained, None if resumed else settings, checkpoint, data, steps, merge, backend)
+    return Setup(pretrained, resumed or settings, checkpoint, data, steps, merge, backend)
 
 
 def train(options: FinetuneOptions, world: World, folder: OutputFolder, setup: Setup) -> Outcome:
-    pretrained, settings, checkpoint, data, steps, merge, backend = setup
-    if checkpoint is not None and step_of(checkpoint) >= steps:
-        say(f"{checkpoint} has already reached step {steps}")
+    checkpoint = setup.checkpoint
+    if checkpoint is not None and step_of(checkpoint) >= setup.steps:
+        say(f"{checkpoint} has already reached step {setup.steps}")
         from_first_rank(folder.take_over)
         state = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
-        return finish(state, folder, pretrained, merge, checkpoint)
+        return finish(options, world, folder, setup, state, checkpoint)
 
+    trainer = make_trainer(options, world, folder, setup)
+    if options.verify and options.fsdp:  # `hf.verify` needs whole weights
+        trainer.add_callback(FirstStepCheck(trainer.step_check))
+    elif options.verify:
+        verify_first_batch(trainer)
+    progress, supervisor = Progress(setup.backend), Supervisor(options, world, folder, setup.pretrained, setup.data)
+    for callback in (supervisor, *([progress] if is_first_rank() else [])):
+        trainer.add_callback(callback)
+    if options.resume:
+        say(f"resuming from {checkpoint}" if checkpoint else "no whole checkpoint yet: starting from step 0")
+    from_first_rank(folder.take_over)
+    if checkpoint is None and is_first_rank():
+        folder.start(setup.settings, options.overwrite)
+        if folder.replaced.exists():
+            say(f"the earlier run stays in {folder.replaced} until this one has saved something")
+
+    with supervisor.catching_sigterm(), advice_when_out_of_memory(options):
+        with closing(progress):  # so that an error starts on a line of its own
+            trainer.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint))
+        if trainer.state.global_step >= setup.steps:
+            return finish(options, world, folder, setup, trainer.state, trainer)
+        say(f"stopped by SIGTERM; --resume goes on from {folder.path / f'checkpoint-{trainer.state.global_step}'}")
+        dist.barrier()
+        return Outcome(*curves_of(trainer.state), finished=False)
+
+
+def make_trainer(options: FinetuneOptions, world: World, folder: OutputFolder, setup: Setup) -> RunTrainer:
     transformers.set_seed(options.seed)
-    progress = Progress(backend)
-    supervisor = Supervisor(options, world, folder, pretrained, data)
-    model = pretrained.load_for_training(world.dtype, pretrained.lora_rank(options.lora), merge)
+    eval_first = setup.data.eval_rows is not None and setup.checkpoint is None
     trainer = RunTrainer(
         world,
         folder,
-        model=model,
-        args=training_arguments(options, world, steps, eval_first=data.eval_rows is not None and checkpoint is None),
-        train_dataset=data.rows,
-        eval_dataset=data.eval_rows,
-        processing_class=pretrained.tokenizer,
-        callbacks=[supervisor, *([progress] if is_first_rank() else [])],
+        model=setup.pretrained.load_for_training(options, world, setup.merge),
+        args=training_arguments(options, world, setup.steps, eval_first, setup.settings["version"]),
+        train_dataset=setup.data.rows,
+        eval_dataset=setup.data.eval_rows,
+        processing_class=setup.pretrained.tokenizer,
         mlp_slice=options.mlp_slice,
         keep_attention=options.keep_attention,
         offload=options.offload,
     )
     trainer.remove_callback(PrinterCallback)
     restore_use_cache(trainer.model.config)
-    if options.verify:
-        verify_first_batch(trainer)
-    if options.resume:
-        say(f"resuming from {checkpoint}" if checkpoint else "no whole checkpoint yet: starting from step 0")
-    from_first_rank(folder.take_over)
-    if settings is not None and is_first_rank():
-        folder.start(settings, options.overwrite)
-    if checkpoint is None and is_first_rank() and folder.replaced.exists():
-        say(f"the earlier run stays in {folder.replaced} until this one has saved something")
-
-    with supervisor.catching_sigterm(), advice_when_out_of_memory(options):
-        with closing(progress):  # so that an error starts on a line of its own
-            trainer.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint))
-        if trainer.state.global_step >= steps:
-            return finish(trainer.state, folder, pretrained, merge, trainer)
-        say(f"stopped by SIGTERM; --resume goes on from {folder.path / f'checkpoint-{trainer.state.global_step}'}")
-        dist.barrier()
-        return Outcome(*curves_of(trainer.state), finished=False)
+    return trainer
 
 
 def check_reporters(options: FinetuneOptions) -> None:
@@ -222,40 +236,48 @@ def verify_first_batch(trainer: RunTrainer) -> None:
 
 
 def finish(
-    state: TrainerState, folder: OutputFolder, pretrained: Pretrained, merge: bool, weights: RunTrainer | Path
+    options: FinetuneOptions,
+    world: World,
+    folder: OutputFolder,
+    setup: Setup,
+    state: TrainerState,
+    weights: RunTrainer | Path,
 ) -> Outcome:
     """Saves the final model, from the trainer or from a checkpoint."""
-    losses, eval_losses = curves_of(state)
-    from_first_rank(folder.check_owned)
-    from_first_rank(folder.begin_model)
-    with folder.writing("the model"):
-        if not isinstance(weights, Path):
-            weights.save_model(str(folder.saving))
-    dist.barrier()
-    if is_first_rank():
-        with folder.writing("the model"):
-            if isinstance(weights, Path):
-                folder.copy_model(weights)
-            pretrained.save_companions(folder.saving)
-            if merge:
-                merge_adapter(pretrained, folder.saving)
-            write_losses(losses, eval_losses, folder.path)
-            folder.publish_model()
+    pretrained, (losses, eval_losses) = setup.pretrained, curves_of(state)
+
+    def on_first_rank(work: Callable[[], object]) -> None:
+        from_first_rank(folder.writing("the model")(work))
+
+    def publish() -> None:
+        pretrained.tokenizer.save_pretrained(folder.saving)
+        pretrained.save_companions(folder.saving)
+        if options.save_dtype is not None:
+            convert(folder.saving, {}, DTYPES[options.save_dtype])
+        elif (setup.merge or not options.lora) and setup.settings["version"] > 2:  # those before saved in fp32
+            convert(folder.saving, pretrained.stored_dtypes(), pretrained.config.dtype or torch.float32)
+        write_losses(losses, eval_losses, folder.path)
+        folder.publish_model()
         folder.delete(folder.data_cache)
+
+    on_first_rank(folder.check_owned)
+    on_first_rank(folder.begin_model)
+    trained = folder.saving / ADAPTER if setup.merge else folder.saving
+    if isinstance(weights, Path):
+        on_first_rank(lambda: folder.copy_model(weights, trained))
+    else:
+        with folder.writing("the model"):
+            weights.save_model(str(trained))
+    on_first_rank(lambda: pretrained.save_companions(trained))
+    if setup.merge and (shards := pretrained.shards(options, world)):
+        merged = shards.hand_to_fsdp(pretrained.load(torch.float32, str(trained), True, shards))
+        with folder.writing("the model"):
+            save_sharded(merged, folder.saving)
+    elif setup.merge:  # from the files, so that it needs no device
+        on_first_rank(lambda: pretrained.load(torch.float32, str(trained), True, None).save_pretrained(folder.saving))
+    on_first_rank(publish)
     for name, curve in (("loss", losses), ("held-out loss", eval_losses)):
         if curve:
             say(f"{name}: {curve[min(curve)]:.3f} at step {min(curve)}, {curve[max(curve)]:.3f} at step {max(curve)}")
     say(f"the model and loss.png are in {folder.path}")
-    dist.barrier()
     return Outcome(losses, eval_losses, finished=True)
-
-
-def merge_adapter(pretrained: Pretrained, folder: Path) -> None:
-    """From the files, so that it needs no device and works after FSDP. The adapter moves to a subfolder."""
-    entries = list(folder.iterdir())
-    (folder / ADAPTER).mkdir()
-    for entry in entries:
-        entry.rename(folder / ADAPTER / entry.name)
-    pretrained.load_merged(folder / ADAPTER).save_pretrained(folder)
-    pretrained.tokenizer.save_pretrained(folder)
-    pretrained.save_companions(folder)

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,12 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers.utils import cached_file
 
-from ringattn_nn.finetune.options import DEFAULT_LORA_RANK, ModelOptions
+from ringattn_nn.finetune.fsdp import Shards
+from ringattn_nn.finetune.options import DEFAULT_LORA_RANK, FinetuneOptions, ModelOptions, flag
 from ringattn_nn.finetune.rope import lengthen
+from ringattn_nn.finetune.weights import INDEX, WEIGHTS, dtypes_in
+from ringattn_nn.finetune.world import World
+from ringattn_nn.hf import upstream
 
 LORA_ALPHA_PER_RANK = 2
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -68,14 +73,27 @@ class Pretrained:
             )
         return lines
 
-    def lora_rank(self, asked: int | bool | None) -> int | None:
+    def lora_rank(self, options: FinetuneOptions) -> int | None:
+        asked = options.lora
         if not asked or self.adapter is None:
             return DEFAULT_LORA_RANK if asked is True else asked or None
         if asked is not True and asked != self.adapter.get("r"):
             raise ValueError(f"--lora {asked}, but --model is an adapter of rank {self.adapter.get('r')}; pass --lora")
+        if given := options.adapter_options:
+            raise ValueError(f"{flag(given[0])} is for a new adapter, but --model is an adapter already")
         return self.adapter.get("r")
 
-    def load_base(self, dtype: torch.dtype) -> Any:
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        return getattr(self.config, "quantization_config", None)
+
+    def stored_dtypes(self) -> dict[str, torch.dtype]:
+        """Of the base's weights, by name. Empty unless they are in safetensors files."""
+        index = file_of(self.base, INDEX)
+        names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else {WEIGHTS}
+        return dtypes_in(filter(None, (file_of(self.base, name) for name in names)))
+
+    def load_base(self, dtype: torch.dtype, **how: Any) -> Any:
         transformers.logging.disable_progress_bar()
         is_causal_lm = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if not is_causal_lm and type(self.config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -85,40 +103,71 @@ class Pretrained:
         )
         with blaming(self.name):
             model, loading = auto_class.from_pretrained(
-                self.base, config=self.config, dtype=dtype, output_loading_info=True
+                self.base, config=self.config, dtype=dtype, output_loading_info=True, **how
             )
         if missing := sorted(loading["missing_keys"]):
             raise ValueError(f"--model {self.name} lacks {len(missing)} weight(s), such as {missing[0]}")
-        for module in model.modules():
-            if getattr(module, "support_avx512bf16_for_cpu", False):
-                module.support_avx512bf16_for_cpu = (
-                    False  # or an evaluation repacks bitsandbytes' weights for inference
-                )
+        upstream.keep_4_bit_weights_trainable(model)
         return model
 
-    def load_merged(self, adapter: Path) -> Any:
-        return with_adapter(self.load_base(torch.float32), str(adapter), trainable=False).merge_and_unload()
+    def load(self, dtype: torch.dtype, adapter: str | None, merge: bool, shards: Shards | None, **how: Any) -> Any:
+        """With that adapter on it, or merged into it. With `shards`, it has placeholders for its weights."""
+        load_base = partial(self.load_base, dtype, **how)
+        model = shards.load(load_base) if shards else load_base()
+        if merge and getattr(model, "hf_quantizer", None) is not None:
+            raise self.is_quantized()
+        if adapter is None:
+            return model
+        model = with_adapter(model, adapter, trainable=True)
+        return model if not merge else shards.merge(model) if shards else model.merge_and_unload()
+
+    def is_quantized(self) -> ValueError:
+        return ValueError(
+            f"--model {self.name} is quantized, so its weights can be neither trained nor merged into. Train an "
+            "adapter with --lora, without --merge or a change of RoPE; or pass the unquantized model and --load-in-4bit"
+        )
+
+    def shards(self, options: FinetuneOptions, world: World) -> Shards | None:
+        """None unless each rank is to read only its part. Quantizing takes whole weights."""
+        if not options.fsdp or self.quantization is not None:
+            return None
+        if (start := (self.adapter or {}).get("init_lora_weights", True)) not in (True, False, "gaussian"):
+            raise ValueError(f"--fsdp cannot load an adapter that changes its base, as {start} does; merge it first")
+        return Shards(world)
 
     def load_for_inference(self, dtype: torch.dtype, device: torch.device) -> Any:
         model = self.load_base(dtype)  # merging in bf16 would round part of an adapter away
         return (model if self.adapter is None else with_adapter(model, self.name, trainable=False)).to(device).eval()
 
-    def load_for_training(self, dtype: torch.dtype, lora_rank: int | None, merge: bool) -> Any:
-        # Weights that are trained stay in fp32, where small updates are not rounded away.
-        model = self.load_base(dtype if lora_rank else torch.float32)
-        if getattr(model, "hf_quantizer", None) is not None and (merge or not lora_rank):
-            raise ValueError(
-                f"--model {self.name} is quantized, so its weights can be neither trained nor merged into. Train an "
-                "adapter with --lora, without --merge or a change of RoPE; or name the unquantized model"
-            )
-        if self.adapter is not None:
-            model = with_adapter(model, self.name, trainable=True)
-            model = model if lora_rank else model.merge_and_unload().requires_grad_(True)
-        elif lora_rank:
-            model = with_new_adapter(model, lora_rank)
-        for tower in towers_of(model.get_base_model() if lora_rank else model).values():
+    def load_for_training(self, options: FinetuneOptions, world: World, will_merge: bool) -> Any:
+        """Weights that are trained are in fp32, where small updates are not rounded away."""
+        rank, how = self.lora_rank(options), self.in_4_bits(options, world)
+        shards = None if how else self.shards(options, world)
+        model = self.load(world.dtype if rank else torch.float32, self.adapter and self.name, not rank, shards, **how)
+        if will_merge and self.quantization is not None and getattr(model, "hf_quantizer", None) is not None:
+            raise self.is_quantized()
+        if self.adapter is None and rank:
+            model = with_new_adapter(model, rank, options)
+        elif self.adapter is not None and not rank:
+            model.requires_grad_(True)
+        for tower in towers_of(model.get_base_model() if rank else model).values():
             tower.requires_grad_(False)
-        return model
+        return shards.hand_to_fsdp(model) if shards else model
+
+    def in_4_bits(self, options: FinetuneOptions, world: World) -> dict[str, Any]:
+        """What `from_pretrained` needs for --load-in-4bit."""
+        if not options.load_in_4bit or (self.quantization or {}).get("load_in_4bit"):
+            return {}
+        if self.quantization is not None:
+            raise ValueError(f"--load-in-4bit, but --model {self.name} is quantized in another way already")
+        config = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=world.dtype,
+            bnb_4bit_quant_storage=world.dtype if options.fsdp else torch.uint8,  # FSDP shards only floats
+        )
+        return {"quantization_config": config, "device_map": {"": world.device}}
 
     def save_companions(self, folder: Path) -> None:
         """What Trainer does not save: an image processor, and an adapter's changed config."""
@@ -145,8 +194,7 @@ def full_name(name: str, what: str) -> str:
 
 
 def file_of(model: str, name: str) -> str | None:
-    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    return cached_file(model, name, **lenient)
+    return cached_file(model, name, **upstream.NONE_FOR_A_MISSING_FILE)
 
 
 @contextmanager
@@ -173,7 +221,7 @@ def with_adapter(model: Any, adapter: str, trainable: bool) -> Any:
         return peft.PeftModel.from_pretrained(model, adapter, is_trainable=trainable, torch_device="cpu")
 
 
-def with_new_adapter(model: Any, rank: int) -> Any:
+def with_new_adapter(model: Any, rank: int, options: FinetuneOptions) -> Any:
     import peft
 
     # Llama 4's router is a Linear that returns a tuple, which LoRA cannot add to.
@@ -183,11 +231,20 @@ def with_new_adapter(model: Any, rank: int) -> Any:
         if name.endswith(".router") and isinstance(module, nn.Linear) and type(module) is not nn.Linear
     ]
     excluded = "|".join(map(re.escape, (*towers_of(model), *routers)))
+    targets = [name for name in options.lora_target_modules if name != "all-linear"]
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
+            there = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+            raise ValueError(f"--lora-target-modules {target}: no such layer; there are {', '.join(sorted(there))}")
+    if targets and len(targets) < len(options.lora_target_modules):
+        raise ValueError("--lora-target-modules takes all-linear or the names of layers, not both")
+    alpha = options.lora_alpha or LORA_ALPHA_PER_RANK * rank
     lora = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
-        lora_alpha=LORA_ALPHA_PER_RANK * rank,
-        target_modules="all-linear",
+        lora_alpha=alpha if alpha % 1 else int(alpha),
+        lora_dropout=options.lora_dropout or 0.0,
+        target_modules=targets or "all-linear",
         exclude_modules=rf"({excluded})(\..*)?" if excluded else None,
     )
     return peft.get_peft_model(model, lora)

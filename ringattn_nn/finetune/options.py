@@ -16,6 +16,9 @@ from ringattn_nn.comm.startup import DEVICE_TYPES
 
 FULL_LEARNING_RATE, LORA_LEARNING_RATE = 2e-5, 2e-4
 DEFAULT_LORA_RANK = 16
+SHARDABLE_OPTIMIZERS = ("adamw", "adamw_torch", "sgd", "adagrad", "rmsprop")
+OTHER_OPTIMIZERS = ("adafactor", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "lion_8bit", "lion_32bit")
+ADAPTER_OPTIONS = ("lora_alpha", "lora_dropout", "lora_target_modules")
 MODEL_HELP = "a language model or a LoRA adapter: its name on the Hub, or a folder"
 ENCODING_HELP = "of files with no byte-order mark, as in cp1252 or 'old*.csv=cp1252'; may be repeated (default: UTF-8)"
 
@@ -27,7 +30,7 @@ class Kind(NamedTuple):
     parse: Callable[[str], Any] = str
     wanted: str = ""
     accepts: Callable[[Any], bool] = lambda value: True
-    nargs: str | None = None  # as argparse's: "+" for a list, "?" if the flag alone means True
+    nargs: str | int | None = None  # as argparse's: "+" for a list, "?" if the flag alone means True
 
 
 def whole(wanted: str, least: int, below: float = math.inf) -> Kind:
@@ -45,6 +48,7 @@ def one_of(*choices: str) -> Kind:
 NAME, PATH, SWITCH = Kind("NAME"), Kind("PATH"), Kind("")
 NAMES, PATHS = Kind("NAME", nargs="+"), Kind("PATH", nargs="+")
 SOME = Kind("NAME", str, "at least one name", bool, nargs="+")
+TWO_NAMES = Kind("NAME", str, "two names", lambda names: not isinstance(names, str) and len(names) in (0, 2), nargs=2)
 COUNT, SEED = whole("a whole number from 1", 1), whole("from 0 to 2**32 - 1", 0, 2**32)  # NumPy takes no more
 LENGTH = whole("at least 2, as one token predicts the next", 2)
 RANK = COUNT._replace(metavar="RANK", accepts=lambda value: value is False or COUNT.accepts(value), nargs="?")
@@ -59,9 +63,9 @@ def option(group: str, kind: Kind, help: str, *aliases: str, default: Any = None
     return field(metadata=metadata) if required else field(default=default, metadata=metadata)
 
 
-of_model, of_data, of_held_out, of_output, of_training, of_ranks, of_answer = (
+of_model, of_data, of_held_out, of_output, of_training, of_lora, of_ranks, of_answer = (
     partial(option, group)
-    for group in ("model", "data", "held-out data", "output", "training", "ranks and memory", "the answer")
+    for group in ("model", "data", "held-out data", "output", "training", "LoRA", "ranks and memory", "the answer")
 )
 
 
@@ -106,6 +110,7 @@ class DataOptions(ModelOptions):
     split: str | None = of_data(NAME, "of a folder or a Hub data set (default: train; to evaluate, validation or test)")
     subset: str | None = of_data(NAME, "the configuration of a Hub data set")
     column: str | None = of_data(NAME, "the one column of texts or chats to read (default: by the columns' names)")
+    columns: Sequence[str] = of_data(TWO_NAMES, "the column of questions, and that of their answers", default=())
     text_unit: str | None = of_data(
         one_of("line", "paragraph", "file"),
         "one document of a text file (default: the file, but to train on .txt, a line)",
@@ -116,10 +121,15 @@ class DataOptions(ModelOptions):
         one_of("all", "assistant"), "the tokens in the loss (default: all of a chat, and the completion of a prompt)"
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.columns and self.column is not None:
+            raise ValueError("--column and --columns exclude each other")
+
 
 @dataclass(kw_only=True)
 class FinetuneOptions(DataOptions):
-    """What `finetune` and `dry_run` take. `ringattn-nn finetune --help` describes each field."""
+    """What `finetune` and `dry_run` take. Each field is the flag of the same name."""
 
     model: str | Path = of_model(NAME, MODEL_HELP, required=True)
     seq_len: int = of_data(LENGTH, "tokens to pack into a row", default=4096)
@@ -133,6 +143,7 @@ class FinetuneOptions(DataOptions):
     save_every: int = of_output(COUNT, "steps between checkpoints; SIGTERM also writes one", default=100)
     no_checkpoints: bool = of_output(SWITCH, "save only the final model", default=False)
     merge: bool = of_output(SWITCH, "at the end, add the LoRA adapter into the weights", default=False)
+    save_dtype: str | None = of_output(one_of("fp32", "bf16", "fp16"), "of the final model (default: as it came)")
     report_to: Sequence[str] = of_output(NAMES, "tensorboard, wandb, or another of Trainer's", default=())
     steps: int | None = of_training(COUNT, "optimizer steps")
     epochs: float | None = of_training(ABOVE_ZERO, "passes over the data (default: 1, or as the resumed run had it)")
@@ -141,10 +152,17 @@ class FinetuneOptions(DataOptions):
     lr: float | None = of_training(ABOVE_ZERO, "peak learning rate (default: 2e-5, or 2e-4 with --lora)")
     warmup: float = of_training(WARMUP, "steps, or below 1 a share of them", default=0.03)
     schedule: str = of_training(one_of("linear", "cosine", "constant"), "after the warm-up", default="linear")
+    optimizer: str = of_training(one_of(*SHARDABLE_OPTIMIZERS, *OTHER_OPTIMIZERS), "as in Trainer", default="adamw")
     weight_decay: float = of_training(FROM_ZERO, "the optimizer's weight decay", default=0.0)
-    lora: int | bool | None = of_training(RANK, f"train a LoRA adapter (default rank: {DEFAULT_LORA_RANK})")
     seed: int = of_training(SEED, "of the data's order, and of new weights", default=0)
     verify: bool = of_training(SWITCH, "check the first batch against unsharded attention", default=False)
+    lora: int | bool | None = of_lora(RANK, f"train an adapter, not all weights (default rank: {DEFAULT_LORA_RANK})")
+    lora_alpha: float | None = of_lora(
+        ABOVE_ZERO, "its update is scaled by this over the rank (default: twice the rank)"
+    )
+    lora_dropout: float | None = of_lora(number("from 0 to below 1", lambda x: 0 <= x < 1), "of its input (default: 0)")
+    lora_target_modules: Sequence[str] = of_lora(NAMES, "as in q_proj v_proj (default: all linear layers)", default=())
+    load_in_4bit: bool = of_lora(SWITCH, "QLoRA: keep the model's own weights in NF4, by bitsandbytes", default=False)
     fsdp: bool = of_ranks(SWITCH, "shard weights and optimizer state over all ranks", default=False)
     activation_checkpointing: bool = of_ranks(SWITCH, "compute each layer twice", default=False)
     keep_attention: bool = of_ranks(SWITCH, "checkpoint, but compute attention only once", default=False)
@@ -154,11 +172,14 @@ class FinetuneOptions(DataOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.activation_checkpointing |= self.keep_attention or self.offload
-        has_eval = self.eval_data or self.eval_split
+        has_eval, in_4_bits = self.eval_data or self.eval_split, ["load_in_4bit"] * self.load_in_4bit
         refusals = {
             "--steps and --epochs exclude each other": self.steps and self.epochs,
             "--resume and --overwrite exclude each other": self.resume and self.overwrite,
             "--merge needs --lora: a run without it saves a whole model anyway": self.merge and not self.lora,
+            **{f"{flag(name)} needs --lora": not self.lora for name in (*self.adapter_options, *in_4_bits)},
+            f"--optimizer {self.optimizer} cannot step the shards of --fsdp": self.fsdp
+            and self.optimizer in OTHER_OPTIMIZERS,
             "--eval-share excludes --eval-data and --eval-split": self.eval_share and has_eval,
             "--eval-every needs --eval-data, --eval-split or --eval-share": self.eval_every
             and not (has_eval or self.eval_share),
@@ -168,6 +189,11 @@ class FinetuneOptions(DataOptions):
                 raise ValueError(refusal)
 
     @property
+    def adapter_options(self) -> list[str]:
+        """Those that were given for a new adapter."""
+        return [name for name in ADAPTER_OPTIONS if getattr(self, name) not in (None, (), [])]
+
+    @property
     def learning_rate(self) -> float:
         """`lr`, or its default."""
         return self.lr or (LORA_LEARNING_RATE if self.lora else FULL_LEARNING_RATE)
@@ -175,7 +201,7 @@ class FinetuneOptions(DataOptions):
 
 @dataclass(kw_only=True)
 class EvaluateOptions(DataOptions):
-    """What `evaluate` takes. `ringattn-nn evaluate --help` describes each field; `output=None` writes nothing."""
+    """What `evaluate` takes. Each field is a flag of the command; `output=None` writes nothing."""
 
     models: Sequence[str | Path] = of_model(SOME, f"{MODEL_HELP}; several are compared", "--model", required=True)
     output: str | Path | None = of_output(PATH, "a folder for loss_by_position.png and .csv, or a .png file's name")
@@ -184,7 +210,7 @@ class EvaluateOptions(DataOptions):
 
 @dataclass(kw_only=True)
 class GenerateOptions(ModelOptions):
-    """What `generate` takes. `ringattn-nn generate --help` describes each field."""
+    """What `generate` takes. Each field is a flag of the command."""
 
     model: str | Path = of_model(NAME, MODEL_HELP, required=True)
     prompt: str = of_data(Kind("TEXT"), "a question, or a text to go on with", "--prompt", "--question", default="")

@@ -27,7 +27,7 @@ def dry_run(options: FinetuneOptions) -> Counts:
         options: as for `finetune`; `output` may be left out.
 
     Returns:
-        The counts of the training data: `documents`, `cut_documents`, `tokens`, `trained_tokens` and `rows`.
+        The counts of the training data.
     """
     training, held_out = read_data(options, stored["version"] if (stored := resumed_settings(options)) else VERSION)
     say(list_files(training, held_out, most=None))

@@ -10,8 +10,8 @@ from ringattn_nn.finetune.options import FinetuneOptions, flag
 
 # 3: a checkpoint holds the run's rows, so that it resumes whatever becomes of the readers.
 VERSION = 3
-# Version 1 stored no number, and had none of these options. It ran as with these values.
-SINCE_VERSION_2 = {
+# Earlier versions lack some of these options, and ran as with these values. Version 1 stored no number.
+LATER_OPTIONS = {
     "train_on": None,
     "eval_share": None,
     "rope_scaling": None,
@@ -20,6 +20,11 @@ SINCE_VERSION_2 = {
     "warmup": 0.03,
     "schedule": "linear",
     "weight_decay": 0.0,
+    "optimizer": "adamw",
+    "lora_alpha": None,
+    "lora_dropout": None,
+    "lora_target_modules": [],
+    "load_in_4bit": False,
 }
 
 
@@ -31,13 +36,14 @@ def settings_of(options: FinetuneOptions, model: str, digest: str, lora: int | N
         "--lora": lora,
         "--lr": options.learning_rate,
         **{flag(name): getattr(options, name) for name in ("seq_len", "batch_size", "accumulate", "seed", "fsdp")},
-        **{flag(name): getattr(options, name) for name in SINCE_VERSION_2},
+        **{flag(name): getattr(options, name) for name in LATER_OPTIONS},
+        "--lora-target-modules": sorted(options.lora_target_modules),
         "number of data-parallel replicas": replicas,
     }
 
 
 def stored_settings(folder: OutputFolder) -> dict[str, Any]:
-    settings = {"version": 1, **{flag(name): value for name, value in SINCE_VERSION_2.items()}, **folder.settings()}
+    settings = {"version": 1, **{flag(name): value for name, value in LATER_OPTIONS.items()}, **folder.settings()}
     if settings["version"] not in range(1, VERSION + 1):
         raise ValueError(f"{folder.path} is of version {settings['version']}; to resume it, upgrade ringattn_nn")
     return settings

@@ -15,7 +15,7 @@ from ringattn_nn.finetune.folder import is_run
 from ringattn_nn.finetune.options import FinetuneOptions
 
 TRAINING, HELD_OUT, FILES = "training", "held-out", "files.sha256"
-READING_OPTIONS = ("split", "eval_split", "subset", "column", "text_unit", "encoding", "quoting")
+READING_OPTIONS = ("split", "eval_split", "subset", "column", "columns", "text_unit", "encoding", "quoting")
 BYTES_AT_ONCE = 1 << 20
 
 

@@ -7,6 +7,8 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,20 +18,28 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 from ringattn_nn import hf
 from ringattn_nn.finetune.data.rows import collate
 from ringattn_nn.finetune.folder import CHECKPOINT_DATA, OutputFolder
+from ringattn_nn.finetune.fsdp import keeping_parameters, save_sharded
 from ringattn_nn.finetune.models import Pretrained
 from ringattn_nn.finetune.options import FinetuneOptions
 from ringattn_nn.finetune.plots import write_losses
 from ringattn_nn.finetune.stored_rows import RunData
-from ringattn_nn.finetune.world import World, from_first_rank, is_first_rank
-from ringattn_nn.hf import SPTrainer
+from ringattn_nn.finetune.world import World, from_first_rank, is_first_rank, say
+from ringattn_nn.hf import SPTrainer, upstream
+from ringattn_nn.hf.trainers.step_check import StepCheck
 
 SCHEDULERS = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup"}
 
 
-def training_arguments(options: FinetuneOptions, world: World, steps: int, eval_first: bool) -> TrainingArguments:
+def training_arguments(
+    options: FinetuneOptions, world: World, steps: int, eval_first: bool, version: int
+) -> TrainingArguments:
     fields = TrainingArguments.__dataclass_fields__
     checkpointing = "activation_checkpointing" if "activation_checkpointing" in fields else "gradient_checkpointing"
-    memory: dict[str, Any] = {checkpointing: options.activation_checkpointing, "fsdp": options.fsdp or None}
+    more: dict[str, Any] = {checkpointing: options.activation_checkpointing, "fsdp": options.fsdp or None}
+    if options.fsdp and version > 2:  # before, the first rank gathered all weights and optimizer state
+        more["fsdp_config"] = {"state_dict_type": "SHARDED_STATE_DICT"}
+    if options.optimizer != "adamw":
+        more["optim"] = options.optimizer
     return TrainingArguments(
         output_dir=str(options.output),
         max_steps=steps,
@@ -53,15 +63,18 @@ def training_arguments(options: FinetuneOptions, world: World, steps: int, eval_
         ddp_find_unused_parameters=False,
         disable_tqdm=True,
         report_to=list(options.report_to) or "none",
-        **memory,
+        **more,
     )
 
 
 class RunTrainer(SPTrainer):
     def __init__(self, world: World, folder: OutputFolder, **arguments: Any) -> None:
+        upstream.SAVE_CHECKPOINT.checked()
         self.world, self.folder = world, folder
         super().__init__(sp_config=world.config, data_collator=collate, **arguments)
         self.model_accepts_loss_kwargs = True  # every token of a step weighs the same, whatever the model's class says
+        if upstream.is_fsdp_module(self.model):
+            self.accelerator.prepare = partial(keeping_parameters, self.accelerator.prepare)
 
     @torch.no_grad()
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -76,6 +89,14 @@ class RunTrainer(SPTrainer):
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if not self.is_fsdp_enabled:
+            return super().save_model(output_dir, _internal_call)
+        save_sharded(self.model, Path(output_dir or self.folder.path))
+        if is_first_rank():
+            self.processing_class.save_pretrained(output_dir)
+        return None
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         from_first_rank(self.folder.check_owned)
@@ -131,6 +152,22 @@ class Supervisor(TrainerCallback):
                 self.data.linked_to(self.folder.path / name / CHECKPOINT_DATA)
                 self.folder.seal(state.global_step, self.first_step)
                 write_losses(*curves_of(state), self.folder.path)
+
+
+class FirstStepCheck(TrainerCallback):
+    """Has the trainer compare its next step with an unsharded one, which stops the run on a mismatch."""
+
+    def __init__(self, check: StepCheck) -> None:
+        self.check = check
+        check.also_stock = check.is_due = True
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        if self.check.also_stock and (report := self.check.report) is not None:
+            self.check.also_stock = False
+            say(
+                f"first batch against unsharded stock attention: match: relative error of the gradient "
+                f"{report.gradient_error:.1e} (tolerance {report.tolerance:.0e})"
+            )
 
 
 def curves_of(state: TrainerState) -> tuple[dict[int, float], dict[int, float]]:

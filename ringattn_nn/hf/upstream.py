@@ -31,7 +31,20 @@ class Name(NamedTuple):
 # transformers: models
 
 ATTENTION_NAME = Name("transformers:PreTrainedConfig._attn_implementation")  # it has a public setter, and no getter
+DISTRIBUTE_MODEL = Name("transformers:PreTrainedModel.maybe_distribute_model")  # just before the weights are read
 RECURRENT_MASK = Name("transformers.masking_utils:create_recurrent_attention_mask")
+NONE_FOR_A_MISSING_FILE = {  # arguments of `cached_file`, which raises without them
+    "_raise_exceptions_for_missing_entries": False,
+    "_raise_exceptions_for_connection_errors": False,
+}
+
+
+def keep_4_bit_weights_trainable(model: nn.Module) -> None:
+    """On a CPU with AVX512-BF16, an evaluation makes bitsandbytes repack them in a form that has no backward pass."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
 
 # Indexed attention. Releases that lack these names have no layer that we would take for an indexed one.
 COMPRESSION_MASK, TOPK_MASK = "create_compression_mask", "build_attention_mask_from_topk"
@@ -63,6 +76,7 @@ TRAINER_STEPS = tuple(
 )
 TRAINER_LOADERS = tuple(Name(f"transformers:Trainer.get_{split}_dataloader") for split in ("train", "eval", "test"))
 ACCELERATOR_ARGUMENTS = Name("transformers:Trainer._build_accelerator_args")
+SAVE_CHECKPOINT = Name("transformers:Trainer._save_checkpoint")
 TP_SIZE = Name("transformers:Trainer.get_tp_size")
 UNSPLIT_MODULES = Name("transformers:PreTrainedModel._no_split_modules")
 

@@ -148,6 +148,12 @@ def test_chats_in_every_format(tmp_path):
         ),
         ("a.jsonl", json.dumps({"messages": [CHAT[1] | {"weight": 0.5}]}), "line 1: 'weight' must be true or false"),
         ("a.jsonl", json.dumps({"messages": [CHAT[1] | {"train_detail": [[0, 2]]}]}), "line 1: a range must look"),
+        ("a.jsonl", '{"input_ids": [1, 2, 3], "labels": [2, 3, -100]}', "line 1: each of 'labels' .* not shifted"),
+        ("a.jsonl", '{"input_ids": [1, 2, 3], "labels": [1]}', "line 1: column 'labels' has 1 numbers"),
+        ("a.jsonl", '{"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}', "line 1: the row is packed"),
+        ("a.jsonl", '{"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}', "line 1: the row is packed"),
+        ("a.jsonl", '{"text": "a", "input_ids": [1, 2], "labels": [1, -100]}', "line 1: .*'text' and 'input_ids'"),
+        ("a.jsonl", '{"contents": [{"parts": [{"fileData": {}}]}]}', "line 1: only text"),
         ("a.jsonl", '{"system": "a", "messages": [{"role": "system", "content": "b"}]}', "line 1: .*differ"),
     ],
     ids=lambda value: "bytes" if isinstance(value, bytes) else None,
@@ -160,6 +166,42 @@ def test_a_fault_names_the_file_and_the_cause(tmp_path, name, content, cause):
 def test_a_tag_or_a_picture_alone_is_no_reason_to_refuse(tmp_path):
     rows = [{"text": "HTML has <audio>", "audios": []}, {"text": "News", "image": "a.png"}]
     assert read(tmp_path, "a.json", json.dumps(rows)) == ["HTML has <audio>", "News"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_bare_lists_of_messages(tmp_path, name, indent):
+    sorted_chat = json.dumps(CHAT, indent=indent, sort_keys=True)
+    assert read(tmp_path, name, f"{sorted_chat}\n{sorted_chat}\n") == [Chat(CHAT)] * 2
+    assert read(tmp_path, name, json.dumps([CHAT, CHAT], indent=indent)) == [Chat(CHAT)] * 2
+    assert read(tmp_path, name, sorted_chat, column="content") == ["Hi", "Hello"]
+
+
+@pytest.mark.parametrize(
+    ("row", "advice", "options"),
+    [
+        ({"Frage": "Hi", "Antwort": "Hello"}, "--columns", {"columns": ["frage", "antwort"]}),
+        ({"prompt": "Hi", "chosen": "Hello", "rejected": "No"}, "--columns prompt chosen", {}),
+        ({"prompt": CHAT[:1], "chosen": CHAT[1:], "rejected": "No"}, "--columns prompt chosen", {}),
+        ({"prompt": "Hi", "chosen": CHAT, "rejected": CHAT}, "--column chosen", {"column": "chosen"}),
+    ],
+)
+def test_the_advice_of_a_refusal_works(tmp_path, row, advice, options):
+    with pytest.raises(ValueError, match=advice):
+        read(tmp_path, "a.jsonl", json.dumps(row))
+    [chat] = read(tmp_path, "a.jsonl", json.dumps(row), **options or {"columns": advice.split()[1:]})
+    assert chat.messages == CHAT
+
+
+def test_tokens_without_labels_do_not_show_the_answer(tmp_path):
+    with pytest.raises(ValueError, match="line 1: --train-on assistant needs 'labels'"):
+        read(tmp_path, "a.jsonl", '{"input_ids": [1, 2]}', train_on="assistant")
+
+
+def test_a_table_of_questions_and_answers(tmp_path):
+    [known] = read(tmp_path, "a.csv", "An export\nid;Query;Response\n1;Hi;Hello\n")
+    [named] = read(tmp_path, "a.csv", "An export\nid;Q;A\n1;Hi;Hello\n", columns=["q", "a"])
+    assert known.messages == named.messages == CHAT
 
 
 def test_quotes_are_text_or_not_as_the_option_says(tmp_path):

@@ -61,7 +61,7 @@ def test_a_stopped_run_resumes_and_matches_one_process(one, two, options, tmp_pa
     resumed = run(two, attempt, options, resume=True)
     assert resumed.losses == pytest.approx(alone.losses, rel=LOSS_TOLERANCE)
     assert resumed.eval_losses == pytest.approx(alone.eval_losses, rel=LOSS_TOLERANCE)
-    assert relative_error(*(update(each, options.model) for each in (options.output, tmp_path / "alone"))) < 0.1
+    assert relative_error(*(update(folder, options.model) for folder in (options.output, tmp_path / "alone"))) < 0.1
 
 
 @pytest.mark.parametrize("changes", [{}, {"lora": 4, "ring": 1, "ulysses": 2}], ids=["ring", "Ulysses with LoRA"])
@@ -69,6 +69,25 @@ def test_fsdp_and_the_memory_options_leave_the_losses_as_they_are(one, two, opti
     plain = run(one, attempt, options, output=tmp_path / "plain", lora=changes.get("lora"))
     saving = {"fsdp": True, "keep_attention": True, "offload": True, "mlp_slice": 512}
     assert run(two, attempt, options, **saving, **changes).losses == pytest.approx(plain.losses, rel=LOSS_TOLERANCE)
+
+
+def test_a_sharded_adapter_on_bf16_weights_resumes_and_is_merged(one, two, options, tmp_path):
+    AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).save_pretrained(options.model)
+    options = replace(options, lora=4, merge=True, lr=1e-2)
+    alone = run(one, attempt, options, output=tmp_path / "alone")
+    assert not run(two, attempt_with_sigterm_in_step_3, options, fsdp=True, verify=True).finished
+    assert run(two, attempt, options, fsdp=True, resume=True).losses == pytest.approx(alone.losses, rel=LOSS_TOLERANCE)
+    assert {weight.dtype for weight in weights(options.output).values()} == {torch.bfloat16}
+    assert relative_error(*(update(folder, options.model) for folder in (options.output, tmp_path / "alone"))) < 0.1
+
+
+@pytest.mark.parametrize("changes", [{"optimizer": "paged_adamw_8bit"}, {"fsdp": True}], ids=str)
+def test_qlora_on_two_ranks_matches_one_process(one, two, options, tmp_path, changes):
+    pytest.importorskip("bitsandbytes")
+    options = replace(options, lora=4, load_in_4bit=True)
+    alone = run(one, attempt, options, output=tmp_path / "alone")
+    assert alone.losses[6] < alone.losses[1]
+    assert run(two, attempt, options, **changes).losses == pytest.approx(alone.losses, rel=LOSS_TOLERANCE)
 
 
 def test_evaluate_gives_the_stock_loss(two, options):

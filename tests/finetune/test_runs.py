@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -22,7 +23,7 @@ from ringattn_nn.finetune.data import lines, packing
 from ringattn_nn.finetune.data.corpus import Corpus
 from ringattn_nn.finetune.folder import OutputFolder
 from ringattn_nn.finetune.progress import Progress
-from tests.finetune.tiny import TEMPLATE, losses, run_command, sentence, stock_losses, write_model
+from tests.finetune.tiny import TEMPLATE, WORDS, losses, run_command, sentence, stock_losses, write_model
 
 TEXTS = [sentence(number) for number in range(12)]
 CHAT = [{"role": "user", "content": "the fox"}, {"role": "assistant", "content": "a lazy dog"}]
@@ -221,6 +222,60 @@ def test_an_adapter_is_trained_continued_and_merged(one_rank, tmp_path, options)
     assert loss_of_the_answer(options.output).expected == loss_of_the_answer(options.output / "adapter")
 
 
+def test_an_adapters_options_and_the_optimizer_give_stock_pefts_step(one_rank, options):
+    options.data[0].write_text(json.dumps({"text": TEXTS[1]}))
+    options = replace(
+        options, lora=2, lora_alpha=6, lora_target_modules=["q_proj", "down_proj"], optimizer="sgd", steps=1
+    )
+    assert "--lora-target-modules qproj: no such layer" in run(one_rank, options, lora_target_modules="qproj")
+    run(one_rank, options)
+
+    model = AutoModelForCausalLM.from_pretrained(options.model)
+    torch.manual_seed(options.seed)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=6, target_modules=["q_proj", "down_proj"]))
+    ids = torch.tensor([[WORDS.index(word) for word in (*TEXTS[1].split(), "<end>")]])
+    model(ids, labels=ids).loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    torch.optim.SGD(model.parameters(), lr=options.lr).step()
+    trained = load_file(options.output / "adapter_model.safetensors")
+    torch.testing.assert_close(trained, peft.get_peft_model_state_dict(model), atol=1e-7, rtol=1e-4)
+
+    assert "same --lora-dropout" in run(one_rank, options, lora_dropout=0.5, resume=True)
+    assert "is for a new adapter" in run(one_rank, options, model=options.output, output=options.output / "more")
+    run(one_rank, options, lora_dropout=0.5, overwrite=True)
+    assert json.loads((options.output / "adapter_config.json").read_text())["lora_dropout"] == 0.5
+
+
+def test_a_model_is_saved_in_the_dtypes_that_it_came_in(one_rank, options):
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
+    model.model.norm.float()
+    model.save_pretrained(options.model)
+    run(one_rank, options)
+    trained, came = weights(options.output / "checkpoint-2"), weights(options.model)
+    assert {weight.dtype for weight in trained.values()} == {torch.float32}
+    expected = {name: weight.to(came[name].dtype) for name, weight in trained.items()}
+    torch.testing.assert_close(weights(options.output), expected, atol=0, rtol=0)
+    assert AutoConfig.from_pretrained(options.output).dtype == torch.bfloat16
+    run(one_rank, options, resume=True, save_dtype="fp32")
+    torch.testing.assert_close(weights(options.output), trained, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("fsdp", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_qlora_has_the_stock_quantized_models_loss_and_merges_into_the_original(pair, options, fsdp):
+    pytest.importorskip("bitsandbytes")
+    options.data[0].write_text(json.dumps({"text": TEXTS[1]}))
+    optimizer = "adamw" if fsdp else "adamw_8bit"
+    outcome = run(pair, options, load_in_4bit=True, lora=2, merge=True, fsdp=fsdp, optimizer=optimizer)
+    in_4_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    model = AutoModelForCausalLM.from_pretrained(options.model, quantization_config=in_4_bits, device_map="cpu").train()
+    ids = torch.tensor([[WORDS.index(word) for word in (*TEXTS[1].split(), "<end>")]])
+    [unquantized] = stock_losses(options.model, TEXTS[1:2])
+    assert outcome.losses[1] == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-4) != unquantized.mean().item()
+    assert outcome.losses[2] < outcome.losses[1]
+    merged, beside = (stock_losses(folder, TEXTS[1:2]) for folder in (options.output, options.output / "adapter"))
+    torch.testing.assert_close(merged, beside, atol=1e-4, rtol=1e-4)
+
+
 def test_a_longer_context_is_trained_and_saved(pair, tmp_path, options):
     (tmp_path / "data.jsonl").write_text(json.dumps({"text": (text := " ".join(TEXTS[:4]))}))
     outcome = run(pair, options, seq_len=64, rope_scaling="yarn", rope_theta=500.0, lora=2)
@@ -318,6 +373,11 @@ def test_a_held_out_file_in_the_data_folder_is_not_trained_on(tmp_path, options,
         ({"eval_every": 5}, "--eval-every needs"),
         ({"schedule": "steps"}, "--schedule must be one of"),
         ({"merge": True}, "--merge needs --lora"),
+        ({"lora_dropout": 0.0}, "--lora-dropout needs --lora"),
+        ({"load_in_4bit": True}, "--load-in-4bit needs --lora"),
+        ({"fsdp": True, "optimizer": "adafactor"}, "cannot step the shards"),
+        ({"epochs": 2}, "--steps and --epochs exclude"),
+        ({"columns": ["a"]}, "--columns must be two names"),
         ({"rope_factor": 2}, "needs --rope-scaling"),
         ({"rope_scaling": "yarn"}, "nothing to lengthen"),
         ({"train_on": "assistant"}, "only plain text"),

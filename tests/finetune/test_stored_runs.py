@@ -1,7 +1,8 @@
 """Runs that earlier releases stopped at step 2 of 8 resume to the weights that those releases reached.
 
 `stored/` holds what the releases wrote, with the model's path replaced and without the plots: version 1 is commit
-a88539a, and version 2 is commit 30530d8. Never write these folders again. A new version gets a new one.
+a88539a, version 2 is commit 30530d8, and version 3 is the commit that added its folders. Never write these folders
+again. A new version gets a new one.
 """
 
 import shutil
@@ -12,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.finetune.tiny import losses, run_command
+from tests.support.sweeps import only
 
 STORED = Path(__file__).parent / "stored"
 COMMON = "--seq-len 16 --batch-size 2 --lr 0.01 --seed 3 --steps 8 --save-every 2 --device cpu --backend torch --resume"
@@ -20,6 +22,8 @@ RUNS = {
     "version-2": ("data-2", "--train-on assistant --eval-share 0.05 --schedule cosine"),
     "version-2-lora": ("data-2", "--lora 2"),
     "version-2-fsdp": ("data-2", "--fsdp"),
+    "version-3": ("data-3", "--train-on assistant --eval-share 0.1 --schedule cosine"),
+    "version-3-fsdp": ("data-3", "--fsdp"),
 }
 
 
@@ -35,7 +39,7 @@ def resume(pool, name, folder, data=None):
     return pool.run(run_command, "finetune", *places, *COMMON.split(), *flags.split())[0]
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", only(["version-1", "version-2", "version-2-fsdp", "version-3"], list(RUNS)))
 def test_a_stored_run_resumes_to_the_weights_of_its_release(one_rank, pair, tmp_path, name):
     out = copy_of(name, tmp_path / "out")
     settings = (out / "finetune.json").read_text()

@@ -149,6 +149,37 @@ SHAPES = {
         [SYSTEM, ASKS, ANSWERS, said("user", "Say\n\nit"), ANSWERS],
         None,
     ),
+    "query and response": (
+        {"system": "Be brief.", "history": [["Rain?", "Yes."]], "query": "Yes.", "response": "assistant"},
+        [SYSTEM, ASKS, ANSWERS, *AGAIN],
+        None,
+    ),
+    "input and output": ({"input": "Rain?", "output": "Yes."}, [ASKS, ANSWERS], None),
+    "a pair in each turn": (
+        {
+            "conversation": [
+                {"system": "Be brief.", "input": "Rain?", "output": "Yes."},
+                {"Human": "Yes.", "assistant": "assistant"},
+            ]
+        },
+        [SYSTEM, ASKS, ANSWERS, *AGAIN],
+        None,
+    ),
+    "a bare list": ([ASKS, ANSWERS], [ASKS, ANSWERS], None),
+    "Gemini": (
+        {
+            "systemInstruction": {"role": "system", "parts": [{"text": "Be brief."}]},
+            "contents": [
+                {"role": "user", "parts": [{"text": "Ra"}, {"text": "in?"}]},
+                {"role": "model", "parts": [{"functionCall": {"name": "weather", "args": {"city": "Oslo"}}}]},
+                {"parts": [{"functionResponse": {"name": "weather", "response": {"is": "wet"}}}]},
+                {"role": "model", "parts": [{"text": "Yes."}]},
+            ],
+            "tools": [{"functionDeclarations": [FUNCTION]}],
+        },
+        [SYSTEM, *WITH_CALL[:2], said("tool", '{"is": "wet"}'), ANSWERS],
+        [FUNCTION],
+    ),
     "prompt and completion": ({"prompt": [SYSTEM, ASKS], "completion": [ANSWERS]}, [SYSTEM, ASKS, ANSWERS], None),
 }
 
@@ -166,6 +197,26 @@ def test_a_chat_gives_the_tokens_and_labels_of_its_template(tmp_path, shape, tem
         for token, mask in zip(ids, expected["assistant_masks"], strict=True)
     ]
     assert ids == expected["input_ids"] and labels == [-100, *wanted[1:]]
+
+
+@pytest.mark.parametrize(
+    ("columns", "ids", "labels"),
+    [
+        ({}, [7, 8, 9, 1, 1], [-100, 8, 9, 1, 1]),
+        ({"labels": [-100, -100, 9, 1, -100]}, [7, 8, 9, 1, 1], [-100, -100, 9, 1, -100]),
+        ({"attention_mask": [0, 1, 1, 1, 0]}, [8, 9, 1], [-100, 9, 1]),
+        ({"attention_mask": [1, 1, 1, 0, 0], "labels": [7, 8, 9, 1, -100]}, [7, 8, 9, 1], [-100, 8, 9, 1]),
+        ({"completion_mask": [0, 0, 1, 1, 1]}, [7, 8, 9, 1, 1], [-100, -100, 9, 1, 1]),
+    ],
+    ids=["alone", "labels", "padding", "the pad token is the end token", "a mask"],
+)
+def test_tokens_are_taken_as_they_are(tmp_path, columns, ids, labels):
+    assert ids_and_labels(tmp_path, {"input_ids": [7, 8, 9, 1, 1], **columns}, tokenizer_with(None)) == (ids, labels)
+
+
+def test_the_tokens_of_another_model_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="line 2: 'input_ids' go beyond"):
+        rows_of(tmp_path, [{"text": "a b"}, {"input_ids": [1, 99999]}], tokenizer_with(None))
 
 
 def test_a_text_gets_its_special_tokens_once(tmp_path):

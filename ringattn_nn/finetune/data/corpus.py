@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ringattn_nn.finetune.data.arrow_rows import arrow_records
+from ringattn_nn.finetune.data.cells import Cells, is_filled
 from ringattn_nn.finetune.data.chats import USUAL_FIELDS, USUAL_ROLES, Chat
 from ringattn_nn.finetune.data.csv_rows import csv_records
-from ringattn_nn.finetune.data.documents import MAIN_COLUMNS, Cells, Completion, Document, document_of, is_filled
+from ringattn_nn.finetune.data.dialects import is_message
+from ringattn_nn.finetune.data.documents import Completion, Document, document_of, main_columns
 from ringattn_nn.finetune.data.json_rows import READ_AT_ONCE, json_line_records, json_records
 from ringattn_nn.finetune.data.lines import (
     LONGEST_ROW,
@@ -68,6 +70,7 @@ class Summary(NamedTuple):
 class Corpus:
     entries: tuple[Source | Skipped, ...]
     column: str | None = None
+    columns: Sequence[str] = ()  # a question and its answer
     text_unit: str | None = None
     encoding: Sequence[str] = ()
     quoting: str | None = None
@@ -95,6 +98,10 @@ class Corpus:
     @property
     def sources(self) -> list[Source]:
         return [entry for entry in self.entries if isinstance(entry, Source)]
+
+    @property
+    def chosen(self) -> Sequence[str]:
+        return self.columns if self.column is None else [self.column]
 
     def summary(self) -> Summary:
         """Reads everything, so that any fault shows now."""
@@ -141,9 +148,8 @@ class Corpus:
             raise ValueError(f"{path}: {error}") from error
 
     def document_of(self, cells: Any, report: FileReport) -> Document:
-        document = document_of(
-            row := Cells(cells, self.is_version_2), self.column, needs_answer=self.train_on == "assistant"
-        )
+        row = Cells({"messages": cells} if isinstance(cells, list) else cells, self.is_version_2)
+        document = document_of(row, self.chosen, needs_answer=self.train_on == "assistant")
         if document and len(report.unread_columns) < MOST_COLUMNS_NOTED:
             report.unread_columns |= row.unread
         if isinstance(document, Completion):
@@ -172,7 +178,8 @@ class Corpus:
         if kind in (".jsonl", ".ndjson") and not self.start_of(source).startswith("["):
             return False, json_line_records(lines)
         if kind in (".jsonl", ".ndjson", ".json"):
-            return False, json_records(read_parts(source.path, self.encoding, READ_AT_ONCE), longest)
+            starts_chat = is_message if not (self.chosen or self.is_version_2) else lambda item: False
+            return False, json_records(read_parts(source.path, self.encoding, READ_AT_ONCE), longest, starts_chat)
         if kind in DELIMITER_OF:
             return False, csv_records(lines, self.is_wanted, DELIMITER_OF[kind], self.quoting, notes, longest)
         return False, arrow_records(source, longest)
@@ -204,7 +211,7 @@ class Corpus:
         return start
 
     def is_wanted(self, name: str) -> bool:
-        return folded(name) in (MAIN_COLUMNS if self.column is None else (folded(self.column),))
+        return folded(name) in (set(map(folded, self.chosen)) or main_columns(self.is_version_2))
 
 
 def serialised(document: Document) -> str:

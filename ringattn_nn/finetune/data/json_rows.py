@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
@@ -54,9 +54,13 @@ def fault_of(error: json.JSONDecodeError) -> str:
     return re.sub(r"( starting)? at$", "", error.msg) + (f" at {there!r}" if there else " at the end")
 
 
-def json_records(parts: Iterator[str], longest: int) -> Iterator[Record]:
-    """Lists of rows, or one row after another. `json.load` would hold a whole corpus, at several times its size."""
+def json_records(parts: Iterator[str], longest: int, starts_chat: Callable[[Any], bool]) -> Iterator[Record]:
+    """Lists of rows, or one row after another. A list of messages is one row.
+
+    `json.load` would hold a whole corpus, at several times its size.
+    """
     text, start, line, last, items = "", 0, 1, "", count(1)
+    chat: list[Any] = []
 
     def read_more() -> bool:
         """Doubles what is held, so that a long row is parsed only a few times."""
@@ -75,6 +79,11 @@ def json_records(parts: Iterator[str], longest: int) -> Iterator[Record]:
         line, start = line + text.count("\n", start, found.start()), found.start()
         if (last, found[0]) in LIST_SYNTAX:
             last, start = LIST_SYNTAX[last, found[0]], start + 1
+            if last == "[":
+                first_line, length = line, 0
+            elif chat and not last:
+                yield f"line {first_line}", chat
+                chat = []
             continue
         if last == "item":
             break
@@ -92,7 +101,11 @@ def json_records(parts: Iterator[str], longest: int) -> Iterator[Record]:
         except RecursionError as error:
             raise JsonError(line, "nested too deeply") from error
         check_length(end - start, longest, f"line {line}")
-        yield f"line {line}, item {next(items)}" if last else f"line {line}", row
+        if chat or (last == "[" and starts_chat(row)):
+            check_length(length := length + end - start, longest, f"line {first_line}")
+            chat.append(row)
+        else:
+            yield f"line {line}, item {next(items)}" if last else f"line {line}", row
         line, start, last = line + text.count("\n", start, end), end, last and "item"
     if last:
         raise JsonError(line, "expecting ',' or ']'; is the file cut short?")

@@ -25,11 +25,21 @@ TOKENS, PIECES, ROWS, COUNTS = "tokens", "pieces", "rows", "counts.json"
 
 @dataclass
 class Counts:
+    """What `dry_run` returns.
+
+    Attributes:
+        documents: those that were read.
+        cut_documents: those that are longer than a row, and were cut into pieces.
+        tokens, trained_tokens: those in the rows, and those of them that are in the loss.
+        left_out_pieces, left_out_tokens: documents or pieces with no token in the loss, and their tokens.
+        rows: the packed rows.
+    """
+
     documents: int = 0
     cut_documents: int = 0
     tokens: int = 0
     trained_tokens: int = 0
-    left_out_pieces: int = 0  # with no token to train on
+    left_out_pieces: int = 0
     left_out_tokens: int = 0
     rows: int = 0
     first_piece: int = 0  # its length

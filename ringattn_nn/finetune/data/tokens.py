@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from itertools import groupby, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from ringattn_nn.finetune.data.chats import Chat
 from ringattn_nn.finetune.data.documents import Completion, Document
 from ringattn_nn.finetune.data.lines import DataError
+from ringattn_nn.finetune.data.pretokenized import Tokens
 from ringattn_nn.finetune.data.templates import Span, Template, write_instruction
 
 # In characters. A tokenizer needs some 150 bytes for each one that it is given at once.
@@ -29,6 +31,7 @@ class Text(NamedTuple):
 class Encoder:
     def __init__(self, tokenizer: Any, train_on: str | None = None) -> None:
         self.tokenizer, self.train_on, self.template = tokenizer, train_on, Template(tokenizer)
+        self.vocabulary = len(tokenizer)
         bare, framed = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (False, True))
         start = next(index for index in range(len(framed) + 1) if framed[index : index + len(bare)] == bare)
         self.before, self.after = framed[:start], framed[start + len(bare) :]
@@ -42,7 +45,17 @@ class Encoder:
 
     def encode(self, documents: Iterable[tuple[str, Document]]) -> Iterator[Iterator[np.ndarray]]:
         """For each document, which comes with its file and line, its tokens in parts."""
-        return self.encode_texts(self.text_at(place, document) for place, document in documents)
+        for are_tokens, run in groupby(documents, lambda placed: isinstance(placed[1], Tokens)):
+            items: Any = starmap(self.given if are_tokens else self.text_at, run)
+            yield from items if are_tokens else self.encode_texts(items)
+
+    def given(self, place: str, tokens: Tokens) -> Iterator[np.ndarray]:
+        if not 0 <= min(tokens.ids) <= max(tokens.ids) < self.vocabulary:
+            raise ValueError(
+                f"{place}: 'input_ids' go beyond the model's {self.vocabulary:,} tokens; are they another's?"
+            )
+        ids = np.array(tokens.ids, np.int32)
+        return iter([ids if self.train_on == "all" else np.where(tokens.is_trained, ids, ~ids)])
 
     def encode_texts(self, texts: Iterable[Text]) -> Iterator[Iterator[np.ndarray]]:
         waiting: list[Text] = []
@@ -58,7 +71,7 @@ class Encoder:
                 size += len(text.text)
         yield from self.encode_together(waiting)
 
-    def text_at(self, place: str, document: Document) -> Text:
+    def text_at(self, place: str, document: str | Completion | Chat) -> Text:
         try:
             text = self.text_of(document)
         except DataError as error:
@@ -67,7 +80,7 @@ class Encoder:
             raise ValueError(f"{type(self.tokenizer).__name__} does not say where its tokens lie; pass --train-on all")
         return text
 
-    def text_of(self, document: Document) -> Text:
+    def text_of(self, document: str | Completion | Chat) -> Text:
         if isinstance(document, str):
             return Text(document, None)
         if isinstance(document, Completion):

@@ -123,11 +123,20 @@ def test_plan_names_the_cheapest_options_that_fit(plan):
     assert plan("--seq-len 500000 --no-optimizer --host-memory 100")[1].startswith("Nothing fits")
 
 
+def test_plan_counts_the_memory_of_loading(plan):
+    job = "--seq-len 2048 --ring 8 --gpu-memory 999 --host-memory 20"
+    assert plan(job)[1].startswith("Loading takes 29.9 GiB")  # 8.03B weights in fp32
+    assert plan(f"{job} --fsdp")[1].endswith("none are needed") and plan(f"{job} --lora")[1].endswith("none are needed")
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "llava", "qwen3_vl"])
 def test_plan_counts_the_weights_that_finetune_would_have(kind):
     model = tiny_model(kind) if kind in ("llama", "gpt2") else model_of(kind)
     counted, frozen = count_parameters(model.config, 4), model.num_parameters()
-    assert counted == (frozen, with_new_adapter(model, 4).num_parameters(only_trainable=True))
+    assert counted == (
+        frozen,
+        with_new_adapter(model, 4, FinetuneOptions(model="", data="a")).num_parameters(only_trainable=True),
+    )
 
 
 def test_plan_takes_an_adapter_for_its_base(plan, tmp_path):
