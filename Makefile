@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv and build/. docs/install.md explains the settings.
+# Each target sets up what it needs in .venv and build/. CONTRIBUTING.md explains the settings.
 PYTHON ?= python3
 CONSTRAINTS ?= constraints.txt
 # Some GPU tests need all of its memory.
@@ -23,7 +23,8 @@ install = cat pyproject.toml "$(CONSTRAINTS)" | cmp -s - .venv/$(1) || { set -ex
 SANITIZED_PYTHON = PYTHONPATH="$$(echo "$(BIN)"/../lib/python*/site-packages)" ASAN_OPTIONS=detect_leaks=0 \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" "$(BIN)/python" -S
 
-.PHONY: build compile tools environment demo test sweeps sweep-models sweep-diffusion triton-chips lint launchers sanitize install-routes clean
+.PHONY: build compile tools environment demo test sweeps sweep-models sweep-diffusion triton-chips \
+  lint reference launchers sanitize install-routes clean
 
 # pip keeps one core busy for minutes, so the compilers run beside it.
 build: tools
@@ -58,6 +59,9 @@ lint: environment
 	$(RUN) ruff format --check
 	$(RUN) mypy
 	@$(RUN) clang-format --dry-run --Werror $(KERNEL_SOURCES)
+
+reference: environment
+	$(RUN) python tools/write_reference.py
 
 # Threads that spin while they wait would take the cores from the other worker's ranks.
 test: tools

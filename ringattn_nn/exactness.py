@@ -17,7 +17,14 @@ FULL_PRECISION_TOLERANCE = 1e-4
 
 @dataclass(frozen=True)
 class Verification:
-    """Errors are relative; the gradient's is over all trainable parameters together. True if both are small."""
+    """What `verify` returns. It is true if the loss and the gradient both match, and prints as a one-line verdict.
+
+    Attributes:
+        loss, stock_loss: of the sharded model, and of the unsharded one.
+        gradient_error: relative, over all trainable parameters together.
+        worst_parameter: the name of the one whose gradient is furthest off.
+        tolerance: the greatest relative error that counts as a match.
+    """
 
     loss: float
     stock_loss: float
@@ -27,10 +34,12 @@ class Verification:
 
     @property
     def loss_error(self) -> float:
+        """The loss's relative error."""
         return abs(self.loss - self.stock_loss) / max(abs(self.stock_loss), torch.finfo().tiny)
 
     @property
     def ok(self) -> bool:
+        """Whether both errors are within the tolerance."""
         return self.loss_error <= self.tolerance and self.gradient_error <= self.tolerance
 
     def __bool__(self) -> bool:
