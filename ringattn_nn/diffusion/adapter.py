@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from diffusers import ModelMixin
 from torch import Tensor, nn
 
@@ -110,11 +111,17 @@ class Adapter:
         for hook in self.hooks:
             hook.remove()
 
-    @disable_dynamo
     def begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.prepare(model, args, kwargs, torch.compiler.is_compiling())
+
+    @disable_dynamo
+    def prepare(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool) -> Any:
         self.changes.close()  # of a call that was interrupted
         if not self.is_active:
             return None
+        if is_compiled:
+            message = "torch.compile of the whole transformer does not reach its sharded blocks"
+            warnings.warn(f"{message}; call compile_repeated_blocks() instead", stacklevel=2)
         check_attention(model)
         check_same_inputs(model, self.config, args, kwargs)
         self.call = ShardedCall(model, self.config, self.recipes)

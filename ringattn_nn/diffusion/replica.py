@@ -7,10 +7,12 @@ is behind it. It lacks whatever moves or caches tensors, so that FSDP, offloadin
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from functools import partial
+from itertools import islice
 from types import MethodType
 from typing import Any
 
@@ -21,7 +23,11 @@ from torch import Tensor, nn
 from ringattn_nn.diffusion import upstream
 
 STORAGE_HOOKS = ("diffusers.hooks.group_offloading", "diffusers.hooks.layerwise_casting")
-SETTINGS = (bool, int, float, str)
+SETTINGS, MOST_ITEMS = (bool, int, float, str), 16
+NO_SETTINGS = frozenset((*vars(nn.Module()), "forward", "processor"))
+NO_SETTINGS_OF_PEFT = NO_SETTINGS | {"scaling", "kwargs"}  # a step's LoRA scale, and the layer's name
+# Their objects in a module hold its weights or hooks, and are each block's own.
+LIBRARIES = ("builtins", "torch", "diffusers", "accelerate", "peft", "bitsandbytes")
 
 
 class Noise:
@@ -77,16 +83,39 @@ def replica_of(module: nn.Module, noise: Noise) -> nn.Module:
 
 
 def kind_of(block: nn.Module) -> Hashable:
-    """Equal for blocks whose replicas would behave alike."""
+    """Equal for blocks whose replicas would behave alike. It is asked at every call, as anything may have changed."""
     parts: list[Hashable] = []
     for module in block.modules():
-        state = vars(module)
-        for holder in (module, state["processor"]) if hasattr(state.get("processor"), "__dict__") else (module,):
-            parts += type(holder), tuple([value for value in vars(holder).values() if type(value) in SETTINGS])
-        parts += (hook for table in upstream.FORWARD_HOOKS for hook in state[table].values() if _is_users(hook))
+        state, kind = vars(module), type(module)
+        parts += kind, kind.forward, module.training, *state[upstream.CHILDREN]
+        parts += [name for name, weight in state[upstream.PARAMETERS].items() if weight is not None]
+        parts += [hook for table in upstream.FORWARD_HOOKS for hook in state[table].values() if _is_users(hook)]
+        ignored = NO_SETTINGS_OF_PEFT if kind.__module__.startswith("peft.") else NO_SETTINGS
+        parts += [_described(value) for name, value in state.items() if name not in ignored]
+        if state[upstream.BUFFERS]:  # whose values are not read here, and may be switches
+            parts += id(module), _described(state[upstream.BUFFERS])
+        if (processor := state.get("processor")) is not None:
+            parts += (
+                processor if inspect.isfunction(processor) else type(processor).__call__,
+                *map(_described, getattr(processor, "__dict__", {}).values()),
+            )
         if "forward" in state:
             parts += _patched_forward(module), *(type(hook) for _, hook in _computing_hooks(module))
     return tuple(parts)
+
+
+def _described(value: Any) -> Hashable:
+    if value is None or type(value) in SETTINGS:
+        return value
+    if isinstance(value, Tensor):
+        return value.shape
+    if isinstance(value, tuple | list | dict):
+        return tuple(map(_described, islice(value.values() if isinstance(value, dict) else value, MOST_ITEMS)))
+    if isinstance(value, partial):
+        return _described((value.func, value.args, value.keywords))
+    if isinstance(value, nn.Module) or str(getattr(value, "__module__", "builtins")).partition(".")[0] in LIBRARIES:
+        return getattr(value, "__qualname__", type(value))
+    return id(value)
 
 
 def users_hooks(module: nn.Module) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ringattn_nn.diffusion.upstream import tree_map_only, without_subclasses
+from ringattn_nn.diffusion.upstream import keep_from_compiler, tree_map_only, without_subclasses
 from ringattn_nn.sequence_plan import SequencePlan
 from ringattn_nn.upstream import disable_dynamo
 
@@ -115,6 +115,9 @@ class Shard(Tensor):
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _run(func, args, kwargs or {})
+
+
+keep_from_compiler(Shard)
 
 
 def gathered(value: Any) -> Any:

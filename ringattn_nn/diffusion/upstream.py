@@ -24,6 +24,11 @@ BACKWARD_HOOKS = "_backward_pre_hooks", "_backward_hooks"
 _WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"
 
 
+def keep_from_compiler(subclass: type) -> None:
+    """torch.compile then breaks its graph at such a tensor. Releases that lack the setting do so anyway."""
+    getattr(find("torch._dynamo:config"), "nontraceable_tensor_subclasses", set()).add(subclass)
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside the wrappers of torch.compile and of activation checkpointing."""
     children = vars(module)[CHILDREN]

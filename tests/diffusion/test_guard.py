@@ -102,6 +102,30 @@ def test_a_block_that_does_not_go_token_by_token_is_refused(fault):
         diffusion.enable(Unseen(inside), ra.SPConfig())(**latents())
 
 
+def switched(part, x):
+    return x.cumsum(1) if part.switch else x
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda part: setattr(part, "function", lambda _, x: x.cumsum(1)),
+        lambda part: setattr(part, "switch", torch.ones(1)),
+        lambda part: setattr(part, "switch", (1, 2)),
+        lambda part: (delattr(part, "switch"), part.register_buffer("switch", torch.ones(1))),
+    ],
+    ids=["a function", "a tensor", "a tuple", "a buffer"],
+)
+def test_a_block_that_comes_to_differ_from_the_first_is_probed(change):
+    model = Unseen(switched)
+    for block in model.stack:
+        block.part.switch = None
+    diffusion.enable(model, ra.SPConfig())(**latents())
+    change(model.stack[2].part)
+    with pytest.raises(ValueError, match=r"stack.2.part \(Part\) mixes tokens"):
+        model(**latents())
+
+
 def test_a_hook_that_comes_later_is_probed():
     model = diffusion.enable(Unseen(), ra.SPConfig())
     model(**latents())

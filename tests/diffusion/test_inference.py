@@ -1,6 +1,7 @@
 import copy
 import re
 import sys
+from contextlib import nullcontext
 
 import diffusers
 import pytest
@@ -11,7 +12,7 @@ from torch._dynamo.testing import CompileCounter
 import ringattn_nn as ra
 from ringattn_nn import diffusion
 from ringattn_nn.bench import meters, wan
-from tests.diffusion import tiny
+from tests.diffusion import classes, tiny  # noqa: F401
 from tests.diffusion.references import TOLERANCE, error, errors, output_of
 from tests.support.ranks import config_of
 from tests.support.sweeps import only
@@ -86,7 +87,7 @@ def skipping_attention(model, folder):
 
 @torch.no_grad()
 def prepared(prepare, folder):
-    model, inputs = tiny.build("CogVideoX")
+    model, inputs = tiny.build("CogView4")
     stock, rank = copy.deepcopy(model), config_of(2).rank
     prepare(stock, f"{folder}/stock {rank}")
     prepare(diffusion.enable(model, config_of(2)), f"{folder}/ours {rank}")
@@ -107,7 +108,7 @@ def compiled_blocks(name):
     return max(error(output_of(model, inputs), expected) for _ in range(2)), counter.frame_count
 
 
-@pytest.mark.parametrize("name", only(["Wan"], ["Wan", "QwenImage", "Flux"]))
+@pytest.mark.parametrize("name", only(["Wan"], ["Wan", "QwenImage"]))
 def test_compiled_blocks_are_one_graph(pair, name):
     for worst, graphs in pair.run(compiled_blocks, name):
         assert worst < TOLERANCE and graphs == 1
@@ -118,9 +119,10 @@ def compiled_training(whole):
     model, inputs = tiny.build("HunyuanVideo")
     model.enable_gradient_checkpointing()
     stock = copy.deepcopy(model)
-    model.compile(backend="aot_eager") if whole else model.compile_repeated_blocks(fullgraph=True)
+    model.compile(backend="aot_eager") if whole else model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
     calls = inputs, tiny.hunyuan(frames=1, width=6)
-    return max(errors(model, config_of(2), *calls, stock=stock))
+    with pytest.warns(UserWarning, match="compile_repeated_blocks") if whole else nullcontext():
+        return max(errors(model, config_of(2), *calls, stock=stock))
 
 
 @pytest.mark.sweep

@@ -1,5 +1,6 @@
 import copy
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from ringattn_nn import diffusion
+from ringattn_nn import SPConfig, diffusion
+from ringattn_nn.diffusion import blocks
 from tests.diffusion import tiny
 from tests.diffusion.references import TOLERANCE, error, errors, gradients, loss_of, output_of, step
 from tests.support.ranks import config_of
@@ -21,6 +23,16 @@ def with_lora(model, dropout=0.0):
     targets = ["to_q", "to_k", "to_v", "proj_out"]
     model.add_adapter(peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, lora_dropout=dropout))
     return model.train()
+
+
+def test_blocks_of_one_kind_are_probed_once_whatever_the_lora_scale(monkeypatch):
+    model, inputs = tiny.build("Wan")
+    monkeypatch.setattr(blocks, "probe", probe := Mock(wraps=blocks.probe))
+    diffusion.enable(with_lora(model), SPConfig())
+    with torch.no_grad():
+        for scale in (1.0, 0.5):
+            model(**inputs, attention_kwargs={"scale": scale})
+    assert probe.call_count == 1
 
 
 def wrap_attention(model):
