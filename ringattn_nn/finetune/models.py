@@ -150,8 +150,9 @@ class Pretrained:
             model = with_new_adapter(model, rank, options)
         elif self.adapter is not None and not rank:
             model.requires_grad_(True)
-        for tower in towers_of(model.get_base_model() if rank else model).values():
-            tower.requires_grad_(False)
+        indexers = [module for name, module in model.named_modules() if name.endswith(".indexer")]
+        for part in (*towers_of(model.get_base_model() if rank else model).values(), *indexers):
+            part.requires_grad_(False)  # it gets no gradient, for which DDP would wait
         return shards.hand_to_fsdp(model) if shards else model
 
     def in_4_bits(self, options: FinetuneOptions, world: World) -> dict[str, Any]:

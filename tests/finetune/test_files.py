@@ -177,6 +177,13 @@ def test_bare_lists_of_messages(tmp_path, name, indent):
     assert read(tmp_path, name, sorted_chat, column="content") == ["Hi", "Hello"]
 
 
+def test_messages_with_other_fields_are_a_chat_on_a_line_and_rows_in_a_json_file(tmp_path):
+    messages = [message | {"chat_id": number} for number, message in enumerate(CHAT)]
+    assert read(tmp_path, "a.jsonl", json.dumps(messages)) == [Chat(messages)]
+    with pytest.raises(ValueError, match="no column 'text'"):
+        read(tmp_path, "a.json", json.dumps(messages))
+
+
 @pytest.mark.parametrize(
     ("row", "advice", "options"),
     [

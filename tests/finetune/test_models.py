@@ -77,7 +77,7 @@ def test_the_language_model_trains_and_the_towers_stay(pair, tmp_path, family, l
 @pytest.mark.sweep
 @pytest.mark.parametrize("lora", [None, 2])
 @pytest.mark.parametrize(
-    "family", ["qwen3_5_text", "lfm2", "qwen3_moe", "deepseek_v3", "llama4_text", "gpt_oss", "gpt2"]
+    "family", ["qwen3_5_text", "lfm2", "qwen3_moe", "deepseek_v3", "llama4_text", "gpt_oss", "gpt2", "qwen4_text"]
 )
 def test_hybrids_and_mixtures_of_experts_train(pair, tmp_path, family, lora):
     tiny_model(family).save_pretrained(base := tmp_path / "model")

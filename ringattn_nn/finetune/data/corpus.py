@@ -178,7 +178,11 @@ class Corpus:
         if kind in (".jsonl", ".ndjson") and not self.start_of(source).startswith("["):
             return False, json_line_records(lines)
         if kind in (".jsonl", ".ndjson", ".json"):
-            starts_chat = is_message if not (self.chosen or self.is_version_2) else lambda item: False
+            may_be_chat = not (self.chosen or self.is_version_2)
+
+            def starts_chat(item: Any) -> bool:
+                return may_be_chat and is_message(item, may_be_row=kind == ".json")
+
             return False, json_records(read_parts(source.path, self.encoding, READ_AT_ONCE), longest, starts_chat)
         if kind in DELIMITER_OF:
             return False, csv_records(lines, self.is_wanted, DELIMITER_OF[kind], self.quoting, notes, longest)

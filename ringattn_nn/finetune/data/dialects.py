@@ -6,19 +6,21 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from ringattn_nn.finetune.data.chats import USUAL_FIELDS
 from ringattn_nn.finetune.data.lines import folded
+from ringattn_nn.finetune.data.overrides import FLAGS, RANGES
 
 # A turn that has a question and its answer has one name of each.
 QUESTIONS = ("human", "user", "instruction", "prompt", "query", "question", "input")
 ANSWERS = ("assistant", "gpt", "bot", "completion", "output", "response", "answer")
 SPEAKERS, SPEECH = {"role", "from"}, {"content", "value", "parts", "tool_calls"}
-ASIDES = {"name", "weight", "train", "training", "loss"}
+KNOWN_FIELDS = {*SPEAKERS, *SPEECH, *USUAL_FIELDS, *FLAGS, *RANGES}
 
 
-def is_message(item: Any) -> bool:
-    """As against the row of a table, which has other columns too."""
+def is_message(item: Any, may_be_row: bool) -> bool:
+    """A table may have a message in each row, and then has other columns too, such as the id of its chat."""
     names = set(map(folded, item)) if isinstance(item, dict) else set()
-    return bool(names & SPEAKERS and names & SPEECH) and names <= SPEAKERS | SPEECH | ASIDES
+    return bool(names & SPEAKERS and names & SPEECH) and (names <= KNOWN_FIELDS or not may_be_row)
 
 
 def as_messages(turn: Any) -> Iterator[Any]:
