@@ -9,8 +9,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 _MOST_STAGES = 4
-# Elements of q per stage. With fewer, a GPU's kernels would no longer fill it.
-_SMALLEST_STAGE = 1 << 23
+# Elements of q per stage. With fewer, the host takes longer to post a stage's messages than the overlap saves.
+_SMALLEST_STAGE = 1 << 24
 
 
 class Stage(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from ringattn_nn.plan.traffic import VisibleKeys, count_load
 
 MOST_RANKS_TRIED, MOST_LAYERS = 8, 32
 _OPERATIONS_PER_PASS = 2e13  # about 40 ms of an H100
-_SCREENING = 1, 0.04
+_SCREENING, _SINGLE_CALLS = (1, 0.04), (3, 0.0)
 
 
 def one_rank_of(
@@ -56,12 +57,12 @@ def replayed(case: Case, ring_rank: int, options: SPConfig, device: torch.device
 def seconds_per_layer(problem: Problem, unsharded: meters.Run, rounds: meters.Rounds | None) -> dict[str, float]:
     """Of "ours" over its link, of the "planning" that it includes, and of the ideal share of the "unsharded" run.
 
-    What a pass with a new plan takes longer is spread over `MOST_LAYERS`, as many as Llama-3-8B has.
+    What a layer with a new plan takes longer is spread over `MOST_LAYERS`, as many as Llama-3-8B has.
     """
-    layers = layers_of(problem.case)
-    runs = {"used": problem.in_layers(layers), "new": problem.in_layers(layers, new_plan=True), "unsharded": unsharded}
-    times = meters.alternate(runs, problem.device, SPConfig(), rounds)
-    planning = max(0.0, times["new"] - times["used"]) / MOST_LAYERS
+    layers, alternate = layers_of(problem.case), partial(meters.alternate, device=problem.device, group=SPConfig())
+    first = alternate({"new": problem.in_layers(1, new_plan=True), "used": problem.in_layers(1)}, rounds=_SINGLE_CALLS)
+    times = alternate({"used": problem.in_layers(layers), "unsharded": unsharded}, rounds=rounds)
+    planning = max(0.0, first["new"] - first["used"]) / MOST_LAYERS
     ideal = times["unsharded"] / problem.case.ranks
     return {"ours": times["used"] / layers + planning, "planning": planning, "unsharded": ideal}
 

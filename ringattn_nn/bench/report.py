@@ -19,6 +19,8 @@ def lines(row: Row, with_threads: bool) -> str:
     notes = [f"{peer} did not run: {reason}" for peer, reason in row["absent"].items()]
     if "share_of_copy_bandwidth" in row:
         notes.append(f"keys and values are read at {row['share_of_copy_bandwidth']:.0%} of the copy bandwidth")
+    if "share_without_planning" in row:
+        notes.append(f"{row['share_without_planning']:.0%} of the ideal without the time to plan")
     if "share_not_hidden" in row:
         notes.append(f"{row['share_not_hidden']:.0%} of {row['exchange_seconds'] * 1e3:.3g} ms of exchanges not hidden")
     if "trace" in row:

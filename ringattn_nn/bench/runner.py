@@ -26,7 +26,7 @@ OURS = "ours"
 # Easier jobs: ours with all tokens on one device, and SDPA on one shard alone.
 BASELINES = ("unsharded", "shard-sdpa")
 DRAWN_BATCHES = 8
-_ROUNDS_PER_BATCH = 1, 0.4  # the batches' turns add up to as much as one case's
+_ROUNDS_OVER_A_LINK, _ROUNDS_PER_BATCH = (3, 0.4), (1, 0.4)
 LONGEST_REASON = 300
 Row = dict[str, Any]
 
@@ -77,7 +77,8 @@ def _over_a_link(case: Case, options: SPConfig, device: torch.device) -> Row:
     if case.mean_document:
         drawn = (drawn_documents(case.mean_document, case.queries, seed) for seed in range(DRAWN_BATCHES))
         batches = [dataclasses.replace(case, documents=lengths) for lengths in drawn]
-    rounds, times = _ROUNDS_PER_BATCH if case.mean_document and device.type != "cpu" else None, []
+    on_a_gpu, times = _ROUNDS_PER_BATCH if case.mean_document else _ROUNDS_OVER_A_LINK, []
+    rounds = None if device.type == "cpu" else on_a_gpu
     for batch in batches:
         problem = slowest_rank(batch, options, device)
         if batch is batches[0]:  # a replay of Ulysses gets noise for the other ranks' tokens, so it cannot be checked
@@ -88,7 +89,9 @@ def _over_a_link(case: Case, options: SPConfig, device: torch.device) -> Row:
     row = _row(problem, means, statistics.mean(map(operations, batches)) / case.ranks)
     shares = [of_batch["unsharded"] / of_batch[OURS] for of_batch in times]
     row["peers"]["unsharded"]["ratio"] = statistics.mean(shares)
-    return row | {"peak_bytes": peak_bytes, "absent": {}, "shares_of_ideal": shares, "planning_seconds": planning}
+    ahead = statistics.mean(of_batch["unsharded"] / (of_batch[OURS] - of_batch["planning"]) for of_batch in times)
+    row |= {"shares_of_ideal": shares, "planning_seconds": planning, "share_without_planning": ahead}
+    return row | {"peak_bytes": peak_bytes, "absent": {}}
 
 
 def _row(problem: Problem, times: dict[str, float], share: float) -> Row:

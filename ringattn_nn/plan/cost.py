@@ -82,8 +82,7 @@ def choose_exchange(load: Load, shard: int, batch: int, rates: Rates, may_relay:
     elif fewest > _MOST_STEPS_TUNED:
         options = [(2, *[4] * fewest)]
     options = [each for each in options if most * max(each, default=0) <= limit * sum(each)]
-    if dense and (batch * shard < SHORT_SHARD_ROWS or not rates.within_node):
-        # Its steps were merged to save launches, which pays on a fast link.
+    if dense:  # its steps were merged to save launches, which pays on a fast link
         options = [each for each in options if len(each) == len(options[0])]
     return ExchangeChoice(False, options[int(_planned_seconds(load, options, shard, batch, rates).max(1).argmin())])
 

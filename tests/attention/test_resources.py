@@ -173,8 +173,13 @@ def test_within_a_node_short_shards_talk_to_all_ranks_and_leave_more_multiproces
         return type(spec.exchange).__name__, spec.forward_blocks[0].beside_transfers
 
     assert choices(4096, False) == choices(32768, True) == ("RelayedRing", 4)
-    assert choices(4096, True) == ("PlannedExchange", 12)
+    assert choices(4096, True) == ("PlannedExchange", 16)
     assert choices(8192, True, window=(4095, 0)) == ("PlannedExchange", 4), "a lone message has only four channels"
+
+
+def test_a_step_knows_the_work_by_which_its_free_multiprocessors_are_chosen():
+    own, of_neighbour = spec_of(512, True, window=(99, 0)).exchange.steps
+    assert of_neighbour.pairs == 99 * 100 // 2 and own.pairs == 512 * 100 - of_neighbour.pairs
 
 
 @pytest.mark.parametrize("masks", [{}, {"window": (3000, 0)}], ids=["relayed", "planned"])

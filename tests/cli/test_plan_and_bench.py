@@ -81,9 +81,10 @@ def test_a_replay_over_a_link_is_checked_and_waits_for_its_messages(monkeypatch)
     monkeypatch.setattr(meters, "CPU_ROUNDS", (1, 0.01))
     case = Case("", 256, **SMALL, ring=2, replay=True, link=2e6, window=(49, 0), mean_document=10**5)
     row = run_case(case, ra.SPConfig(), CPU)
-    assert row["seconds"] > 2 * 49 * 2 * 4 * 16 * 4 / 2e6 and row["shares_of_ideal"] == [
-        row["peers"]["unsharded"]["ratio"]
-    ]
+    assert row["seconds"] > 2 * 49 * 2 * 4 * 16 * 4 / 2e6
+    assert row["shares_of_ideal"] == [row["peers"]["unsharded"]["ratio"]]
+    without_planning = row["peers"]["unsharded"]["seconds"] / (row["seconds"] - row["planning_seconds"])
+    assert row["share_without_planning"] == pytest.approx(without_planning)
 
 
 def test_a_wrong_result_is_not_timed():
