@@ -11,7 +11,7 @@ BIN := $(CURDIR)/.venv/bin
 RUN := PATH="$(BIN):$$PATH"
 CONFIGURE := $(RUN) cmake -S . -G Ninja -DRINGATTN_TEST_LIBRARIES=ON
 KERNEL_SOURCES = $(shell find kernels -name '*.h' -o -name '*.cpp')
-BEST_INSTRUCTION_SET = "$(BIN)/python" -c 'from ringattn_nn.backends import cpu; print(cpu.usable_instruction_sets()[-1])'
+BEST_INSTRUCTION_SET = "$(BIN)/python" -c 'from ringattn_nn.backends import cpu; print(cpu.build_of(cpu.usable_instruction_sets()[-1]))'
 EXTRAS := sycl,hf,trl,diffusers,bench,dev
 EDITABLE := --config-settings wheel.cmake=false --config-settings editable.mode=inplace --editable
 # install NAME,REQUIREMENTS. .venv/NAME is a copy of what it was last installed from, so that a change takes effect.

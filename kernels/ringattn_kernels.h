@@ -79,7 +79,7 @@ typedef struct {
   ra_scores scores;
   void* scratch;             // ra_*_scratch_bytes() of uninitialised memory, aligned to 64 bytes, for this call alone
   void* stream;              // the CUstream or sycl::queue* to run on; null on the CPU
-  int64_t device;            // the GPU's index
+  int64_t device;            // the GPU's index. On the CPU, 1 allows AMX, which Linux must have granted
   int64_t threads;           // the most CPU threads to use
   int64_t beside_transfers;  // messages travel meanwhile, and on a GPU their kernels need room
 } ra_block;

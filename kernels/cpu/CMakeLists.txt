@@ -1,12 +1,8 @@
 # One library per launcher and instruction set; ringattn_nn/backends/cpu.py picks one at run time.
 set(instruction_sets portable)
 if(RA_X86)
-  list(APPEND instruction_sets avx2 avx512 amx)
+  list(APPEND instruction_sets avx2 avx512)
 endif()
-
-# "amx" is "avx512" with the matrix unit for bf16. Assemblers know its instructions from binutils 2.36 on.
-include(CheckCXXSourceCompiles)
-check_cxx_source_compiles("int main() { asm(\"tilerelease\"); }" RA_ASSEMBLES_AMX)
 
 set(portable_lanes 4)
 set(portable_sycl_arch sse4.2)
@@ -16,25 +12,20 @@ set(avx2_flags -mavx2 -mfma -mtune=haswell)
 set(avx512_lanes 16)
 set(avx512_sycl_arch avx512)
 set(avx512_flags -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mtune=skylake-avx512 -mprefer-vector-width=512)
-foreach(setting lanes sycl_arch flags)
-  set(amx_${setting} ${avx512_${setting}})
-endforeach()
-foreach(isa ${instruction_sets})
-  string(COMPARE EQUAL ${isa} amx has_amx)
-  set(${isa}_definitions -DRA_CPU_LANES=${${isa}_lanes} -DRA_CPU_AMX=${has_amx})
-endforeach()
+set(avx512_amx -DRA_CPU_AMX)
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND AND UNIX)
   # The loops that matter are unrolled by hand, so -O3 would only lengthen the build.
   set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+  include(CheckCXXSourceCompiles)
+  check_cxx_source_compiles("int main() { asm(\"tilerelease\"); }" RA_ASSEMBLES_AMX)  # from binutils 2.36 on
   foreach(isa ${instruction_sets})
-    if(isa STREQUAL amx AND NOT RA_ASSEMBLES_AMX)
-      message(STATUS "Leaving out the \"amx\" build of \"openmp\": the assembler is too old")
-      continue()
-    endif()
     ra_add_host_library(openmp_${isa} entry_points.cpp)
-    target_compile_definitions(ringattn_openmp_${isa} PRIVATE ${${isa}_definitions})
+    target_compile_definitions(ringattn_openmp_${isa} PRIVATE RA_CPU_LANES=${${isa}_lanes})
+    if(RA_ASSEMBLES_AMX)
+      target_compile_definitions(ringattn_openmp_${isa} PRIVATE ${${isa}_amx})
+    endif()
     target_compile_options(ringattn_openmp_${isa} PRIVATE ${${isa}_flags} -ffp-contract=fast -fno-math-errno)
     target_link_libraries(ringattn_openmp_${isa} PRIVATE OpenMP::OpenMP_CXX)
   endforeach()
@@ -54,5 +45,5 @@ foreach(isa ${instruction_sets})
   # Ahead of time, since compiling at start takes many seconds. The vectors are explicit, and the driver's own
   # vectoriser would spend two minutes on a copy of each kernel that never runs.
   ra_add_sycl_library(sycl_${isa} SOURCES entry_points.cpp ENVIRONMENT CL_CONFIG_USE_VECTORIZER=False
-    FLAGS ${${isa}_definitions} -fsycl-targets=spir64_x86_64 -Xs -march=${${isa}_sycl_arch})
+    FLAGS -DRA_CPU_LANES=${${isa}_lanes} ${${isa}_amx} -fsycl-targets=spir64_x86_64 -Xs -march=${${isa}_sycl_arch})
 endforeach()

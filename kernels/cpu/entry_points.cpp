@@ -8,7 +8,7 @@
 #include "forward.h"
 #include "workers.h"
 
-#if RA_CPU_AMX
+#ifdef RA_CPU_AMX
 #include "amx_unit.h"
 #endif
 
@@ -47,8 +47,9 @@ struct Named {
 // Calls body(Named<Job<unit>>). Both passes choose alike, so that they compute the same scores.
 template <template <class> class Job, class Body>
 auto with_unit([[maybe_unused]] const ra_block& block, Body body) {
-#if RA_CPU_AMX
-  if (block.q.dtype == RA_BFLOAT16 && !Problem(block).has_few_rows()) return body(Named<Job<AmxUnit>>{});
+#ifdef RA_CPU_AMX
+  if (block.device && block.q.dtype == RA_BFLOAT16 && !Problem(block).has_few_rows())
+    return body(Named<Job<AmxUnit>>{});
 #endif
   return body(Named<Job<VectorUnit>>{});
 }
@@ -146,6 +147,10 @@ RA_EXPORT ra_status ra_cpu_start(void) {
   const cpu::Nothing job;
   return guarded(&job, [](cpu::Nothing nothing) { cpu::run_tasks(nothing, 1, 1); });
 }
+
+#ifdef RA_CPU_AMX
+RA_EXPORT extern const int ra_cpu_has_amx = 1;
+#endif
 
 int64_t ra_forward_scratch_bytes(const ra_forward_args* args) { return guarded_size(args, cpu::forward_scratch_bytes); }
 ra_status ra_forward(const ra_forward_args* args) { return guarded(args, cpu::forward); }

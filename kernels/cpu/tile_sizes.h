@@ -1,11 +1,9 @@
 // Every size of the CPU kernels. The build sets RA_CPU_LANES: 16 for AVX-512, 8 for AVX2, 4 for the portable build.
-// It sets RA_CPU_AMX to 1 for AVX-512 with AMX.
 #pragma once
 
 namespace ra::cpu {
 
 constexpr int kLanes = RA_CPU_LANES;
-constexpr bool kHasAmx = RA_CPU_AMX;
 constexpr int kMaxHeadDim = 256;
 constexpr int kCacheLine = 64, kLineFloats = kCacheLine / sizeof(float);
 

@@ -56,7 +56,7 @@ inline sycl::queue& queue() {
 }
 
 // The build is in the name because kernel names are shared by all libraries of a process.
-template <class Job, int kBuild = kLanes + kHasAmx>
+template <class Job, int kBuild = kLanes>
 class WorkerKernel;
 
 template <class Job>

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from ringattn_nn.backends import abi, cpu
 from ringattn_nn.backends.contract import Block, Intervals, OutAndLse, ScoreParams
 from ringattn_nn.backends.cpu import INSTRUCTION_SETS, OpenMpBackend, SyclCpuBackend, usable_instruction_sets
-from ringattn_nn.backends.library import built_file
 from tests.backends.test_kernels import GENERAL, block_by_block
 from tests.backends.test_tile_masks import TiledCase, both_passes
 from tests.comm.jobs import results_of
@@ -115,8 +114,7 @@ def check_amx(kind, folder):
 
 def test_the_amx_build_is_exact(backend, tmp_path):
     """On the real unit, or else on its emulator."""
-    launcher = "openmp" if backend.name == "openmp" else "sycl"
-    if "avx512" not in usable_instruction_sets() or not built_file(f"libringattn_{launcher}_amx.so"):
+    if not hasattr(backend.library, "ra_cpu_has_amx"):
         pytest.skip("it needs AVX-512, and an assembler that knows AMX")
     results_of([{}], check_amx, type(backend), tmp_path)
 
