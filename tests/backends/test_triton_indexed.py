@@ -41,7 +41,7 @@ def forced(gathers, piece_bytes=1 << 16):
     used = "forward" if gathers else "bits_of"
     with (
         mock.patch.multiple(indexed, GATHER_COST=0 if gathers else 1 << 40, KEYS_AT_ONCE=piece_bytes // 256),
-        mock.patch.multiple(indexed_passes, FORWARD_PIECE_BYTES=piece_bytes, BACKWARD_PIECE_BYTES=piece_bytes),
+        mock.patch.object(indexed_passes, "PIECE_BYTES", piece_bytes),
         mock.patch.object(indexed_passes, used, wraps=getattr(indexed_passes, used)) as spy,
     ):
         yield

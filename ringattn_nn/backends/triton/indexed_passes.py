@@ -14,8 +14,8 @@ from ringattn_nn.backends.triton.arguments import Bits, Lists, Lse, Piece, Posit
 from ringattn_nn.backends.triton.compiler import Kernel
 from ringattn_nn.backends.triton.passes import TritonBackward, forward_buffers
 
-# Keys that many queries gather are taken in pieces of this many bytes for each KV head, which then stay in L2.
-FORWARD_PIECE_BYTES, BACKWARD_PIECE_BYTES = 32 << 20, 24 << 20
+# Atomic sums are fast only in L2, so the backward pass takes the keys in pieces of this many bytes for each KV head.
+PIECE_BYTES = 32 << 20
 
 
 def find_slots(indices: Tensor, block: Block) -> Tensor:
@@ -49,12 +49,10 @@ def forward(
     """As `Backend.forward`, for the slots of sorted `scores.indices`."""
     kernel = compiler.gather_kernel(q.device, operands.variant(q, v.shape[3], scores), backward=False)
     inputs = operands.operand(q), operands.operand(k), operands.operand(v), _lists(slots)
-    rules, key_bytes = operands.rules(scores, block), (k.shape[3] + v.shape[3]) * k.itemsize
-    for piece in _pieces(block, scores, FORWARD_PIECE_BYTES // key_bytes):
-        start, out, lse = forward_buffers(q, v.shape[3], scores, so_far, final and piece.index + 1 == piece.count)
-        sizes = operands.sizes(q, k, scores, out is start.out)
-        kernel(_grid(kernel, q, k, scores), *inputs, piece, rules, sizes, start, operands.result(out), Lse(lse, 1))
-        so_far = OutAndLse(out, lse)
+    (piece,), rules = _pieces(block, scores, k.shape[1]), operands.rules(scores, block)
+    start, out, lse = forward_buffers(q, v.shape[3], scores, so_far, final)
+    sizes = operands.sizes(q, k, scores, out is start.out)
+    kernel(_grid(kernel, q, k, scores), *inputs, piece, rules, sizes, start, operands.result(out), Lse(lse, 1))
     return OutAndLse(operands.trimmed(out, v.shape[3]), lse)
 
 
@@ -79,7 +77,7 @@ class GatherBackward(TritonBackward):
         inputs = self._q_operand, operands.operand(k), operands.operand(v), self._dout, self._statistics, _lists(slots)
         sums = [_sums_for(gradient, accumulate) for gradient in (dk, dv)]
         rules, key_bytes = operands.rules(scores, block), (k.shape[3] + v.shape[3]) * (k.itemsize + sums[0].itemsize)
-        for piece in _pieces(block, scores, BACKWARD_PIECE_BYTES // key_bytes):
+        for piece in _pieces(block, scores, PIECE_BYTES // key_bytes):
             dq, begun = self._sum_of_dq(block.only and piece.count == 1)
             results = map(operands.result, (dq, *sums))
             kernel(_grid(kernel, q, k, scores), *inputs, piece, rules, operands.sizes(q, k, scores, begun), *results)
