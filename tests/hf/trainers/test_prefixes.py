@@ -3,9 +3,13 @@
 import random
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ringattn_nn.hf.prefixes.sharing import METRIC
-from tests.hf.trainers.runs import CHECKPOINTING, FSDP, MOE, WORDS, Run, assert_same, datasets, save_model
+from tests.hf.models import relative_error
+from tests.hf.trainers.runs import CHECKPOINTING, FSDP, MOE, WORDS, Run, assert_same, datasets, save_model, weights_of
+from tests.hf.trainers.test_scripts import SCRIPTS, run_script
 from tests.support.sweeps import only
 
 PROMPT_WORDS, MOST_ANSWER_WORDS = 40, 4
@@ -42,7 +46,7 @@ RUNS = {
     "DPO, router": run_of("DPO", {"router_aux_loss_coef": 0.5}, MOE),
     "DPO, window": run_of("DPO", model={"family": "mistral"}),
     "DPO, convolutions": run_of("DPO", model={"family": "lfm2", "layer_types": ["conv", "full_attention"]}),
-    "KTO": run_of("KTO"),
+    "KTO": run_of("KTO", streams=True),  # it would shuffle a Dataset
     "GRPO": run_of("GRPO", {"beta": 0.1}),
     "RLOO": run_of("RLOO"),
     "ORPO": run_of("ORPO", {"remove_unused_columns": False}),
@@ -71,3 +75,31 @@ def test_two_groups_of_two_match_two_stock_processes(ranks, pair, tmp_path, name
     run, where = RUNS[name], (save_model(tmp_path / "model", **RUNS[name].model), tmp_path / "out")
     results = ranks.run(run, *where, (2, 1), **FSDP if wrapper == "fsdp2" else {})
     assert_same_with_fewer_tokens(results, pair.run(run, *where)[0], but=("total_flos",))
+
+
+def test_the_policy_gradient_example_takes_stocks_steps(pair, tmp_path):
+    source, prompts = save_model(tmp_path / "model"), [tmp_path / name for name in "ab"]
+    for path, row in zip(prompts, long_prompts("GRPO", 2), strict=True):
+        path.write_text(row["prompt"])
+    arguments = [source, tmp_path / "out", *prompts, "--answers=4", "--answer-tokens=12", "--learning-rate=0.1"]
+    pair.run(run_script, (SCRIPTS.parent / "policy_gradient.py").read_text(), list(map(str, arguments)))
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(source), AutoTokenizer.from_pretrained(source)
+    start, optimizer = weights_of(model), torch.optim.SGD(model.parameters(), lr=0.1)
+    torch.manual_seed(0)
+    for path in prompts:
+        ids = tokenizer(path.read_text(), return_tensors="pt").input_ids
+        rewards, sums, length = [], [], ids.shape[1]
+        options = {"do_sample": True, "num_return_sequences": 4, "max_new_tokens": 12}
+        for row in model.generate(ids, attention_mask=torch.ones_like(ids), **options):
+            answer = row[length:].tolist()
+            answer = answer[: [*answer, tokenizer.eos_token_id].index(tokenizer.eos_token_id) + 1]
+            logprobs = model(row[None]).logits[0, length - 1 :].log_softmax(-1)
+            sums.append(logprobs[range(len(answer)), answer].sum())
+            rewards.append(len(set(answer)) / 12)
+        rewards = torch.tensor(rewards)
+        ((rewards.mean() - rewards) * torch.stack(sums)).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    ours = weights_of(AutoModelForCausalLM.from_pretrained(tmp_path / "out"))
+    assert relative_error(ours - start, weights_of(model) - start) < 1e-4
