@@ -49,7 +49,7 @@ class Shards:
         hook = upstream.DISTRIBUTE_MODEL.checked()
         setattr(transformers.PreTrainedModel, hook, staticmethod(distribute))
         try:
-            model = from_pretrained(distributed_config=DistributedConfig())
+            model = from_pretrained(distributed_config=DistributedConfig(fsdp_size=1))  # or the hook is not called
         finally:
             delattr(transformers.PreTrainedModel, hook)  # it is a base class's
         shards = dict(model.named_parameters())

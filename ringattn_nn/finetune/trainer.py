@@ -74,6 +74,7 @@ class RunTrainer(SPTrainer):
         super().__init__(sp_config=world.config, data_collator=collate, **arguments)
         self.model_accepts_loss_kwargs = True  # every token of a step weighs the same, whatever the model's class says
         if upstream.is_fsdp_module(self.model):
+            self.accelerator.state.fsdp_plugin.auto_wrap_policy = None  # it would look for layers to shard
             self.accelerator.prepare = partial(keeping_parameters, self.accelerator.prepare)
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """`--fsdp` loads, merges and saves in shards, and gives what whole models give."""
 
+import json
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -42,6 +43,8 @@ def check_same_as_whole(pool, folder, options):
     )
     assert sharded == pytest.approx(whole, rel=1e-4)
     torch.testing.assert_close(all_weights(folder / "sharded"), all_weights(folder / "whole"), atol=1e-5, rtol=1e-4)
+    for config in (folder / "whole").glob("config.json"):
+        assert json.loads((folder / "sharded" / config.name).read_text()) == json.loads(config.read_text())
     _, loading = AutoModelForCausalLM.from_pretrained(folder / "sharded", output_loading_info=True)
     assert not any(loading.values())
 
