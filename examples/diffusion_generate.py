@@ -21,7 +21,7 @@ parser.add_argument("--output", default="video.mp4", help="an .mp4, which needs 
 options = parser.parse_args()
 
 device = ra.init_distributed()
-config = ra.SPConfig.from_degrees(ring=torch.distributed.get_world_size())
+config = ra.SPConfig.from_degrees(ulysses=torch.distributed.get_world_size())
 dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
 pipe = DiffusionPipeline.from_pretrained(options.model, dtype={"default": dtype, "vae": torch.float32}).to(device)
 pipe.set_progress_bar_config(disable=config.rank > 0)

@@ -1,6 +1,6 @@
 """Train a LoRA for Wan on a folder of clips, each with its caption in a .txt file of the same name.
 
-torchrun --nproc-per-node 8 examples/diffusion_lora.py --clips clips/ --ring 4
+torchrun --nproc-per-node 8 examples/diffusion_lora.py --clips clips/ --ulysses 4
 """
 
 import argparse
@@ -20,13 +20,13 @@ from ringattn_nn import diffusion
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
 parser.add_argument("--clips", type=Path, required=True, help="of any sizes that divide by 16, and 4n + 1 frames")
-parser.add_argument("--ring", type=int, help="how many ranks share a clip; by default all")
+parser.add_argument("--ulysses", type=int, help="how many ranks share a clip; by default all")
 parser.add_argument("--steps", type=int, default=1000)
 parser.add_argument("--output", default="lora")
 options = parser.parse_args()
 
 device = ra.init_distributed()
-config = ra.SPConfig.from_degrees(ring=options.ring or dist.get_world_size())
+config = ra.SPConfig.from_degrees(ulysses=options.ulysses or dist.get_world_size())
 replica, replicas = dist.get_rank() // config.size, dist.get_world_size() // config.size
 torch.manual_seed(replica)  # the ranks that share a clip draw the same noise and timesteps
 

@@ -114,7 +114,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         order_matters: bool = False,
     ) -> Tensor:
         """On `[batch, tokens, embed_dim]`. The masks are of the whole sequence."""
-        config, plan, kv_plan = placing
+        config, plan, kv_plan, _ = placing
         local = q.shape[1], k.shape[1]
         lengths = _told_lengths(config, local, real, attn_mask)
         if plan is not None:
@@ -143,7 +143,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         out, lse = attend(q, k, v, seen, placing, added is not None, causal=is_causal, dropout=dropout)
         out = out.transpose(1, 2)
         if added is not None:  # every rank has these
-            more, more_lse = attend(q, *added, None, Placing(), True, causal=False, dropout=dropout)
+            more, more_lse = attend(
+                q, *added, None, Placing(config, is_local=True), True, causal=False, dropout=dropout
+            )
             out = merge((out, lse), (more.transpose(1, 2), more_lse))[0]
         return out.flatten(2)
 

@@ -25,6 +25,7 @@ class Placing(NamedTuple):
     config: SPConfig = ONE_DEVICE
     plan: SequencePlan | None = None
     kv_plan: SequencePlan | None = None
+    is_local: bool = False  # every rank has all keys, and the config only lends its options
 
     @staticmethod
     def of(config: SPConfig | None, plan: SequencePlan | None, kv_plan: SequencePlan | None) -> Placing:
@@ -139,10 +140,10 @@ def attend(
         tensors = q, _repeated(k, heads), _repeated(v, heads), seen
         q, k, v, seen = (_rows(x, (batch,), heads).flatten(0, 1)[:, None] for x in tensors)
     seen = None if seen is None else seen[:, 0]
-    if placing.plan is None and placing.config.size == 1:
+    if placing.plan is None and (placing.is_local or placing.config.size == 1):
         out, lse = _attend_here(q, k, v, seen, placing.config, return_lse, **options)
     else:
-        config, plan, kv_plan = placing
+        config, plan, kv_plan, _ = placing
         is_skewed = options["causal"] and plan is not None and kv_plan is not None and plan.seq_len != kv_plan.seq_len
         if seen is not None or is_skewed:
             plan, kv_plan = _masked_plans(plan, kv_plan, seen, len(q), is_skewed)
@@ -181,7 +182,7 @@ def _attend_here(
     if causal:  # SDPA lines the first query up with the first key, and we the last with the last
         options["window"] = None, q.shape[2] - keys
     options.update(backend=config.backend, deterministic=config.deterministic, heads_first=True, return_lse=return_lse)
-    result = attention(q, k, v, **options)
+    result: Any = attention(q, k, v, **options)
     return (result[0][:, :, :queries], result[1][:, :, :queries]) if return_lse else (result[:, :, :queries], None)
 
 

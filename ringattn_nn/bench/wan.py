@@ -24,7 +24,12 @@ TOY = {"num_attention_heads": 8, "attention_head_dim": 16, "ffn_dim": 64, "text_
 PROMPT_TOKENS, RANKS = 512, 8
 BACKENDS = ("native", "_native_cudnn", "flash_4_hub")
 # The degrees, the link's bytes a second, and whether it is NVLink.
-GROUPS = {"ring at 50 GB/s": (RANKS, 1, 50e9, False), "Ulysses at 300 GB/s": (1, RANKS, 300e9, True)}
+GROUPS = {
+    "Ulysses at 50 GB/s": (1, RANKS, 50e9, False),
+    "Ulysses on NVLink": (1, RANKS, 300e9, True),
+    "ring at 50 GB/s": (RANKS, 1, 50e9, False),
+    "ring on NVLink": (RANKS, 1, 300e9, True),
+}
 
 
 def make_model(layers: int, device: torch.device, **shape: int) -> Any:
@@ -33,11 +38,11 @@ def make_model(layers: int, device: torch.device, **shape: int) -> Any:
 
     torch.manual_seed(0)
     with device:
-        model = WanTransformer3DModel(num_layers=layers, **shape).eval().requires_grad_(False)
+        model: Any = WanTransformer3DModel(num_layers=layers, **shape)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         is_kept = set(name.split(".")) & set(model._keep_in_fp32_modules)
         tensor.data = tensor.to(torch.float32 if is_kept else torch.bfloat16)
-    return model
+    return model.eval().requires_grad_(False)
 
 
 def make_inputs(model: Any, latents: tuple[int, int, int]) -> dict[str, Tensor]:
@@ -85,7 +90,7 @@ def _twin_of(model: Any) -> Any:
 def main() -> None:
     """Read the flags, and print a line for each side."""
     parser = argparse.ArgumentParser(prog="python -m ringattn_nn.bench.wan", description=__doc__)
-    parser.add_argument("--layers", type=int, default=2, help="of the model's 40")
+    parser.add_argument("--layers", type=int, default=8, help="of the model's 40")
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--toy", action="store_true", help="a tiny model and video")
     args = parser.parse_args()
@@ -100,8 +105,8 @@ def main() -> None:
     for backend in BACKENDS:
         try:
             theirs = denoise(stock := on_backend(model, backend), inputs)
-        except (ImportError, RuntimeError) as error:
-            print(f"{backend}: skipped ({error})")
+        except (ImportError, RuntimeError) as reason:
+            print(f"{backend}: skipped ({reason})")
         else:
             sides[backend], errors[backend] = stock, (ours - theirs).norm() / ours.norm()
     times = meters.alternate(

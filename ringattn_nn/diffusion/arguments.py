@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,11 +22,13 @@ Spans = tuple[Span | None, ...]
 
 
 class Arguments:
-    """Flattened. `stream` is the place of the hidden states among the leaves, or None if no tensor could be them."""
+    """Flattened. `stream` is the place of the hidden states among the leaves. If there are none, `tokens` is 0."""
 
     def __init__(self, block: nn.Module, layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.leaves, self.structure = tree_flatten((args, kwargs))
-        names = [*itertools.islice(itertools.chain(_positional(type(block)), itertools.repeat("args")), len(args))]
+        names = [
+            *itertools.islice(itertools.chain(_positional(type(block).forward), itertools.repeat("args")), len(args))
+        ]
         counts = [len(tree_flatten(value)[0]) for value in (*args, *kwargs.values())]
         self.names = [name for name, count in zip([*names, *kwargs], counts, strict=True) for _ in range(count)]
         self.shapes = [leaf.shape if isinstance(leaf, Tensor) else None for leaf in self.leaves]
@@ -36,10 +38,10 @@ class Arguments:
             for place, shape in enumerate(self.shapes)
             if shape and len(shape) >= -self.dim and self.leaves[place].is_floating_point()
         ]
-        self.stream = min(places, key=lambda place: self.names[place] != layout.stream, default=None)
-        self.tokens = 0 if self.stream is None else self.leaves[self.stream].shape[self.dim]
+        self.stream = min(places, key=lambda place: self.names[place] != layout.stream, default=0)
+        self.tokens = self.leaves[self.stream].shape[self.dim] if places else 0
 
-    def signature(self) -> Hashable:
+    def signature(self) -> tuple[Any, ...]:
         """All that the probe's findings may depend on."""
         return self.structure, tuple(
             (shape, leaf.dtype) if shape is not None else leaf if isinstance(leaf, int | str) else type(leaf)
@@ -101,6 +103,6 @@ def is_noise_in_probe(x: Tensor) -> bool:
 
 
 @functools.cache
-def _positional(kind: type[nn.Module]) -> list[str]:
-    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+def _positional(forward: Callable[..., Any]) -> list[str]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
     return [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]

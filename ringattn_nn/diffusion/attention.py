@@ -13,9 +13,8 @@ from torch.overrides import TorchFunctionMode
 from ringattn_nn.attention.merging import merge
 from ringattn_nn.config import SPConfig
 from ringattn_nn.diffusion.shards import Span
-from ringattn_nn.functional import attention
 from ringattn_nn.modules import HybridSPAttention
-from ringattn_nn.sdpa import has_no_bias, visible
+from ringattn_nn.sdpa import Placing, attend, has_no_bias, read_mask, visible
 from ringattn_nn.sequence_plan import SequencePlan
 from ringattn_nn.upstream import assert_on_device
 
@@ -34,7 +33,7 @@ class SdpaCall(NamedTuple):
 
 
 class Route(NamedTuple):
-    """How to run the SDPA call that has these lengths. Without `keys`, every rank has them all, and SDPA serves."""
+    """How to run the SDPA call that has these lengths. Without `keys`, every rank has them all."""
 
     query_len: int
     key_len: int
@@ -59,7 +58,12 @@ class ShardedAttention(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         call = SdpaCall(*args, **(kwargs or {}))
         route = self.route_of(call.query.shape[-2], call.key.shape[-2])
-        return func(*args, **(kwargs or {})) if route.keys is None else self.attend(call, route, route.keys)
+        if route.keys is not None:
+            return self.attend(call, route, route.keys)
+        if not self.config.deterministic:
+            return func(*args, **(kwargs or {}))
+        seen = None if call.attn_mask is None else read_mask("attn_mask", call.attn_mask)
+        return self.attend_here(call, None if seen is None else seen[(None,) * (4 - seen.dim())])[0]
 
     def route_of(self, query_len: int, key_len: int) -> Route:
         for route in self.routes:
@@ -89,28 +93,17 @@ class ShardedAttention(TorchFunctionMode):
             out = sharded(q, k[:, own], v[:, own], route.plan, kv_plan=route.kv_plan)
         else:
             far = sharded(q, k[:, own], v[:, own], route.plan, kv_plan=route.kv_plan, return_lse=True)
-            k, v = (torch.cat(Span(-3, keys.start, keys.others).beside(x), 1) for x in (k, v))
-            out = merge(far, self.attend_here(call, q, k, v, real_keys))[0]
+            k, v = (torch.cat(keys.beside(x), 2) for x in (call.key, call.value))
+            seen = None if real_keys is None else real_keys[:, None, None]
+            near, lse = self.attend_here(SdpaCall(call.query, k, v, None, *call[4:]), seen, return_lse=True)
+            out = merge(far, (near.transpose(1, 2), lse))[0]
         if real_queries is not None and real_queries.shape[1] > 1:
             out = out * real_queries[:, :, None, None]
         return out.transpose(1, 2)
 
-    def attend_here(
-        self, call: SdpaCall, q: Tensor, k: Tensor, v: Tensor, real: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        length = q.shape[1]
-        out, lse = attention(
-            pad(q, (0, 0, 0, 0, 0, 1)) if length == k.shape[1] else q,  # or else the mask would cover queries too
-            k,
-            v,
-            scale=call.scale,
-            dropout=call.dropout_p,
-            attention_mask=real,
-            backend=self.config.backend,
-            deterministic=self.config.deterministic,
-            return_lse=True,
-        )
-        return out[:, :length], lse[:, :, :length]
+    def attend_here(self, call: SdpaCall, seen: Tensor | None, return_lse: bool = False) -> tuple[Tensor, Any]:
+        options: dict[str, Any] = {"causal": call.is_causal, "scale": call.scale, "dropout": call.dropout_p}
+        return attend(*call[:3], seen, Placing(self.config, is_local=True), return_lse, **options)
 
 
 def read_padding(mask: Tensor, batch: int, keys: Span, real: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

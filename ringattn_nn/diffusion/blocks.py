@@ -60,7 +60,7 @@ class ShardedCall:
         running = BlockOnShard(block, ShardedAttention(self.config, routes, local_len))
         args, kwargs = arguments.rebuilt(leaves)
         with (
-            independent_noise(self.config, block, leaves[arguments.stream or 0].device),
+            independent_noise(self.config, block, leaves[arguments.stream].device),
             caches.deciding_together(block, cut),
         ):
             output = running(*args, **kwargs) if checkpoint is None else checkpoint(running, *args, **kwargs)
@@ -114,7 +114,7 @@ class ShardedCall:
             if span is None:
                 square = self.once(mask, cut, partial(_with_square_mask, cut.plan, arguments.names[source], mask))
                 return route._replace(plan=square, has_mask=True)
-            batch = arguments.leaves[arguments.stream or 0].shape[:-1].numel() // arguments.tokens
+            batch = arguments.leaves[arguments.stream].shape[:-1].numel() // arguments.tokens
             plan, real = self.once(mask, (cut, span, rows), partial(_padded, mask, span, cut, batch, rows))
             route = route._replace(real_keys=real)
         if queries == keys == Span(-2) and plan is cut.plan:

@@ -84,7 +84,7 @@ def replica_of(module: nn.Module, noise: Noise) -> nn.Module:
 
 def kind_of(block: nn.Module) -> Hashable:
     """Equal for blocks whose replicas would behave alike. It is asked at every call, as anything may have changed."""
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for module in block.modules():
         state, kind = vars(module), type(module)
         parts += kind, kind.forward, module.training, *state[upstream.CHILDREN]
@@ -104,7 +104,7 @@ def kind_of(block: nn.Module) -> Hashable:
     return tuple(parts)
 
 
-def _described(value: Any) -> Hashable:
+def _described(value: Any) -> Any:
     if value is None or type(value) in SETTINGS:
         return value
     if isinstance(value, Tensor):

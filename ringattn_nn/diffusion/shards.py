@@ -87,7 +87,7 @@ class Shard(Tensor):
     def of(local: Tensor, cut: Cut, dim: int) -> Tensor:
         if cut.plan.config.size == 1:
             return local
-        shard = cast(Shard, local.narrow(dim, 0, 0).as_subclass(Shard))
+        shard = local.narrow(dim, 0, 0).as_subclass(Shard)
         shard.local, shard.cut, shard.token_dim, shard.gathered = local, cut, dim, None
         return shard
 

@@ -26,7 +26,8 @@ _WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"
 
 def keep_from_compiler(subclass: type) -> None:
     """torch.compile then breaks its graph at such a tensor. Releases that lack the setting do so anyway."""
-    getattr(find("torch._dynamo:config"), "nontraceable_tensor_subclasses", set()).add(subclass)
+    kept: set[type] = getattr(find("torch._dynamo:config"), "nontraceable_tensor_subclasses", set())
+    kept.add(subclass)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

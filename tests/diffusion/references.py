@@ -15,7 +15,7 @@ def flat(output):
 
 
 def loss_of(output):
-    return (output * torch.randn(output.shape, generator=torch.Generator().manual_seed(1))).sum()
+    return (output * torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.device)).sum()
 
 
 def output_of(model, inputs):

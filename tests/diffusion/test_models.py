@@ -3,6 +3,7 @@
 import diffusers
 import pytest
 import torch
+from torch.nn.attention import sdpa_kernel
 
 from ringattn_nn import diffusion
 from tests.diffusion import tiny
@@ -106,6 +107,18 @@ def test_lengths_that_coincide(pair, name, tokens, text):
 def test_every_short_length(pair, name):
     worst = {tokens: max(pair.run(compare_lengths, name, tokens, 7)) for tokens in range(1, 17)}
     assert max(worst.values()) < TOLERANCE, worst
+
+
+def deterministically():
+    model, inputs = tiny.build("LTXVideo")
+    expected = output_of(model, inputs)
+    diffusion.enable(model, config_of(2, deterministic=True))
+    with sdpa_kernel([]):  # torch's own kernels would not heed the config
+        return error(output_of(model, inputs), expected)
+
+
+def test_deterministic_covers_the_attention_to_the_prompt(pair):
+    assert max(pair.run(deterministically)) < TOLERANCE
 
 
 def rows_of_layers():

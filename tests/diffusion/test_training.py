@@ -93,6 +93,31 @@ def test_the_average_of_ddp_and_fsdp2_is_stocks_gradient(ranks, wrap, degrees):
     assert max(ranks.run(wrapped, wrap, *degrees)) < TOLERANCE
 
 
+def in_4_bits():
+    bnb, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
+    model = tiny.build("Flux")[0]
+    for name, linear in [(name, part) for name, part in model.named_modules() if type(part) is torch.nn.Linear]:
+        layer = bnb.nn.Linear4bit(
+            linear.in_features, linear.out_features, compute_dtype=torch.float32, quant_type="nf4"
+        )
+        layer.load_state_dict(linear.state_dict())
+        model.set_submodule(name, layer.to("cpu"))
+    assert model.proj_out.weight.dtype == torch.uint8
+    model.is_loaded_in_4bit = True  # diffusers itself quantises only on a GPU
+    lora = peft.LoraConfig(r=2, target_modules=["to_q", "proj_out"], init_lora_weights=False)
+    return peft.get_peft_model(model, lora).train()
+
+
+def quantised():
+    return max(errors(in_4_bits(), config_of(2), tiny.build("Flux")[1], stock=in_4_bits()))
+
+
+@pytest.mark.sweep
+def test_qlora_inside_pefts_wrapper(pair):
+    pytest.importorskip("bitsandbytes")
+    assert max(pair.run(quantised)) < TOLERANCE
+
+
 def gradient_of_latents():
     model, inputs = tiny.build("Wan")
     latents = inputs["hidden_states"].requires_grad_()
