@@ -43,17 +43,17 @@ def replaced(torch: str, requirement: str) -> set[str]:
             record(site, name, version, {})
         pip = [sys.executable, "-m", "pip", "--python", environment]
         report = subprocess.check_output([*pip, "install", "--quiet", "--dry-run", "--report", "-", requirement])
-    installs = {each["metadata"]["name"].lower().replace("_", "-") for each in json.loads(report)["install"]}
+    installs = {package["metadata"]["name"].lower().replace("_", "-") for package in json.loads(report)["install"]}
     return installs & {"torch", *pins}
 
 
 def main(wheel: str) -> int:
-    (folder,) = (each for each in ZipPath(wheel).iterdir() if each.name.endswith(".dist-info"))
+    (folder,) = (entry for entry in ZipPath(wheel).iterdir() if entry.name.endswith(".dist-info"))
     extras = PathDistribution(folder).metadata.get_all("Provides-Extra")
     newest_xpu = next(iter(PINS_OF_TORCH))
     cases = [(newest_xpu, extra) for extra in extras]
     for torch in PINS_OF_TORCH:
-        cases.append((torch, ",".join(each for each in extras if each not in TOO_OLD_FOR.get(torch, ()))))
+        cases.append((torch, ",".join(extra for extra in extras if extra not in TOO_OLD_FOR.get(torch, ()))))
     failed = False
     for torch, asked in cases:
         names = replaced(torch, f"{wheel}[{asked}]")

@@ -19,7 +19,7 @@ def extras():
 
 
 def test_no_extra_bounds_torch_or_what_a_torch_pins(extras):
-    bounded = {each.name for extra in extras.values() for each in extra if each.specifier}
+    bounded = {need.name for extra in extras.values() for need in extra if need.specifier}
     assert "transformers" in bounded
     assert not [name for name in bounded if name == "torch" or name.startswith(PINNED_BY_SOME_TORCH)]
 
@@ -36,9 +36,9 @@ def test_every_library_that_a_wheel_copies_has_its_notice():
 def test_the_floors_are_the_versions_that_are_tested(extras):
     pins = (line.split("==") for line in (ROOT / ".ci/oldest.txt").read_text().splitlines() if "==" in line)
     floors = {
-        each.name: each.specifier
+        need.name: need.specifier
         for name in ("hf", "trl", "liger", "diffusers")
-        for each in extras[name]
-        if each.specifier
+        for need in extras[name]
+        if need.specifier
     }
     assert floors == {name: SpecifierSet(f">={version}") for name, version in pins}

@@ -15,6 +15,7 @@ from ringattn_nn.finetune.options import SWITCH, Kind, ModelOptions, flag
 
 Options = TypeVar("Options", bound=ModelOptions)
 EXCLUSIVE = (("steps", "epochs"), ("resume", "overwrite"), ("save_every", "no_checkpoints"), ("column", "columns"))
+BY_NARGS: dict[str, dict[str, Any]] = {"+": {"action": "extend"}, "?": {"const": True}}
 NULLS = ("", "~", "null", "Null", "NULL")
 TRUTHS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
@@ -32,7 +33,7 @@ def add_flags(parser: argparse.ArgumentParser, options: type[ModelOptions], has_
         how: dict[str, Any] = {"action": "store_true"}
         if kind is not SWITCH:
             how = {"type": partial(parsed, kind), "metavar": kind.metavar, "nargs": kind.nargs}
-            how |= {"+": {"action": "extend"}, "?": {"const": True}}.get(kind.nargs, {})
+            how |= BY_NARGS.get(kind.nargs, {})
             text += f" (default: {field.default})" * (field.default not in (MISSING, None, (), ""))
         group = next((pair_of(title, pair) for pair in EXCLUSIVE if field.name in pair), group_of(title))
         names, is_required = aliases or [flag(field.name)], field.default is MISSING and not has_config

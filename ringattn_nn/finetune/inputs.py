@@ -55,7 +55,7 @@ def read_data(options: FinetuneOptions, version: int = VERSION) -> tuple[Data, D
     """For training, and for evaluation if it has its own. Reads everything, so that any fault shows now."""
     if version == 1:
         held_out = held_out_corpus(options)
-        return data_of_version_1(options), held_out and Data.of(held_out)
+        return data_of_version_1(options), Data.of(held_out) if held_out else None
     corpus, held_out = find_data(options)
     if version == 2:
         corpus = replace(corpus, is_version_2=True, longest_row=sys.maxsize // 2)
@@ -63,7 +63,7 @@ def read_data(options: FinetuneOptions, version: int = VERSION) -> tuple[Data, D
     training = Data.of(corpus)
     if options.train_on == "assistant" and set(training.summary.kinds) == {str}:
         raise ValueError("--train-on assistant is for chats and completions, but --data holds only plain text")
-    return training, held_out and Data.of(held_out)
+    return training, Data.of(held_out) if held_out else None
 
 
 def find_data(options: FinetuneOptions) -> tuple[Corpus, Corpus | None]:

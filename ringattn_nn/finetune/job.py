@@ -94,7 +94,7 @@ def set_up(options: FinetuneOptions, world: World, folder: OutputFolder) -> Setu
     check_output(options)
     checkpoint, resumed = folder.last_checkpoint() if options.resume else None, resumed_settings(options)
     files = hash_of_files(options)
-    stored = checkpoint and RunData.load(checkpoint / CHECKPOINT_DATA)
+    stored = RunData.load(checkpoint / CHECKPOINT_DATA) if checkpoint else None
     if resumed and stored and stored.files == files:
         digest, read = resumed["--data"], None
     else:

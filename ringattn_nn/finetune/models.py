@@ -143,7 +143,8 @@ class Pretrained:
         """Weights that are trained are in fp32, where small updates are not rounded away."""
         rank, how = self.lora_rank(options), self.in_4_bits(options, world)
         shards = None if how else self.shards(options, world)
-        model = self.load(world.dtype if rank else torch.float32, self.adapter and self.name, not rank, shards, **how)
+        adapter = None if self.adapter is None else self.name
+        model = self.load(world.dtype if rank else torch.float32, adapter, not rank, shards, **how)
         if will_merge and self.quantization is not None and getattr(model, "hf_quantizer", None) is not None:
             raise self.is_quantized()
         if self.adapter is None and rank:
@@ -239,7 +240,7 @@ def with_new_adapter(model: Any, rank: int, options: FinetuneOptions) -> Any:
             raise ValueError(f"--lora-target-modules {target}: no such layer; there are {', '.join(sorted(there))}")
     if targets and len(targets) < len(options.lora_target_modules):
         raise ValueError("--lora-target-modules takes all-linear or the names of layers, not both")
-    alpha = options.lora_alpha or LORA_ALPHA_PER_RANK * rank
+    alpha: Any = options.lora_alpha or LORA_ALPHA_PER_RANK * rank  # peft takes a float too, but declares an int
     lora = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,

@@ -11,7 +11,7 @@ from ringattn_nn.finetune.options import FinetuneOptions, flag
 # 3: a checkpoint holds the run's rows, so that it resumes whatever becomes of the readers.
 VERSION = 3
 # Earlier versions lack some of these options, and ran as with these values. Version 1 stored no number.
-LATER_OPTIONS = {
+LATER_OPTIONS: dict[str, Any] = {
     "train_on": None,
     "eval_share": None,
     "rope_scaling": None,

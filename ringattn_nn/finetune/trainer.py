@@ -94,9 +94,9 @@ class RunTrainer(SPTrainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not self.is_fsdp_enabled:
             return super().save_model(output_dir, _internal_call)
-        save_sharded(self.model, Path(output_dir or self.folder.path))
-        if is_first_rank():
-            self.processing_class.save_pretrained(output_dir)
+        save_sharded(self.model, folder := Path(output_dir or self.folder.path))
+        if is_first_rank() and self.processing_class is not None:
+            self.processing_class.save_pretrained(folder)
         return None
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:

@@ -18,7 +18,7 @@ IN_HEADERS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16
 
 def dtypes_in(files: Iterable[str]) -> dict[str, torch.dtype]:
     """By name, from the headers of safetensors files. Some models keep a few of their weights in fp32."""
-    stored = {}
+    stored: dict[str, str] = {}
     for path in files:
         with safe_open(path, "pt") as file:
             stored |= {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
@@ -39,9 +39,9 @@ def convert(folder: Path, dtypes: dict[str, torch.dtype], otherwise: torch.dtype
             save_file(after, partial := path.with_suffix(".partial"), {"format": "pt"})
             partial.replace(path)
         del before, after
-    for path, key, value in (("config.json", "dtype", str(usual).removeprefix("torch.")), (INDEX, "total_size", total)):
-        if (folder / path).exists():
-            set_everywhere(folder / path, key, value)
+    for name, key, value in (("config.json", "dtype", str(usual).removeprefix("torch.")), (INDEX, "total_size", total)):
+        if (folder / name).exists():
+            set_everywhere(folder / name, key, value)
 
 
 def set_everywhere(path: Path, key: str, value: object) -> None:

@@ -247,7 +247,7 @@ def whole_work(path):
     """Whose models and checkpoints are whole."""
     found = set()
     for place in (path, path / ".replaced"):
-        found |= {(each / "optimizer.pt").read_text() for each in place.glob("checkpoint-*") if is_whole(each)}
+        found |= {(path / "optimizer.pt").read_text() for path in place.glob("checkpoint-*") if is_whole(path)}
         if (place / "model.safetensors").exists():
             [run] = {(place / name).read_text() for name in ("config.json", "vocab.json", "model.safetensors")}
             found.add(f"{run} model")

@@ -42,10 +42,10 @@ def test_the_loss_by_position_of_a_model_and_an_adapter(ranks, tmp_path):
         assert result.tokens == sum(map(len, expected))
         assert result.perplexity == pytest.approx(torch.cat(expected).mean().exp().item(), rel=1e-4)
         for start, end, tokens, loss in result.by_position:  # the first token has no loss
-            there = torch.cat([each[max(0, start - 1) : end - 1] for each in expected])
+            there = torch.cat([losses[max(0, start - 1) : end - 1] for losses in expected])
             assert (tokens, loss) == (len(there), pytest.approx(there.mean().item(), rel=1e-4))
     table = list(csv.DictReader((tmp_path / "out" / "loss_by_position.csv").read_text().splitlines()))
-    assert [float(row["loss"]) for row in table] == [each.loss for result in results for each in result.by_position]
+    assert [float(row["loss"]) for row in table] == [part.loss for result in results for part in result.by_position]
     assert (tmp_path / "out" / "loss_by_position.png").read_bytes().startswith(b"\x89PNG")
 
 

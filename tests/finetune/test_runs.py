@@ -311,10 +311,10 @@ def test_the_schedule_and_tensorboard(one_rank, options):
     assert "--report-to" in one_rank.run(run_command, *command, "--report-to", "nowhere")[0]
     assert "held-out loss" in one_rank.run(run_command, *command, *words.split())[0]
     log = events.EventAccumulator(str(next(options.output.glob("runs/*")))).Reload()
-    assert [each.value for each in log.Scalars("train/learning_rate")] == pytest.approx(
+    assert [event.value for event in log.Scalars("train/learning_rate")] == pytest.approx(
         [0, 0.005, 0.01, 0.0075, 0.0025]
     )
-    assert [each.value for each in log.Scalars("eval/loss")] == pytest.approx(losses(options.output, "eval_loss.csv"))
+    assert [event.value for event in log.Scalars("eval/loss")] == pytest.approx(losses(options.output, "eval_loss.csv"))
     assert torch.load(options.output / "checkpoint-5" / "optimizer.pt")["param_groups"][0]["weight_decay"] == 0.1
 
 

@@ -110,7 +110,7 @@ def files_in(path: Path) -> list[Path]:
 def lines_of(file: Path, declared: str | None) -> Iterator[str]:
     with file.open("rb") as opened:
         start = opened.read(4096)
-    encoding = json.detect_encoding(start)
+    encoding: str = json.detect_encoding(start)
     if encoding not in ("utf-8-sig", "utf-16", "utf-32"):  # it has no byte-order mark
         wide = "utf-16-be" if start[::2].count(0) > start[1::2].count(0) else "utf-16-le"
         encoding = declared or (wide if start.count(0) > len(start) // 4 else "utf-8")
