@@ -54,19 +54,23 @@ class Verification:
 
 
 class Outcome(NamedTuple):
+    """A loss, and the gradient of each trained parameter."""
+
     loss: Tensor
     gradients: Sequence[Tensor]
 
 
 def compared(found: Outcome, expected: Outcome, names: Iterable[str], tolerance: float) -> Verification:
+    """The relative errors of `found`. `names` are those of the gradients."""
     pairs = zip(found.gradients, expected.gradients, strict=True)
     errors = torch.stack([(one.float() - other).norm() for one, other in pairs])
-    norm = torch.stack([each.float().norm() for each in expected.gradients]).norm()
+    norm = torch.stack([gradient.float().norm() for gradient in expected.gradients]).norm()
     worst, error = list(names)[int(errors.argmax())], (errors.norm() / norm).item() if errors.any() else 0.0
     return Verification(found.loss.item(), expected.loss.item(), error, worst, tolerance)
 
 
 def gradients_of(loss: Tensor, parameters: dict[str, nn.Parameter]) -> tuple[Tensor, ...]:
+    """With zeros for unused parameters. It leaves `.grad` alone."""
     return torch.autograd.grad(loss, list(parameters.values()), allow_unused=True, materialize_grads=True)
 
 
@@ -79,6 +83,7 @@ def tolerance_for(model: nn.Module, device: torch.device, by_dtype: Mapping[torc
 
 
 def refusal(model: nn.Module, reason: str) -> ValueError:
+    """The error for a model that cannot be sharded."""
     return ValueError(f"{type(model).__name__} cannot be sharded: {reason}")
 
 
@@ -99,6 +104,7 @@ def replaced(module: object, /, **attributes: object) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode for a while."""
     modes = [(module, module.training) for module in model.modules()]
     for module, _ in modes:  # not model.eval(), which may also exchange kernels
         module.training = False
@@ -116,8 +122,9 @@ def uncompiled() -> AbstractContextManager[Any]:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested lists, tuples and mappings."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (list, tuple, Mapping)):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(each)
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(part)

@@ -27,7 +27,7 @@ class State:
     """
 
     def __init__(self, model: nn.Module, hooks: Iterable[Callable[..., Any]] = ()) -> None:
-        self.modules = {module: set(vars(module)) | set(module._buffers) for module in model.modules()}
+        self.modules = {module: set(vars(module)) | set(upstream.buffers_of(module)) for module in model.modules()}
         self.values = dict(self.current())
         self.copies = {place: value.detach().clone() for place, value in self.values.items() if is_copied(value)}
         self.containers = [
@@ -36,7 +36,7 @@ class State:
 
     def current(self) -> Iterator[tuple[Place, Any]]:
         for module in self.modules:
-            for name, value in (*vars(module).items(), *module._buffers.items()):
+            for name, value in (*vars(module).items(), *upstream.buffers_of(module).items()):
                 is_setting = name in SETTINGS or (isinstance(value, float) and is_dropout_rate(module, name))
                 if not is_setting and (value is None or isinstance(value, (int, float, Tensor))):
                     yield (module, name), value
@@ -77,10 +77,12 @@ class State:
 
 
 def is_dropout_rate(owner: object, name: str) -> bool:
+    """Judged by its name."""
     return bool(DROPOUT_RATE.search(type(owner).__name__.lower() if name == "p" else name))
 
 
 def is_copied(value: Any) -> bool:
+    """Whether `State` keeps a copy of it."""
     return type(value) is Tensor and value.numel() <= LARGEST_KEPT and not (value.is_inference() or value.is_meta)
 
 

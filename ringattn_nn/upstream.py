@@ -39,6 +39,11 @@ def is_in_backward() -> bool:
     return _graph_task_id() != -1
 
 
+def buffers_of(module: Any) -> dict[str, Any]:
+    """Its own buffers by name, those that are None too."""
+    return module._buffers
+
+
 def is_profiling() -> bool:
     return profiler._is_profiler_enabled
 

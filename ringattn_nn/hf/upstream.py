@@ -6,6 +6,9 @@ library's version.
 
 from __future__ import annotations
 
+import functools
+import gc
+import inspect
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -28,6 +31,25 @@ class Name(NamedTuple):
         return self.path.rpartition(":")[2].rpartition(".")[2]
 
 
+class Attribute(NamedTuple):
+    """One that only instances have. The code at `setter` sets it."""
+
+    name: str
+    setter: str
+
+    def checked(self) -> str:
+        """The name, once that code is known to have it."""
+        return checked_attribute(*self)
+
+
+@functools.cache
+def checked_attribute(name: str, setter: str) -> str:
+    """Reading the source takes milliseconds, so it is done once."""
+    if name not in inspect.getsource(find(setter)):
+        find(f"{setter}.{name}")  # raises
+    return name
+
+
 # transformers: models
 
 ATTENTION_NAME = Name("transformers:PreTrainedConfig._attn_implementation")  # it has a public setter, and no getter
@@ -46,6 +68,40 @@ def keep_4_bit_weights_trainable(model: nn.Module) -> None:
             vars(module)["support_avx512bf16_for_cpu"] = False
 
 
+OWN_LOSS_FUNCTION = Attribute("_loss_function", "transformers:PreTrainedModel.loss_function.fset")
+# Where transformers' layers, and torch's CheckpointWrapper (FSDP's activation checkpointing), have their function.
+CHECKPOINT_FUNCTIONS = (
+    Attribute("_gradient_checkpointing_func", "transformers:PreTrainedModel._set_gradient_checkpointing"),
+    Attribute(
+        "checkpoint_fn", "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:CheckpointWrapper.__init__"
+    ),
+)
+
+
+def beside_classes(model_type: str, function: str) -> str:
+    """A function of which every model that uses it has its own copy. `model_type` is one of those.
+
+    If it is renamed, the layer that calls it is no longer known, and the probe refuses the model.
+    """
+    MODEL_FUNCTIONS.append(Name(f"transformers.models.{model_type}.modeling_{model_type}:{function}"))
+    return function
+
+
+MODEL_FUNCTIONS: list[Name] = []
+EAGER_ATTENTION = beside_classes("llama", "eager_attention_forward")
+ROUTER_LOSS = beside_classes("mixtral", "load_balancing_loss_func")
+CONVOLUTION = beside_classes("qwen3_5", "causal_conv1d_fn")
+GATED_DELTA_RULE = beside_classes("qwen3_5", "torch_chunk_gated_delta_rule")
+GATED_DELTA_STEP = beside_classes("qwen3_5", "torch_recurrent_gated_delta_rule")
+KIMI_DELTA_RULE = beside_classes("kimi_linear", "chunk_kimi_delta_attention")
+KIMI_DELTA_STEP = beside_classes("kimi_linear", "recurrent_kimi_delta_attention")
+MAMBA2_SCAN = beside_classes("mamba2", "mamba2_chunk_scan")
+MAMBA2_STEP = beside_classes("mamba2", "mamba2_selective_state_update")
+MAMBA_SCAN = beside_classes("mamba", "mamba_selective_scan")
+MAMBA_STEP = beside_classes("mamba", "mamba_selective_state_update")
+# These fuse a layer's projections with its scan. Where they return None, the layer takes the steps one by one.
+FUSED_LAYERS = beside_classes("mamba2", "mamba2_split_conv1d_scan_combined"), beside_classes("mamba", "mamba_inner_fn")
+
 # Indexed attention. Releases that lack these names have no layer that we would take for an indexed one.
 COMPRESSION_MASK, TOPK_MASK = "create_compression_mask", "build_attention_mask_from_topk"
 SELECTION_MASK = Name("transformers.masking_utils:build_selection_mask")
@@ -53,19 +109,24 @@ INDEXED_ATTENTION = (
     *(Name(f"transformers.masking_utils:{function}") for function in (COMPRESSION_MASK, TOPK_MASK)),
     *(Name(f"transformers:Cache.{method}") for method in ("update_compressed_states", "get_compression_tail")),
 )
-# Where an indexer's tokens first meet. Each model has its own copy, beside its classes.
-INDEX_KEY_FUNCTIONS = ("prepare_indexer_keys", "prepare_compression_groups", "compress_kv")
+# Where an indexer's tokens first meet.
+INDEX_KEY_FUNCTIONS = (
+    beside_classes("deepseek_v32", "prepare_indexer_keys"),
+    beside_classes("qwen4", "prepare_compression_groups"),
+    beside_classes("deepseek_v4", "compress_kv"),
+)
 INDEXERS_KEYS, INDEXERS_POOL = "key_states", "index_pool"  # arguments that only some indexers take
 INDEXERS_HEADS_FIRST = ("query_states", INDEXERS_KEYS)
 
 
 def attention_name(model: Any) -> str:
+    """The model's `attn_implementation`."""
     return getattr(model.config, ATTENTION_NAME.checked())
 
 
 def own_loss_function(model: nn.Module) -> Any:
     """The `loss_function` that was set on a model, or None. The property would log a warning for a backbone."""
-    return getattr(model, "_loss_function", None)
+    return getattr(model, OWN_LOSS_FUNCTION.checked(), None)
 
 
 # transformers: Trainer
@@ -98,6 +159,7 @@ TRL_TP_SIZE = "_tp_size"  # set by its trainers' __init__, so there is no path t
 # torch
 
 AFTER_BACKWARD = Name("torch.autograd:Variable._execution_engine.queue_callback")
+CHILDREN = Attribute("_modules", "torch.nn:Module.__init__")
 VIEW_BASE = Name("torch:Tensor._base")
 GLOBAL_HOOKS = tuple(
     Name(f"torch.nn.modules.module:_global_{kind}_hooks")
@@ -113,11 +175,27 @@ def next_node_number() -> int:
     return NEXT_NODE_NUMBER.get()()
 
 
+def view_base(tensor: Any) -> Any:
+    """The tensor of which it is a view, or None."""
+    return getattr(tensor, VIEW_BASE.checked())
+
+
 def number_of_node(node: Any) -> int:
+    """As `next_node_number` gave it."""
     return node._sequence_nr()
 
 
+def parents_of(module: nn.Module) -> list[nn.Module]:
+    """A module does not know them. The garbage collector leads to their tables of children, and on to them."""
+    tables = [holder for holder in gc.get_referrers(module) if type(holder) is dict]
+    holders = gc.get_referrers(*tables) if tables else []
+    children = CHILDREN.checked()
+    holders += gc.get_referrers(*[holder for holder in holders if type(holder) is dict and children in holder])
+    return list({holder for holder in holders if issubclass(type(holder), nn.Module) and module in holder.children()})
+
+
 def is_fsdp_module(module: nn.Module) -> bool:
+    """Whether `fully_shard` was applied to this very module."""
     return hasattr(module, "unshard")
 
 

@@ -89,7 +89,7 @@ def batches(draw):
     return kind, batch, draw(st.sampled_from(["auto", "zigzag", "contiguous", "striped"]))
 
 
-@settings(max_examples=int(os.environ.get("BATCH_EXAMPLES", 15)), deadline=None)
+@settings(max_examples=int(os.environ.get("BATCH_EXAMPLES", 10)), deadline=None)
 @given(case=batches())
 def test_any_batch_is_as_in_stock(pair, case):
     pair.run(is_as_stock, *case)

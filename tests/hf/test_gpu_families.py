@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, masking_utils
 
 import ringattn_nn as ra
 from ringattn_nn import hf
@@ -33,6 +33,9 @@ SHAPES = {
     "qwen4_text": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
     | {"indexer_head_dim": 256, "indexer_n_heads": 16, "indexer_budget": 64, "indexer_compress_ratio": 4}
     | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [64, 32, 32]}},
+    "deepseek_v4": {"head_dim": 512, "partial_rotary_factor": 0.125, "index_head_dim": 128, "index_n_heads": 16}
+    | {"index_topk": 32, "sliding_window": 32, "q_lora_rank": 64, "moe_intermediate_size": 64},
+    "minimax_m3_vl_text": {"head_dim": 128, "index_head_dim": 128, "index_block_size": 16, "index_topk_blocks": 4},
     "kimi_linear": MLA | {"linear_head_dim": 128},
 }
 
@@ -80,10 +83,18 @@ def generation_errors(kind):
     return relative_error(torch.stack(found.logits, 1), truth), relative_error(plain, truth)
 
 
+@pytest.fixture(scope="module")
+def pool():
+    with RankPool(2, DEVICE) as ranks:
+        yield ranks
+
+
 @pytest.mark.skipif(HAS_FLA, reason="the reference is transformers' PyTorch form in fp32")
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "deepseek_v3", "qwen4_text", "deepseek_v32"])
-def test_trains_as_one_process_does(kind):
-    with RankPool(2, DEVICE) as pool, ThreadPoolExecutor(1) as thread:
+@pytest.mark.parametrize("kind", [kind for kind in SHAPES if kind != "kimi_linear"])
+def test_trains_as_one_process_does(pool, kind):
+    if kind not in ("qwen3_5_text", "deepseek_v3") and not hasattr(masking_utils, "create_compression_mask"):
+        pytest.skip("this transformers has no interface for indexers")
+    with ThreadPoolExecutor(1) as thread:
         runs = [thread.submit(pool.run, train_sharded, kind, degrees) for degrees in ((2, 1), (1, 2))]
         generated = thread.submit(pool.run, generation_errors, kind)
         exact = stock_loss_and_gradient(wide_model(kind).float(), packed()[1])[1].cpu()

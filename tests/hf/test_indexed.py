@@ -108,8 +108,7 @@ def test_generating(ranks, kind, degrees):
 def with_every_option(kind, reentrant):
     config = config_of(2)
     stock = peft.get_peft_model(tiny_model(kind).train(), peft.LoraConfig(**LORA))
-    slices = None if kind == "deepseek_v4" else 3  # its experts take the token ids too
-    model = enabled_copy(stock, config, chunked_loss=True, keep_attention=True, mlp_slice=slices)
+    model = enabled_copy(stock, config, chunked_loss=True, keep_attention=True, mlp_slice=3)
     inner = model.get_base_model()
     inner.activation_checkpointing_enable({"use_reentrant": reentrant})
     inner.enable_input_require_grads()

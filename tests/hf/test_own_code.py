@@ -10,8 +10,9 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy, pad
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 from transformers.distributed import DistributedConfig
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
@@ -389,6 +390,35 @@ def test_the_attention_implementation_is_set_after_the_first_call():
             twin.set_attn_implementation(name)
         assert_same(sharded_loss_and_gradient(model, batch, ALONE), stock_result(stock, batch))
     assert hf.disable(model).config._attn_implementation == "eager"
+
+
+def test_an_attention_function_of_the_users_is_never_left_out(monkeypatch):
+    def doubled(module, q, *args, **options):
+        return sdpa_attention_forward(module, 2 * q, *args, **options)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "doubled", doubled)
+    with pytest.raises(ValueError, match="would not run your attention function 'doubled'"):
+        hf.enable(tiny_model("llama", attention="doubled"), ALONE)
+
+
+def test_a_call_that_is_not_sharded_runs_a_kernel_that_needs_its_own_name(monkeypatch):
+    """It stands in for FlashAttention, which a CPU cannot load."""
+    names = []
+
+    def kernel(module, *args, **options):
+        names.append(module.config._attn_implementation)
+        return sdpa_attention_forward(module, *args, **options)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "hub/kernel", kernel)
+    model, ids = tiny_model("llama").train(), text(1, 8)
+    model.config._attn_implementation = "hub/kernel"
+    step(hf.enable(model, ALONE))
+    model(ids)
+    step(model)
+    assert names == ["hub/kernel"] * 2
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+    with pytest.raises(ValueError, match="keeps these documents apart"):
+        model(ids, attention_mask=torch.ones_like(ids), position_ids=torch.arange(8)[None] % 4)
 
 
 def parallel_on_the_rings_ranks(folder):

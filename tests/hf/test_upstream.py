@@ -9,11 +9,11 @@ from ringattn_nn.hf import upstream
 
 
 def is_name(value):
-    return isinstance(value, upstream.Name)
+    return isinstance(value, (upstream.Name, upstream.Attribute))
 
 
 NAMES = {
-    name.path: name
+    ".".join(reversed(name)): name
     for name in tree_leaves([value for label, value in vars(upstream).items() if label.isupper()], is_name)
     if is_name(name)
 }
@@ -21,13 +21,15 @@ NAMES = {
 
 @pytest.mark.parametrize("label", NAMES)
 def test_each_name_exists(label):
-    pytest.importorskip(NAMES[label].path.partition(":")[0].partition(".")[0])
-    assert NAMES[label].path.endswith(NAMES[label].checked())
+    pytest.importorskip(label.partition(":")[0].partition(".")[0])
+    assert label.endswith(NAMES[label].checked())
 
 
 def test_a_name_that_is_gone_is_an_error_with_the_librarys_version():
     with pytest.raises(ImportError, match=f"_gone, which transformers {transformers.__version__} does not have"):
         upstream.Name("transformers:PreTrainedModel._gone").checked()
+    with pytest.raises(ImportError, match=f"_gone, which transformers {transformers.__version__} does not have"):
+        upstream.Attribute("_gone", "transformers:PreTrainedModel.__init__").checked()
 
 
 def test_every_kind_of_hook_is_found():

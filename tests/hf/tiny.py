@@ -153,4 +153,7 @@ def tiny_model(kind, auto=AutoModelForCausalLM, attention=None, **changes):
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        for name, table in model.named_buffers():
+            if name.endswith("tid2eid"):  # DeepSeek V4's experts by token id
+                table.copy_(torch.rand(len(table), 4).argsort()[:, : table.shape[1]])
     return model

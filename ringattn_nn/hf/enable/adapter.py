@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
+import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -100,7 +101,14 @@ def enable(
 
 
 def disable(model: Model) -> Model:
-    """Undo `enable`, in place, and return `model`. One that is not enabled stays as it is."""
+    """Undo `enable`, in place.
+
+    Args:
+        model: as for `enable`. One that is not enabled stays as it is.
+
+    Returns:
+        `model` itself.
+    """
     adapter = adapter_of(model)
     if adapter is not None:
         for change in reversed(adapter.changes):
@@ -116,10 +124,12 @@ def disable(model: Model) -> Model:
 
 
 def adapter_of(model: nn.Module) -> Adapter | None:
+    """None if the model is not enabled."""
     return vars(transformers_model(model)).get(ADAPTER)
 
 
 def require_adapter(model: nn.Module) -> Adapter:
+    """The adapter of a model that must be enabled."""
     adapter = adapter_of(model)
     if adapter is None:
         raise ValueError("model is not enabled; call ringattn_nn.hf.enable(model, config) first")
@@ -155,7 +165,7 @@ class Adapter:
         self.rope = GlobalRope()
         scanning = [ScanningForward(layer, mlp_slice) for layer in find_scanning_layers(decoder)]
         indexed = wrap_indexed_layers(decoder)
-        self.scans, self.has_indexers = bool(scanning), bool(indexed)
+        self.has_indexers = bool(indexed)
         self.mask_functions = {RECURRENT_MASK: recurrent_mask} if scanning or indexed else {}
         self.mask_functions |= {upstream.COMPRESSION_MASK: compression_mask} if indexed else {}
         self.changes: list[Any] = [*self.rope.attach(decoder), *scanning, *indexed, self.saving]
@@ -166,6 +176,9 @@ class Adapter:
         """Whatever the model attends with now is left to do so in unsharded calls."""
         # A model that was built from the config of an enabled one starts with our name.
         self.stock_attention = upstream.attention_name(self.decoder).removeprefix(attention.NAME_PREFIX)
+        if attention.is_users_own(self.stock_attention):
+            reason = f"sharded calls would not run your attention function {self.stock_attention!r}"
+            raise refusal(self.model, f"{reason}; if it is plain attention, set attn_implementation to 'sdpa'")
         is_usable = self.stock_attention in attention.USABLE_UNDER_OUR_NAME
         unsharded = self.stock_attention if is_usable else self.decoder.get_correct_attn_implementation(None)
         self.attention, self.findings = attention.register(unsharded), {}
@@ -197,7 +210,25 @@ class Adapter:
             return self.sharded_forward(depth, arguments)
         if self.whole_forward is not None:
             return self.whole_forward.run_inner(self.entries[depth], arguments, partial(self.sharded_forward, depth))
-        return stock(*args, **keywords)
+        with self.stock_attention_for(arguments) if module is self.decoder else nullcontext():
+            return stock(*args, **keywords)
+
+    def stock_attention_for(self, arguments: dict[str, Any]) -> AbstractContextManager[None]:
+        """For a call that is not sharded. FlashAttention runs only under its own name, and else SDPA stands in."""
+        if self.stock_attention in attention.USABLE_UNDER_OUR_NAME or torch.compiler.is_compiling():
+            return nullcontext()
+        if upstream.attention_name(self.decoder) != self.attention:  # the user has set another
+            return nullcontext()
+        if not (torch.is_grad_enabled() and self.decoder.training and self.saving.checkpoints()):
+            return attention.named(self.decoder.config, self.stock_attention)
+        positions = arguments.get("position_ids")
+        if arguments.get("attention_mask") is not None and arguments["attention_mask"].all() and positions is not None:
+            is_packed = bool((positions.diff() < 0).any())
+        else:
+            is_packed = positions is None and arguments.get("cu_seq_lens_q") is not None
+        if is_packed:  # the layers run again in the backward pass, under our name
+            raise ValueError(f"only {self.stock_attention} keeps these documents apart; shard the batch, or hf.disable")
+        return nullcontext()
 
     @torch.compiler.assume_constant_result
     def replaced_from_outside(self, depth: int) -> str | None:
@@ -281,7 +312,7 @@ class Adapter:
         known_shape = None if torch.compiler.is_compiling() else shape  # a graph must serve any length
         fault, *traits = self.found(depth, device, known_shape, with_head, extras or {})
         if fault is not None and self.refuses:
-            raise refusal(self.model, fault)
+            raise refusal(self.model, f"{fault} (transformers {transformers.__version__})")
         return Traits(*traits)
 
     @torch.compiler.assume_constant_result  # so that it runs while torch.compile traces, outside the graph
@@ -317,6 +348,7 @@ class Adapter:
 
 
 def degrees(config: SPConfig) -> tuple[int, int]:
+    """The ring and Ulysses sizes."""
     return config.ring_size, config.ulysses_size
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.call import CallMask, LayerMask
+from ringattn_nn.hf.enable.foreign import is_foreign
 from ringattn_nn.hf.enable.swaps import namespaces_of
 from ringattn_nn.modules import HybridSPAttention
 
@@ -28,7 +31,25 @@ def register(stock: str) -> str:
     return name
 
 
+def is_users_own(name: str) -> bool:
+    """Whether that implementation was registered by the user. Kernels from the Hub have a slash in their names."""
+    return "/" not in name and is_foreign(AttentionInterface().get(name))
+
+
+@contextmanager
+def named(config: Any, name: str) -> Iterator[None]:
+    """For a while, the layers that have this config attend with that implementation."""
+    attribute = upstream.ATTENTION_NAME.checked()
+    before = getattr(config, attribute)
+    setattr(config, attribute, name)
+    try:
+        yield
+    finally:
+        setattr(config, attribute, before)
+
+
 def make_mask(stock: str, /, *, attention_mask: Any = None, **request: Any) -> Any:
+    """The `AttentionMaskInterface` function."""
     if not isinstance(attention_mask, CallMask):
         return AttentionMaskInterface()[stock](attention_mask=attention_mask, **request)
     return LayerMask(attention_mask.call, attention_mask.call.pattern(request))
@@ -66,18 +87,20 @@ def attend(
 
 
 def stock_attention(stock: str, module: nn.Module) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    """transformers' attention function of that name."""
     return eager_attention if stock == "eager" else AttentionInterface()[stock]
 
 
 def eager_attention(module: nn.Module, /, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
     """Each model has its own, beside its attention class."""
     for namespace in namespaces_of(module):
-        if "eager_attention_forward" in namespace:
-            return namespace["eager_attention_forward"](module, *args, **options)
+        if upstream.EAGER_ATTENTION in namespace:
+            return namespace[upstream.EAGER_ATTENTION](module, *args, **options)
     raise ValueError(f"{type(module).__name__} has no eager_attention_forward; load it with attn_implementation='sdpa'")
 
 
 def refuse_unsupported(module: nn.Module, mask: LayerMask, options: dict[str, Any]) -> None:
+    """Raise for a tensor among the options that would change the scores."""
     for name, value in options.items():
         if isinstance(value, Tensor) and name not in (*KNOWN_TENSORS, *mask.STANDS_FOR, *mask.call.keywords):
             raise ValueError(f"{type(module).__name__} passes {name} to attention, which cannot be sharded")

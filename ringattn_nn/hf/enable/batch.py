@@ -96,6 +96,7 @@ def count_targets(batch: Mapping[str, Any], model: nn.Module | None = None) -> T
 
 
 def to_device(value: Any, device: torch.device) -> Any:
+    """Anything but a tensor stays as it is."""
     return value.to(device) if isinstance(value, Tensor) else value
 
 

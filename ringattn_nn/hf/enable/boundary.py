@@ -10,6 +10,7 @@ from torch import Tensor
 
 
 def check_mask_is_ours(arguments: Mapping[str, Any]) -> None:
+    """Raise if the model has turned the call's mask into a tensor."""
     if isinstance(arguments.get("attention_mask"), Tensor):
         raise ValueError("the model builds an attention_mask of its own for its text layers, which cannot be sharded")
 
@@ -19,14 +20,14 @@ def cut_arguments(
 ) -> dict[str, Any]:
     """`take` picks the tokens from a tensor that starts with `shape`, `[batch, tokens]`, with 0 in spare slots."""
     selections = [
-        each
-        for each in arguments.values()
-        if isinstance(each, Tensor) and each.dtype == torch.bool and each.shape == shape
+        value
+        for value in arguments.values()
+        if isinstance(value, Tensor) and value.dtype == torch.bool and value.shape == shape
     ]
 
     def cut(name: str, value: Any) -> Any:
         if type(value) in (list, tuple):
-            return type(value)(cut(name, each) for each in value)
+            return type(value)(cut(name, part) for part in value)
         if not isinstance(value, Tensor) or value.ndim < 2:
             return value
         if name == "position_ids":

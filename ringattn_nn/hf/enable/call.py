@@ -149,7 +149,7 @@ class LayerMask:
 
     def __getitem__(self, index: Any) -> Any:
         everything = (Ellipsis, slice(None), slice(0, None))
-        if isinstance(index, tuple) and all(not isinstance(each, Tensor) and each in everything for each in index):
+        if isinstance(index, tuple) and all(not isinstance(part, Tensor) and part in everything for part in index):
             return self
         raise ValueError(self.UNREADABLE)
 

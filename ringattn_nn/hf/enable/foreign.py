@@ -71,4 +71,5 @@ def innermost_foreign(function: Any) -> Any:
 
 @functools.lru_cache(1024)
 def foreign_bases(module_class: type) -> list[type]:
+    """The class and its bases, as far as they are the user's."""
     return [base for base in module_class.__mro__ if base.__module__.partition(".")[0] not in LIBRARIES]

@@ -12,6 +12,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.utils import ModelOutput
 
 from ringattn_nn.exactness import refusal
+from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX, LABEL_KEYS, loss_divisor, to_device
 from ringattn_nn.hf.enable.call import Call, CallMask
 from ringattn_nn.hf.enable.mask import ShardedMask
@@ -34,6 +35,7 @@ CROSS_ATTENTION_KEYS = ("encoder_hidden_states", "cross_attention_states")
 
 
 def plan_of(arguments: Mapping[str, Any]) -> SequencePlan | None:
+    """The plan of a sharded call, or None for any other."""
     mask = arguments.get("attention_mask")
     return mask.plan if isinstance(mask, ShardedMask) else arguments.get("sp_plan")
 
@@ -41,11 +43,14 @@ def plan_of(arguments: Mapping[str, Any]) -> SequencePlan | None:
 def own_inputs(arguments: Mapping[str, Any]) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
     """The dtype, and the shape for one token, of each tensor that has an entry per token and is no usual input."""
     shape = arguments["position_ids"].shape[-2:]
-    tensors = ((name, each) for name, each in arguments.items() if isinstance(each, Tensor) and name not in TEXT_INPUTS)
-    return {name: (each.dtype, tuple(each.shape[2:])) for name, each in tensors if each.shape[:2] == shape}
+    tensors = (
+        (name, value) for name, value in arguments.items() if isinstance(value, Tensor) and name not in TEXT_INPUTS
+    )
+    return {name: (tensor.dtype, tuple(tensor.shape[2:])) for name, tensor in tensors if tensor.shape[:2] == shape}
 
 
 def check_arguments(entry: Entry, arguments: Mapping[str, Any]) -> None:
+    """Raise for what no sharded call can take."""
     if not isinstance(arguments.get("attention_mask"), (ShardedMask, type(None))):
         raise ValueError(
             "a sharded call takes no attention_mask of its own, 4D or 2D; put it in the whole batch that goes to "
@@ -248,7 +253,7 @@ class ShardedForward:
     def with_router_loss(self, chunked: bool, per_token: Any) -> Any:
         self.call.batch("the router loss")
         router_loss = router.RouterLoss(self.plan, self.call.real)
-        with functions_swapped(self.model, {router.FUNCTION_NAME: router_loss}):
+        with functions_swapped(self.model, {upstream.ROUTER_LOSS: router_loss}):
             output = self.with_loss(chunked, per_token, adds_terms=True)
         share = output.get("aux_loss")
         if isinstance(share, Tensor):

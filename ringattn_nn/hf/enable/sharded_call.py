@@ -20,7 +20,7 @@ from ringattn_nn.hf.enable.patterns import CAUSAL, Pattern
 from ringattn_nn.hf.enable.positions import Numbering, bounds_of_runs
 from ringattn_nn.hf.enable.shares import ScaledGradient
 from ringattn_nn.hf.enable.whole_batch import LABEL_KEYS
-from ringattn_nn.hf.layers.indexers import NONE_CHOSEN, Indexer, Queries, each_tensor, moved
+from ringattn_nn.hf.layers.indexers import NONE_CHOSEN, Indexer, Queries, map_tensors, moved
 from ringattn_nn.hf.layers.pooled import PooledKeys, pooled_keys
 from ringattn_nn.hf.layers.scans import Documents, Scan
 from ringattn_nn.modes import unobserved
@@ -109,12 +109,12 @@ class ShardedCall(Call):
         own, runs, size = self.plan, self.plan_of_runs, self.config.size
         with torch.no_grad():
             if runs is not own:
-                indexer.inputs = each_tensor(indexer.inputs, lambda x: moved(x, own.to_heads, runs.to_tokens, size))
+                indexer.inputs = map_tensors(indexer.inputs, lambda x: moved(x, own.to_heads, runs.to_tokens, size))
             states, queries = [runs.gather(tensor) for tensor in indexer.states()], self.queries_of(runs)
             chosen = indexer.choose(queries, partial(indexer.keys_of, states, queries))
             if runs is not own:
-                chosen = each_tensor(chosen, lambda x: moved(x, runs.to_heads, own.to_tokens, size))
-        self.nothing_chosen[indexer.module] = each_tensor(chosen, lambda x: x.new_full((), NONE_CHOSEN).expand_as(x))
+                chosen = map_tensors(chosen, lambda x: moved(x, runs.to_heads, own.to_tokens, size))
+        self.nothing_chosen[indexer.module] = map_tensors(chosen, lambda x: x.new_full((), NONE_CHOSEN).expand_as(x))
         return chosen
 
     def pool(self, compressor: Indexer) -> PooledKeys:
@@ -212,14 +212,14 @@ class WholeCall(ShardedCall):
         if self.positions is not None and (given is None or (is_packed and given.ndim == 2)):
             arguments = {**arguments, "position_ids": self.positions()}
         check_mask_is_ours(arguments)
-        arguments = {name: each for name, each in arguments.items() if name not in LABEL_KEYS}  # shards already
+        arguments = {name: value for name, value in arguments.items() if name not in LABEL_KEYS}  # shards already
         local = cut_arguments(arguments, self.real.shape, self.plan.shard)
         self.sharded_inputs = [name for name in local if name.endswith("type_ids") and local[name] is not None]
         with self.noise():
             self.decoded = output = super().run_decoder(forward, local | {"sp_plan": self.plan, "return_dict": True})
         if not self.gathers_output:
             return output
-        whole = {name: self.gathered(each) for name, each in output.items() if name != "pooler_output"}
+        whole = {name: self.gathered(value) for name, value in output.items() if name != "pooler_output"}
         return type(output)(**{**output, **whole})
 
     def gathered(self, value: Any) -> Any:

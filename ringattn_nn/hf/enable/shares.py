@@ -29,6 +29,8 @@ def with_summed_gradient(value: Tensor, config: SPConfig) -> Tensor:
 
 
 class GroupSum(torch.autograd.Function):
+    """Sums the gradient over the group, and the value too if it is a share."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor, config: SPConfig, is_share: bool) -> Tensor:
         ctx.config = config
@@ -41,6 +43,8 @@ class GroupSum(torch.autograd.Function):
 
 
 class ScaledGradient(torch.autograd.Function):
+    """The same value, whose gradient is multiplied by a factor."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor, factor: float) -> Tensor:
         ctx.factor = factor

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import inspect
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -46,6 +45,7 @@ def transformers_model(model: nn.Module) -> PreTrainedModel:
 
 
 def outermost_models(module: nn.Module) -> list[PreTrainedModel]:
+    """The transformers models in it that are no part of another."""
     if isinstance(module, PreTrainedModel):
         return [module]
     return [model for child in module.children() for model in outermost_models(child)]
@@ -61,11 +61,7 @@ def with_its_head(model: PreTrainedModel) -> PreTrainedModel:
     """The model whose backbone this is. Left out, a pooling head would score each shard alone."""
     if model.base_model is not model:
         return model
-    # A module does not know its parent. The garbage collector leads to the parent's `_modules`, and on to the parent.
-    tables = [each for each in gc.get_referrers(model) if type(each) is dict]
-    holders = gc.get_referrers(*tables) if tables else []
-    holders += gc.get_referrers(*[each for each in holders if type(each) is dict and "_modules" in each])
-    owners = {each for each in holders if issubclass(type(each), PreTrainedModel) and model in each.children()}
+    owners = [parent for parent in upstream.parents_of(model) if isinstance(parent, PreTrainedModel)]
     if len(owners) > 1:
         raise ValueError(f"this {type(model).__name__} is part of several models; enable the one that you will call")
     return with_its_head(owners.pop()) if owners else model
@@ -74,11 +70,12 @@ def with_its_head(model: PreTrainedModel) -> PreTrainedModel:
 def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
     """The stack of text layers, of an encoder too: the innermost model that holds the token embeddings."""
     embeddings = model.get_input_embeddings()
-    models = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
-    return [model, *(each for each in models if any(part is embeddings for part in each.modules()))][-1]
+    models = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    return [model, *(inner for inner in models if any(part is embeddings for part in inner.modules()))][-1]
 
 
 def has_stock_forward(model: nn.Module) -> bool:
+    """Whether its class's forward is a library's."""
     return not is_foreign(type(model).forward)
 
 
@@ -89,7 +86,7 @@ def head_kind(model: nn.Module) -> HeadKind:
         return "next_token"
     if "labels" not in parameter_names(model) and model.base_model is model:
         return "none"
-    for_tokens = any(each.__name__.endswith(TOKEN_TASKS) for each in type(model).__mro__)
+    for_tokens = any(base.__name__.endswith(TOKEN_TASKS) for base in type(model).__mro__)
     if for_tokens and has_stock_forward(model) and getattr(model.loss_function, "__name__", "") in TOKEN_LOSSES:
         return "token"
     return "whole"
@@ -98,7 +95,11 @@ def head_kind(model: nn.Module) -> HeadKind:
 def parameter_names(module: nn.Module) -> list[str]:
     """Those of `forward`, in order."""
     parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
-    return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    return [
+        parameter.name
+        for parameter in parameters
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
 
 
 def required_names(module: nn.Module) -> list[str]:
@@ -134,6 +135,7 @@ class Entry:
 
 
 def is_given(value: Any) -> bool:
+    """Whether an argument holds any tensor or item."""
     return isinstance(value, Tensor) or (isinstance(value, (list, dict)) and bool(value))
 
 
@@ -152,6 +154,7 @@ def mask_hints(model: nn.Module) -> dict[str, Any]:
 
 
 def check_model(wrapped: nn.Module, model: PreTrainedModel) -> None:
+    """Raise for what its configs alone rule out."""
     reason = None
     if model.config.is_encoder_decoder:
         reason = "it is an encoder-decoder model, and cross-attention is not supported"
@@ -167,6 +170,7 @@ def check_model(wrapped: nn.Module, model: PreTrainedModel) -> None:
 
 
 def check_outputs(config: Any, arguments: Mapping[str, Any]) -> None:
+    """Raise if the call, or else the config, asks for attention weights."""
     asked = arguments.get("output_attentions")
     if getattr(config, "output_attentions", False) if asked is None else asked:
         raise ValueError(

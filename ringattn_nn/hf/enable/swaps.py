@@ -110,6 +110,7 @@ def names_in(module: nn.Module) -> set[str]:
 
 
 def forwards_of(module: nn.Module) -> list[Function]:
+    """Those of its class and its bases, without their decorators."""
     return [inspect.unwrap(vars(base)["forward"]) for base in type(module).__mro__ if "forward" in vars(base)]
 
 

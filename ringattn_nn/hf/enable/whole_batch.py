@@ -177,4 +177,5 @@ class WholeBatch:
 
 
 def describe(value: Any) -> str:
+    """For an error message."""
     return f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

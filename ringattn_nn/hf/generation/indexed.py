@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from ringattn_nn.hf.generation.chunks import Chunk
 from ringattn_nn.hf.generation.store import NO_TOKEN, with_room
-from ringattn_nn.hf.layers.indexers import NONE_CHOSEN, Document, Indexer, Keys, Queries, each_tensor, moved
+from ringattn_nn.hf.layers.indexers import NONE_CHOSEN, Document, Indexer, Keys, Queries, map_tensors, moved
 from ringattn_nn.hf.layers.pooled import PooledKeys, pooled_keys
 
 
@@ -49,9 +49,9 @@ class IndexedPass:
 
     def choose(self, indexer: Indexer) -> Any:
         """As `Call.choose`."""
-        indexer.inputs = each_tensor(indexer.inputs, self.to_runs)
+        indexer.inputs = map_tensors(indexer.inputs, self.to_runs)
         keys = self.extended(indexer, indexer.states())
-        return each_tensor(indexer.choose(self.in_runs, partial(self.keys_of, indexer, keys)), self.from_runs)
+        return map_tensors(indexer.choose(self.in_runs, partial(self.keys_of, indexer, keys)), self.from_runs)
 
     def pool(self, compressor: Indexer) -> PooledKeys:
         """As `Call.pool`."""
@@ -65,7 +65,7 @@ class IndexedPass:
         if tail is not None:
             self.chunk.keep_state(tail)
         if indexer.key_function is None:  # still by column. The next real token overwrites what padding leaves
-            new = each_row(new, self.counts.diff().argsort(dim=1, descending=True, stable=True))
+            new = gather_rows(new, self.counts.diff().argsort(dim=1, descending=True, stable=True))
         slots = self.counts[:, :1] // group_size + torch.arange(new.shape[1], device=new.device)
         held = self.chunk.cache.index_keys
         keys = held.get(self.layers, new[:, :0])
@@ -77,14 +77,14 @@ class IndexedPass:
     def keys_of(self, indexer: Indexer, keys: Keys, document: Document) -> Keys:
         of_row = keys.tensor[document.row, None, : -(-self.width // keys.group_size)]
         if indexer.key_function is None:  # it counts columns, padding included
-            of_row = each_row(of_row, self.queries.counts_in(document)[:, :-1])
+            of_row = gather_rows(of_row, self.queries.counts_in(document)[:, :-1])
         return keys._replace(tensor=of_row)
 
     def as_positions(self, columns: Tensor) -> Tensor:
         """`[rows, tokens, k]` indices, as the cache counts tokens."""
-        positions = each_row(self.queries.counts.int(), columns.flatten(1)).view_as(columns)
+        positions = gather_rows(self.queries.counts.int(), columns.flatten(1)).view_as(columns)
         return positions.masked_fill_(columns < 0, NONE_CHOSEN)
 
 
-def each_row(tensor: Tensor, columns: Tensor) -> Tensor:
+def gather_rows(tensor: Tensor, columns: Tensor) -> Tensor:
     return tensor[torch.arange(len(tensor), device=tensor.device)[:, None], columns]

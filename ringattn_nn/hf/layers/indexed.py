@@ -17,7 +17,7 @@ from ringattn_nn.hf.enable.call import Call, LayerMask, call_among
 from ringattn_nn.hf.enable.patterns import CAUSAL
 from ringattn_nn.hf.enable.support import parameter_names
 from ringattn_nn.hf.enable.swaps import ForwardWrapper, functions_swapped, names_in
-from ringattn_nn.hf.layers.indexers import Indexer, each_tensor
+from ringattn_nn.hf.layers.indexers import Indexer, map_tensors
 from ringattn_nn.hf.layers.pooled import PooledKeys
 from ringattn_nn.modules import HybridSPAttention
 
@@ -123,6 +123,8 @@ class IndexedForward(ForwardWrapper):
 
 
 class IndexerForward(ForwardWrapper):
+    """Has the call run the indexer, for the queries of this rank."""
+
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call, config = call_among(args, kwargs), vars(self.module).get("config")
@@ -130,7 +132,7 @@ class IndexerForward(ForwardWrapper):
         with nullcontext() if config is None else replaced(self.module, config=UnderName(config, call and "sdpa")):
             if call is None:
                 return self.stock(*args, **kwargs)
-            return each_tensor(call.choose(indexer_of(self, args, kwargs)), lambda indices: indices.movedim(1, -2))
+            return map_tensors(call.choose(indexer_of(self, args, kwargs)), lambda indices: indices.movedim(1, -2))
 
 
 class PoolingForward(ForwardWrapper):
@@ -146,6 +148,8 @@ class PoolingForward(ForwardWrapper):
 
 
 class CompressorForward(ForwardWrapper):
+    """Has the call pool the keys, and leaves them with the mask."""
+
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         mask = next((value for value in (*args, *kwargs.values()) if isinstance(value, WindowAndPooledKeys)), None)
@@ -159,6 +163,7 @@ class CompressorForward(ForwardWrapper):
 
 
 def indexer_of(wrapper: ForwardWrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Indexer:
+    """That call of the wrapped indexer or compressor."""
     module = wrapper.module
     if upstream.gathers_weights_inside(module):
         raise ValueError(

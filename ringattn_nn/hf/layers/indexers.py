@@ -30,6 +30,8 @@ NONE_CHOSEN = -1
 
 
 class Document(NamedTuple):
+    """Some columns of one row."""
+
     row: int
     begin: int
     end: int
@@ -109,7 +111,7 @@ class Indexer:
         arguments = {name: tokens_second(name, value) for name, value in arguments.items()}
         batch, tokens = next(tensors_in(list(arguments.values()))).shape[:2]
         self.inputs = {
-            name: each_tensor(value, lambda tensor: tensor.expand(batch, *tensor.shape[1:]))
+            name: map_tensors(value, lambda tensor: tensor.expand(batch, *tensor.shape[1:]))
             for name, value in arguments.items()
             if any(tensor.shape[:2] in ((batch, tokens), (1, tokens)) for tensor in tensors_in(value))
         }
@@ -126,7 +128,7 @@ class Indexer:
         return self.forward(**self.options | arguments | ({} if cache is None else {"cache": cache}))
 
     def cut(self, rows: slice, slots: slice) -> dict[str, Any]:
-        return each_tensor(self.inputs, lambda tensor: tensor[rows, slots])
+        return map_tensors(self.inputs, lambda tensor: tensor[rows, slots])
 
     def states(self) -> list[Tensor]:
         """What the keys are made from."""
@@ -194,7 +196,7 @@ class Indexer:
         if (pool := inputs.get(upstream.INDEXERS_POOL)) is not None:
             inputs[upstream.INDEXERS_POOL] = torch.arange(pool.shape[2], device=self.device).view_as(pool)
         sample = self.choose_for(inputs, keys, torch.arange(longest + 1, device=self.device)[None], longest)
-        return each_tensor(sample, lambda x: x.new_full((*self.shape, *x.shape[2:]), NONE_CHOSEN, dtype=torch.int32))
+        return map_tensors(sample, lambda x: x.new_full((*self.shape, *x.shape[2:]), NONE_CHOSEN, dtype=torch.int32))
 
     def pieces(self, runs: list[Run], keys: Keys) -> Iterator[Run]:
         sizes = (size for name, size in vars(self.module).items() if name.endswith("heads") and isinstance(size, int))
@@ -215,7 +217,7 @@ class Indexer:
                 chosen = self.call(inputs | {upstream.INDEXERS_KEYS: seen}, counts, None)
             else:
                 chosen = self.call(inputs, counts, CacheStandIn(lambda *args, **kwargs: seen))
-        return each_tensor(chosen, lambda tensor: as_indices(tensor).movedim(-2, 1))
+        return map_tensors(chosen, lambda tensor: as_indices(tensor).movedim(-2, 1))
 
 
 def moved(
@@ -249,10 +251,12 @@ def tokens_second(name: str, value: Any) -> Any:
 
 
 def is_states(value: Any) -> bool:
+    """Whether an argument of a key function has an entry per token."""
     return isinstance(value, Tensor) and value.ndim == 3
 
 
 def as_indices(chosen: Tensor) -> Tensor:
+    """The places at which a mask is true. Indices stay as they are."""
     if chosen.dtype != torch.bool:
         return chosen
     is_chosen, indices = chosen.byte().topk(int(chosen.sum(-1).max()))
@@ -260,12 +264,14 @@ def as_indices(chosen: Tensor) -> Tensor:
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
+    """An indexer returns one result or several."""
     return value if isinstance(value, tuple) else (value,)
 
 
-def each_tensor(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """With `change` applied to the tensors in nested tuples and dicts."""
     if isinstance(value, dict):
-        return {name: each_tensor(part, change) for name, part in value.items()}
+        return {name: map_tensors(part, change) for name, part in value.items()}
     if isinstance(value, tuple):
-        return tuple(each_tensor(part, change) for part in value)
+        return tuple(map_tensors(part, change) for part in value)
     return change(value) if isinstance(value, Tensor) else value

@@ -29,6 +29,7 @@ def find_mlps(decoder: nn.Module) -> list[nn.Module]:
 
 
 def outermost_mlps(module: nn.Module) -> list[nn.Module]:
+    """By the names of their classes."""
     if type(module).__name__.endswith(("MLP", "MoE")):
         return [module]
     return [mlp for child in module.children() for mlp in outermost_mlps(child)]
@@ -36,15 +37,17 @@ def outermost_mlps(module: nn.Module) -> list[nn.Module]:
 
 def find_norms(decoder: nn.Module, mlps: list[nn.Module]) -> list[nn.Module]:
     """Those in plain PyTorch, which save their input in fp32. A fused one has a `forward` of its own."""
-    inside = {each for mlp in mlps for each in mlp.modules()}
-    norms = (each for each in decoder.modules() if type(each).__name__.endswith("RMSNorm") and each not in inside)
-    return [each for each in norms if "forward" not in vars(each) and [p.ndim for p in each.parameters()] in ([], [1])]
+    inside = {module for mlp in mlps for module in mlp.modules()}
+    norms = (
+        module for module in decoder.modules() if type(module).__name__.endswith("RMSNorm") and module not in inside
+    )
+    return [norm for norm in norms if "forward" not in vars(norm) and [p.ndim for p in norm.parameters()] in ([], [1])]
 
 
 def join_router_logits(decoder: nn.Module, args: Any, output: Any) -> None:
     """A hook for the decoder. transformers has recorded them once per slice, and expects them once per layer."""
     logits = output.get("router_logits") if isinstance(output, dict) else None
-    if logits and all(isinstance(each, Tensor) and each.ndim == 2 for each in logits):
+    if logits and all(isinstance(layer, Tensor) and layer.ndim == 2 for layer in logits):
         output["router_logits"] = torch.cat(logits).split(output[0].shape[:2].numel())
 
 
@@ -76,12 +79,14 @@ class SlicedForward(ForwardWrapper):
         self.tokens = tokens
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1:
+        if len(args) != 1 or any(getattr(ids, "shape", None) != args[0].shape[:-1] for ids in kwargs.values()):
             raise ValueError("mlp_slice needs an MLP that takes the hidden states alone, by position; leave it off")
-        return in_slices(self.stock, args[0], self.tokens)
+        return in_slices(self.stock, args[0], self.tokens, **kwargs)
 
 
 class SlicedNorm(SlicedForward):
+    """For an RMS norm. Any unusual call runs whole."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or args[0].ndim < 3 or torch.compiler.is_compiling():  # which fuses it
             return self.stock(*args, **kwargs)
@@ -111,17 +116,23 @@ class SlicedGate(SlicedForward):
         return tuple(torch.cat(parts, dim) for parts in zip(*results, strict=True))
 
 
-def in_slices(function: Callable[[Tensor], Any], hidden: Tensor, size: int) -> Any:
+def in_slices(function: Callable[..., Any], hidden: Tensor, size: int, **ids: Tensor) -> Any:
+    """`function(hidden, **ids)`, computed for `size` rows at a time. `ids` have one number for each row."""
     if hidden.shape[:-1].numel() <= size:
-        return function(hidden)
+        return function(hidden, **ids)
     rows = hidden.reshape(1, -1, hidden.shape[-1])
+
+    def of_slice(index: int, piece: Tensor) -> Any:
+        own = {name: value.reshape(1, -1)[:, index * size :][:, :size] for name, value in ids.items()}
+        return checkpoint(partial(function, **own) if own else function, piece, use_reentrant=False)
+
     if torch.compiler.is_compiling() or not (rows.requires_grad and torch.is_grad_enabled()):
-        results = [checkpoint(function, piece, use_reentrant=False) for piece in rows.split(size, dim=1)]
+        results = [of_slice(index, piece) for index, piece in enumerate(rows.split(size, dim=1))]
     else:
         rows, results = SavedWhole.apply(rows, size), []
         for index, piece in enumerate(rows.split(size, dim=1)):
             with saved_tensors_hooks(partial(SavedWhole.pack, rows.grad_fn, index), lambda get: get()):
-                results.append(checkpoint(function, piece, use_reentrant=False))
+                results.append(of_slice(index, piece))
     if isinstance(results[0], Tensor):
         return torch.cat(results, dim=1).view(*hidden.shape[:-1], -1)  # Hy4's norm returns its factor alone
     # A mixture of experts also returns its router's scores, a row per token.

@@ -43,6 +43,8 @@ def preceding(ids: Tensor) -> Tensor:
 
 
 class Preceding(Scan):
+    """`preceding`, as a scan."""
+
     ARGUMENTS: ClassVar = {"hidden_states": TOKENS_FIRST}
     BOUNDARIES = None
 

@@ -38,10 +38,10 @@ class GlobalRope:
         for module in self.modules:
             config: Any = getattr(module, "config", None)
             parameters = getattr(config, "rope_parameters", None) or {}
-            for each in [parameters] if "rope_type" in parameters else list(parameters.values()) or [{}]:
-                kind = (each or {}).get("rope_type")
+            for settings in [parameters] if "rope_type" in parameters else list(parameters.values()) or [{}]:
+                kind = (settings or {}).get("rope_type")
                 if kind == "longrope":
-                    regimes.append(int(largest >= each["original_max_position_embeddings"]))
+                    regimes.append(int(largest >= settings["original_max_position_embeddings"]))
                 elif kind == "dynamic":
                     regimes.append(max(largest + 1, config.max_position_embeddings))
                 elif kind not in FIXED_FREQUENCY_TYPES:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ringattn_nn.hf import upstream
 from ringattn_nn.modes import unobserved
 
 Tensors = dict[str, Tensor]
@@ -156,6 +157,7 @@ class Scan(ABC):
 
 
 def to_standard(tensor: Tensor, axes: Axes) -> Tensor:
+    """From the function's layout to `[batch, tokens, heads, ...]`."""
     if axes.tokens is None:
         return tensor
     tensor = tensor.movedim(axes.tokens, 1)
@@ -163,6 +165,7 @@ def to_standard(tensor: Tensor, axes: Axes) -> Tensor:
 
 
 def from_standard(tensor: Tensor, axes: Axes) -> Tensor:
+    """The inverse of `to_standard`."""
     if axes.tokens is None:
         return tensor
     return (tensor[:, :, 0] if axes.heads is None else tensor).movedim(1, axes.tokens)
@@ -172,6 +175,8 @@ PER_HEAD, TOKENS_FIRST, CHANNELS_FIRST = Axes(heads=0), Axes(1, 2), Axes(2, 1)
 
 
 class Convolution(Scan):
+    """A short causal convolution of each channel."""
+
     ARGUMENTS: ClassVar = {"hidden_states": CHANNELS_FIRST, "weight": PER_HEAD, "bias": PER_HEAD, "activation": None}
     HEADS_MULTIPLE = 8  # causal-conv1d's kernel for channels that lie last in memory
     UNSUPPORTED = ("initial_states",)
@@ -186,9 +191,11 @@ class Convolution(Scan):
 
 
 class GatedDeltaRule(Scan):
+    """As in Qwen3.5, with one decay for each head."""
+
     ARGUMENTS: ClassVar = dict.fromkeys(("query", "key", "value", "g", "beta"), TOKENS_FIRST)
     MAIN, BOUNDARIES, UNSUPPORTED = "value", "cu_seqlens", ("initial_state",)
-    STEP = "torch_recurrent_gated_delta_rule"
+    STEP = upstream.GATED_DELTA_STEP
     RUNS_IN_SLICES = True
 
     def result(self, output: Tensor) -> Any:
@@ -201,10 +208,14 @@ class GatedDeltaRule(Scan):
 
 
 class KimiDeltaRule(GatedDeltaRule):
-    STEP = "recurrent_kimi_delta_attention"
+    """With one decay for each channel."""
+
+    STEP = upstream.KIMI_DELTA_STEP
 
 
 class Mamba2(Scan):
+    """Mamba-2's scan in chunks."""
+
     ARGUMENTS: ClassVar = {
         **{"hidden_states": TOKENS_FIRST, "dt": TOKENS_FIRST, "A": PER_HEAD, "B": TOKENS_FIRST, "C": TOKENS_FIRST},
         **{"chunk_size": None, "D": PER_HEAD, "dt_bias": PER_HEAD, "z": TOKENS_FIRST},
@@ -219,11 +230,13 @@ class Mamba2(Scan):
         for name in {"dt", "D", "dt_bias"} & token.keys():  # the step takes these per channel
             token[name] = token[name][..., None].expand(*token[name].shape, head_dim)
         token["A"] = token["A"][:, None, None].expand(heads, head_dim, state_size)
-        step = self.namespace["mamba2_selective_state_update"]
+        step = self.namespace[upstream.MAMBA2_STEP]
         return one_step(step, state, token, self.options.get("dt_softplus", False))[:, None], state
 
 
 class Mamba(Scan):
+    """Mamba's selective scan."""
+
     ARGUMENTS: ClassVar = {
         **{"hidden_states": CHANNELS_FIRST, "dt": CHANNELS_FIRST, "A": PER_HEAD, "B": Axes(2), "C": Axes(2)},
         **{"D": PER_HEAD, "z": CHANNELS_FIRST, "delta_bias": PER_HEAD},
@@ -234,7 +247,7 @@ class Mamba(Scan):
         """This scan takes no first state, so what follows one goes token by token."""
         if state is None:
             return self.run(tensors, return_last_state=True)
-        step, outputs = self.namespace["mamba_selective_state_update"], []
+        step, outputs = self.namespace[upstream.MAMBA_STEP], []
         for column in range(tensors[self.MAIN].shape[1]):
             token = {name: x if self.axes[name].tokens is None else x[:, column] for name, x in tensors.items()}
             token |= {"B": token["B"][:, 0], "C": token["C"][:, 0]}
@@ -251,11 +264,9 @@ def one_step(step: Callable[..., Tensor], state: Tensor, token: Tensors, softplu
 
 
 SCANS: dict[str, type[Scan]] = {
-    "causal_conv1d_fn": Convolution,
-    "torch_chunk_gated_delta_rule": GatedDeltaRule,
-    "chunk_kimi_delta_attention": KimiDeltaRule,
-    "mamba2_chunk_scan": Mamba2,
-    "mamba_selective_scan": Mamba,
+    upstream.CONVOLUTION: Convolution,
+    upstream.GATED_DELTA_RULE: GatedDeltaRule,
+    upstream.KIMI_DELTA_RULE: KimiDeltaRule,
+    upstream.MAMBA2_SCAN: Mamba2,
+    upstream.MAMBA_SCAN: Mamba,
 }
-# These fuse a layer's projections with its scan. Where they return None, the layer takes the steps one by one.
-FUSED_LAYERS = ("mamba2_split_conv1d_scan_combined", "mamba_inner_fn")

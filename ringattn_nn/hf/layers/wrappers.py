@@ -12,19 +12,22 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.call import Call, CallMask, PaddingMask, call_among
 from ringattn_nn.hf.enable.swaps import ForwardWrapper, functions_swapped, namespaces_of
 from ringattn_nn.hf.layers.ngrams import ngrams_sharded
-from ringattn_nn.hf.layers.scans import FUSED_LAYERS, SCANS, Scan
+from ringattn_nn.hf.layers.scans import SCANS, Scan
 
 
 def find_scanning_layers(module: nn.Module) -> list[nn.Module]:
     """The innermost modules that hold a convolution and take a mask, in code that has one of the known scans."""
     inner = [layer for child in module.children() for layer in find_scanning_layers(child)]
-    if inner or not any(isinstance(each, nn.Conv1d) for each in module.modules()):
+    if inner or not any(isinstance(part, nn.Conv1d) for part in module.modules()):
         return inner
     takes_mask = any("mask" in name for name in inspect.signature(type(module).forward).parameters)
-    return [module] if takes_mask and any(SCANS.keys() & each.keys() for each in namespaces_of(module)) else []
+    return (
+        [module] if takes_mask and any(SCANS.keys() & namespace.keys() for namespace in namespaces_of(module)) else []
+    )
 
 
 def recurrent_mask(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +62,7 @@ class ScanningForward(ForwardWrapper):
             return call.local_mask() if isinstance(value, (CallMask, PaddingMask)) else value
 
         stand_ins: dict[str, Any] = {name: partial(run, kind) for name, kind in SCANS.items()}
-        stand_ins |= dict.fromkeys(FUSED_LAYERS, lambda *args, **kwargs: None)
+        stand_ins |= dict.fromkeys(upstream.FUSED_LAYERS, lambda *args, **kwargs: None)
         with functions_swapped(self.module, stand_ins), ngrams_sharded(self.module, call):
             output = self.stock(*map(local, args), **{name: local(value) for name, value in kwargs.items()})
         if len(kinds) < self.scans_per_call:
@@ -95,7 +98,7 @@ class CountingForward(ForwardWrapper):
         with GlobalArange(call, counts.flatten()):
             if rows == 1:
                 return self.stock(*args, **kwargs)
-            output, *rest = self.stock(*in_one_row(args), **{name: in_one_row(each) for name, each in kwargs.items()})
+            output, *rest = self.stock(*in_one_row(args), **{name: in_one_row(value) for name, value in kwargs.items()})
         return output[0].unflatten(0, (rows, tokens)), *rest
 
 

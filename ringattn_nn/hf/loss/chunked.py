@@ -21,7 +21,12 @@ FP16_HEADROOM = 256.0
 
 
 def backward(loss: Tensor, *, averaged_over: int) -> None:
-    """`loss.backward()` for a rank's share of the loss, under a DDP or FSDP2 that averages over that many ranks."""
+    """`loss.backward()` for a rank's share of the loss, under a DDP or FSDP2 that averages gradients.
+
+    Args:
+        loss: the scalar that a sharded call returned.
+        averaged_over: the number of ranks that DDP or FSDP2 spans.
+    """
     if isinstance(averaged_over, bool) or not isinstance(averaged_over, int) or averaged_over < 1:
         raise ValueError(f"averaged_over must be the number of ranks that DDP or FSDP2 spans, got {averaged_over!r}")
     (loss * averaged_over).backward()

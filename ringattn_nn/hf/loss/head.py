@@ -46,7 +46,7 @@ class PerToken:
             return self.function(logits_of(piece, rows), rows)
 
         found = torch.cat(
-            [checkpoint(of_chunk, *each, use_reentrant=False) for each in zip(pieces, chunks, strict=True)]
+            [checkpoint(of_chunk, *pair, use_reentrant=False) for pair in zip(pieces, chunks, strict=True)]
         )
         results = found.new_zeros(len(flat), *found.shape[1:]).index_copy(0, places.to(found.device), found)
         return results.unflatten(0, hidden.shape[:-1])
@@ -77,10 +77,12 @@ def check_chunkable(model: PreTrainedModel) -> None:
 
 
 def unchunkable(model: nn.Module, reason: str) -> ValueError:
+    """The error for a model whose loss cannot be taken in chunks."""
     return ValueError(f"chunked_loss does not fit {type(model).__name__}: {reason}. Pass chunked_loss=False")
 
 
 def known_logits() -> Tensor:
+    """`[1, 1, n]`, on the host."""
     return torch.tensor([[KNOWN_LOGITS]], dtype=torch.float32, device="cpu")
 
 
@@ -95,6 +97,7 @@ def fitted_transform(result: Tensor) -> LogitTransform | None:
 
 
 def explains(transform: LogitTransform, result: Tensor) -> bool:
+    """Whether it turns `known_logits` into `result`."""
     expected = transform.apply(known_logits())
     fits = result.shape == expected.shape and not result.requires_grad  # a trained scale needs its gradient
     return fits and torch.allclose(result.to(expected), expected)

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ringattn_nn.sequence_plan import SequencePlan
 
-FUNCTION_NAME = "load_balancing_loss_func"
 TRIAL_TOKENS = 16
 
 
 def wants_router_loss(config: Any, arguments: Mapping[str, Any]) -> bool:
+    """Whether the call, or else the config, sets `output_router_logits`."""
     asked = arguments.get("output_router_logits")
     return bool(getattr(config.get_text_config(), "output_router_logits", False) if asked is None else asked)
 
@@ -38,9 +38,9 @@ class RouterLoss:
 
         # Any other loss is taken on every rank, from all tokens' logits.
         rows = len(real), self.plan.local_len
-        if any(each.ndim != 2 or len(each) != rows[0] * rows[1] for each in logits):
+        if any(layer.ndim != 2 or len(layer) != rows[0] * rows[1] for layer in logits):
             raise ValueError("the router loss (output_router_logits) cannot be sharded: its logits are not per token")
-        whole = tuple(self.plan.gather(each.unflatten(0, rows), grad="sum").flatten(0, 1) for each in logits)
+        whole = tuple(self.plan.gather(layer.unflatten(0, rows), grad="sum").flatten(0, 1) for layer in logits)
         return stock(whole, **options) / self.plan.config.size
 
 
@@ -60,6 +60,7 @@ def switch_loss(logits: Sequence[Tensor], real: Tensor, top_k: int, over_ranks: 
 
 
 def is_switch_loss(stock: Callable[..., Any], logits: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    """Whether the model's function gives `switch_loss` on random logits."""
     if options.keys() != {"num_experts", "top_k", "attention_mask"}:
         return False
     generator = torch.Generator("cpu").manual_seed(0)

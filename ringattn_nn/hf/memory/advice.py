@@ -57,6 +57,6 @@ def count_parameters(config: Any, lora_rank: int | None) -> tuple[int, int]:
     auto_class: Any = transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
     with torch.device("meta"):
         model = auto_class.from_config(config)
-    layers = (each for each in decoder_of(model).modules() if isinstance(each, (torch.nn.Linear, Conv1D)))
-    widths = sum(sum(each.weight.shape) for each in layers if each is not model.get_output_embeddings())
-    return sum(each.numel() for each in model.parameters()), (lora_rank or 0) * widths
+    layers = (module for module in decoder_of(model).modules() if isinstance(module, (torch.nn.Linear, Conv1D)))
+    widths = sum(sum(layer.weight.shape) for layer in layers if layer is not model.get_output_embeddings())
+    return sum(weight.numel() for weight in model.parameters()), (lora_rank or 0) * widths

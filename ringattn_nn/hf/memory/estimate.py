@@ -12,6 +12,8 @@ FP32 = 4
 
 
 class Layers(NamedTuple):
+    """The sizes of a model's layers."""
+
     depth: int
     hidden: int
     heads: int
@@ -22,6 +24,8 @@ class Layers(NamedTuple):
 
 
 class Degrees(NamedTuple):
+    """The ring and Ulysses sizes."""
+
     ring: int = 1
     ulysses: int = 1
 
@@ -37,12 +41,13 @@ class Choices(NamedTuple):
 
 
 def layer_shape(config: Any) -> Layers:
+    """Read them from a transformers config."""
     text = config.get_text_config()
 
     def first(*names: str, default: int) -> int:
         # From vars, as a config raises when it is asked for a value that differs by layer.
         values = (vars(text).get(text.attribute_map.get(name, name)) for name in names)
-        return next((each for each in values if isinstance(each, int) and each), default)
+        return next((value for value in values if isinstance(value, int) and value), default)
 
     hidden, heads = text.hidden_size, first("num_attention_heads", default=1)
     mlp = first("moe_intermediate_size", "intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)

@@ -9,6 +9,7 @@ LOSSES = ("fused_linear_cross_entropy", "cross_entropy")
 
 
 def check_liger(device_type: str, option: str) -> None:
+    """Raise unless Liger's kernels can run as asked."""
     if importlib.util.find_spec("liger_kernel") is None:
         raise ImportError(f"{option} needs liger-kernel, which is not installed: install the `liger` extra")
     if device_type == "cpu":

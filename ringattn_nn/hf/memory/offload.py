@@ -15,6 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ringattn_nn.attention.tape import Hold, check_unchanged, hold_in_place
 from ringattn_nn.hf.memory.host import PAGE_BYTES, check_host_memory
+from ringattn_nn.hf.upstream import view_base
+from ringattn_nn.upstream import version_of
 
 SMALLEST_BYTES = 1 << 20
 # The device holds this much that is on its way out, or back early: a layer's input and attention's output and lse.
@@ -25,6 +27,7 @@ holding: ContextVar[Hold] = ContextVar("holding", default=hold_in_place)
 
 
 def has_own_memory(device: torch.device) -> bool:
+    """Whether offloading from it frees anything."""
     return device.type not in ("cpu", "meta")
 
 
@@ -76,7 +79,7 @@ class Stored:
     was_used = False
 
     def __init__(self, pool: Pool, tensor: Tensor) -> None:
-        self.pool, self.bytes, self.version = pool, tensor.nbytes, tensor._version
+        self.pool, self.bytes, self.version = pool, tensor.nbytes, version_of(tensor)
         self.shape, self.strides, self.dtype = tensor.shape, tensor.stride(), tensor.dtype
         self.pages = pool.take(self.bytes)
 
@@ -122,7 +125,7 @@ class Offloading:
             return hold_in_place(tensor)
         known = self.seen.get(tensor)
         stored = known and known()
-        if stored is None or stored.version != tensor._version:
+        if stored is None or stored.version != version_of(tensor):
             stored, source = Stored(self.pool, tensor), tensor.detach()
             self.window = min(WINDOW_BYTES, max(self.window, WINDOW_TENSORS * stored.bytes))
             self.release(self.window)
@@ -133,7 +136,7 @@ class Offloading:
 
     def is_worth_moving(self, tensor: Tensor) -> bool:
         """Not a weight, which stays anyway, nor a slice of something larger."""
-        if type(tensor) is not Tensor or isinstance(tensor._base, nn.Parameter) or tensor.layout != torch.strided:
+        if type(tensor) is not Tensor or isinstance(view_base(tensor), nn.Parameter) or tensor.layout != torch.strided:
             return False
         if tensor.device != self.pool.device or tensor.nbytes < SMALLEST_BYTES:
             return False
@@ -158,7 +161,7 @@ class Offloading:
         """The backward pass wants them in about the reverse order."""
         while self.away:
             if (stored := self.away[-1]()) is not None and not stored.was_used:
-                if self.early and sum(each.bytes for each in self.early) + stored.bytes > self.window:
+                if self.early and sum(early.bytes for early in self.early) + stored.bytes > self.window:
                     return
                 stored.fetch()
                 self.early.add(stored)

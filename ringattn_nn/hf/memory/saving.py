@@ -14,13 +14,12 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 from ringattn_nn.attention.entry import is_traced
 from ringattn_nn.attention.tape import Tape
 from ringattn_nn.config import SPConfig
+from ringattn_nn.hf import upstream
 from ringattn_nn.hf.layers.mlp import Slices
 from ringattn_nn.hf.memory import offload
 from ringattn_nn.hf.memory.estimate import FP32, Degrees, host_bytes, layer_shape
 from ringattn_nn.hf.memory.host import check_host_memory
 
-# Where transformers' layers, and torch's CheckpointWrapper (FSDP's activation checkpointing), have their function.
-CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 NORM_SLICE = 16384  # tokens; long enough that the host's work for a slice hides behind the device's
 
 
@@ -65,7 +64,9 @@ class Saving:
             )
 
     def checkpoints(self) -> list[tuple[nn.Module, str]]:
-        return [(each, name) for each in self.decoder.modules() for name in CHECKPOINT_FUNCTIONS if name in vars(each)]
+        """The modules that hold a checkpoint function, and its name there."""
+        names = [attribute.checked() for attribute in upstream.CHECKPOINT_FUNCTIONS]
+        return [(module, name) for module in self.decoder.modules() for name in names if name in vars(module)]
 
     @torch.compiler.disable(recursive=False)
     def offloaded(self, forward: Callable[..., Any], /, **arguments: Any) -> Any:
@@ -82,7 +83,7 @@ class Saving:
             return None
         pool, kind, weights = self.pools[inputs.device], inputs.device.type, self.decoder.dtype
         # FSDP may compute in a narrower dtype than the weights have here, and a refusal must not be a false one.
-        stored = 2 if any(hasattr(each, "unshard") for each in self.decoder.modules()) else weights.itemsize
+        stored = 2 if any(map(upstream.is_fsdp_module, self.decoder.modules())) else weights.itemsize
         itemsize = torch.get_autocast_dtype(kind).itemsize if torch.is_autocast_enabled(kind) else stored
         layers = layer_shape(self.decoder.config)._replace(fp32_residual=stored == FP32)
         needed = host_bytes(layers, inputs.shape[:2].numel(), self.degrees, self.keep_attention, itemsize)
@@ -112,6 +113,7 @@ class KeepingCheckpoint:
 
 @torch.compiler.disable(recursive=False)
 def run_with(tape: Tape, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A checkpointed function, whose attention calls go on the tape."""
     with tape:
         return function(*args, **kwargs)
 
@@ -125,5 +127,6 @@ def keeping_contexts() -> tuple[Any, Any]:
 
 
 def keep_the_operator(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    """The policy of selective checkpointing that saves only attention's results."""
     is_attention = operator is torch.ops.ringattn_nn.attention.default
     return CheckpointPolicy.MUST_SAVE if is_attention else CheckpointPolicy.PREFER_RECOMPUTE

@@ -25,6 +25,8 @@ EAGER_TOLERANCE = 1e-3
 
 
 class ProbeCall(Call):
+    """For a shard of `shape`, `[batch, tokens]`, of a sequence whose mask is `real`."""
+
     def __init__(self, real: Tensor, shape: torch.Size, checks_eager: bool = False) -> None:
         self.config, self.real, self.shape, self.checks_eager = SPConfig(), real, shape, checks_eager
         self.counts = CountTracker(shape[1])
@@ -40,7 +42,7 @@ class ProbeCall(Call):
         if q.shape[:2] != self.shape:
             raise ValueError("it attends among groups of tokens that it forms itself")
         self.is_plainly_causal &= pattern.causal and pattern.blocks is None and pattern.function is None
-        k, v = (each.repeat_interleave(q.shape[2] // each.shape[2], 2) for each in (k, v))
+        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
         # The gate depends on q and k, and so on the token's position.
         gate = adaptive_avg_pool1d((q.float() + k).flatten(0, 1), v.shape[3]).view(v.shape).sigmoid()
         return self.counts.ending_in_attention((v * gate).to(v.dtype))
@@ -96,15 +98,15 @@ class ProbeCall(Call):
     ) -> None:
         generator = torch.Generator("cpu").manual_seed(0)
         q, k, v = (
-            torch.randn(each.shape, generator=generator, dtype=torch.float32, device="cpu").to(query.device)
-            for each in (query, key, value)
+            torch.randn(x.shape, generator=generator, dtype=torch.float32, device="cpu").to(query.device)
+            for x in (query, key, value)
         )
         scale = options.get("scaling") or q.shape[3] ** -0.5
         q = q * (4 / scale / q.shape[3] ** 0.5)  # scores large enough for a softcap to show
         sinks = options.get("s_aux")
         found = eager(q, k, v, None, **{**options, "dropout": 0.0})[0].float().cpu()
         tolerance = EAGER_TOLERANCE * (1 if q.device.type == "cpu" else 10)  # a GPU may multiply in TF32
-        q, k, v = (each.transpose(1, 2).cpu() for each in (q, k, v))
+        q, k, v = (x.transpose(1, 2).cpu() for x in (q, k, v))
         expected, _ = dense_attention(
             q,
             k,

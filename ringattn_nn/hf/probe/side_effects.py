@@ -19,6 +19,7 @@ from ringattn_nn.trial_runs import Place, without_checkpointing
 
 
 def buffers_among(changes: Mapping[Place, Any]) -> list[Place]:
+    """The places that are buffers, and no plain attributes."""
     return [(module, name) for module, name in changes if name in dict(module.named_buffers(recurse=False))]
 
 
@@ -84,6 +85,8 @@ def why_gradients_mix(trials: Trials) -> str | None:
 def fault_of_backward_pass(
     trials: Trials, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tokens: int
 ) -> str | None:
+    """Why the gradients of this call of a module would be wrong on a shard, or None."""
+
     def first_per_token(values: Any) -> Tensor | None:
         floats = (tensor for tensor in tensors_in(values) if tensor.is_floating_point() and tensor.ndim > 1)
         return next((tensor for tensor in floats if tokens in (len(tensor), tensor.shape[:2].numel())), None)

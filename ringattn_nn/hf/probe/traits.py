@@ -100,6 +100,7 @@ def with_padding_numbered(trials: Trials, numbering: Numbering, ids: Tensor, rea
 
 
 def shares_positions(trials: Trials, ids: Tensor, real: Tensor, expected: Tensor) -> bool:
+    """Whether one row of positions serves a whole batch."""
     try:
         return error_with(trials, Numbering().positions(real[:1], None, None), ids, real, expected) == 0
     except (RuntimeError, IndexError, ValueError):
@@ -125,15 +126,18 @@ def only_rotates(trials: Trials, ids: Tensor, real: Tensor, expected: Tensor) ->
 
 
 def is_rotary(module: nn.Module) -> bool:
+    """Whether it is a rotary embedding."""
     return hasattr(module, "rope_type") and parameter_names(module)[1:2] == ["position_ids"]
 
 
 def error_with(trials: Trials, positions: Tensor, ids: Tensor, real: Tensor, expected: Tensor) -> float:
+    """The relative error of the hidden states with these positions."""
     found = trials.run(ids, real, position_ids=positions).call.hidden[real].float().nan_to_num()
     return ((found - expected).norm() / expected.norm()).item()
 
 
 def transform_of(trials: Trials, ids: Tensor, real: Tensor) -> LogitTransform | None:
+    """What the model does to the output of its head; None if that is more than a scale and a softcap."""
     head, raw = trials.model.get_output_embeddings(), []
     with head.register_forward_hook(lambda module, args, output: raw.append(output.clone())):
         logits = logits_in(trials.run(ids, real).output)
@@ -162,6 +166,7 @@ def with_traits_of_own_loss(trials: Trials, traits: Traits, ids: Tensor) -> Trai
 
 
 def loss_is_plain(trials: Trials, ids: Tensor) -> bool:
+    """Whether its loss is the cross entropy of its logits."""
     output = trials.run(ids, torch.ones_like(ids, dtype=torch.bool), labels=ids).output
     loss, logits = loss_in(output), logits_in(output)
     if loss is None or logits is None:
@@ -171,10 +176,12 @@ def loss_is_plain(trials: Trials, ids: Tensor) -> bool:
 
 
 def loss_takes_count(trials: Trials, ids: Tensor) -> bool:
+    """Whether it divides its loss by `num_items_in_batch`."""
     real, labels = torch.ones_like(ids, dtype=torch.bool), torch.zeros_like(ids)
     first, second = (loss_in(trials.run(ids, real, labels=labels, num_items_in_batch=count).output) for count in (1, 8))
     return first is None or second is None or bool(first > 2 * second)
 
 
 def loss_in(output: Any) -> Tensor | None:
+    """The loss of a ModelOutput or a tuple."""
     return output.get("loss") if isinstance(output, Mapping) else next(tensors_in(output), None)

@@ -32,6 +32,8 @@ Extras = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
 class Result(NamedTuple):
+    """Of one pass."""
+
     call: ProbeCall
     output: Any
     per_token: list[Tensor]  # hidden states, and logits if there are any
@@ -154,4 +156,5 @@ class Trials:
 
 
 def logits_in(output: Any) -> Tensor | None:
+    """None if the output has none by that name."""
     return output.get("logits") if isinstance(output, Mapping) else None

@@ -141,6 +141,7 @@ def with_labels(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def loss_in(output: Any) -> Tensor:
+    """The loss of a ModelOutput or a tuple."""
     return output["loss"] if isinstance(output, Mapping) else next(tensors_in(output))
 
 
@@ -169,6 +170,7 @@ def loss_of_stock(model: nn.Module, batch: dict[str, Any]) -> Tensor:
 
 
 def piece_of(tensor: Tensor, row: int, start: int, end: int) -> Tensor:
+    """One document, as a batch of one row."""
     return tensor[row, None, start:end]
 
 
