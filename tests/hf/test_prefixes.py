@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ import ringattn_nn as ra
 from ringattn_nn import hf
 from ringattn_nn.hf.prefixes import sharing
 from ringattn_nn.hf.prefixes.tree_call import TreeCall
-from tests.hf.models import assert_same, gradient_of, make_model
+from tests.hf.models import WIDE, assert_same, gradient_of, make_model, relative_error
 from tests.hf.references import enabled_copy, error_of, text
 from tests.hf.test_sweep import draws_noise
 from tests.hf.tiny import PAD, tiny_model
@@ -61,7 +62,7 @@ def distinct_prefixes(rows):
 
 def some_loss(logprobs):
     """Each row and column has a weight of its own."""
-    weights = torch.linspace(0.5, 1.5, logprobs.numel()).view_as(logprobs)
+    weights = torch.linspace(0.5, 1.5, logprobs.numel(), device=logprobs.device).view_as(logprobs)
     return ((weights * logprobs).sum(1) / 50).sigmoid().sum() + logprobs.square().mean()
 
 
@@ -70,7 +71,12 @@ def stock_result(model, batch):
     ids = batch["input_ids"]
     logits = model(**batch, use_cache=False).logits[:, :-1]
     is_first = batch["position_ids"][:, 1:] == 0 if "position_ids" in batch else ids[:, :-1] == PAD
-    logprobs = logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0].masked_fill(is_first | (ids[:, 1:] == PAD), 0)
+    logprobs = (
+        logits.float()
+        .log_softmax(-1)
+        .gather(2, ids[:, 1:, None])[..., 0]
+        .masked_fill(is_first | (ids[:, 1:] == PAD), 0)
+    )
     some_loss(logprobs := pad(logprobs, (1, 0))).backward()
     return logprobs.detach(), gradient_of(model)
 
@@ -172,8 +178,9 @@ def test_a_few_common_tokens_are_shared_only_on_request():
 def test_a_steering_hook_leaves_the_prefixes_shared():
     config, batch, stock = ra.SPConfig(), batch_of(ROWS), make_model()
     model = enabled_copy(stock, config)
+    direction = torch.linspace(-1, 1, 32)
     for twin in (stock, model):
-        twin.model.layers[0].register_forward_hook(lambda _, args, output: output + 0.3)
+        twin.model.layers[0].register_forward_hook(lambda _, args, output: output + direction.to(output))
     assert_same(our_result(model, batch, config, share_prefixes=True), stock_result(stock, batch))
 
 
@@ -209,12 +216,48 @@ def test_code_that_clips_gradients_gets_every_row(change, cause, caplog):
         hf.token_logprobs(model, batch, share_prefixes=True)
 
 
+def test_a_hook_that_collects_activations_for_the_loss_gets_the_rows():
+    batch, stock, kept = batch_of(ROWS), make_model(), SimpleNamespace(inner=SimpleNamespace())
+    model = enabled_copy(stock, ra.SPConfig())
+    for twin in (stock, model):
+        twin.model.layers[0].register_forward_hook(
+            lambda _, args, out: setattr(kept.inner, "mean", out.square().mean())
+        )
+    stock(**batch)
+    expected = kept.inner.mean
+    hf.token_logprobs(model, batch)
+    assert_same([kept.inner.mean], [expected])
+    with pytest.raises(ValueError, match="a hook keeps activations"):
+        hf.token_logprobs(model, batch, share_prefixes=True)
+
+
 def test_each_row_gets_its_own_dropout():
     model, batch = hf.enable(tiny_model("gpt2", resid_pdrop=0.5).train(), ra.SPConfig()), batch_of(ROWS)
     logprobs = hf.token_logprobs(model, batch)
     assert not torch.allclose(logprobs[1], logprobs[5])
     with pytest.raises(ValueError, match="dropout"):
         hf.token_logprobs(model, batch, share_prefixes=True)
+
+
+def compiled_and_own_forward():
+    config, batch, stock = config_of(2), batch_of(ROWS, "both"), make_model()
+    expected, compiled = stock_result(stock, batch), torch.compile(enabled_copy(stock, config), backend="aot_eager")
+    subclass = copy.deepcopy(stock)
+    subclass.__class__ = Subclass
+    for model in (compiled, hf.enable(subclass, config)):
+        with tree_sizes() as sizes:
+            assert_same(our_result(model, batch, config), expected, 2e-5)
+        assert len(sizes) == 1
+
+
+class Subclass(transformers.LlamaForCausalLM):
+    def forward(self, input_ids=None, **inputs):
+        return super().forward(input_ids=input_ids, **inputs)
+
+
+@sweep
+def test_a_compiled_model_and_a_subclass_share_too(pair):
+    pair.run(compiled_and_own_forward)
 
 
 def only_one_group_folds():
@@ -252,3 +295,17 @@ def test_every_model_type_is_exact(kind):
     with tree_sizes() as sizes:
         assert error_of(our_result(model, batch, config), expected) <= 1e-4
     print(f"\n{kind}: {sizes or 'not shared'}")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_bf16_on_the_gpu_is_as_close_as_stock(family):
+    stock = make_model(family, **WIDE, **{"sliding_window": 300} if family == "mistral" else {}).cuda().bfloat16()
+    prompt = text(900).tolist()
+    rows = [prompt[:cut] + text(length, seed=length).tolist() for cut, length in ((900, 130), (411, 77), (900, 260))]
+    batch = {name: tensor.cuda() for name, tensor in batch_of(rows, "left").items()}
+    exact, plain = stock_result(copy.deepcopy(stock).float(), batch), stock_result(stock, batch)
+    ours = our_result(enabled_copy(stock, ra.SPConfig()), batch, ra.SPConfig(), share_prefixes=True)
+    assert all(
+        relative_error(ours[part], exact[part]) <= 2 * relative_error(plain[part], exact[part]) for part in (0, 1)
+    )

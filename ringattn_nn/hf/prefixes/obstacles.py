@@ -34,16 +34,18 @@ def why_inexact(adapter: Adapter, traits: Traits, call: ShardedCall) -> str | No
         return "the batch has both padding and packed documents"
     if call.padding_is_read and call.averages_unseen and has_blind_queries(adapter, mask.real):
         return "eager attention spreads a query at padding over its whole row; load the model with sdpa"
-    reason = why_own_code_forbids(decoder) if traits.has_foreign_code else None
+    reason = why_own_code_forbids(decoder, traits) if traits.has_foreign_code else None
     return (reason or "another rank has a hook or forward of its own") if call.on_any_rank(bool(reason)) else None
 
 
-def why_own_code_forbids(decoder: nn.Module) -> str | None:
+def why_own_code_forbids(decoder: nn.Module, traits: Traits) -> str | None:
     """The probe has found that it treats every token alike. But its backward pass need not be linear."""
     if own := next((code for code in foreign_code(decoder) if code.kind == "forward"), None):
         return f"{own.module_name or 'the decoder'} has a forward of its own, and would get the rows' summed gradients"
     if any(is_foreign(hook) for module in decoder.modules() for hook in upstream.backward_hooks_of(module)):
         return "a backward hook would get the rows' summed gradients"
+    if traits.keeps_activations and foreign_code(decoder):
+        return "a hook keeps activations, which would be those of the tree and not of the rows"
     return None
 
 
