@@ -165,6 +165,10 @@ def test_what_an_indexer_cannot_take_is_refused_by_name():
         model(**hf.shard_batch(batch, ALONE))
     with pytest.raises(ValueError, match="indexer takes no 4D attention_mask"):
         model(**hf.shard_batch(batch | {"attention_mask": torch.ones(1, 1, 19, 19).bool()}, ALONE))
+    model = tiny_model("deepseek_v4")
+    model.model.layers[1].self_attn.compressor.rotary_emb.rope_type["compress"] = "dynamic"
+    with pytest.raises(ValueError, match="no RoPE that depends on the length"):
+        hf.enable(model, ALONE)(**hf.shard_batch(batch, ALONE))
 
 
 def test_an_indexer_whose_tokens_meet_before_its_keys_is_refused():

@@ -281,7 +281,7 @@ class ShardedForward:
 
         runs_its_loss = labels is not None and (adds_terms or self.is_foreign)
         inputs = {name: value for name, value in arguments.items() if name not in LOSS_KEYS}
-        if runs_its_loss:
+        if labels is not None and runs_its_loss:
             inputs |= {name: arguments[name] for name in LOSS_KEYS if name in arguments} | {"labels": labels.clone()}
         stand_in = LossStandIn(self.device)
         with stand_in.in_place(self.model) if runs_its_loss else nullcontext():

@@ -185,8 +185,9 @@ class Chunk(ABC):
         k, v = (tensor[:, lookup.slots if lookup else slice(0)] for tensor in store.layers[layer.number])
         intervals = Intervals(q.shape[1], k.shape[1], self.now(lookup.bounds)) if lookup else None
         scores = score_params(layer.inputs, layer.attention.options())
-        is_indexed = lookup and scores.indices is not None
-        positions = store.positions[:, lookup.slots].to(self.device, torch.int32).contiguous() if is_indexed else None
+        positions = None
+        if lookup and scores.indices is not None:
+            positions = store.positions[:, lookup.slots].to(self.device, torch.int32).contiguous()
         return decode.attend_to_own_keys(self.config.group, q, k, v, intervals, scores, so_far, final, positions)
 
 

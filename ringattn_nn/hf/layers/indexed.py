@@ -19,6 +19,7 @@ from ringattn_nn.hf.enable.support import parameter_names
 from ringattn_nn.hf.enable.swaps import ForwardWrapper, functions_swapped, names_in
 from ringattn_nn.hf.layers.indexers import Indexer, map_tensors
 from ringattn_nn.hf.layers.pooled import PooledKeys
+from ringattn_nn.hf.layers.rope import goes_by_length
 from ringattn_nn.modules import HybridSPAttention
 
 
@@ -128,8 +129,9 @@ class IndexerForward(ForwardWrapper):
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call, config = call_among(args, kwargs), vars(self.module).get("config")
-        # Under any other name than these, MiniMax's indexer leaves the tokens to a kernel of its own.
-        with nullcontext() if config is None else replaced(self.module, config=UnderName(config, call and "sdpa")):
+        # Under any name but sdpa and eager, MiniMax's indexer leaves the tokens to a kernel of its own.
+        name = None if call is None else "sdpa"
+        with nullcontext() if config is None else replaced(self.module, config=UnderName(config, name)):
             if call is None:
                 return self.stock(*args, **kwargs)
             return map_tensors(call.choose(indexer_of(self, args, kwargs)), lambda indices: indices.movedim(1, -2))
@@ -170,4 +172,6 @@ def indexer_of(wrapper: ForwardWrapper, args: tuple[Any, ...], kwargs: dict[str,
             f"the ranks run {type(module).__name__} unequally often, so its parts cannot gather their own weights, as "
             "under ZeRO-3; use FSDP2 on whole layers"
         )
+    if any(map(goes_by_length, module.modules())):
+        raise ValueError(f"{type(module).__name__} runs in chunks, and so takes no RoPE that depends on the length")
     return Indexer(module, wrapper.stock, dict(zip(parameter_names(module), args, strict=False)) | kwargs)

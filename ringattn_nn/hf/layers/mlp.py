@@ -67,7 +67,8 @@ class Slices:
             mlp.renew()
 
     def remove(self) -> None:
-        for change in (*self.hooks, *self.mlps, *self.norms):
+        changes: list[Any] = [*self.hooks, *self.mlps, *self.norms]
+        for change in changes:
             change.remove()
 
 

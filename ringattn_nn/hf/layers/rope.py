@@ -13,6 +13,12 @@ from ringattn_nn.config import SPConfig
 FIXED_FREQUENCY_TYPES = {"default", "linear", "llama3", "yarn"}
 
 
+def goes_by_length(module: nn.Module) -> bool:
+    """Whether it is a rotary embedding of such a type."""
+    rope_type = getattr(module, "rope_type", "default")
+    return not (set(rope_type.values()) if isinstance(rope_type, dict) else {rope_type}) <= FIXED_FREQUENCY_TYPES
+
+
 class GlobalRope:
     """Shows rotary embeddings the group's largest position as one more token, and drops that token again."""
 
@@ -24,9 +30,7 @@ class GlobalRope:
     def attach(self, decoder: nn.Module) -> list[RemovableHandle]:
         handles = []
         for module in decoder.modules():
-            rope_type = getattr(module, "rope_type", "default")
-            types = set(rope_type.values()) if isinstance(rope_type, dict) else {rope_type}
-            if not types <= FIXED_FREQUENCY_TYPES:
+            if goes_by_length(module):
                 self.modules.append(module)
                 handles.append(module.register_forward_pre_hook(self.append_largest, with_kwargs=True))
                 handles.append(module.register_forward_hook(self.drop_largest))

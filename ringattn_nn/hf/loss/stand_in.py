@@ -19,7 +19,9 @@ class LossStandIn:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.zero = self.logits = self.labels = None
+        self.zero: Tensor | None = None
+        self.logits: Any = None
+        self.labels: Any = None
         self.options: dict[str, Any] = {}
 
     def __call__(

@@ -30,7 +30,7 @@ def statistics_of(trials: Trials) -> tuple[str | None, str | None]:
     runs = [trials.run(*batch).changes for batch in (*batches, (ids.flip(1) // 2, real))]
     counts_in = None
     for module, name in dict.fromkeys(place for changes in runs for place in buffers_among(changes)):
-        values = [changes.get((module, name), getattr(module, name, None)) for changes in runs]
+        values: list[Any] = [changes.get((module, name), getattr(module, name, None)) for changes in runs]
         if any(value is None or value.shape != values[0].shape for value in values):  # an entry for each row or token
             continue
         once, twice, thrice, other = (value.double().nan_to_num() for value in values)

@@ -159,7 +159,7 @@ def with_traits_of_own_loss(trials: Trials, traits: Traits, ids: Tensor) -> Trai
     """No experiment can tell that the user's loss is a cross entropy; only that it is transformers' very result."""
     if is_foreign(upstream.own_loss_function(trials.model)):
         return traits._replace(loss_is_plain=False)
-    given = {"labels": ids.clone(), "shift_labels": ids, "num_items_in_batch": ids.numel()}
+    given: dict[str, Any] = {"labels": ids.clone(), "shift_labels": ids, "num_items_in_batch": ids.numel()}
     with (stand_in := LossStandIn(ids.device)).in_place(trials.model):
         output = trials.run(ids, torch.ones_like(ids, dtype=torch.bool), **given).output
     is_plain = stand_in.is_all_of(output, given, ids)
