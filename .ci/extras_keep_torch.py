@@ -23,13 +23,13 @@ PINS_OF_TORCH = {
     "2.6.0+cu124": {"triton": "3.2.0", "sympy": "1.13.1"},
     "2.5.1+cu124": {"triton": "3.1.0", "sympy": "1.13.1"},
 }
-TOO_OLD_FOR = {"2.5.1+cu124": ("hf", "trl", "liger")}  # accelerate and TRL themselves ask for torch 2.6
+TOO_OLD_FOR = {"2.5.1+cu124": ("hf", "trl", "liger", "dev")}  # accelerate, TRL and bitsandbytes ask for torch 2.6
 
 
 def record(site: Path, name: str, version: str, pins: dict[str, str]) -> None:
     folder = site / f"{name.replace('-', '_')}-{version}.dist-info"
     folder.mkdir()
-    requirements = "".join(f"Requires-Dist: {each}=={pin}\n" for each, pin in pins.items())
+    requirements = "".join(f"Requires-Dist: {pinned}=={pin}\n" for pinned, pin in pins.items())
     (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requirements}")
 
 
