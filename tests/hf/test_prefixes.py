@@ -137,11 +137,15 @@ def shares_exactly(kind, side):
 @pytest.mark.parametrize(
     ("kind", "side"),
     only(
-        [("lfm2", "both"), ("gpt2", "left"), ("llama4_text", "both")],
-        [(kind, side) for kind in ("lfm2", "qwen3_next", "gpt2", "llama4_text") for side in ("right", "left", "both")],
+        [("lfm2", "both"), ("gpt2", "left"), ("llama4_text", "both"), ("hunyuan_v1_dense", "left")],
+        [
+            (kind, side)
+            for kind in ("lfm2", "qwen3_next", "gpt2", "llama4_text", "hunyuan_v1_dense")
+            for side in ("right", "left", "both")
+        ],
     ),
 )
-def test_scans_learned_positions_and_chunks(pair, kind, side):
+def test_scans_chunks_and_positions_that_do_more_than_rotate(pair, kind, side):
     pair.run(shares_exactly, kind, side)
 
 
@@ -294,7 +298,7 @@ def test_every_model_type_is_exact(kind):
         pytest.skip(f"the model sweep says why it does not run: {error!r:.100}")
     with tree_sizes() as sizes:
         assert error_of(our_result(model, batch, config), expected) <= 1e-4
-    print(f"\n{kind}: {sizes or 'not shared'}")
+    print(f"\n{kind}: {sizes or 'not shared'} of {batch['input_ids'].numel()} tokens")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")

@@ -15,7 +15,7 @@ from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.foreign import foreign_code
 from ringattn_nn.hf.enable.support import parameter_names
 from ringattn_nn.hf.probe import faults, side_effects
-from ringattn_nn.hf.probe.kept_activations import keeps_activations
+from ringattn_nn.hf.probe.data_flow import keeps_activations
 from ringattn_nn.hf.probe.shards import any_among_shards
 from ringattn_nn.hf.probe.traits import Traits, traits_of
 from ringattn_nn.hf.probe.trials import Result, Trials

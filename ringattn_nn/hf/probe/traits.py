@@ -13,11 +13,12 @@ from ringattn_nn.exactness import tensors_in
 from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.foreign import foreign_code_of, is_foreign
 from ringattn_nn.hf.enable.positions import Numbering, known_numberings
-from ringattn_nn.hf.enable.support import head_kind, parameter_names
+from ringattn_nn.hf.enable.support import head_kind
 from ringattn_nn.hf.layers.wrappers import find_scanning_layers
 from ringattn_nn.hf.loss.chunked import LogitTransform, token_losses
 from ringattn_nn.hf.loss.head import fitted_transform, known_logits
 from ringattn_nn.hf.loss.stand_in import LossStandIn
+from ringattn_nn.hf.probe.data_flow import only_rotates
 from ringattn_nn.hf.probe.trials import Trials, logits_in
 
 LOSS_TOLERANCE = 1e-5
@@ -49,7 +50,7 @@ def traits_of(trials: Trials) -> Traits:
     traits = traits._replace(is_plainly_causal=call.is_plainly_causal)
     if traits.numbering == Numbering():
         traits = traits._replace(shares_positions=shares_positions(trials, ids, real, expected))
-        traits = traits._replace(only_rotates=only_rotates(trials, ids, real, expected))
+        traits = traits._replace(only_rotates=only_rotates(trials))
     if not trials.with_head:
         return traits
     head, ids = head_kind(trials.model), ids.masked_fill(ids == (trials.pad_id or 0), trials.ids[0])
@@ -106,29 +107,6 @@ def shares_positions(trials: Trials, ids: Tensor, real: Tensor, expected: Tensor
         return error_with(trials, Numbering().positions(real[:1], None, None), ids, real, expected) == 0
     except (RuntimeError, IndexError, ValueError):
         return False
-
-
-def only_rotates(trials: Trials, ids: Tensor, real: Tensor, expected: Tensor) -> bool:
-    """Whether far positions give the same bits, once the rotary embeddings alone are shown the usual ones."""
-
-    def move_back(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if "position_ids" in kwargs:
-            return args, kwargs | {"position_ids": kwargs["position_ids"] - shift}
-        return (args[0], args[1] - shift, *args[2:]), kwargs
-
-    rotaries = [module for module in trials.decoder.modules() if is_rotary(module)]
-    shift = trials.far - ids.shape[1]
-    if not rotaries or shift < 1:
-        return False
-    with ExitStack() as hooks:
-        for module in rotaries:
-            hooks.enter_context(module.register_forward_pre_hook(move_back, prepend=True, with_kwargs=True))
-        return error_with(trials, Numbering().positions(real, None, None) + shift, ids, real, expected) == 0
-
-
-def is_rotary(module: nn.Module) -> bool:
-    """Whether it is a rotary embedding."""
-    return hasattr(module, "rope_type") and parameter_names(module)[1:2] == ["position_ids"]
 
 
 def error_with(trials: Trials, positions: Tensor, ids: Tensor, real: Tensor, expected: Tensor) -> float:

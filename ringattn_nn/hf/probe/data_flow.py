@@ -1,0 +1,85 @@
+"""Following values through a pass, for what rows that share a prefix must not do with them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool1d
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ringattn_nn.exactness import tensors_in
+from ringattn_nn.hf.probe.trials import Trials
+
+# All that may happen to RoPE's tables, and to what they have rotated, on the way to attention.
+ROTATING = {"mul", "add", "sub", "neg", "cat", "concat", "stack", "getitem", "chunk", "split", "unbind", "clone"}
+ROTATING |= {"view", "reshape", "flatten", "transpose", "permute", "unsqueeze", "squeeze", "contiguous"}
+ROTATING |= {"expand", "expand_as", "repeat", "repeat_interleave", "to", "type_as", "float"}
+
+
+def keeps_activations(trials: Trials) -> bool:
+    """Whether a value that was computed from the tokens outlives a pass, as if a hook collects it for a loss."""
+    ids, real = trials.varied_batch()
+    with (derived := DerivedFrom(ids)):
+        trials.run(ids, real, keeps_changes=True)
+    trials.mask = None  # it holds the call, and so the hidden states
+    is_kept = any(tensor.is_floating_point() for tensor in derived.tensors)
+    trials.state.restore()
+    return is_kept
+
+
+def only_rotates(trials: Trials) -> bool:
+    """Whether positions do nothing but rotate queries and keys, so that only their distances matter.
+
+    Values could not tell: a learned scale after the rotation, as HunYuan has, shows only once it is no longer 1.
+    """
+    if not any(hasattr(module, "rope_type") for module in trials.decoder.modules()):
+        return False
+    ids, real = trials.varied_batch()
+    positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
+    with DerivedFrom(ids) as of_tokens, Rotations(positions, of_tokens, trials) as rotations:
+        trials.run(ids, real, position_ids=positions)
+    return rotations.is_all
+
+
+class DerivedFrom(TorchFunctionMode):
+    """`tensors` are those that depend on `source`, for as long as anything else refers to them."""
+
+    def __init__(self, source: Tensor) -> None:
+        self.tensors: Any = WeakIdKeyDictionary({source: None})
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.follow(getattr(func, "__name__", ""), args, kwargs, result)
+        return result
+
+    def follow(self, name: str, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
+        """Note the results of one function. Returns its inputs if any of those is among `tensors`."""
+        read = args[:1] if name in ("to", "type_as") else [args, kwargs or {}]  # those read only the other's dtype
+        if not any(tensor in self.tensors for tensor in tensors_in(read)):
+            return []
+        self.tensors.update((tensor, None) for tensor in tensors_in(args[0] if name == "__setitem__" else result))
+        return list(tensors_in(read))
+
+
+class Rotations(DerivedFrom):
+    """`is_all` is true while positions become numbers only in a rotary embedding, and those meet only activations."""
+
+    def __init__(self, positions: Tensor, of_tokens: DerivedFrom, trials: Trials) -> None:
+        super().__init__(positions)
+        self.of_tokens, self.trials, self.is_all = of_tokens, trials, True
+
+    def follow(self, name: str, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
+        if name == adaptive_avg_pool1d.__name__:  # `ProbeCall` reads the queries and keys, as attention would
+            return []
+        inputs = super().follow(name, args, kwargs, result)
+        makes_numbers = any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors_in(result))
+        if inputs and makes_numbers and not hasattr(self.trials.stack[-1], "rope_type"):
+            self.is_all &= name.strip("_") in ROTATING and all(
+                tensor.is_floating_point() and (tensor in self.tensors or tensor in self.of_tokens.tensors)
+                for tensor in inputs
+            )
+        return inputs
