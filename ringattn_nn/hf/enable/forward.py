@@ -23,6 +23,7 @@ from ringattn_nn.hf.enable.support import CACHE_KEYWORDS, TEXT_INPUTS, Entry, ch
 from ringattn_nn.hf.enable.swaps import functions_swapped
 from ringattn_nn.hf.enable.whole_batch import LOSS_KEYS
 from ringattn_nn.hf.enable.whole_forward import along_tokens, mapped
+from ringattn_nn.hf.layers.towers import shared_towers
 from ringattn_nn.hf.loss import router
 from ringattn_nn.hf.loss.chunked import token_losses
 from ringattn_nn.hf.loss.head import Wanted, run_in_chunks, unchunkable
@@ -132,7 +133,7 @@ class ShardedForward:
         if per_token is not None and (self.entry.head == "whole" or self.model.get_output_embeddings() is None):
             raise ValueError(f"per_token needs a language-model head, and {type(self.model).__name__} has none")
 
-        with running(self.call), nullcontext() if self.is_whole else self.noise():
+        with running(self.call), self.towers() if self.is_whole else self.noise():
             if isinstance(self.call, WholeCall) and self.entry.head == "whole":
                 output = self.with_whole_head(self.call)
             elif self.entry.head != "none" and router.wants_router_loss(self.model.config, arguments):
@@ -178,6 +179,11 @@ class ShardedForward:
         if torch.compiler.is_compiling() and not self.traits.draws_noise:  # it would break the graph
             return nullcontext()
         return independent_noise(self.plan.config, self.model, self.device)
+
+    def towers(self) -> AbstractContextManager[None]:
+        if not self.entry.has_towers or torch.compiler.is_compiling():
+            return nullcontext()
+        return shared_towers(self.model, self.plan.config, self.noise)
 
     def is_default(self, name: str) -> bool:
         return self.mask is not None and self.mask.is_default(name, self.arguments.get(name))
