@@ -154,6 +154,12 @@ COLLECTIVES = tuple(Name(f"accelerate.utils:{function}") for function in ("gathe
 PRECOMPUTE = {name: Name(f"trl:{name}._precompute_ref_logps") for name in ("DPOTrainer", "KTOTrainer")}
 VLLM_GENERATION = Name("trl.generation.vllm_generation:VLLMGeneration")
 VLLM_GENERATE = Name(f"{VLLM_GENERATION.path}.generate")
+LOGITS_READERS = {
+    "ORPOTrainer": Name("trl.experimental.orpo.orpo_trainer:selective_log_softmax"),
+    "CPOTrainer": Name("trl.experimental.cpo.cpo_trainer:selective_log_softmax"),
+    "GKDTrainer": Name("trl.experimental.gkd.gkd_trainer:GKDTrainer.generalized_jsd_loss"),
+    "DistillationTrainer": Name("trl.trainer.distillation_trainer:_chunked_divergence_loss"),
+}
 TRL_TP_SIZE = "_tp_size"  # set by its trainers' __init__, so there is no path to look up
 
 # torch

@@ -19,6 +19,7 @@ from transformers.utils import ModelOutput
 
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX
 from ringattn_nn.hf.enable.shares import group_sum
+from ringattn_nn.hf.trainers.local_logits import LocalLogits
 from ringattn_nn.sequence_plan import SequencePlan
 
 
@@ -33,8 +34,12 @@ class Shard(NamedTuple):
     plan: SequencePlan
     kept: Tensor | None = None  # the positions that `logits_to_keep` asks for
     rows: int | None = None  # the batch size, if batch and tokens are one dimension, as in a router's logits
+    stays_local: bool = False  # the caller can do with `LocalLogits`
 
     def whole(self) -> Any:
+        if self.stays_local:
+            positions = self.plan.indices.remainder(self.plan.seq_len + 1).to(self.local.device)
+            return LocalLogits(self.local, positions, self.plan.seq_len, self.plan.config)
         if isinstance(self.local, tuple):
             return tuple(None if part is None else self._replace(local=part).whole() for part in self.local)
         # It may first be read for a metric, and then for the loss.

@@ -23,7 +23,7 @@ def trl_bases(trainer_class: type) -> set[str]:
     return {base.__name__ for base in trainer_class.__mro__ if base.__module__.startswith("trl.")}
 
 
-def refuse_unsupported(args: Any) -> None:
+def check_world(args: Any) -> None:
     world = dist.get_world_size() if dist.is_initialized() else 1
     if args.world_size != world:
         raise ValueError(
@@ -31,13 +31,15 @@ def refuse_unsupported(args: Any) -> None:
             "summed. Call ringattn_nn.init_distributed() before making the TrainingArguments, and on CPUs pass "
             "use_cpu=True"
         )
+
+
+def refuse_unsupported(args: Any) -> None:
     deepspeed = {} if args.deepspeed_plugin is None else args.deepspeed_plugin.deepspeed_config
     refusals = {
         "DeepSpeed's autotp_size (load the model with a DistributedConfig)": (
             deepspeed.get("tensor_parallel", {}).get("autotp_size", 1) > 1
         ),
-        "DeepSpeed's sequence_parallel_size (sp_config takes its place)": deepspeed.get("sequence_parallel_size", 1)
-        > 1,
+        "DeepSpeed's own sequence_parallel_size": deepspeed.get("sequence_parallel_size", 1) > 1,
         "several GPUs in one process (start a rank for each)": args.n_gpu > 1,
         "dispatch_batches=True (ranks of a group need the same batch)": args.accelerator_config.dispatch_batches,
         "dataloader_in_order=False (ranks of a group need the same batch)": not args.dataloader_in_order,
@@ -56,7 +58,9 @@ def refuse_unsupported(args: Any) -> None:
 
 def accelerator_environment(args: Any) -> AbstractContextManager[None]:
     """While the accelerator is made. It must not shard sequences too, nor leave DeepSpeed out on CPUs."""
-    variables = {"ACCELERATE_USE_PARALLELISM_CONFIG": "false", "ACCELERATE_USE_CPU": "false"}
+    variables = {"ACCELERATE_USE_PARALLELISM_CONFIG": "false"}
+    if args.deepspeed_plugin is not None:
+        variables["ACCELERATE_USE_CPU"] = "false"
     if args.device.type == "cpu":  # accelerate sets it for good, and `complete_accelerator` wants the launcher's
         variables["ACCELERATE_USE_FSDP"] = os.environ.get("ACCELERATE_USE_FSDP", "false")
     return patch_environment(**variables)

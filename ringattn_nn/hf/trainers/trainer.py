@@ -27,6 +27,7 @@ from ringattn_nn.hf.loss.head import check_chunkable
 from ringattn_nn.hf.memory.liger import leave_out_ligers_loss
 from ringattn_nn.hf.prefixes.sharing import PrefixSharing
 from ringattn_nn.hf.trainers import rollouts, towers
+from ringattn_nn.hf.trainers.local_logits import with_local_logits
 from ringattn_nn.hf.trainers.options import carrying_options, with_carried_options
 from ringattn_nn.hf.trainers.outputs import ShardedSmoother, WholeOutput
 from ringattn_nn.hf.trainers.parallelism import Degrees, group_config
@@ -36,6 +37,7 @@ from ringattn_nn.hf.trainers.step_check import StepCheck
 from ringattn_nn.hf.trainers.support import (
     CHECKPOINTING,
     accelerator_environment,
+    check_world,
     complete_accelerator,
     refuse_unsupported,
     trl_bases,
@@ -145,6 +147,7 @@ class SPTrainer(Trainer):
         self._parallelism = ParallelismConfig() if from_launcher else ParallelismConfig(1, 1, 1, 1, sp_size=1)
         with accelerator_environment(self.args):
             super().create_accelerator_and_postprocess()
+        check_world(self.args)
         if self._given_config is not None and self.default_degrees not in (None, Degrees()):
             raise ValueError("the script passes sp_config itself, so leave out --ring and --ulysses")
         given, tp = self._given_config or self.default_degrees, self._parallelism.tp_size
@@ -154,7 +157,7 @@ class SPTrainer(Trainer):
         complete_accelerator(self, self._parallelism)
         self.replicas = Replicas(self.sp_config, tp)
         self._processes = Processes(self.accelerator, self.replicas)
-        self._calls.shards_generation = rollouts.samples_completions(self.args)
+        self._calls.shards_generation = rollouts.samples_completions(self.args) or "GKDTrainer" in trl_bases(type(self))
         rollouts.count_generations_by_replica(self.args, self.replicas)
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
@@ -205,6 +208,7 @@ class SPTrainer(Trainer):
                 stack.enter_context(self._processes.shown_to(self))
                 stack.enter_context(replaced(self, _in_step=True))
                 stack.enter_context(rollouts.sampling_by_group(self))
+                stack.enter_context(with_local_logits(self, self._calls))
             yield
 
     def precompute(self, stock: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:

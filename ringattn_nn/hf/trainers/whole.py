@@ -46,6 +46,7 @@ class CallSettings:
     chunked_loss: bool = False  # the caller is transformers' own compute_loss, which reads nothing but the loss
     drops_outputs: bool = False  # an evaluation asks for them, and keeps the loss alone
     gathers_at_once: bool = False  # the caller iterates over the output
+    keeps_logits_local: bool = False  # the caller is one of those that `LocalLogits` serves
     is_sharded: bool = True  # but for the unsharded side of a `StepCheck`
     caller_shards: bool = False  # it has called `shard_batch` itself
 
@@ -125,7 +126,12 @@ class WholeBatchModel:
         whole = whole_output(module, output, local["attention_mask"], keep, pools)
         if not as_dict:
             return whole.to_tuple()
-        return whole.as_stock() if self.settings.gathers_at_once else whole
+        if self.settings.gathers_at_once:
+            return whole.as_stock()
+        logits = whole.unread("logits")
+        if self.settings.keeps_logits_local and isinstance(logits, Shard) and logits.kept is None:
+            whole["logits"] = logits._replace(stays_local=True)
+        return whole
 
 
 shard_whole = torch.compiler.disable(shard_batch)

@@ -12,7 +12,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, PrinterCallback
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedTokenizerFast,
+    PrinterCallback,
+)
 
 import ringattn_nn as ra
 from ringattn_nn import hf
@@ -92,6 +98,7 @@ class Run:
     model: dict = field(default_factory=dict)
     keywords: dict = field(default_factory=dict)
     lora: dict | None = None
+    quantization: dict | None = None
     data: str | None = None
     rows: int = 4
     stock_class: type | None = None
@@ -125,9 +132,9 @@ class Run:
         keywords["eval_dataset"] = self.make_rows(self.data or self.kind, 8)
         if self.streams:
             keywords["train_dataset"] = keywords["train_dataset"].to_iterable_dataset()
-        if self.kind in ("GRPO", "RLOO", "Distillation"):
+        if self.kind in ("GRPO", "GMPO", "RLOO", "Distillation"):
             defaults["max_completion_length"] = 5
-        if self.kind in ("GRPO", "RLOO"):
+        if self.kind in ("GRPO", "GMPO", "RLOO"):
             defaults["num_generations"] = 2
             keywords.setdefault("reward_funcs", even_tokens)
         if self.lora is not None:
@@ -138,8 +145,9 @@ class Run:
             keywords[name] = AutoModelForCausalLM.from_pretrained(source)
             keywords[name].model.norm.weight.data *= 0.5
         home = trl
-        if self.kind in ("ORPO", "CPO"):
+        if self.kind in ("ORPO", "CPO", "GKD", "GMPO"):
             home = import_module(f"trl.experimental.{self.kind.lower()}")
+        if self.kind in ("ORPO", "CPO"):
             del defaults["pad_to_multiple_of"]
         args = getattr(home, f"{self.kind}Config")(str(folder), **defaults | self.arguments | arguments)
 
@@ -147,8 +155,13 @@ class Run:
         if config:
             trainer_class = self.parallel_class or hf.sequence_parallel(trainer_class)
             keywords["sp_config"] = config
-        trainer = trainer_class(source, args=args, processing_class=AutoTokenizer.from_pretrained(source), **keywords)
-        trainer.optimizer_cls_and_kwargs = (torch.optim.SGD, {"lr": 0.05, "momentum": 0.5})
+        model = source
+        if self.quantization is not None:
+            quantized = {"quantization_config": BitsAndBytesConfig(**self.quantization), "device_map": self.device}
+            model = AutoModelForCausalLM.from_pretrained(source, **quantized)
+        trainer = trainer_class(model, args=args, processing_class=AutoTokenizer.from_pretrained(source), **keywords)
+        if "optim" not in self.arguments:
+            trainer.optimizer_cls_and_kwargs = (torch.optim.SGD, {"lr": 0.05, "momentum": 0.5})
         trainer.remove_callback(PrinterCallback)
         return trainer
 
@@ -175,6 +188,10 @@ class Run:
         return Result(logs, weights_of(trainer.model) - start, int(widest), int(computed), saved)
 
 
+FOUR_BITS = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_quant_storage": torch.float32}  # which FSDP2 can shard
+QLORA = Run("SFT", lora={}, quantization={"load_in_4bit": True, **FOUR_BITS})
+
+
 @dataclass
 class Result:
     logs: list
@@ -188,9 +205,11 @@ def weights_of(model):
     for module in model.modules():
         if hasattr(module, "reshard"):
             module.reshard()
+    is_quantized = getattr(model, "is_quantized", False)
     by_zero = [parameter for parameter in model.parameters() if hasattr(parameter, "ds_id")]
     with import_module("deepspeed").zero.GatheredParameters(by_zero) if by_zero else nullcontext():
-        whole = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters())
+        unpacked = (weight for weight in model.parameters() if weight.requires_grad or not is_quantized)
+        whole = (weight.full_tensor() if hasattr(weight, "full_tensor") else weight for weight in unpacked)
         return torch.cat([weight.detach().flatten().float().cpu() for weight in whole])
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from transformers import (
+    LlamaForSequenceClassification,
     Seq2SeqTrainer,
     Seq2SeqTrainingArguments,
     Trainer,
@@ -17,6 +18,7 @@ from tests.hf.models import make_model, relative_error, tokens
 from tests.hf.trainers.runs import CHECKPOINTING, FSDP, Run, assert_same, save_model, weights_of
 from tests.hf.trainers.test_trainer import SAMPLES, collate, make_trainer
 from tests.support.ranks import config_of
+from tests.support.sweeps import only
 
 llava = partial(test_images.model_of, "llava")
 
@@ -43,6 +45,59 @@ def test_two_groups_evaluate_the_batches_of_one_process(ranks, tmp_path, trainer
         np.testing.assert_array_equal(found[2], labels)
         real = labels[:, : predictions.shape[1]] >= 0  # past them, a batch is padded to the width of its round
         np.testing.assert_allclose(found[1][real], predictions[real], atol=1e-4)
+
+
+def ending_with_the_pad_token(samples):
+    """The mask hides the end token, which has a label."""
+    batch = collate([{"input_ids": torch.cat([sample["input_ids"].clamp(min=1), tokens(1) * 0])} for sample in samples])
+    return batch | {"attention_mask": (batch["input_ids"] != 0).long()}
+
+
+def padded_on_the_left(samples):
+    return {name: tensor.flip(1) for name, tensor in collate(samples).items()}
+
+
+def with_classes(samples):
+    return (batch := collate(samples)) | {"labels": batch["labels"][:, 0] % 3}
+
+
+def without_image_tokens(samples):
+    return collate([{"input_ids": sample["input_ids"] % 50 + 6} for sample in samples])
+
+
+def classifier():
+    config = make_model(pad_token_id=0, num_labels=3).config
+    return LlamaForSequenceClassification(config)
+
+
+NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+JOBS = {
+    "the pad token is the end token": (make_model, ending_with_the_pad_token, {}),
+    "padding on the left": (make_model, padded_on_the_left, {}),
+    "a classifier, accumulation 4": (classifier, with_classes, {"gradient_accumulation_steps": 4}),
+    "GPT-2": (partial(make_model, "gpt2", **NO_DROPOUT), collate, {}),
+    "LLaVA, smoothed": (llava, without_image_tokens, {"label_smoothing_factor": 0.1}),
+}
+
+
+def train_and_predict(folder, degrees, name):
+    model, collator, arguments = JOBS[name]
+    config, extra = degrees and config_of(*degrees), {"data_collator": collator}
+    trainer = make_trainer(folder, config, 2, model=model(), extra=extra, **arguments)
+    start = weights_of(trainer.model)
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history[:3]]
+    predictions = trainer.predict(SAMPLES[:4]).predictions
+    logits = predictions[0] if isinstance(predictions, tuple) else predictions
+    return losses, weights_of(trainer.model) - start, torch.from_numpy(logits)
+
+
+@pytest.mark.parametrize("name", only(list(JOBS)[:1], list(JOBS)))
+def test_losses_weights_and_predictions_at_padding(pair, tmp_path, name):
+    losses, update, logits = train_and_predict(tmp_path, None, name)
+    for found in pair.run(train_and_predict, tmp_path, (2, 1), name):
+        assert found[0] == pytest.approx(losses, rel=1e-5)
+        assert relative_error(found[1], update) < 1e-4 and relative_error(found[2], logits) < 1e-4
 
 
 def test_gemma_3_trains_on_rows_of_text_with_activation_checkpointing(pair, tmp_path):

@@ -3,6 +3,7 @@
 import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Print
 import ringattn_nn as ra
 from ringattn_nn import hf
 from tests.hf.models import WIDE, relative_error
-from tests.hf.trainers.runs import CHECKPOINTING, WORDS, Run, assert_same, datasets, save_model, trl, weights_of
+from tests.hf.trainers.runs import (
+    CHECKPOINTING,
+    FSDP,
+    QLORA,
+    WORDS,
+    Run,
+    assert_same,
+    datasets,
+    save_model,
+    trl,
+    weights_of,
+)
 from tests.support.ranks import RankPool, on_the_first_gpu
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -117,3 +129,14 @@ def test_grpo_with_dropout_on_one_gpu(tmp_path):
     (first_masks, first), (second_masks, second) = results
     assert len({*first_masks, *second_masks}) == len(first_masks) + len(second_masks) > 20
     assert torch.equal(first, second) and 0 < first.norm() < 10
+
+
+@pytest.mark.parametrize("wrapper", [{}, FSDP], ids=["ddp", "fsdp2"])
+def test_qlora_on_ranks_that_share_the_gpu(tmp_path, wrapper):
+    pytest.importorskip("bitsandbytes")
+    run, source = replace(QLORA, device=DEVICE), save_model(tmp_path / "model", **WIDE)
+    with RankPool(2, DEVICE) as pool, ThreadPoolExecutor(1) as meanwhile:
+        sharded = meanwhile.submit(pool.run, on_the_first_gpu, run, source, tmp_path / "ours", (2, 1), **wrapper)
+        expected, results = run(source, tmp_path / "stock"), sharded.result()
+    print(f"\nerror of the update against stock: {relative_error(results[0].update, expected.update):.1e}")
+    assert_same(results, expected, 2, tolerance=1e-3, but=("total_flos",))
