@@ -41,6 +41,7 @@ def forced(gathers, piece_bytes=1 << 16):
     used = "forward" if gathers else "bits_of"
     with (
         mock.patch.multiple(indexed, GATHER_COST=0 if gathers else 1 << 40, KEYS_AT_ONCE=piece_bytes // 256),
+        mock.patch.object(indexed, "_passes_first_use_check", lambda *_: True),  # minutes in the interpreter
         mock.patch.object(indexed_passes, "PIECE_BYTES", piece_bytes),
         mock.patch.object(indexed_passes, used, wraps=getattr(indexed_passes, used)) as spy,
     ):
