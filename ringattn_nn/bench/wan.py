@@ -27,6 +27,7 @@ BACKENDS = ("native", "_native_cudnn", "flash_4_hub")
 GROUPS = {
     "Ulysses at 50 GB/s": (1, RANKS, 50e9, False),
     "Ulysses on NVLink": (1, RANKS, 300e9, True),
+    "2 x 4 at 50 GB/s": (2, 4, 50e9, False),
     "ring at 50 GB/s": (RANKS, 1, 50e9, False),
     "ring on NVLink": (RANKS, 1, 300e9, True),
 }
