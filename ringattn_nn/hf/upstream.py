@@ -117,11 +117,20 @@ INDEX_KEY_FUNCTIONS = (
 )
 INDEXERS_KEYS, INDEXERS_POOL = "key_states", "index_pool"  # arguments that only some indexers take
 INDEXERS_HEADS_FIRST = ("query_states", INDEXERS_KEYS)
+LLAMA_NORM = Name("transformers.models.llama.modeling_llama:LlamaRMSNorm.forward")
+LLAMA_ROPE = Name("transformers.models.llama.modeling_llama:apply_rotary_pos_emb")
+LLAMA_ROTATE_HALF = Name("transformers.models.llama.modeling_llama:rotate_half")
 
 
 def attention_name(model: Any) -> str:
     """The model's `attn_implementation`."""
     return getattr(model.config, ATTENTION_NAME.checked())
+
+
+def plain_function(function: Any) -> Any:
+    """Where the `kernels` package is installed, transformers wraps some of its functions in modules."""
+    is_wrapped = isinstance(function, nn.Module)
+    return inspect.getclosurevars(type(function).forward).nonlocals.get("func") if is_wrapped else function
 
 
 def own_loss_function(model: nn.Module) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import ringattn_nn as ra
 from ringattn_nn import hf
 from ringattn_nn.hf.generation import forward, graphs
+from ringattn_nn.hf.generation.fused import FusedLayers
 from tests.hf.models import make_model, tokens
 from tests.hf.test_cache_reuse import LONGROPE
 from tests.hf.test_generation import GREEDY, assert_same_output, both_models, left_padded
@@ -58,7 +60,7 @@ def counting(model):
         ("llama", {}, 8),
         ("gemma2", {}, 8),
         ("lfm2", HYBRID, 8),
-        ("mistral", {"sliding_window": 11}, 7),  # the model's own cache begins to drop keys
+        ("mistral", {"sliding_window": 11}, 8),  # the model's own cache begins to drop keys, after one step ahead
         ("llama", {"rope_parameters": LONGROPE | {"factor": 2.0, "original_max_position_embeddings": 11}}, None),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}}, 0),
     ],
@@ -70,6 +72,41 @@ def test_replayed_steps_give_stocks_samples(family, changes, replays):
     with graphs_on_the_cpu() as count, in_short_spans():
         assert_samples_as_stock(stock, model, ids, attention_mask=mask, num_return_sequences=2, max_new_tokens=11)
         assert replays in (None, count())
+
+
+def test_a_step_that_ran_ahead_of_the_end_is_not_kept():
+    config = ra.SPConfig(backend=DenseBackend())
+    (stock, model), cache, ids = both_models(config), hf.ShardedCache(config), tokens(1, 5)
+    end = int(assert_samples_as_stock(stock, model, ids)[0, 8])
+    with graphs_on_the_cpu() as count:
+        found = assert_samples_as_stock(stock, model, ids, cache, eos_token_id=end)
+        assert (found.shape[1], count(), cache.get_seq_length()) == (9, 3, 8)
+        assert_samples_as_stock(stock, model, torch.cat([found[:, :-1], ids], 1), cache)
+
+
+def test_a_step_that_ran_ahead_on_other_positions_is_run_again():
+    stock, model = both_models(ra.SPConfig(backend=DenseBackend()))
+    for twin in (stock, model):
+
+        def doubled(*args, prepare=twin.prepare_inputs_for_generation, **kwargs):
+            inputs = prepare(*args, **kwargs)
+            return inputs | {"position_ids": 2 * inputs["position_ids"]}
+
+        twin.prepare_inputs_for_generation = functools.wraps(twin.prepare_inputs_for_generation)(doubled)
+    with graphs_on_the_cpu() as count:
+        assert_samples_as_stock(stock, model, tokens(1, 5))
+        assert count() == 4 + 1
+
+
+@pytest.mark.parametrize(("kind", "norms", "has_rope"), [("qwen3", 9, True), ("gemma2", 0, True), ("glm4", 9, False)])
+def test_only_copies_of_llamas_code_are_fused(kind, norms, has_rope):
+    model, ids = tiny_model(kind).eval(), tokens(2, 5)
+    fused = FusedLayers(model.model)
+    assert (len(fused.norms), bool(fused.functions)) == (norms, has_rope)
+    with torch.no_grad():
+        with fused.in_place():
+            found = model(ids).logits
+        torch.testing.assert_close(found, model(ids).logits)
 
 
 def test_a_hook_runs_at_every_step_and_disable_compile_is_honoured():

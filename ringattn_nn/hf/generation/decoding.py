@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,10 +15,11 @@ from torch.nn.functional import pad
 from ringattn_nn.hf.enable.adapter import Adapter
 from ringattn_nn.hf.enable.call import CallMask
 from ringattn_nn.hf.enable.patterns import Pattern
+from ringattn_nn.hf.generation import graphs
 from ringattn_nn.hf.generation.cache import ShardedCache
 from ringattn_nn.hf.generation.cached_call import CachedCall
 from ringattn_nn.hf.generation.chunks import Steps
-from ringattn_nn.hf.generation.graphs import StepGraph
+from ringattn_nn.hf.generation.fused import FusedLayers
 from ringattn_nn.hf.generation.indexed import IndexedPass
 
 
@@ -34,7 +36,7 @@ class DecodingCall(CachedCall):
         self,
         adapter: Adapter,
         cache: ShardedCache,
-        graph: StepGraph,
+        graph: graphs.StepGraph,
         device: torch.device,
         columns: int,
         steps: int,
@@ -49,6 +51,7 @@ class DecodingCall(CachedCall):
         self.token_ids: list[Tensor] = []
         self.kept_keys: int | None = None
         self.reads_mask = False
+        self.fused = FusedLayers(adapter.decoder).in_place if graphs.has_graphs(device) else nullcontext
 
     @property
     def is_full(self) -> bool:
@@ -56,7 +59,7 @@ class DecodingCall(CachedCall):
         return len(self.token_ids) == len(self.numbers)
 
     def step(self, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        """The model's output for the next token. The GPU is idle until the graph is launched, so this does little."""
+        """The model's output for the next token. The GPU may be waiting for it, so this does little."""
         taken = len(self.token_ids)
         largest, self.keywords = self.longest + taken, list(arguments)
         self.kept_keys = self.stock_window if self.stock_window and self.stock_window <= largest else None
@@ -75,6 +78,13 @@ class DecodingCall(CachedCall):
         self.token_ids.append(arguments["input_ids"])
         return type(output)(**{**output, "logits": output.logits.clone()})
 
+    def run_ahead(self, token_ids: Tensor) -> None:
+        """Start on `[batch, 1]` tokens before the host knows if they end the text. A state could not be taken back."""
+        graph = self.graph
+        if graph.graph is not None and graph.may_run_ahead and not (self.is_full or self.cache.states):
+            guess = {name: tensor + 1 for name, tensor in graph.inputs.items() if name in ("position_ids", "step")}
+            graph.run_ahead(guess | {"input_ids": token_ids})
+
     def run(self, forward: Callable[..., Any], taken: int, largest: int, tensors: dict[str, Tensor]) -> Any:
         """One pass, as a graph captures it."""
         tensors = dict(tensors)
@@ -87,7 +97,7 @@ class DecodingCall(CachedCall):
             column = self.cache.lengths.new_full((len(real), 1), real.shape[1] - 1)
             self.indexed = IndexedPass(self.chunk, real, column, self.cache.lengths + taken)
         mask = CallMask(self)
-        with self.adapter.running(self, largest):
+        with self.adapter.running(self, largest), self.fused():
             output = forward(**tensors, attention_mask=mask)
         self.reads_mask |= mask.was_read
         return output

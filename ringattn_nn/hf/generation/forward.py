@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import DynamicCache
+from transformers import DynamicCache, StoppingCriteria
 
 from ringattn_nn.hf.enable.adapter import Adapter
 from ringattn_nn.hf.enable.call import CallMask
@@ -128,3 +128,15 @@ class CachedForward:
         if self.decoding is not None:
             self.decoding.finish()
             self.decoding = None
+
+
+class RunAhead(StoppingCriteria):
+    """Stops nothing. Criteria are the last to see a token before transformers waits for it, with the GPU idle."""
+
+    def __init__(self, forward: CachedForward) -> None:
+        self.forward = forward
+
+    def __call__(self, input_ids: Tensor, scores: Any, **options: Any) -> Any:
+        if self.forward.decoding is not None:
+            self.forward.decoding.run_ahead(input_ids[:, -1:])
+        return False

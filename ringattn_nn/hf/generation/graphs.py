@@ -17,6 +17,7 @@ from ringattn_nn import upstream
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf.enable.foreign import foreign_code
 from ringattn_nn.hf.enable.support import ADAPTER
+from ringattn_nn.hf.upstream import groups_that_shard
 
 logger = logging.getLogger(__name__)
 Step = Callable[[dict[str, Tensor]], Any]
@@ -27,7 +28,7 @@ def why_no_graph(model: nn.Module, config: SPConfig) -> str | None:
     weights = list(model.parameters())
     if len({weight.device for weight in weights}) > 1 or not has_graphs(weights[0].device):
         return "the model is not on one CUDA device"
-    if any(hasattr(weight, "device_mesh") for weight in weights) or any(map(is_fsdp, model.modules())):
+    if any(map(groups_that_shard, weights)) or any(map(is_fsdp, model.modules())):
         return "its weights are sharded"
     if vars(model)[ADAPTER].has_indexers:
         return "its indexers score one more key at each step"
@@ -41,7 +42,7 @@ def why_no_graph(model: nn.Module, config: SPConfig) -> str | None:
 
 def has_graphs(device: torch.device) -> bool:
     """Whether `capture` works on this device."""
-    return False
+    return device.type == "cuda"
 
 
 def is_fsdp(module: nn.Module) -> bool:
@@ -61,6 +62,7 @@ class StepGraph:
         self.graph: Any = None
         self.inputs: dict[str, Tensor] = {}
         self.output: Any = None
+        self.is_ahead, self.may_run_ahead = False, config.size == 1  # several ranks wait for each other at each token
         self.agree(reason)
 
     def run(self, step: Step, tensors: dict[str, Tensor], key: object) -> Any:
@@ -72,10 +74,35 @@ class StepGraph:
             self.record(step, {name: tensor.clone() for name, tensor in tensors.items()})
         if self.graph is None:
             return step(tensors)
+        if self.is_ahead:
+            self.may_run_ahead = all(torch.equal(self.inputs[name], tensor) for name, tensor in tensors.items())
+            self.catch_up()
+            if self.may_run_ahead:
+                return self.output
         for name, tensor in tensors.items():
             self.inputs[name].copy_(tensor)
         self.graph.replay()
         return self.output
+
+    def run_ahead(self, tensors: dict[str, Tensor]) -> None:
+        """Start the next step, with these of its tensors changed. `run` does it again if the guess was wrong.
+
+        It runs on a stream of its own, so that the host can meanwhile read the last token from the usual one.
+        """
+        for name, tensor in tensors.items():
+            self.inputs[name].copy_(tensor)
+        device = self.inputs["input_ids"].device
+        streams, own = torch.get_device_module(device), capture_stream(device)
+        own.wait_stream(streams.current_stream(device))
+        with streams.stream(own):
+            self.graph.replay()
+        self.is_ahead = True
+
+    def catch_up(self) -> None:
+        """Have the usual stream wait for a step that runs ahead."""
+        if self.is_ahead:
+            device, self.is_ahead = self.inputs["input_ids"].device, False
+            torch.get_device_module(device).current_stream(device).wait_stream(capture_stream(device))
 
     def record(self, step: Step, inputs: dict[str, Tensor]) -> None:
         """Nothing runs during a capture, so one that fails has changed nothing."""
@@ -96,6 +123,7 @@ class StepGraph:
 
     def close(self) -> None:
         """Free the graph now: NCCL cannot destroy a group while a graph holds its kernels."""
+        self.catch_up()
         if self.graph is not None:
             self.graph.reset()
         self.key, self.graph, self.inputs, self.output = None, None, {}, None
@@ -129,7 +157,7 @@ def capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[Non
 @functools.cache
 def capture_stream(device: torch.device) -> torch.cuda.Stream:
     """Always the same, since cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)
+    return torch.get_device_module(device).Stream(device)
 
 
 @contextmanager

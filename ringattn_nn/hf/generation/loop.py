@@ -18,7 +18,7 @@ from ringattn_nn.hf.enable.support import CACHE_KEYWORDS, check_model, transform
 from ringattn_nn.hf.enable.swaps import StandIn, replaced
 from ringattn_nn.hf.generation.cache import ShardedCache
 from ringattn_nn.hf.generation.consensus import FollowFirstRank, own_generator_kept, shared_criteria
-from ringattn_nn.hf.generation.forward import CachedForward, Generation
+from ringattn_nn.hf.generation.forward import CachedForward, Generation, RunAhead
 from ringattn_nn.hf.generation.graphs import StepGraph, why_no_graph
 from ringattn_nn.hf.generation.origin import drop_if_stale, inputs_origin, model_origin
 from ringattn_nn.noise import has_dropout_on
@@ -87,6 +87,7 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Tensor | Ge
     may_share = not (findings.draws_noise or has_dropout_on(inner) or hooks.has_own_forward or adapter.has_indexers)
     generation = Generation(settings.get("prefill_chunk_size"), new_tokens, may_share, hooks, graph)
     forward = CachedForward(adapter, cache, generation)
+    options["stopping_criteria"].append(RunAhead(forward))
     with (
         replaced(inner, generation_config=wrappers_config),
         StandIn(inner, forward),
