@@ -12,12 +12,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ringattn_nn.exactness import tensors_in
+from ringattn_nn.hf import upstream
 from ringattn_nn.hf.probe.trials import Trials
 
 # All that may happen to RoPE's tables, and to what they have rotated, on the way to attention.
 ROTATING = {"mul", "add", "sub", "neg", "cat", "concat", "stack", "getitem", "chunk", "split", "unbind", "clone"}
 ROTATING |= {"view", "reshape", "flatten", "transpose", "permute", "unsqueeze", "squeeze", "contiguous"}
-ROTATING |= {"expand", "expand_as", "repeat", "repeat_interleave", "to", "type_as", "float"}
+ROTATING |= {"expand", "expand_as", "repeat", "repeat_interleave", "to", "type_as", "float", "copy"}
 
 
 def keeps_activations(trials: Trials) -> bool:
@@ -61,7 +62,9 @@ class DerivedFrom(TorchFunctionMode):
         read = args[:1] if name in ("to", "type_as") else [args, kwargs or {}]  # those read only the other's dtype
         if not any(tensor in self.tensors for tensor in tensors_in(read)):
             return []
-        self.tensors.update((tensor, None) for tensor in tensors_in(args[0] if name == "__setitem__" else result))
+        if name in ("__setitem__", "copy_"):  # they write to their first argument, which may be a view
+            result = args[0], getattr(args[0], upstream.VIEW_BASE.checked())
+        self.tensors.update((tensor, None) for tensor in tensors_in(result))
         return list(tensors_in(read))
 
 
