@@ -63,7 +63,7 @@ class DerivedFrom(TorchFunctionMode):
         if not any(tensor in self.tensors for tensor in tensors_in(read)):
             return []
         if name in ("__setitem__", "copy_"):  # they write to their first argument, which may be a view
-            result = args[0], getattr(args[0], upstream.VIEW_BASE.checked())
+            result = args[0], upstream.view_base(args[0])
         self.tensors.update((tensor, None) for tensor in tensors_in(result))
         return list(tensors_in(read))
 
