@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_uint64, c_void_p
 from itertools import cycle
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -91,7 +92,7 @@ class _DeviceQueue:
     def __init__(self, device: torch.device) -> None:
         self._send, self._receive = torch.zeros(2, nccl.MOST_CHANNELS * _BYTES_PER_CHANNEL, device=device).byte()
         options = nccl.options_for(1, is_ring=True, within_node=True, timeout=None)
-        self._communicator = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1, options)
+        self._communicator: Any = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1, options)
         nccl.close_with(self, self._communicator)
         self._driver, self._stream = ctypes.CDLL("libcuda.so.1"), torch.cuda.Stream(device, priority=-1)
         module, self._spin, self._nanoseconds = c_void_p(), c_void_p(), c_uint64()

@@ -15,7 +15,6 @@ from ringattn_nn.comm.agreement.comparison import COMPARING
 from ringattn_nn.comm.transport import Deferred, Done, Pending, Transport
 
 _NOISE_PERIOD = 65537
-_MOST_RECORDS = 256
 
 
 class Replay(Transport):
@@ -29,7 +28,6 @@ class Replay(Transport):
         self.rank, self.size, self.link, self.copies = rank, size, link, copies
         self.incoming: deque[Tensor] = deque()
         self._noise: dict[tuple[torch.dtype, int], Tensor] = {}
-        self._records: dict[int, tuple[Tensor, Tensor]] = {}  # by `id`: one of this rank's, and those of all
 
     def shift(self, send: Tensor, receive: Tensor, distance: int, label: str) -> Pending:
         sizes = [send.nbytes * (ahead == distance % self.size) for ahead in range(1, self.size)]
@@ -64,13 +62,7 @@ class Replay(Transport):
             self.link.carry_unnoticed(size)
         elif self.link is not None:
             self.link.carry(*[[tensor.nbytes] * (self.size - 1)] * 2)()
-        if known := self._records.get(id(tensor)):
-            return known[1]
-        gathered = tensor.expand(self.size, *tensor.shape).clone(memory_format=torch.contiguous_format)
-        if is_record and len(self._records) < _MOST_RECORDS:
-            # The same few records come at every call, and a stand-in's own launches must not set the time.
-            self._records[id(tensor)] = tensor, gathered
-        return gathered
+        return tensor.expand(self.size, *tensor.shape).clone(memory_format=torch.contiguous_format)
 
     def all_reduce(self, tensor: Tensor, label: str) -> None:
         tensor *= self.size

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# A record: the text, the checksums of up to two tensors, the text's digest, and whether the rank waits for the verdict.
+# A record: the text, the checksums of up to two tensors, and whether the rank waits for the verdict.
 TEXT_BYTES, CHECKSUM_BYTES, RECORD_BYTES = 2016, 8, 2048
 COMPARED_BYTES = TEXT_BYTES + 2 * CHECKSUM_BYTES
 CHECKSUM = "\x01"  # in a field, stands for the next checksum
@@ -56,15 +56,8 @@ def record_of(report: bytes, waits: bool) -> bytearray:
         rest = _FIELD_END.encode() + report_of({"a checksum of it all": hashlib.sha256(report).hexdigest()[:32]})
         report = report[: TEXT_BYTES - len(rest)] + rest
     record = bytearray(report.ljust(RECORD_BYTES, b"\0"))
-    record[COMPARED_BYTES : COMPARED_BYTES + CHECKSUM_BYTES] = hashlib.sha256(report).digest()[:CHECKSUM_BYTES]
     record[-1] = waits
     return record
-
-
-def digests(records: memoryview) -> list[memoryview]:
-    """Views of all ranks' digests of the text, and of each checksum. If the ranks' are equal, so are the records."""
-    words = records.cast("B").cast("Q")
-    return [words[start // 8 :: RECORD_BYTES // 8] for start in (COMPARED_BYTES, TEXT_BYTES, TEXT_BYTES + 8)]
 
 
 def differences(records: Sequence[bytes]) -> str | None:
