@@ -1,7 +1,8 @@
 """A training step of Qwen4's first four layers, three of gated delta rule and one indexed, on one device.
 
 Run it with `python -m ringattn_nn.bench.qwen4 --tokens 262144`; with `--stock`, transformers runs alone. A step is the
-forward and backward pass in bf16, with checkpointing and no optimizer.
+forward and backward pass in bf16 under autocast, with checkpointing and no optimizer. Install flash-linear-attention:
+transformers' own form of the delta rule takes most of the time.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from ringattn_nn.bench.llama_steps import Measurement, make_batch, try_step
 from ringattn_nn.config import SPConfig
 
 LAYERS = ["linear_attention"] * 3 + ["indexed_attention"]
-OPTIONS: dict[str, Any] = {"chunked_loss": True, "keep_attention": True, "offload": True, "mlp_slice": 2048}
+OPTIONS: dict[str, Any] = {"chunked_loss": True, "keep_attention": True, "offload": True, "mlp_slice": 8192}
 
 
 def make_model(device: torch.device, **changes: Any) -> Any:
@@ -36,11 +37,14 @@ def step(model: Any, tokens: int, *, stock: bool, labelled: int | None = None) -
     from ringattn_nn import hf
 
     batch = make_batch(tokens, 1, model.config.vocab_size, model.device)
-    if not stock:
-        return try_step(model, lambda: model(**hf.shard_batch(batch, SPConfig())).loss)
-    if labelled is not None:
+    if stock and labelled is not None:
         batch |= {"labels": batch["labels"][:, -labelled:], "logits_to_keep": labelled}  # type: ignore[dict-item]
-    return try_step(model, lambda: model(**batch).loss)
+
+    @torch.autocast(model.device.type, torch.bfloat16)
+    def loss() -> torch.Tensor:
+        return model(**batch if stock else hf.shard_batch(batch, SPConfig())).loss
+
+    return try_step(model, loss)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

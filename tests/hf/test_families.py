@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import weakref
 
 import peft
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 import ringattn_nn as ra
 from ringattn_nn import hf
+from ringattn_nn.hf.layers.scans import Scan
 from tests.hf import references
 from tests.hf.models import assert_same, gradient_of
 from tests.hf.references import enabled_copy, sharded_loss_and_gradient, stock_loss_and_gradient, text
@@ -108,6 +110,20 @@ def test_mlps_under_other_names_are_sliced(kind):
             module.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[:-1].numel()))
     assert_same(sharded_loss_and_gradient(model, batch, config), stock_loss_and_gradient(stock, calls), TOLERANCE)
     assert max(tokens) == 5
+
+
+def test_a_checkpointed_layer_holds_nothing_of_a_scan_in_slices(monkeypatch):
+    config, inputs, start = ra.SPConfig(), [], Scan.__init__
+    model = hf.enable(tiny_model("qwen3_5_text").train(), config, mlp_slice=5)
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+
+    def noting(scan, *args):
+        start(scan, *args)
+        inputs.append(weakref.ref(scan.tensors[scan.MAIN].untyped_storage()))
+
+    monkeypatch.setattr(Scan, "__init__", noting)
+    loss = model(**hf.shard_batch(references.plain()[0], config)).loss
+    assert loss.requires_grad and inputs and all(storage() is None for storage in inputs)
 
 
 def test_an_mlp_with_more_inputs_refuses_slices_by_name():

@@ -6,6 +6,7 @@ the whole sequence of some heads. Everything else in such a layer works token by
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -81,9 +82,10 @@ class Scan(ABC):
         size = self.slice_tokens
         if size is None or not self.RUNS_IN_SLICES or tensors[self.MAIN].shape[1] <= size:
             return self.run(tensors)[0]
-        outputs, state = [], None
+        outputs, state, bare = [], None, copy.copy(self)
+        bare.tensors = {}  # a checkpoint holds its function until the backward pass
         for piece in self.split(tensors, size):
-            output, state = checkpoint(self.resume_from, list(piece), state, *piece.values(), use_reentrant=False)
+            output, state = checkpoint(bare.resume_from, list(piece), state, *piece.values(), use_reentrant=False)
             outputs.append(output)
         return torch.cat(outputs, 1)
 
