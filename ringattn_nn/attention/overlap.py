@@ -16,7 +16,6 @@ from ringattn_nn.exchange.steps import DeviceStep
 
 FEWEST_FREE, MOST_FREE = nccl.NETWORK_CHANNELS, 16
 _OPERATIONS_PER_SECOND = 550e12  # an H100's
-_MARGIN = 1.25  # since channels take turns on the free multiprocessors, and the last turn is seldom full
 _Message = Sequence[int]  # bytes by distance round the group: a send shares its channels with the opposite receive
 
 
@@ -58,6 +57,6 @@ def _free_for(transport: Transport, messages: Sequence[_Message], seconds: float
         return 0
     if not transport.is_within_node():
         return FEWEST_FREE
-    needed = _MARGIN * sum(map(sum, messages)) / (nccl.NVLINK_CHANNEL_BANDWIDTH * max(seconds, 1e-9))
+    needed = sum(map(sum, messages)) / (nccl.NVLINK_CHANNEL_BANDWIDTH * max(seconds, 1e-9))
     usable = max(sum(nccl.channels(message, transport.size, within_node=True)) for message in messages)
     return max(FEWEST_FREE, 2 * math.ceil(min(needed, usable, MOST_FREE) / 2))  # work-groups come in pairs
