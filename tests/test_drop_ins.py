@@ -14,6 +14,7 @@ from tests.support.ranks import config_of
 from tests.support.sweeps import only
 
 DEGREES = only([(2, 2)], [(4, 1), (1, 4), (2, 2)])
+LENGTHS = [(21, 21), (10, 23), (23, 10)]  # of queries and keys
 BATCH, HEADS, WIDTH = 2, 4, 16
 close = partial(assert_close, atol=2e-5, rtol=2e-5)
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors is in prototype")
@@ -47,9 +48,9 @@ SDPA_CASES = {
 }
 
 
-def compare_sdpa(config=None):
+def compare_sdpa(lengths, config=None):
     for case, arguments_for in SDPA_CASES.items():
-        for queries, keys in ((21, 21), (10, 23), (23, 10)):
+        for queries, keys in lengths:
             torch.manual_seed(0)
             arguments = arguments_for(queries, keys)
             kv_heads = 2 if arguments.get("enable_gqa") else HEADS
@@ -70,17 +71,18 @@ def compare_sdpa(config=None):
             close([found, *ours], [expected, *theirs], msg=f"{case}, {queries} x {keys}: {{}}".format)
 
 
-def sdpa_on_shards(ring, ulysses):
-    compare_sdpa(config_of(ring, ulysses))
+def sdpa_on_shards(lengths, ring, ulysses):
+    compare_sdpa([lengths], config_of(ring, ulysses))
 
 
 def test_sdpa_on_one_device():
-    compare_sdpa()
+    compare_sdpa(LENGTHS)
 
 
 @pytest.mark.parametrize(("ring", "ulysses"), DEGREES)
-def test_sdpa_on_shards(ranks, ring, ulysses):
-    ranks.run(sdpa_on_shards, ring, ulysses)
+@pytest.mark.parametrize(("queries", "keys"), only([(21, 21)], LENGTHS))
+def test_sdpa_on_shards(ranks, queries, keys, ring, ulysses):
+    ranks.run(sdpa_on_shards, (queries, keys), ring, ulysses)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_every_class(ranks, name):
 def test_how_many_classes_the_sweep_holds_to_be_exact():
     tried = {kind for kind, *_ in FORMS.values()}
     exact = {kind for name, (kind, *_) in FORMS.items() if name not in REFUSED and "ControlNet" not in kind}
-    classes = vars(diffusers.models.transformers).items()
+    classes = tiny.CLASSES.items()
     untried = {
         name for name, kind in classes if isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)
     } - tried

@@ -1,5 +1,6 @@
 import copy
 from functools import partial
+from itertools import product
 from unittest.mock import Mock
 
 import pytest
@@ -15,7 +16,7 @@ from ringattn_nn.diffusion import blocks
 from tests.diffusion import tiny
 from tests.diffusion.references import TOLERANCE, error, errors, gradients, loss_of, output_of, step
 from tests.support.ranks import config_of
-from tests.support.sweeps import crossed, only
+from tests.support.sweeps import only
 
 
 def with_lora(model, dropout=0.0):
@@ -88,7 +89,10 @@ def wrapped(wrap, ring, ulysses):
     return error(gradients(model), gradients(stock) / replicas)
 
 
-@pytest.mark.parametrize(("wrap", "degrees"), crossed([DistributedDataParallel, fully_sharded], [(2, 2), (2, 1)]))
+@pytest.mark.parametrize(
+    ("wrap", "degrees"),
+    only([(fully_sharded, (2, 1))], list(product([DistributedDataParallel, fully_sharded], [(2, 2), (2, 1)]))),
+)
 def test_the_average_of_ddp_and_fsdp2_is_stocks_gradient(ranks, wrap, degrees):
     assert max(ranks.run(wrapped, wrap, *degrees)) < TOLERANCE
 

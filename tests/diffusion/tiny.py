@@ -1,5 +1,6 @@
 """Tiny forms of diffusers' transformers, each with the arguments of one call. No length divides by two ranks."""
 
+import importlib
 import inspect
 
 import diffusers
@@ -28,6 +29,7 @@ SMALL = {
     ),
 }
 FORMS = {}
+CLASSES = vars(importlib.import_module("diffusers.models.transformers"))
 
 
 def form(class_name, name=None, **settings):
@@ -41,7 +43,7 @@ def form(class_name, name=None, **settings):
 def build(name, **changes):
     """The model, with no weight left at zero, and its inputs: the same in every process."""
     class_name, settings, inputs = FORMS[name]
-    kind = getattr(diffusers, class_name, None) or getattr(diffusers.models.transformers, class_name)
+    kind = CLASSES.get(class_name) or getattr(diffusers, class_name)
     taken = inspect.signature(kind.__init__).parameters
     torch.manual_seed(0)
     model = kind(**{key: value for key, value in SMALL.items() if key in taken} | settings | changes).eval()
