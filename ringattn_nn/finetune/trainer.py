@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.utils import patch_environment
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from ringattn_nn import hf
@@ -71,7 +72,9 @@ class RunTrainer(SPTrainer):
     def __init__(self, world: World, folder: OutputFolder, **arguments: Any) -> None:
         upstream.SAVE_CHECKPOINT.checked()
         self.world, self.folder = world, folder
-        super().__init__(sp_config=world.config, data_collator=collate, **arguments)
+        # Only --fsdp decides. accelerate would set this for good, and shard this process's next run too.
+        with patch_environment(ACCELERATE_USE_FSDP="false"):
+            super().__init__(sp_config=world.config, data_collator=collate, **arguments)
         self.model_accepts_loss_kwargs = True  # every token of a step weighs the same, whatever the model's class says
         if upstream.is_fsdp_module(self.model):
             self.accelerator.state.fsdp_plugin.auto_wrap_policy = None  # it would look for layers to shard
