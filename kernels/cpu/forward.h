@@ -104,8 +104,9 @@ class Forward {
     }
     Unit::to_right(scores, keys.size());
     Unit::product(values.from(0, packed_row / Unit::kPerCell), scores, call_.head_dim, keys.size(), ahead,
-                  [&](int row, int part, Floats sum)
-                      RA_INLINE_LAMBDA { sums.vector(row, part) = sums.vector(row, part) * shrink[part] + sum; });
+                  [&, kept_scale = call_.rule.kept_scale](int row, int part, Floats sum) RA_INLINE_LAMBDA {
+                    sums.vector(row, part) = sums.vector(row, part) * shrink[part] + sum * kept_scale;
+                  });
   }
 
   RA_INLINE void adjust(Panel scores, const QueryTraits traits, int batch, Range keys) const {
@@ -137,9 +138,10 @@ class Forward {
     return shrink;
   }
 
+  // Dropout's scale is left for the sums: rounded with a weight of 1, it would spoil gradients that should cancel.
   RA_INLINE void drop(Panel weights, const QueryTraits traits, int batch, Range keys) const {
     for (int key = keys.begin; key < keys.end; ++key)
-      weights.vector(key - keys.begin, 0) *= call_.rule.keep(traits, splat(call_.rule.key_position(batch, key)));
+      weights.vector(key - keys.begin, 0) *= call_.rule.keep(traits, splat(call_.rule.key_position(batch, key)), 1.f);
   }
 
   RA_INLINE void finish_panel(Workspace& space, const QueryTile& tile, int panel) const {

@@ -48,7 +48,11 @@ class LaneRules : public ScoreRules {
 
   // What dropout multiplies a weight by.
   RA_INLINE Floats keep(const QueryTraits& query, Words key_position) const {
-    return dropout::draw(query.stream, key_position) >= drop_threshold ? splat(kept_scale) : Floats{};
+    return keep(query, key_position, kept_scale);
+  }
+
+  RA_INLINE Floats keep(const QueryTraits& query, Words key_position, float if_kept) const {
+    return dropout::draw(query.stream, key_position) >= drop_threshold ? splat(if_kept) : Floats{};
   }
 };
 

@@ -102,6 +102,9 @@ def check_amx(kind, folder):
     window = Case(300, heads=1, key_heads=1, head_dim=40, dtype=torch.bfloat16, window=(75, 0), **GENERAL)
     assert_exact(window, block_by_block(window, build, CPU, "zigzag", 2, 1))
 
+    one_key = Case(300, 1, key_heads=1, head_dim=8, causal=False, dropout=0.1, dtype=torch.bfloat16)
+    assert_exact(one_key, on_one_device(one_key, build))
+
     # Lanes without a key score 0, which is far above these queries' lse.
     low = Case(40, keys=50, heads=1, key_heads=1, causal=False, scale=1.0, dtype=torch.bfloat16)
     inputs = low.inputs()
