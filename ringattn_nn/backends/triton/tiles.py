@@ -127,7 +127,7 @@ _INTEL = Family(
 GATHER_ROWS = 16
 GATHER_TILES = {
     width: (Tile(GATHER_ROWS, forward, warps, 2), Tile(GATHER_ROWS, backward, warps, 2))
-    for width, forward, backward, warps in ((64, 64, 64, 2), (128, 64, 32, 2), (256, 32, 16, 2), (512, 16, 16, 4))
+    for width, forward, backward, warps in ((64, 64, 64, 4), (128, 64, 32, 4), (256, 32, 16, 2), (512, 16, 16, 4))
 }
 _BY_CAPABILITY: dict[object, Family] = {80: _AMPERE, 87: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
 
