@@ -41,7 +41,7 @@ def forced(gathers, piece_bytes=1 << 16):
     used = "forward" if gathers else "bits_of"
     with (
         mock.patch.multiple(indexed, GATHER_COST=0 if gathers else 1 << 40, KEYS_AT_ONCE=piece_bytes // 256),
-        mock.patch.object(indexed, "_passes_first_use_check", lambda *_: True),  # minutes in the interpreter
+        mock.patch.object(indexed, "_passes_first_use_check", lambda *_: True),  # or else it would be the spy's caller
         mock.patch.object(indexed_passes, "PIECE_BYTES", piece_bytes),
         mock.patch.object(indexed_passes, used, wraps=getattr(indexed_passes, used)) as spy,
     ):
@@ -51,7 +51,10 @@ def forced(gathers, piece_bytes=1 << 16):
 
 @ways
 def test_a_small_case(target, gathers):
-    case = Case(3, 50, heads=2, key_heads=1, head_dim=12, top_k=30, dtype=torch.float16, window=(40, 0), **GENERAL)
+    head_dim = 12 if target.takes(torch.float16, 12) else 16
+    case = Case(
+        3, 50, heads=2, key_heads=1, head_dim=head_dim, top_k=30, dtype=torch.float16, window=(40, 0), **GENERAL
+    )
     with forced(gathers, 1 << 12 if gathers else 1 << 13):
         assert_exact(case, on_one_device(case, *target))
 

@@ -54,10 +54,9 @@ class TritonBackend(Backend):
         return None
 
     def has_run_on(self, device: torch.device) -> bool:
-        """Whether the test suite has passed on such a device with this Triton."""
-        return (
-            device.type == "cpu" or _nvidia_capability(device) == TESTED_CAPABILITY
-        ) and _triton_version() == TESTED_TRITON
+        """Whether the test suite has passed on such a device with this Triton. The interpreter is only for tests."""
+        is_tested_gpu = _nvidia_capability(device) == TESTED_CAPABILITY and _triton_version() == TESTED_TRITON
+        return is_tested_gpu or device.type == "cpu"
 
     def can_gather(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
         """Whether the kernels of `gather.py` take such tensors. The widest heads need NVIDIA's shared memory."""
