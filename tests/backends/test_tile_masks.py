@@ -9,10 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import pad
 
+import ringattn_nn as ra
 from ringattn_nn.attention.remainder import dlse_with_remainder, keeps_remainder, round_off
+from ringattn_nn.backends import indexed
 from ringattn_nn.backends.adapters import adapted
 from ringattn_nn.backends.contract import Block, Intervals, ScoreParams
 from ringattn_nn.backends.tile_mask import EMPTY, FULL, TILE, TileMask
+from ringattn_nn.bench.meters import peak_bytes
 from tests.support.backends import EVERY_BACKEND, target_of
 from tests.support.cases import Case, assert_exact
 from tests.support.masks import dense_of_tiles
@@ -128,6 +131,17 @@ def test_deterministic_gradients_repeat_bit_for_bit(target):
     case = TiledCase(length, length, heads=2, key_heads=1, dtype=target.dtypes[0])
     first, second = (both_passes(case, *target, deterministic=True) for _ in range(2))
     assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_indices_take_memory_in_proportion_to_the_tokens(monkeypatch):
+    monkeypatch.setattr(indexed, "KEYS_AT_ONCE", 512)
+
+    def peak(tokens):
+        q, indices = torch.ones(1, tokens, 1, 8, requires_grad=True), torch.randint(tokens, (1, tokens, 4))
+        return peak_bytes(lambda: ra.attention(q, q, q, indices=indices).sum().backward(), q.device)
+
+    small, middle, large = map(peak, (1024, 2048, 4096))
+    assert 0 < large - middle <= 2.2 * (middle - small)
 
 
 def test_huge_values_that_nothing_sees_reach_no_token(target):
