@@ -9,11 +9,12 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from ringattn_nn.finetune import FinetuneOptions, finetune, fsdp
 from ringattn_nn.finetune.trainer import RunTrainer
 from tests.finetune.test_inference import write_adapter
+from tests.finetune.test_models import CONFIGS
 from tests.finetune.tiny import run_command, sentence, word_tokenizer, write_model
 from tests.hf.tiny import tiny_model
 from tests.support.ranks import RankPool
@@ -36,7 +37,7 @@ def all_weights(folder):
     return {name: weight for file in folder.glob("*.safetensors") for name, weight in load_file(file).items()}
 
 
-def check_same_as_whole(pool, folder, options):
+def check_same_as_whole(pool, folder, options, auto_class=AutoModelForCausalLM):
     whole, sharded = (
         pool.run(in_small_files, replace(options, output=folder / name, fsdp=name == "sharded"))[0]
         for name in ("whole", "sharded")
@@ -45,7 +46,7 @@ def check_same_as_whole(pool, folder, options):
     torch.testing.assert_close(all_weights(folder / "sharded"), all_weights(folder / "whole"), atol=1e-5, rtol=1e-4)
     for config in (folder / "whole").glob("config.json"):
         assert json.loads((folder / "sharded" / config.name).read_text()) == json.loads(config.read_text())
-    _, loading = AutoModelForCausalLM.from_pretrained(folder / "sharded", output_loading_info=True)
+    _, loading = auto_class.from_pretrained(folder / "sharded", output_loading_info=True)
     assert not any(loading.values())
 
 
@@ -81,13 +82,36 @@ def test_weights_that_are_joined_or_renamed_as_they_load(pair, tmp_path, family)
     check_same_as_whole(pair, tmp_path, options_in(tmp_path, base))
 
 
-@pytest.mark.parametrize(
-    "changes", only([{"lora": 1}], [{"lora": 1}, {"lora": 1, "load_in_4bit": True}, {"dtype": "bf16"}]), ids=str
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize(("family", "lora"), [("gemma3", 2), ("gemma4", None), ("qwen3_vl", None)])
+def test_a_multimodal_model(pair, tmp_path, family, lora):
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **CONFIGS[family]))
+    model.save_pretrained(base := tmp_path / "model")
+    word_tokenizer().save_pretrained(base)
+    options = replace(options_in(tmp_path, base), lora=lora, merge=bool(lora), ring=1)
+    check_same_as_whole(pair, tmp_path, options, AutoModelForImageTextToText)
+
+
+@pytest.mark.sweep
+def test_weights_in_torchs_own_format(pair, tmp_path):
+    base = write_model(tmp_path / "base")
+    torch.save(all_weights(base), base / "pytorch_model.bin")
+    (base / "model.safetensors").unlink()
+    check_same_as_whole(pair, tmp_path, options_in(tmp_path, base))
+
+
+RESUMED = [
+    {"lora": 1},  # the second rank's shards of it are empty
+    {"lora": 1, "load_in_4bit": True},
+    {"dtype": "bf16"},
+    *({"optimizer": name} for name in ("sgd", "adagrad", "rmsprop")),
+]
+
+
+@pytest.mark.parametrize("changes", only(RESUMED[:1], RESUMED), ids=str)
 def test_a_sharded_run_resumes_to_the_same_weights(pair, tmp_path, changes):
-    """With an adapter of rank 1, the second rank's shards are empty."""
-    options = replace(options_in(tmp_path, write_model(tmp_path / "base")), fsdp=True, schedule="constant", **changes)
-    options = replace(options, optimizer="adamw", lr=0.01, warmup=0, resume=True)
+    options = replace(options_in(tmp_path, write_model(tmp_path / "base")), fsdp=True, optimizer="adamw", lr=0.01)
+    options = replace(options, schedule="constant", warmup=0, resume=True, **changes)
     for name, steps in (("whole", 4), ("resumed", 2), ("resumed", 4)):
         pair.run(finetune, replace(options, output=tmp_path / name, steps=steps))
     expected = all_weights(tmp_path / "whole")
