@@ -79,7 +79,8 @@ class RangeMask:
         is_empty = lo >= hi
         for side in (lo, hi):
             side[is_empty] = 0
-            side.sort(1)
+            unsorted = (side[:, 1:] < side[:, :-1]).any(1)  # seldom any, and a short sort is slow
+            side[unsorted] = np.sort(side[unsorted], 1)
         opens, closes = _components(lo, hi)
         return RangeMask(rows, queries, None, np.append(0, opens.sum(1).cumsum()), lo[opens], hi[closes])
 
@@ -105,6 +106,8 @@ class RangeMask:
     def within(self, lo: Integers, hi: Integers) -> RangeMask:
         """Cut each query's ranges to its interval in `[rows, queries]` bounds. Some may become empty."""
         copies = len(lo) // self.rows
+        if copies == 1 and not lo.any() and hi.min(initial=MAX_TOKENS) >= self.hi.max(initial=0):
+            return self
         counts = np.tile(np.diff(self.offsets), copies)
         least, most = (bound.ravel().repeat(counts) for bound in (lo, hi))
         begin, end = (np.tile(side, copies) for side in (self.lo, self.hi))
@@ -114,7 +117,8 @@ class RangeMask:
 
     def count_pairs(self) -> Integers:
         """Of each query, in all rows."""
-        return self._reduce(np.add, self.hi - self.lo, 0).sum(0, dtype=np.int64)
+        before = np.append(0, (self.hi - self.lo).cumsum(dtype=np.int64))
+        return np.diff(before[self.offsets]).reshape(self.rows, self.queries).sum(0)
 
     def hull(self) -> tuple[Integers, Integers]:
         """Each query's first key and the end of its last, in any row."""
@@ -129,14 +133,15 @@ class RangeMask:
         seen = lo < hi
         return np.arange(len(positions), dtype=np.int32).repeat(counts)[seen], lo[seen], hi[seen]
 
-    def union(self, row: int, starts: Integers, lengths: Integers) -> tuple[Integers, Integers]:
-        """The keys that any query of these runs sees, as rising and disjoint ranges."""
-        index, _ = self._of_runs(row, starts, starts + lengths)
-        lo, hi = self.lo[index], self.hi[index]
+    def unions(self, row: int, starts: Integers, lengths: Integers, owners: Integers) -> tuple[Integers, ...]:
+        """The keys that each owner's runs of queries see, as sorted disjoint ranges: their owners and bounds."""
+        index, counts = self._of_runs(row, starts, starts + lengths)
+        lo, hi, stride = self.lo[index], self.hi[index], MAX_TOKENS + 1
         seen = lo < hi
-        lo, hi = np.sort(lo[seen]), np.sort(hi[seen])
+        shift = (owners * stride).repeat(counts)[seen]
+        lo, hi = np.sort(lo[seen] + shift), np.sort(hi[seen] + shift)
         opens, closes = _components(lo, hi)
-        return lo[opens], hi[closes]
+        return *np.divmod(lo[opens], stride), hi[closes] % stride
 
     def _of_runs(self, row: int, starts: Integers, ends: Integers) -> tuple[Integers, Integers]:
         """The numbers of the ranges of these runs of queries, and how many each run has. Filler has none."""

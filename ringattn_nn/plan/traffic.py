@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ringattn_nn.plan.key_ranges import RangeMask
-from ringattn_nn.plan.layouts import Integers, Placement
+from ringattn_nn.plan.layouts import Integers, Placement, ranges
 from ringattn_nn.plan.limits import MAX_TOKENS
 from ringattn_nn.plan.masks import SequenceMasks, WindowSize, key_bounds
 
@@ -104,19 +104,28 @@ def wanted_keys(mask: VisibleKeys, queries: Placement, roughly: bool = False) ->
 
 
 def _wanted_by_ranges(mask: RangeMask, queries: Placement, roughly: bool) -> Wanted:
-    by_rank = []
-    for rank in range(queries.ranks):
-        starts, lengths = queries.starts[queries.runs_of(rank)], queries.lengths[queries.runs_of(rank)]
-        if roughly:
-            starts = queries.positions(rank)[:: -(-queries.slots // _SAMPLED_FOR_TRAFFIC)]
-            lengths = np.ones_like(starts)
-        unions = [mask.union(row, starts, lengths) for row in range(mask.rows)]
-        stretches = np.zeros((2, mask.rows, max(1, *(len(lo) for lo, _ in unions))), np.int64)  # rest empty
-        for row, (lo, hi) in enumerate(unions):
-            stretches[:, row, : len(lo)] = lo, hi
-        by_rank.append(stretches)
-    ranks = np.arange(queries.ranks).repeat([stretches.shape[2] for stretches in by_rank])
-    return Wanted(ranks, *np.concatenate(by_rank, 2))
+    if roughly:
+        step = -(-queries.slots // _SAMPLED_FOR_TRAFFIC)
+        slots = (np.arange(queries.ranks)[:, None] * queries.slots + np.arange(0, queries.slots, step)).ravel()
+        starts, owners = _at_slots(queries, slots)
+        parts = [(starts, np.ones_like(starts), owners)]
+    else:  # rank by rank, which bounds the memory
+        runs = map(queries.runs_of, range(queries.ranks))
+        parts = [(queries.starts[own], queries.lengths[own], queries.owners[own]) for own in runs]
+    by_row = [np.concatenate([mask.unions(row, *part) for part in parts], 1) for row in range(mask.rows)]
+    # A rank has as many stretches in every row, and at least one. The spare ones are empty.
+    counts = np.array([np.bincount(owners, minlength=queries.ranks) for owners, _, _ in by_row])
+    room = counts.max(0, initial=1)
+    stretches = np.zeros((2, mask.rows, room.sum()), np.int64)
+    for row, found in enumerate(by_row):
+        stretches[:, row, ranges(room.cumsum() - room, counts[row])] = found[1:]
+    return Wanted(np.arange(queries.ranks).repeat(room), *stretches)
+
+
+def _at_slots(placement: Placement, slots: Integers) -> tuple[Integers, Integers]:
+    """The positions and the owners of slots, which count through all ranks' shards."""
+    run = np.searchsorted(placement.first_slots, slots, "right") - 1
+    return placement.starts[run] + slots - placement.first_slots[run], placement.owners[run]
 
 
 def count_work(mask: VisibleKeys, queries: Placement) -> Integers:
@@ -131,11 +140,9 @@ def count_load(mask: VisibleKeys, queries: Placement, keys: Placement, wanted: W
     wanted_before = _sum_beyond(begin, edges) - _sum_beyond(end, edges)
 
     samples = min(_SAMPLED_QUERIES, queries.slots)
-    slot = (2 * np.arange(samples * queries.ranks) + 1) * queries.slots // (2 * samples)
-    run = np.searchsorted(queries.first_slots, slot, "right") - 1
-    sample = queries.starts[run] + slot - queries.first_slots[run]
+    sample, owners = _at_slots(queries, (2 * np.arange(samples * queries.ranks) + 1) * queries.slots // (2 * samples))
     first, last = mask.lo[:, sample], mask.hi[:, sample]
-    intervals = (np.concatenate(pair, -1) for pair in ((ranks, queries.owners[run]), (lo, first), (hi, last)))
+    intervals = (np.concatenate(pair, -1) for pair in ((ranks, owners), (lo, first), (hi, last)))
     held = _held(mask, keys, *intervals)
     own = np.add.reduceat(held[:, : len(ranks)], first_stretches, 1)
     own_pairs, pairs = (
