@@ -159,6 +159,15 @@ def test_positions_of_an_unknown_kind_must_be_given():
     )
 
 
+def test_generate_refuses_padding_that_a_model_would_count():
+    stock, prompt = tiny_model("whisper").eval(), references.prompt()
+    model, options = references.enabled_copy(stock, ALONE), references.GREEDY
+    with pytest.raises(ValueError, match="names no position_ids"):
+        hf.generate(model, **prompt, **options)
+    ids = prompt["input_ids"][1:]
+    assert references.generation_error(hf.generate(model, ids, **options), stock.generate(ids, **options)) < 1e-5
+
+
 def test_a_loss_with_a_term_that_is_no_sum_runs_whole():
     model, batch = tiny_model("bamba", z_loss_coefficient=0.1), references.plain()[0]
     assert_same([first_call(model).loss], [model(**batch, use_cache=False).loss])

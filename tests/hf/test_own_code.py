@@ -125,6 +125,16 @@ def test_the_chunked_loss_never_takes_the_place_of_the_users_own(model_class, ca
         step(hf.enable(subclass(model_class), ALONE, chunked_loss=True))
 
 
+def test_a_forward_that_names_no_positions_generates_from_padded_prompts():
+    class PassesOn(LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask=None, **arguments):
+            return super().forward(input_ids, attention_mask, **arguments)
+
+    stock, options = subclass(PassesOn).eval(), references.prompt() | references.GREEDY
+    found = hf.generate(enabled_copy(stock, ALONE), **options)
+    assert references.generation_error(found, stock.generate(**options)) <= 5e-5
+
+
 def test_a_term_that_is_switched_on_later_is_seen_at_that_call():
     class Late(LlamaForCausalLM):
         factor = None

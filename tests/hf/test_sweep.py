@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ringattn_nn import hf
 from tests.hf import references
+from tests.hf.models import gradient_of
 from tests.hf.tiny import PAD, tiny_model
 from tests.support.ranks import config_of
 
@@ -69,7 +70,7 @@ def outcomes_of(kind):
         batch, calls = make()
         stock.train(name == "plain" and not draws_noise(stock, batch))
         outcomes[name] = outcome_of(
-            lambda calls=calls: references.stock_loss_and_gradient(stock, calls),
+            lambda calls=calls: stock_loss_and_gradient(stock, calls),
             lambda batch=batch, name=name: references.sharded_loss_and_gradient(
                 sharded(), batch, config, chunked_loss=name == "packed"
             ),
@@ -84,6 +85,15 @@ def outcomes_of(kind):
         references.generation_error,
     )
     return outcomes
+
+
+def stock_loss_and_gradient(model, calls):
+    """The model's own loss for a whole batch; Whisper's, for one, does not shift the labels."""
+    if len(calls) > 1:
+        return references.stock_loss_and_gradient(model, calls)
+    model.zero_grad()
+    (loss := model(**calls[0], use_cache=False).loss).backward()
+    return loss.detach(), gradient_of(model)
 
 
 def draws_noise(model, batch):

@@ -12,7 +12,7 @@ from transformers import GenerationConfig, LogitsProcessorList, MaxTimeCriteria,
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ringattn_nn.comm.agreement import agree, fingerprint
-from ringattn_nn.hf.enable.adapter import degrees, require_adapter
+from ringattn_nn.hf.enable.adapter import Adapter, degrees, require_adapter
 from ringattn_nn.hf.enable.hook_watch import HookWatch
 from ringattn_nn.hf.enable.support import CACHE_KEYWORDS, check_model, transformers_model
 from ringattn_nn.hf.enable.swaps import StandIn, replaced
@@ -21,6 +21,7 @@ from ringattn_nn.hf.generation.consensus import FollowFirstRank, own_generator_k
 from ringattn_nn.hf.generation.forward import CachedForward, Generation, RunAhead
 from ringattn_nn.hf.generation.graphs import StepGraph, why_no_graph
 from ringattn_nn.hf.generation.origin import drop_if_stale, inputs_origin, model_origin
+from ringattn_nn.hf.probe.traits import Traits
 from ringattn_nn.noise import has_dropout_on
 
 # Each with the values that leave it switched off.
@@ -78,6 +79,7 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Tensor | Ge
         "stopping_criteria": StoppingCriteriaList(shared_criteria(config, criteria)),
     }
     findings = adapter.examine(0, inner.device, input_ids.shape, with_head=False)
+    _check_numbering(adapter, findings, options.get("attention_mask"))
     hooks, inputs = HookWatch(inner), inputs_origin(adapter, input_ids, options)
     drop_if_stale(cache, model, inputs, hooks.has_altered)
     graph = StepGraph(
@@ -103,6 +105,19 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Tensor | Ge
         if not isinstance(result, Tensor) and name in result:
             result[name] = cache
     return result
+
+
+def _check_numbering(adapter: Adapter, traits: Traits, mask: Tensor | None) -> None:
+    """transformers makes positions only for a forward that names them. The cache counts real tokens, from 0."""
+    if "position_ids" in adapter.entries[0].parameters or "position_ids" not in adapter.entries[-1].parameters:
+        return
+    numbering, sees_distances = traits.numbering, traits.only_rotates and not adapter.rope.modules
+    padding_matters = mask is not None and ((mask[:, :-1] > mask[:, 1:]).any() if sees_distances else not mask.all())
+    if numbering is None or numbering.first or (padding_matters and not numbering.skips_masked):
+        raise ValueError(
+            f"{type(adapter.model).__name__} names no position_ids, and so does not count a prompt's real tokens from "
+            "0, as a ShardedCache does; give it prompts without padding, or name position_ids in its forward"
+        )
 
 
 def _check_prompt(input_ids: Tensor, attention_mask: Tensor | None, vocabulary: int) -> None:
