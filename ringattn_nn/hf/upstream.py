@@ -214,6 +214,11 @@ def is_fsdp_module(module: nn.Module) -> bool:
     return hasattr(module, "unshard")
 
 
+def is_zero_parameter(parameter: Any) -> bool:
+    """Whether DeepSpeed's ZeRO-3 has cut it up."""
+    return hasattr(parameter, "ds_id")
+
+
 def gathers_weights_inside(module: nn.Module) -> bool:
     """Whether FSDP2 or DeepSpeed's ZeRO-3 communicates in a call of its `forward`."""
     inside = (part for part in module.modules() if part is not module)

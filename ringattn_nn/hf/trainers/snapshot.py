@@ -1,10 +1,11 @@
-"""Undoing what a trial step has done to a trainer: its counters, logged metrics, iterators and generators."""
+"""Undoing what a trial step has done to a trainer: its counters, logged metrics, iterators, generators and weights."""
 
 from __future__ import annotations
 
 import copy
 import itertools
 import random
+import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
@@ -12,12 +13,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 
+from ringattn_nn.exactness import tensors_in
+from ringattn_nn.hf import upstream
 from ringattn_nn.noise import default_generator
 from ringattn_nn.trial_runs import is_copied
 
 DEPTH, MOST_ENTRIES = 4, 1000  # a longer list is data or a log, and only its own entries are put back
+IN_PLACE = re.compile("(?<!_)(?<!requires_grad)_$|^__(iadd|isub|imul|idiv|itruediv|setitem)__$")
 
 
 class Snapshot:
@@ -59,7 +65,7 @@ class Snapshot:
                 self.undo.append(partial(refill, value, dict(value) if isinstance(value, dict) else entries))
             for entry in entries if len(entries) <= MOST_ENTRIES else ():
                 self.keep(entry, depth - 1)
-        elif type(value).__module__.partition(".")[0] in self.packages and not isinstance(value, torch.nn.Module):
+        elif type(value).__module__.partition(".")[0] in self.packages and not isinstance(value, nn.Module):
             self.keep(getattr(value, "__dict__", None), depth)
 
     def has_drawn(self) -> bool:
@@ -76,6 +82,35 @@ class Snapshot:
                 is_unset = {name: before.get(name) is None or before[name] is False for name in attributes}
                 before.update({name: value for name, value in attributes.items() if is_unset[name]})
             refill(attributes, {name: copy.copy(value) if is_tee(value) else value for name, value in before.items()})
+
+
+class WeightsKept(TorchFunctionMode):
+    """Puts back the weights that a step overwrites, as a moving average does. Only those are copied."""
+
+    def __init__(self, modules: nn.Module) -> None:
+        weights = [weight for weight in modules.parameters() if type(weight) in (nn.Parameter, DTensor)]
+        self.data = [(weight, weight.data) for weight in weights if not upstream.is_zero_parameter(weight)]
+        self.storages = {local_part(data).untyped_storage() for _, data in self.data}
+        self.copies: dict[tuple[int, torch.Size], tuple[Tensor, Tensor]] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and IN_PLACE.search(getattr(function, "__name__", "")):
+            for written in map(local_part, tensors_in(args[0])):
+                if type(written) is Tensor and not written.is_sparse and written.untyped_storage() in self.storages:
+                    self.copies.setdefault((written.data_ptr(), written.shape), (written, written.clone()))
+        return function(*args, **kwargs or {})
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        for written, before in reversed(self.copies.values()):
+            written.copy_(before)
+        for weight, data in self.data:
+            if type(data) is Tensor and weight.data_ptr() != data.data_ptr():
+                weight.data = data
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
 
 
 def is_tee(value: Any) -> bool:

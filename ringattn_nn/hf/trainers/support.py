@@ -42,7 +42,8 @@ def refuse_unsupported(args: Any) -> None:
         "DeepSpeed's own sequence_parallel_size": deepspeed.get("sequence_parallel_size", 1) > 1,
         "several GPUs in one process (start a rank for each)": args.n_gpu > 1,
         "dispatch_batches=True (ranks of a group need the same batch)": args.accelerator_config.dispatch_batches,
-        "dataloader_in_order=False (ranks of a group need the same batch)": not args.dataloader_in_order,
+        "dataloader_in_order=False (ranks of a group need the same batch)": vars(args).get("dataloader_in_order")
+        is False,
         "train_sampling_strategy='batch_rebalance' (it shards batches by rank)": (
             args.train_sampling_strategy == "batch_rebalance"
         ),

@@ -119,9 +119,8 @@ class SPTrainer(Trainer):
         # generates on rank 0 alone, both are stock. On the instance, since a subclass need not call our methods.
         for name in (method.checked() for method in (*upstream.TRAINER_STEPS, *upstream.TRAINER_LOADERS)):
             vars(self)[name] = self.as_one_process()(getattr(self, name))
-        for name in (
-            upstream.PRECOMPUTE[base].checked() for base in trl_bases(type(self)) & upstream.PRECOMPUTE.keys()
-        ):
+        for base in trl_bases(type(self)) & upstream.PRECOMPUTE.keys():
+            name = upstream.PRECOMPUTE[base].checked()
             vars(self)[name] = functools.partial(self.precompute, getattr(self, name))
         super().__init__(*args, **kwargs)
 
@@ -275,9 +274,7 @@ class SPTrainer(Trainer):
         if check.is_due and is_foreign(training_step) and not rollouts.samples_completions(self.args):
             model.train()
             check.run(lambda piece: training_step(model, piece, *args, **kwargs), inputs, may_pass_on=True)
-        is_replaced = check.is_due and is_foreign(
-            self.compute_loss
-        )  # on the instance, and so round ours or in its place
+        is_replaced = check.is_due and is_foreign(self.compute_loss)  # by the user, on the instance
         checked = {"compute_loss": functools.partial(self.checked_loss, self.compute_loss)} if is_replaced else {}
         with replaced(self, **checked):
             loss = training_step(model, inputs, *args, **kwargs)

@@ -22,7 +22,7 @@ from ringattn_nn.exactness import Outcome, replaced, tensors_in, uncompiled
 from ringattn_nn.hf.enable.adapter import require_adapter
 from ringattn_nn.hf.enable.foreign import foreign_code
 from ringattn_nn.hf.trainers.processes import AcceleratorView
-from ringattn_nn.hf.trainers.snapshot import Snapshot
+from ringattn_nn.hf.trainers.snapshot import Snapshot, WeightsKept
 from ringattn_nn.hf.trainers.whole import CallSettings
 from ringattn_nn.trial_runs import noise_off, state_kept, without_checkpointing
 
@@ -89,6 +89,7 @@ class TrialStep:
         with ExitStack() as stack:
             stack.callback(lambda: snapshot.restore(keeps_set_up=foreign_code(self.modules) != code))
             stack.enter_context(state_kept(self.modules, self.functions))
+            stack.enter_context(WeightsKept(self.modules))
             stack.enter_context(replaced(trainer, log=lambda *args, **kwargs: None))
             for module in self.modules.modules():
                 if isinstance(module, DistributedDataParallel) or module is getattr(trainer, "deepspeed", None):

@@ -23,6 +23,7 @@ from transformers import (
 import ringattn_nn as ra
 from ringattn_nn import hf
 from ringattn_nn.hf.enable.call import call_among
+from ringattn_nn.hf.enable.foreign import foreign_bases
 from ringattn_nn.hf.enable.support import CACHE_KEYWORDS
 from ringattn_nn.hf.generation.cached_call import CachedCall
 from ringattn_nn.hf.prefixes.sharing import METRIC
@@ -169,7 +170,6 @@ class Run:
         trainer = self.trainer(source, folder, degrees, **arguments)
         start = weights_of(trainer.model)
         shapes = watch_shapes(trainer)
-        trainer.check_own_code = self.stock_class is not None  # and not for the hooks that only watch
         trainer.train(resume)
         if trainer.args.fsdp:
             assert any(hasattr(parameter, "device_mesh") for parameter in trainer.model.parameters())
@@ -224,6 +224,9 @@ def watch_shapes(trainer):
             generates = isinstance(call, CachedCall) or any(kwargs.get(name) is not None for name in CACHE_KEYWORDS)
             shapes.append((rows, args[0].shape[:2].numel(), generates))
 
+    if not foreign_bases(type(trainer)):  # pose as torch's own hook, so that a stock run stays one
+        record = torch.no_grad()(record)
+        del record.__wrapped__
     for model in (trainer.model, getattr(trainer, "ref_model", None), *getattr(trainer, "teacher_models", {}).values()):
         if model is not None:
             layer = next(module for module in model.modules() if type(module).__name__.endswith("DecoderLayer"))

@@ -186,17 +186,20 @@ class Meter:
 
 
 class KeepsState(Trainer):
-    """With counters, a second stream of data, noise of all kinds, and a hook that it registers once."""
+    """With counters, a moving average, a second stream of data, noise, and a hook that it registers once."""
 
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
         self.calls, self.history, self.meter, self.stream = 0, {"loss": []}, Meter(), itertools.count(1)
+        self.average = torch.nn.Linear(2, 2)
         self.model.model.register_buffer("passes", torch.zeros(()))
 
     def compute_loss(self, model, inputs, **_):
         if not hasattr(self, "hook"):
             self.hook = self.model.model.norm.register_forward_hook(lambda module, args, output: output * 1.1)
         loss = model(**inputs).loss * (1 + random.random() + torch.rand(())) / next(self.stream)
+        self.average.weight.data.lerp_(loss.detach(), 0.5)
+        self.average.bias.data = self.average.bias.data + 1
         self.calls += 1
         self.meter.total += loss.detach()
         self.model.model.passes += 1
@@ -212,7 +215,8 @@ def state_after(folder, check_own_code, **arguments):
     assert (trainer.step_check.report is not None) == check_own_code
     counts = trainer.calls, trainer.meter.total.item(), trainer.model.model.passes.item(), next(trainer.stream)
     draws = random.random(), torch.rand(()).item()
-    return weights_of(trainer.model).tolist(), counts, draws, trainer.history, len(trainer.state.log_history)
+    weights = [weights_of(module).tolist() for module in (trainer.model, trainer.average)]
+    return weights, counts, draws, trainer.history, len(trainer.state.log_history)
 
 
 @pytest.mark.parametrize("wrapper", [pytest.param({}, marks=pytest.mark.sweep), FSDP], ids=["ddp", "fsdp2"])
