@@ -24,7 +24,7 @@ SANITIZED_PYTHON = PYTHONPATH="$$(echo "$(BIN)"/../lib/python*/site-packages)" A
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" "$(BIN)/python" -S
 
 .PHONY: build compile tools environment demo test sweeps sweep-models sweep-diffusion triton-chips \
-  lint reference launchers sanitize install-routes clean
+  lint reference launchers frameworks sanitize install-routes clean
 
 # pip keeps one core busy for minutes, so the compilers run beside it.
 build: tools
@@ -86,6 +86,10 @@ triton-chips: environment
 launchers: environment
 	test -d build/mpich || $(RUN) pip install --no-deps --target build/mpich mpich
 	$(RUN) MPICH_DIR="$(CURDIR)/build/mpich" .ci/with-slurm pytest -m sweep tests/comm/test_slurm.py
+
+# DeepSpeed, sentence-transformers, ms-swift and axolotl, which are large installs.
+frameworks: build
+	$(RUN) .ci/frameworks
 
 # In a copy of the package, since a sanitised library aborts any Python that has not preloaded the sanitiser.
 sanitize: environment

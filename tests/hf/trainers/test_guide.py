@@ -1,4 +1,4 @@
-"""The Python examples of docs/finetuning.md, on four ranks."""
+"""The Python examples of docs/finetuning.md, and the loops in examples/ that it names, on four ranks."""
 
 import os
 import re
@@ -14,9 +14,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from tests.hf.models import relative_error
 
-GUIDE = Path(__file__).parents[3] / "docs" / "finetuning.md"
-EXAMPLES = re.findall(r"^```python\n(.*?)^```", GUIDE.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-LOOPS = {name: next(each for each in EXAMPLES if name in each) for name in ("accelerate", "lightning")}
+ROOT = Path(__file__).parents[3]
+GUIDE = (ROOT / "docs" / "finetuning.md").read_text(encoding="utf-8")
+EXAMPLES = re.findall(r"^```python\n(.*?)^```", GUIDE, re.DOTALL | re.MULTILINE)
+LOOPS = {"accelerate": "accelerate_loop.py", "lightning": "lightning_loop.py"}
 
 
 def run_example(source, folder):
@@ -26,11 +27,11 @@ def run_example(source, folder):
         patch.chdir(folder)
         exec(source, names := {})
     weights = (weight.detach() for weight in names["model"].parameters())
-    whole = parameters_to_vector(each.full_tensor() if hasattr(each, "full_tensor") else each for each in weights)
+    whole = parameters_to_vector(part.full_tensor() if hasattr(part, "full_tensor") else part for part in weights)
     return whole.cpu(), names["shape"].to_diff_dict(), names.get("samples")
 
 
-@pytest.mark.parametrize("source", [each for each in EXAMPLES if each not in LOOPS.values()], ids=lambda _: "")
+@pytest.mark.parametrize("source", EXAMPLES, ids=lambda _: "")
 def test_an_example_leaves_all_ranks_with_one_model(ranks, tmp_path, source):
     first, *others = (weights for weights, *_ in ranks.run(run_example, source, tmp_path))
     assert first.isfinite().all() and all(torch.equal(first, other) for other in others)
@@ -40,7 +41,7 @@ def test_an_example_leaves_all_ranks_with_one_model(ranks, tmp_path, source):
 def test_a_loop_takes_the_steps_of_one_process(ranks, tmp_path, library):
     """Two groups and two micro-batches make four samples a step, and the rate halves once a step."""
     pytest.importorskip(library)
-    results = ranks.run(run_example, LOOPS[library], tmp_path)
+    results = ranks.run(run_example, (ROOT / "examples" / LOOPS[library]).read_text(), tmp_path)
     _, shape, samples = results[0]
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(LlamaConfig.from_dict(shape))

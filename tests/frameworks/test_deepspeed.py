@@ -1,0 +1,113 @@
+"""DeepSpeed ZeRO on the real library, against stock TRL and the stock Trainer without it. Run by `make frameworks`."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib.util import find_spec
+from unittest import mock
+
+import pytest
+import torch
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from tests.hf.models import WIDE, make_model, relative_error
+from tests.hf.trainers.runs import CHECKPOINTING, Run, assert_same, save_model, trl, weights_of
+from tests.hf.trainers.test_trainer import make_trainer
+from tests.hf.trainers.test_trl import ALIKE
+from tests.support.ranks import RankPool, config_of, on_the_first_gpu
+
+pytestmark = [pytest.mark.sweep, pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")]
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    """DeepSpeed changes a process for good."""
+    with RankPool(4) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def pair():
+    with RankPool(2) as pool:
+        yield pool
+
+
+def zero(stage, **options):
+    automatic = (
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    )
+    small = {"reduce_bucket_size": 5000, "allgather_bucket_size": 5000, "stage3_param_persistence_threshold": 600}
+    zero_optimization = {"stage": stage, **small, **options}
+    return dict.fromkeys(automatic, "auto") | {
+        "zero_optimization": zero_optimization,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+def with_deepspeed(function, *args, **arguments):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled, and gloo does as well
+    deepspeed.init_distributed()  # as accelerate does on GPUs alone
+    try:
+        with mock.patch.dict(os.environ):
+            return function(*args, **arguments)
+    finally:
+        unset_hf_deepspeed_config()
+
+
+class Subclass(trl.SFTTrainer):
+    """Its step is checked against an unsharded one."""
+
+
+JOBS = {
+    "SFT, stage 1": (Run("SFT"), zero(1)),
+    "SFT, stage 2, offload": (ALIKE["SFT"], zero(2, **OFFLOAD)),
+    "SFT, stage 3, offload": (Run("SFT", {CHECKPOINTING: True}), zero(3, **OFFLOAD)),
+    "a subclass, stage 2": (Run("SFT", stock_class=Subclass), zero(2)),
+    "a subclass, stage 3": (Run("SFT", stock_class=Subclass), zero(3)),
+    "DPO, stage 3": (Run("DPO"), zero(3)),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_two_groups_match_one_process(ranks, tmp_path, name):
+    (run, settings), where = JOBS[name], (save_model(tmp_path / "model"), tmp_path / "out")
+    results = ranks.run(with_deepspeed, run, *where, (2, 1), deepspeed=settings)
+    assert_same(results, run(*where), 2, but=("total_flos", "eval_loss"))
+
+
+def test_grpo_samples_and_trains_as_one_process(pair, tmp_path):
+    run, where = Run("GRPO", {"beta": 0.1}), (save_model(tmp_path / "model"), tmp_path / "out")
+    assert_same(pair.run(with_deepspeed, run, *where, (2, 1), deepspeed=zero(3)), run(*where), 2, but=("total_flos",))
+
+
+def train(folder, degrees, resume=None, **arguments):
+    trainer = make_trainer(folder, degrees and config_of(*degrees), 4, **arguments)
+    trainer.train(resume)
+    return weights_of(trainer.model)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_trainer_resumes_from_deepspeeds_checkpoint(pair, tmp_path, stage):
+    start, expected = weights_of(make_model(tie_word_embeddings=True)), train(tmp_path / "stock", None)
+    sharded = partial(pair.run, with_deepspeed, train, deepspeed=zero(stage))
+    straight = sharded(tmp_path / "first", (2, 1), save_strategy="steps", save_steps=1)
+    resumed = sharded(tmp_path / "second", (2, 1), str(tmp_path / "first" / "checkpoint-1"))
+    assert relative_error(straight[0] - start, expected - start) < 1e-4
+    assert torch.equal(resumed[0], straight[0])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_stage_3_on_ranks_that_share_the_gpu(tmp_path):
+    run, source = Run("SFT", stock_class=Subclass, device="cuda"), save_model(tmp_path / "model", **WIDE)
+    with RankPool(2, "cuda") as pool, ThreadPoolExecutor(1) as meanwhile:
+        job = with_deepspeed, run, source, tmp_path / "ours", (2, 1)
+        sharded = meanwhile.submit(pool.run, on_the_first_gpu, *job, deepspeed=zero(3))
+        expected, results = run(source, tmp_path / "stock"), sharded.result()
+    print(f"\nerror of the update against stock: {relative_error(results[0].update, expected.update):.1e}")
+    assert_same(results, expected, 2, tolerance=1e-3, but=("total_flos",))
