@@ -46,9 +46,9 @@ class State:
         return {place: value for place, value in self.current() if self.differs(place, value)}
 
     def differs(self, place: Place, value: Any) -> bool:
-        before = self.values.get(place)
+        before: Any = self.values.get(place)
         if isinstance(value, Tensor) and value is before:
-            return place in self.copies and not torch.equal(value, self.copies[place])
+            return place in self.copies and not torch.equal(before, self.copies[place])
         return isinstance(value, Tensor) or isinstance(before, Tensor) or value != before
 
     @torch.no_grad()
@@ -143,7 +143,7 @@ def noise_off(model: nn.Module) -> Iterator[None]:
         yield
 
 
-class Means(upstream.DispatchMode):  # type: ignore[misc,name-defined]
+class Means(upstream.DispatchMode):
     """A dispatch mode, as only that reaches the layers that the backward pass runs again."""
 
     depth = 0
