@@ -60,7 +60,7 @@ def report(job: argparse.Namespace, config: Any, local_len: int) -> None:
     ladder = [choices._replace(fused=job.liger) for choices in LADDER]
     print(f"\n{job.model}: {parameters / 1e9:.2f}B parameters in {layers.depth} layers; {tokens} tokens on each rank.")
     print(f"Estimated GiB per rank. Of the GPU's, {state / GIB:.1f} are {what}.")
-    print(f"Before the first step, loading takes {loading:.1f} of the host's.\n")
+    print(f"Before the first step, loading takes {loading:.1f} GiB of host memory.\n")
     print(f"{'GPU':>8}{'host':>8}  fits  options")
     fitting = []
     for choices in dict.fromkeys([*ladder, given]):
