@@ -1,6 +1,7 @@
 """The scripts in examples/ are run by the tests of their areas. This sees that none is left out."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -14,4 +15,4 @@ TESTS = [text.lower() for path in (ROOT / "tests").rglob("*.py") if "examples" i
 def test_an_example_is_described_listed_and_named_by_a_test(script):
     assert ast.get_docstring(ast.parse((ROOT / "examples" / script).read_text()))
     assert f"]({script})" in (ROOT / "examples" / "README.md").read_text()
-    assert any(f'{Path(script).name}"' in text or f'"{Path(script).stem}"' in text for text in TESTS)
+    assert any(re.search(rf'["/]{Path(script).stem}[".]', text) for text in TESTS)
