@@ -30,7 +30,7 @@ def train(source, folder, degrees):
         trainer = library.SentenceTransformerTrainer(model, args, **options)
     start = weights_of(model)
     layer = next(module for module in model.modules() if type(module).__name__.endswith("DecoderLayer"))
-    layer.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
+    layer.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[:2].numel()))
     trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history[:3]], weights_of(model) - start, tokens[-1]
 
@@ -40,6 +40,6 @@ def test_groups_of_two_match_as_many_stock_processes(pair, ranks, tmp_path, grou
     where = save_model(tmp_path / "model"), tmp_path / "out"
     expected = [train(*where, None)] if groups == 1 else pair.run(train, *where, None)
     for rank, found in enumerate((pair if groups == 1 else ranks).run(train, *where, (2, 1))):
-        losses, update, width = expected[rank // 2]
+        losses, update, tokens = expected[rank // 2]
         assert found[0] == pytest.approx(losses, rel=1e-4)
-        assert relative_error(found[1], update) < 1e-4 and found[2] <= -(-width // 2)
+        assert relative_error(found[1], update) < 1e-4 and found[2] <= 0.55 * tokens

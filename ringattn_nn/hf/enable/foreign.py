@@ -43,8 +43,15 @@ def foreign_code(model: nn.Module) -> list[ForeignCode]:
     """All that runs in a call of `model`. Two results are equal until any of it is added, removed or replaced."""
     found = [ForeignCode("", "hook", hook) for hook in upstream.global_hooks() if is_foreign(hook)]
     for name, module in model.named_modules():
-        found += [ForeignCode(name, kind, function) for kind, function in foreign_code_of(module)]
+        # Every step asks, and most modules are done with here.
+        if "forward" in vars(module) or upstream.hooks_of(module) or not is_plain(type(module), type(module).forward):
+            found += [ForeignCode(name, kind, function) for kind, function in foreign_code_of(module)]
     return found
+
+
+@functools.lru_cache(1024)
+def is_plain(module_class: type, forward: Any) -> bool:
+    return not (foreign_bases(module_class) or is_foreign(forward) or issubclass(module_class, PreTrainedModel))
 
 
 def foreign_code_of(module: nn.Module) -> Iterator[tuple[str, Callable[..., Any]]]:

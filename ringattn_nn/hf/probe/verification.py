@@ -89,16 +89,16 @@ def judged(
     names: Collection[str],
     *,
     tolerance: float | None = None,
-    least_tolerance: float = 0.0,
+    autocast_dtype: torch.dtype = torch.float64,
     largest_tolerance: float = LARGEST_TOLERANCE,
     all_agree: Callable[[bool], bool] = bool,
 ) -> Verification:
     """The verdict on a sharded outcome, whose gradients have these names.
 
     `run_stock` is called under the model's stock attention, up to three times. `all_agree` turns one rank's "match"
-    into that of all ranks that must call it equally often.
+    into that of all ranks that must call it equally often. `autocast_dtype` is for a step that enters autocast itself.
     """
-    by_dtype = max(least_tolerance, tolerance_for(adapter.model, adapter.model.device, TOLERANCES))
+    by_dtype = max(TOLERANCES.get(autocast_dtype, 0.0), tolerance_for(adapter.model, adapter.model.device, TOLERANCES))
     limit = by_dtype if tolerance is None else tolerance
     # SDPA has no softcap, and some releases drop it silently.
     has_softcap = getattr(adapter.decoder.config, "attn_logit_softcapping", None) is not None
@@ -109,7 +109,7 @@ def judged(
     # With huge scores, as Pythia has, SDPA itself is far off, and eager attention as far as its rounding takes it.
     with stock_attention(adapter, "eager"):
         eager = run_stock()
-        with adapter.decoder.get_input_embeddings().register_forward_hook(rounded_otherwise):
+        with adapter.decoder.get_input_embeddings().register_forward_hook(partial(rounded_otherwise, autocast_dtype)):
             own_error = compared(run_stock(), eager, names, limit).gradient_error
     second = compared(ours, eager, names, max(limit, min(ROUNDING_MARGIN * own_error, largest_tolerance)))
     return second if second.ok and not report.ok else report
@@ -125,10 +125,12 @@ def stock_attention(adapter: Adapter, name: str | None = None) -> Iterator[None]
         adapter.decoder.set_attn_implementation(adapter.attention)
 
 
-def rounded_otherwise(module: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
+def rounded_otherwise(autocast_dtype: torch.dtype, module: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
     """Every other feature moves by its last bit."""
     odd = torch.arange(embeddings.shape[-1], device=embeddings.device) % 2
-    return embeddings * (1 + odd.to(embeddings.dtype) * torch.finfo(embeddings.dtype).eps)
+    return embeddings * (
+        1 + odd.to(embeddings.dtype) * max(torch.finfo(embeddings.dtype).eps, torch.finfo(autocast_dtype).eps)
+    )
 
 
 def with_labels(batch: dict[str, Any]) -> dict[str, Any]:

@@ -136,15 +136,16 @@ class StepCheck:
         losses = config.all_gather(torch.stack([own.loss, stock.loss]).to(trainer.args.device)).double()
         mean = Outcome(losses[:, 0].mean(), list(config.all_reduce(torch.stack(own.gradients)) / config.size))
 
-        least = self.tolerance()
-        report = compared(with_scale(mean), with_scale(stock), trial.names, least)
+        dtype = self.autocast_dtype()
+        tolerance = max(TOLERANCES.get(dtype, 0.0), tolerance_for(trainer.model, trainer.args.device, TOLERANCES))
+        report = compared(with_scale(mean), with_scale(stock), trial.names, tolerance)
         if self.on_any_rank(not report.ok):
             report = judged(
                 trial.adapter,
                 with_scale(mean),
                 lambda: with_scale(run(False)),
                 trial.names,
-                least_tolerance=least,
+                autocast_dtype=dtype,
                 largest_tolerance=LARGEST_TOLERANCE,
                 all_agree=lambda ok: not self.on_any_rank(not ok),
             )
@@ -176,13 +177,10 @@ class StepCheck:
             raise Unrunnable("on another rank" if failure is None else repr(failure)) from failure
         return outcome
 
-    def tolerance(self) -> float:
-        """That of the coarsest dtype in the step. TF32 has fp16's bits."""
-        trainer = self.trainer
-        dtype = MIXED_DTYPES.get(
-            trainer.accelerator.mixed_precision, torch.float16 if trainer.args.tf32 else torch.float32
-        )
-        return max(TOLERANCES.get(dtype, 0.0), tolerance_for(trainer.model, trainer.args.device, TOLERANCES))
+    def autocast_dtype(self) -> torch.dtype:
+        """TF32 has fp16's bits."""
+        unmixed = torch.float16 if self.trainer.args.tf32 else torch.float32
+        return MIXED_DTYPES.get(self.trainer.accelerator.mixed_precision, unmixed)
 
     def described_code(self) -> str:
         names = (getattr(code.function, "__qualname__", type(code.function).__name__) for code in self.code)

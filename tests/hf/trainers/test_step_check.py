@@ -135,6 +135,7 @@ STOPPED = {
     "in bf16 under FSDP2": (ONE_SHARD, 0, {"trainer_class": ReadsHook, "bf16": True, **FSDP}),
     "from a later step on": (f"step 4.*{ONE_SHARD}", 3, {"trainer_class": ReadsHookLater, "max_steps": 5}),
     "in a training_step": (ONE_SHARD, 0, {"trainer_class": OwnStep}),
+    "a length, in bf16": ("its loss is", 0, {"trainer_class": ScalesByLength, "bf16": True}),
     "a shard's length": ("its loss is .* and unsharded .*ScalesByLength", 0, {"trainer_class": ScalesByLength}),
     "a penalty under the chunked loss": (
         "chunked_loss=False",
