@@ -151,7 +151,8 @@ STAND_INS: dict[str, Callable[..., Any]] = {
 def with_local_logits(trainer: Any, calls: Any) -> Iterator[None]:
     """A subclass of the user's own may do anything with the logits, and so gets them whole."""
     config = trainer.sp_config
-    bases = trl_bases(type(trainer)) if config.size > 1 and not foreign_bases(type(trainer)) else set()
+    is_own = foreign_bases(type(trainer))  # type: ignore[arg-type]
+    bases = trl_bases(type(trainer)) if config.size > 1 and not is_own else set()
     with ExitStack() as stack:
         for base in bases & upstream.LOGITS_READERS.keys():
             name = upstream.LOGITS_READERS[base]

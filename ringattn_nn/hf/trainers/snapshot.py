@@ -13,14 +13,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.scheduler import AcceleratedScheduler
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.overrides import TorchFunctionMode
 
 from ringattn_nn.exactness import tensors_in
 from ringattn_nn.hf import upstream
 from ringattn_nn.noise import default_generator
-from ringattn_nn.trial_runs import is_copied
+from ringattn_nn.trial_runs import LARGEST_KEPT, is_copied
 
 DEPTH, MOST_ENTRIES = 4, 1000  # a longer list is data or a log, and only its own entries are put back
 IN_PLACE = re.compile("(?<!_)(?<!requires_grad)_$|^__(iadd|isub|imul|idiv|itruediv|setitem)__$")
@@ -65,6 +68,10 @@ class Snapshot:
                 self.undo.append(partial(refill, value, dict(value) if isinstance(value, dict) else entries))
             for entry in entries if len(entries) <= MOST_ENTRIES else ():
                 self.keep(entry, depth - 1)
+        elif isinstance(value, Optimizer):
+            self.keep(value.param_groups, DEPTH)
+        elif isinstance(value, (LRScheduler, AcceleratedScheduler)):
+            self.keep(vars(value), DEPTH)
         elif type(value).__module__.partition(".")[0] in self.packages and not isinstance(value, nn.Module):
             self.keep(getattr(value, "__dict__", None), depth)
 
@@ -89,8 +96,10 @@ class WeightsKept(TorchFunctionMode):
 
     def __init__(self, modules: nn.Module) -> None:
         weights = [weight for weight in modules.parameters() if type(weight) in (nn.Parameter, DTensor)]
+        large = [buffer for buffer in modules.buffers() if type(buffer) is Tensor and buffer.numel() > LARGEST_KEPT]
         self.data = [(weight, weight.data) for weight in weights if not upstream.is_zero_parameter(weight)]
         self.storages = {local_part(data).untyped_storage() for _, data in self.data}
+        self.storages |= {buffer.untyped_storage() for buffer in large}  # `State` has copies of the others
         self.copies: dict[tuple[int, torch.Size], tuple[Tensor, Tensor]] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

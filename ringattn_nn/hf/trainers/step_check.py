@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ringattn_nn.exactness import TOLERANCES, Outcome, Verification, compared, tolerance_for
 from ringattn_nn.hf.enable.adapter import require_adapter
@@ -20,12 +21,19 @@ PIECE_TOKENS, FEWEST_TOKENS_A_RANK = 256, 4  # in all rows of the piece together
 LARGEST_WHOLE_BATCH = 4096  # tokens
 LARGEST_TOLERANCE = 0.5  # where rounding alone moves the stock gradient, as it does through a router in 16 bits
 RANKS_TOLERANCE = 1e-6  # between ranks that compute one loss from the same gathered values, in any dtype
+STEP_TOLERANCE = 1e-5  # the same in a real step, where no unsharded run tells what the kernels' order of sums does
+MOST_NOT_FINITE = 3  # batches in a row whose pieces give NaN
+ONE_SHARD = "Activations from a hook, or kept by a layer, are one shard's; take them from output_hidden_states"
 MIXED_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 Step = Callable[[Any], Any]
 
 
 class Unrunnable(Exception):
     """The unsharded step has failed on a piece, and so says nothing. Its cause is that failure."""
+
+
+class NotFinite(Unrunnable):
+    """That may be the batch's fault, and so later ones get a try."""
 
 
 class StepCheck:
@@ -42,7 +50,8 @@ class StepCheck:
         self.report: Verification | None = None
         self.code: list[ForeignCode] = []
         self.unrunnable: Unrunnable | None = None
-        self.step = -1
+        self.step, self.not_finite = -1, 0
+        self.has_own_code = self.ranks_draw_apart = False
 
     def begin(self, step: int | None) -> None:
         """Before each micro-batch of an optimizer step, counted from 1; with None, before an evaluation."""
@@ -53,12 +62,36 @@ class StepCheck:
         code = self.own_code()
         is_scheduled = step is not None and step.bit_count() == 1
         is_due = self.is_due or (bool(code) and code != self.code) or (is_scheduled and (bool(code) or self.also_stock))
-        self.code, self.step, self.is_due = code, step or -1, self.on_any_rank(is_due)
+        self.code, self.step = code, step or -1
+        self.is_due, self.has_own_code = self.trainer.replicas.on_any_rank(
+            [is_due, bool(code)], self.trainer.args.device
+        )
+
+    def end(self, loss: Tensor) -> None:
+        """After each real micro-batch. Ranks that took different losses from it have read their own shards."""
+        if self.is_running or not (self.has_own_code or self.is_due):
+            return
+        self.refuse_if_unrunnable()
+        if self.calls.caller_shards or self.ranks_draw_apart or not self.trainer.check_own_code:
+            return
+        losses = self.trainer.sp_config.all_gather(loss.detach().float().mean().to(self.trainer.args.device)).tolist()
+        tolerance = max(STEP_TOLERANCE, 2 * torch.finfo(loss.dtype).eps) * max(0.1, *map(abs, losses))
+        if self.on_any_rank(differ := max(losses) - min(losses) > tolerance):
+            faults = self.trainer.replicas.from_all_ranks(different_losses(losses) if differ else None)
+            raise self.refusal(next(filter(None, faults)))
+
+    def refusal(self, fault: str) -> ValueError:
+        when = f"at step {self.step}" if self.step > 0 else "in evaluation"
+        return ValueError(
+            f"{type(self.trainer).__name__} cannot be sequence-parallel: {when}, {fault}. "
+            f"The code from outside the libraries is {self.described_code()}"
+        )
 
     def own_code(self) -> list[ForeignCode]:
         trainer = self.trainer
         functions = {name: vars(trainer).get(name) for name in ("compute_loss", "compute_loss_func", "label_smoother")}
-        of_trainer = [ForeignCode("trainer", "class", base) for base in foreign_bases(type(trainer))]
+        bases = foreign_bases(type(trainer))  # type: ignore[arg-type]
+        of_trainer = [ForeignCode("trainer", "class", base) for base in bases]
         of_trainer += [ForeignCode("trainer", name, value) for name, value in functions.items() if is_foreign(value)]
         return of_trainer + foreign_code(modules_of(trainer))
 
@@ -85,11 +118,11 @@ class StepCheck:
         finally:
             self.is_running = False
         if mismatches:
-            when = f"at step {self.step}" if self.step > 0 else "in evaluation"
-            raise ValueError(
-                f"{type(self.trainer).__name__} cannot be sequence-parallel: {when}, {mismatches[0]}. "
-                f"The code from outside the libraries is {self.described_code()}"
-            )
+            raise self.refusal(mismatches[0])
+        if all(isinstance(error, NotFinite) for error in errors):
+            self.not_finite += not may_pass_on
+            if self.not_finite < MOST_NOT_FINITE:
+                return  # and it stays due
         self.unrunnable = errors[0]
         if not may_pass_on:
             self.refuse_if_unrunnable()
@@ -130,11 +163,16 @@ class StepCheck:
         if self.calls.caller_shards:  # the step is written for shards, and has no unsharded self
             self.is_due = False
             return None
-        if self.on_any_rank(not torch.stack([stock.loss, *map(torch.sum, stock.gradients)]).isfinite().all()):
-            return None  # and it stays due
+        if self.on_any_rank(not stock.loss.isfinite()):
+            raise NotFinite("its loss is not finite")
+        if self.on_any_rank(not torch.stack(list(stock.gradients)).isfinite().all()):
+            if trainer.args.fp16:
+                return None  # an overflow, and it stays due
+            raise NotFinite("its gradient is not finite")
+        self.not_finite = 0
         own = run(True)
         losses = config.all_gather(torch.stack([own.loss, stock.loss]).to(trainer.args.device)).double()
-        mean = Outcome(losses[:, 0].mean(), list(config.all_reduce(torch.stack(own.gradients)) / config.size))
+        mean = Outcome(losses[:, 0].mean(), list(config.all_reduce(torch.stack(list(own.gradients))) / config.size))
 
         dtype = self.autocast_dtype()
         tolerance = max(TOLERANCES.get(dtype, 0.0), tolerance_for(trainer.model, trainer.args.device, TOLERANCES))
@@ -151,11 +189,9 @@ class StepCheck:
             )
         self.report, fault = report, None
         spread, stock_spread = losses.amax(0) - losses.amin(0)
+        self.ranks_draw_apart |= self.on_any_rank(bool(stock_spread > RANKS_TOLERANCE * with_scale(stock).loss))
         if spread > 10 * stock_spread + RANKS_TOLERANCE * with_scale(stock).loss:
-            fault = (
-                f"the ranks of a group took different losses from one batch, {losses[:, 0].tolist()}. Activations from "
-                "a hook, or kept by a layer, are one shard's; take them from output_hidden_states"
-            )
+            fault = different_losses(losses[:, 0].tolist())
         elif not report.ok:
             fault = (
                 f"on a short piece of the batch its loss is {mean.loss:.6g}, and unsharded {stock.loss:.6g}. The "
@@ -186,6 +222,10 @@ class StepCheck:
         names = (getattr(code.function, "__qualname__", type(code.function).__name__) for code in self.code)
         kinds = dict.fromkeys(f"the {code.kind} {name}" for code, name in zip(self.code, names, strict=True))
         return ", ".join(kinds) or "none on this rank"
+
+
+def different_losses(losses: list[float]) -> str:
+    return f"the ranks of a group took different losses from one batch, {losses}. {ONE_SHARD}"
 
 
 def with_scale(outcome: Outcome) -> Outcome:

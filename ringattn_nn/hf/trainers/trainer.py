@@ -234,7 +234,11 @@ class SPTrainer(Trainer):
         rollouts.seed_by_replica(self.args, self.replicas)
         if self.args.eval_strategy != "no":
             rollouts.check_eval_generations(self.args, self.replicas)
-        return super().train(*args, **kwargs)
+        # A step of the user's own may read `.grad`, which between two reductions would be this rank's share.
+        state, is_own = self.accelerator.gradient_state, is_foreign(type(self).training_step)
+        syncs = {"sync_each_batch": True} if is_own and self.sp_config.size > 1 else {}
+        with replaced(state, plugin_kwargs=state.plugin_kwargs | syncs):
+            return super().train(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         rollouts.seed_by_replica(self.args, self.replicas)
@@ -278,7 +282,7 @@ class SPTrainer(Trainer):
         checked = {"compute_loss": functools.partial(self.checked_loss, self.compute_loss)} if is_replaced else {}
         with replaced(self, **checked):
             loss = training_step(model, inputs, *args, **kwargs)
-        check.refuse_if_unrunnable()
+        check.end(loss)
         return loss
 
     def checked_loss(

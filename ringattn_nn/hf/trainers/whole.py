@@ -77,7 +77,7 @@ class WholeBatchModel:
         with replaced(self, is_running=True):
             if in_our_generate or not self.settings.shards_generation:
                 return stock_generate(*args, **options)
-            result = generate(self.model, *args, **options)
+            result: Any = generate(self.model, *args, **options)
         # Only rank 0's generator has moved on with the sampling, and the ranks go on to shuffle the samples alike.
         take_first_ranks_generator(self.config, getattr(result, "sequences", result).device)
         return result

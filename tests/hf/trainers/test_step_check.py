@@ -61,11 +61,14 @@ class SteeredLater(Trainer):
 
 
 class Adversarial(Trainer):
-    """It reads the gradients, which a trial does not make."""
+    """It moves a weight along its gradient, which a trial does not make, and it steps the scheduler."""
 
     def training_step(self, model, inputs, count):
-        loss = super().training_step(model, inputs, count)
-        self.norm = self.model.lm_head.weight.grad.norm()
+        self.lr_scheduler.step()
+        loss, weight = super().training_step(model, inputs, count), self.model.model.norm.weight
+        weight.data += (move := 0.5 * weight.grad / weight.grad.norm())
+        super().training_step(model, inputs, count)
+        weight.data -= move
         return loss
 
 
@@ -76,7 +79,11 @@ EXACT = {
     "a pooled field": {"model": partial(own.subclass, own.Pools), "trainer_class": ReadsPooledField},
     "the backbone": {"trainer_class": CallsBackbone, CHECKPOINTING: True},
     "a hook that is set later": {"trainer_class": SteeredLater},
-    "a step that reads gradients": {"trainer_class": Adversarial},
+    "a step that reads gradients": {
+        "trainer_class": Adversarial,
+        "lr_scheduler_type": "inverse_sqrt",
+        "warmup_steps": 1,
+    },
 }
 
 
@@ -104,7 +111,7 @@ class ReadsHook(Trainer):
 
 
 class ReadsHookLater(ReadsHook):
-    first_step = 4
+    first_step = 3
 
 
 class OwnStep(Trainer):
@@ -124,6 +131,11 @@ class ScalesByLength(Trainer):
             return model(**inputs).loss / seen[-1]
 
 
+class NanInTrials(Trainer):
+    def compute_loss(self, model, inputs, **_):
+        return model(**inputs).loss * (torch.nan if self.step_check.is_running else 1)
+
+
 class NeedsAllTokens(Trainer):
     def compute_loss(self, model, inputs, **_):
         return (model(**inputs).logits[:, : len(self.weights), 0] * self.weights).mean()
@@ -133,7 +145,8 @@ ONE_SHARD = "different losses.*output_hidden_states.*the class"
 STOPPED = {
     "activations from a hook": (f"step 1.*{ONE_SHARD} ReadsHook", 0, {"trainer_class": ReadsHook}),
     "in bf16 under FSDP2": (ONE_SHARD, 0, {"trainer_class": ReadsHook, "bf16": True, **FSDP}),
-    "from a later step on": (f"step 4.*{ONE_SHARD}", 3, {"trainer_class": ReadsHookLater, "max_steps": 5}),
+    "from a later step on": (f"step 3.*{ONE_SHARD}", 2, {"trainer_class": ReadsHookLater}),
+    "NaN on every piece": ("cannot be checked.*not finite", 1, {"trainer_class": NanInTrials}),
     "in a training_step": (ONE_SHARD, 0, {"trainer_class": OwnStep}),
     "a length, in bf16": ("its loss is", 0, {"trainer_class": ScalesByLength, "bf16": True}),
     "a shard's length": ("its loss is .* and unsharded .*ScalesByLength", 0, {"trainer_class": ScalesByLength}),
@@ -192,6 +205,7 @@ class KeepsState(Trainer):
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
         self.calls, self.history, self.meter, self.stream = 0, {"loss": []}, Meter(), itertools.count(1)
+        self.model.model.register_buffer("queue", torch.zeros(2**20 + 1))
         self.average = torch.nn.Linear(2, 2)
         self.model.model.register_buffer("passes", torch.zeros(()))
 
@@ -201,6 +215,7 @@ class KeepsState(Trainer):
         loss = model(**inputs).loss * (1 + random.random() + torch.rand(())) / next(self.stream)
         self.average.weight.data.lerp_(loss.detach(), 0.5)
         self.average.bias.data = self.average.bias.data + 1
+        self.model.model.queue[self.calls] += 1
         self.calls += 1
         self.meter.total += loss.detach()
         self.model.model.passes += 1
@@ -214,6 +229,7 @@ def state_after(folder, check_own_code, **arguments):
     trainer = trainer_of(folder, True, KeepsState, noisy, {"check_own_code": check_own_code}, **arguments)
     trainer.train()
     assert (trainer.step_check.report is not None) == check_own_code
+    assert trainer.model.model.queue.sum() == trainer.calls
     counts = trainer.calls, trainer.meter.total.item(), trainer.model.model.passes.item(), next(trainer.stream)
     draws = random.random(), torch.rand(()).item()
     weights = [weights_of(module).tolist() for module in (trainer.model, trainer.average)]
