@@ -137,7 +137,7 @@ def _masks() -> list[Case]:
 
 def _drawn_masks() -> list[Case]:
     """One mask of each kind, in sizes and with heads that the kernels were not tuned on."""
-    draw = random.Random(0)  # take a new seed after any tuning
+    draw = random.Random(1)  # take a new seed after any tuning
     pick, cases = draw.randint, []
     groups, prompt, answers, answer = pick(2, 4), pick(K, 6 * K), pick(4, 16), pick(200, 800)
     tree, windowed, clean = pick(16 * K, 48 * K), pick(16 * K, 48 * K), pick(8 * K, 16 * K)
