@@ -46,7 +46,7 @@ def backend(driver):
 
 
 def launches_of(backend, driver, intervals, deterministic=False, key_dtype=torch.bfloat16, dims=(128, 128), **block):
-    """Of both passes: each kernel's work-groups, and then the tokens in a tile of each of its inputs."""
+    """Of both passes: tensor kernel's work-groups, and then the tokens in a tile of tensor of its inputs."""
     noted = ctypes.c_char.in_dll(driver, "launches")
     noted.value = b"\0"
     q, dout = (torch.empty(1, intervals.rows, 32, dim, dtype=torch.bfloat16) for dim in dims)
@@ -54,7 +54,7 @@ def launches_of(backend, driver, intervals, deterministic=False, key_dtype=torch
     block, scores = Block(intervals, **block), ScoreParams(0.1, 4)
     result = backend.forward(q, k, v, block, scores, None, True)
     gradients = backend.backward(q, result, dout, None, scores, deterministic)
-    gradients.add_block(k, v, block, *(torch.empty_like(each, dtype=key_dtype) for each in (k, v)))
+    gradients.add_block(k, v, block, *(torch.empty_like(tensor, dtype=key_dtype) for tensor in (k, v)))
     lines = map(str.split, ctypes.string_at(ctypes.addressof(noted)).decode().splitlines())
     return {name: [*map(int, numbers)] for name, *numbers in lines}
 
@@ -71,7 +71,7 @@ def test_a_launch_leaves_room_for_transfers(backend, driver, beside_transfers, w
 
 @pytest.mark.parametrize(("seen", "keys_loaded", "queries_backward"), [(500, 80, 64), (2048, 80, 80), (4096, 40, 80)])
 def test_tiles_suit_the_keys_that_a_query_sees(backend, driver, seen, keys_loaded, queries_backward):
-    """In a cluster each work-group loads half of a tile of keys."""
+    """In a cluster tensor work-group loads half of a tile of keys."""
     band = Intervals(8192, 8192, band=(1 - seen, 1))
     for intervals in (band, Intervals(8192, 8192, band.bounds(torch.device("cpu")), typical_size=seen)):
         launches = launches_of(backend, driver, intervals)

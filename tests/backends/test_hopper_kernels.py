@@ -34,7 +34,7 @@ def target():
 
 
 def both_passes(q, k, v, dout, **options):
-    leaves = [each.detach().requires_grad_() for each in (q, k, v)]
+    leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
     out = ra.attention(*leaves, causal=True, backend="hopper", **options)
     return out.detach(), *torch.autograd.grad(out, leaves, dout)
 
@@ -90,10 +90,10 @@ def test_values_with_their_own_head_size(target, queries, keys, head_dim, value_
     for deterministic, dtype in ((False, torch.float32), (True, case.dtype)):
         result = backend.forward(q, k, v, block, scores, None, True)
         gradients = backend.backward(q, result, dout, None, scores, deterministic)
-        dk, dv = (each.new_full(each.shape, torch.nan, dtype=dtype) for each in (k, v))
+        dk, dv = (tensor.new_full(tensor.shape, torch.nan, dtype=dtype) for tensor in (k, v))
         gradients.add_block(k, v, block, dk, dv)
         found = {"out": result.out, "dq": gradients.finish(), "dk": dk, "dv": dv}
-        found = {name: pad(each.to(case.dtype), (0, size - each.shape[3])) for name, each in found.items()}
+        found = {name: pad(tensor.to(case.dtype), (0, size - tensor.shape[3])) for name, tensor in found.items()}
         assert_exact(case, found | {"lse": result.lse}, inputs)
 
 
@@ -186,7 +186,7 @@ def test_ragged_tile_of_keys_whose_queries_lie_far_apart(target, kv_heads, head_
 def test_ragged_items_cut_into_pieces(target, queries, keys, kv_heads, head_dim):
     """One tile of keys, fewer tiles than multiprocessors, and a few more. The deterministic mode cuts nothing.
 
-    Three launches share one query state, so each must leave the work board as it found it.
+    Three launches share one query state, so tensor must leave the work board as it found it.
     """
     case = replace(BF16, queries=queries, keys=keys, heads=5 * kv_heads, key_heads=kv_heads, head_dim=head_dim)
     q, k, v, dout = tensors_of(case, target.device)
@@ -255,7 +255,7 @@ def test_more_than_two_to_the_31_elements(target, batch, tokens):
     tail, window = 1024, 100
     large = torch.randn(batch, tokens, 64, 128, dtype=torch.bfloat16, device=target.device)
     assert large.numel() > 2**31
-    found = [each[-1:, -tail:].clone() for each in both_passes(*[large] * 4, window=(window, 0), scale=0.01)]
+    found = [tensor[-1:, -tail:].clone() for tensor in both_passes(*[large] * 4, window=(window, 0), scale=0.01)]
     expected = both_passes(*[large[-1:, -tail:].clone()] * 4, window=(window, 0), scale=0.01)
     del large
     torch.cuda.empty_cache()

@@ -27,7 +27,7 @@ def stand_in(unbounded, returns_lse):
 
     def varlen(*qkv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options):
         assert max_seqlen_q == max_seqlen_k == cu_seqlens_k.diff().max()
-        pieces = ([each[None, begin:end] for each in qkv] for begin, end in pairwise(cu_seqlens_q))
+        pieces = ([tensor[None, begin:end] for tensor in qkv] for begin, end in pairwise(cu_seqlens_q))
         return torch.cat([dense(*piece, **options)[0] for piece in pieces])
 
     def wrap(function):
