@@ -65,13 +65,14 @@ struct Tiles {
 // A consumer thread has up to 240 registers in a work-group of two consumer warp groups, and 160 in one of three.
 // Forward it holds value_dim / 2 of output and 3 / 4 keys of scores and weights. Backward it holds up to 160 of dk and
 // dv, and keys x queries / 128 of scores and their gradients: 208 at most, which is all that accumulators can have. The
-// general variant needs room beside these. Stages fill what is left of shared memory. CMakeLists.txt reads the first
-// three columns, and builds each row.
+// general variant needs room beside these. Most stages fill what is left of shared memory. CMakeLists.txt reads the
+// first three columns, and builds each row.
 // clang-format off
 inline constexpr Tiles kTiles[] = {
     // head value kind           groups keys stages narrow   keys queries stages dout staged long
-    {   64,  64, Kind::kPlain,   {3,    128, 4,     1},      {128, 128,   3,     3,   0,     false}},
+    {   64,  64, Kind::kPlain,   {3,    128, 4,     1},      {128, 128,   2,     2,   0,     false}},
     {   64,  64, Kind::kGeneral, {2,    128, 4,     0},      {128,  64,   4,     4,   0,     false}},
+    {   80,  80, Kind::kPlain,   {3,    112, 3,     0},      {128,  96,   2,     2,   0,     true}},
     {   96,  96, Kind::kPlain,   {3,    112, 3,     0},      {128,  96,   2,     2,   0,     false}},
     {  128, 128, Kind::kPlain,   {3,     80, 4,     0},      {128,  80,   3,     3,   0,     true}},
     {  128, 128, Kind::kShort,   {2,    128, 2,     1},      {128,  64,   4,     4,   0,     false}},
@@ -83,6 +84,7 @@ inline constexpr Tiles kTiles[] = {
 
     {   64,  64, Kind::kMasked,        {2, 128, 4,  0},      {128, 128,   3,     3,   0,     false}},
     {   64,  64, Kind::kMaskedGeneral, {2, 128, 4,  0},      {128,  64,   4,     4,   0,     false}},
+    {   80,  80, Kind::kMasked,        {2, 128, 3,  0},      {128,  64,   3,     3,   0,     false}},
     {   96,  96, Kind::kMasked,        {2, 128, 3,  0},      {128,  64,   3,     3,   0,     false}},
     {  128, 128, Kind::kMasked,        {2, 128, 2,  0},      {128,  64,   3,     3,   0,     false}},
     {  128, 128, Kind::kMaskedGeneral, {2, 128, 3,  0},      {128,  64,   3,     3,   0,     false}},

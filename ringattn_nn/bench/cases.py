@@ -93,6 +93,7 @@ def _models() -> list[Case]:
         case("64k, 4/1", 64 * K, heads=4, key_heads=1),
         case("full 32k, 12/12", 32 * K, heads=12, key_heads=12, causal=False),
         case("16k, size 64", 16 * K, head_dim=64),
+        case("8k, 32/32 of 80", 8 * K, key_heads=32, head_dim=80),
         case("8k, 32/32 of 96", 8 * K, key_heads=32, head_dim=96),
         case("16k, 16/16 of 192", 16 * K, heads=16, key_heads=16, head_dim=192),
         case("16k, 16/16 of 192 and 128", 16 * K, heads=16, key_heads=16, head_dim=192, value_dim=128),

@@ -25,7 +25,7 @@ MASKS = {
         "padding": ((0, 0), (900, 333), (0, 1)),
     },
 }
-head_dims = pytest.mark.parametrize("head_dim", [64, 96, 128, 192, 256])
+head_dims = pytest.mark.parametrize("head_dim", [64, 80, 96, 128, 192, 256])
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +142,7 @@ def test_scores_that_keep_rising_or_falling(target, step):
 
 
 @variants
-@pytest.mark.parametrize("head_dim", [40, 88, 128, 152, 200])
+@pytest.mark.parametrize("head_dim", [40, 72, 88, 128, 152, 200])
 def test_small_ragged_cases(target, head_dim, variant):
     """The tests with "ragged" in their name are the ones to run under compute-sanitizer."""
     case = replace(BF16, queries=211, batch=2, heads=3, key_heads=1, head_dim=head_dim, **variant)

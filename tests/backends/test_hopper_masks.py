@@ -14,7 +14,7 @@ from tests.support.cases import assert_exact
 
 BF16 = TiledCase(dtype=torch.bfloat16, head_dim=128)
 head_sizes = pytest.mark.parametrize(
-    "dims", [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)], ids=str
+    "dims", [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)], ids=str
 )
 variants = pytest.mark.parametrize("variant", [{}, GENERAL], ids=["plain", "general"])
 
@@ -88,7 +88,7 @@ def test_queries_split_among_work_groups(target, deterministic, head_dim):
     assert_exact(case, both_passes(case, *target, (130,), deterministic))
 
 
-@pytest.mark.parametrize("head_dim", [40, 88, 128, 152, 200])
+@pytest.mark.parametrize("head_dim", [40, 72, 88, 128, 152, 200])
 @variants
 def test_small_ragged_cases(target, head_dim, variant):
     case = replace(BF16, queries=311, keys=700, batch=2, heads=3, key_heads=1, head_dim=head_dim, **variant)
@@ -103,7 +103,7 @@ def test_ragged_clusters(target, dims):
     assert_exact(case, both_passes(case, *target))
 
 
-@pytest.mark.parametrize("head_dim", [64, 96, 128, 192, 256])
+@pytest.mark.parametrize("head_dim", [64, 80, 96, 128, 192, 256])
 def test_one_pass_takes_intervals_and_tile_masks_in_turn(target, head_dim):
     class HalfSeen(TiledCase):
         def visible(self):

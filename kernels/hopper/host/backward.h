@@ -115,9 +115,12 @@ class BackwardLaunch {
   }
 
   // The fewer streams run at once, the more work-groups share each tile of queries in L2. A table's longest items
-  // should not start last, though, and so its streams take turns in small sections.
+  // should not start last, though, and so its streams take turns in small sections. Lists with gaps let work-groups
+  // drift apart, and then L2 has room for only one stream of many or wide heads.
   WorkOrder order_with_cuts(int64_t streams, int64_t key_tiles) const {
-    const int section = !irregular() ? 1 : has_few_keys() ? 2 : 4;
+    constexpr int kFewHeads = 4;
+    const bool fills_l2 = masked() && (tiles_.backward.wide() || std::min(block_.group, block_.heads) > kFewHeads);
+    const int section = !irregular() || fills_l2 ? 1 : has_few_keys() ? 2 : 4;
     return order_of(streams, key_tiles, 1, section, section);
   }
 
