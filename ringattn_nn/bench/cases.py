@@ -7,6 +7,7 @@ import random
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -143,14 +144,15 @@ def _drawn_masks() -> list[Case]:
     groups, prompt, answers, answer = pick(2, 4), pick(K, 6 * K), pick(4, 16), pick(200, 800)
     tree, windowed, clean = pick(16 * K, 48 * K), pick(16 * K, 48 * K), pick(8 * K, 16 * K)
     frames, frame, *video = pick(12, 30), pick(900, 1800), pick(3, 5), pick(4, 6), pick(4, 6), 32 * pick(6, 12)
-    for name, tokens, mask, *arguments in (
+    drawn: list[tuple[Any, ...]] = [
         ("prompts", groups * (prompt + answers * answer), "shared_prompts", groups, prompt, answers, answer),
         ("tree", tree, "agent_tree", tree, pick(4, 16), pick(4, 16), pick(0, 99)),
         ("window", windowed, "window_with_first_tokens", windowed, pick(K, 6 * K), pick(1, 300)),
         ("diffusion", 2 * clean, "block_diffusion", clean, 4 << pick(0, 4)),
         ("frames", frames * frame, "causal_video", frames, frame, pick(2, 6)),
         ("tiles", math.prod(video), "sliding_tiles", *video, 3),
-    ):
+    ]
+    for name, tokens, mask, *arguments in drawn:
         group, head_dim = pick(1, 8), draw.choice((64, 128, 128, 128, 256))
         key_heads = pick(16, 40) // group
         case = _masked(f"{name} {tokens}, {key_heads * group}/{key_heads} of {head_dim}", tokens, mask, *arguments)

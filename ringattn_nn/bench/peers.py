@@ -93,13 +93,17 @@ def block_mask(problem: Problem, sees: Callable[[Tensor, Tensor], Tensor]) -> An
     )
     pairs = torch.stack([row.view(-1, _FLEX_BLOCK).sum(1) for row in rows])[None, None]
     full = pairs == _FLEX_BLOCK**2
-    lists = [
-        part.int()
+    (count, indices), (full_count, full_indices) = (
+        (blocks.sum(3).int(), blocks.int().argsort(descending=True, stable=True).int())
         for blocks in ((pairs > 0) & ~full, full)
-        for part in (blocks.sum(3), blocks.int().argsort(descending=True, stable=True))
-    ]
+    )
     return BlockMask.from_kv_blocks(
-        *lists, mask_mod=lambda batch, head, query, key: sees(query, key), seq_lengths=(len(queries), len(keys))
+        count,
+        indices,
+        full_count,
+        full_indices,
+        mask_mod=lambda batch, head, query, key: sees(query, key),
+        seq_lengths=(len(queries), len(keys)),
     )
 
 
