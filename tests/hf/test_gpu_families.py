@@ -61,8 +61,9 @@ def train(model, step):
         losses.append(loss.item())
         gradients.append(gradient.cpu())
         with torch.no_grad():
-            weights = torch.nn.utils.parameters_to_vector(model.parameters())
-            torch.nn.utils.vector_to_parameters((weights - 0.02 * gradient).to(weights.dtype), model.parameters())
+            weights = list(model.parameters())  # in place: a grouped product needs its weights aligned
+            for weight, part in zip(weights, gradient.split([weight.numel() for weight in weights]), strict=True):
+                weight.copy_(weight - 0.02 * part.view_as(weight))
     return gradients[0], losses
 
 
