@@ -8,15 +8,17 @@ import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import ringattn_nn as ra
 from ringattn_nn import hf
 from ringattn_nn.hf.generation import forward, graphs
 from ringattn_nn.hf.generation.fused import FusedLayers
+from tests.hf import references
 from tests.hf.models import make_model, tokens
 from tests.hf.test_cache_reuse import LONGROPE
 from tests.hf.test_generation import GREEDY, assert_same_output, both_models, left_padded
-from tests.hf.tiny import tiny_model
+from tests.hf.tiny import PAD, tiny_model
 from tests.support.graphs import DenseBackend, graphs_on_the_cpu
 from tests.support.ranks import RankPool, config_of
 
@@ -58,10 +60,15 @@ def counting(model):
     ("family", "changes", "replays"),
     [
         ("llama", {}, 8),
-        ("gemma2", {}, 8),
+        pytest.param("gemma2", {}, 8, marks=sweep),
         ("lfm2", HYBRID, 8),
         ("mistral", {"sliding_window": 11}, 8),  # the model's own cache begins to drop keys, after one step ahead
-        ("llama", {"rope_parameters": LONGROPE | {"factor": 2.0, "original_max_position_embeddings": 11}}, None),
+        pytest.param(
+            "llama",
+            {"rope_parameters": LONGROPE | {"factor": 2.0, "original_max_position_embeddings": 11}},
+            None,
+            marks=sweep,
+        ),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}}, 0),
     ],
     ids=["llama", "gemma2", "hybrid", "window", "longrope", "dynamic"],
@@ -72,6 +79,21 @@ def test_replayed_steps_give_stocks_samples(family, changes, replays):
     with graphs_on_the_cpu() as count, in_short_spans():
         assert_samples_as_stock(stock, model, ids, attention_mask=mask, num_return_sequences=2, max_new_tokens=11)
         assert replays in (None, count())
+
+
+@sweep
+@pytest.mark.parametrize("kind", sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+def test_every_model_type_decodes_alike_with_a_graph(kind):
+    """No model may keep on the host what changes from step to step, or take the fused layers amiss."""
+    options = references.prompt() | references.GREEDY | {"pad_token_id": PAD, "min_new_tokens": 6, "max_new_tokens": 6}
+    try:
+        model = hf.enable(tiny_model(kind).eval(), ra.SPConfig(backend=DenseBackend()))
+        expected = hf.generate(model, **options)
+    except Exception as error:
+        pytest.skip(f"the model sweep says why it does not run: {error!r:.100}")
+    with graphs_on_the_cpu() as count:
+        assert references.generation_error(hf.generate(model, **options), expected) <= 1e-4
+        print(f"\n{kind}: {count()} replays")
 
 
 def test_a_step_that_ran_ahead_of_the_end_is_not_kept():

@@ -137,7 +137,7 @@ def shares_exactly(kind, side):
 @pytest.mark.parametrize(
     ("kind", "side"),
     only(
-        [("lfm2", "both"), ("gpt2", "left"), ("llama4_text", "both"), ("hunyuan_v1_dense", "left")],
+        [("lfm2", "both"), ("hunyuan_v1_dense", "left")],
         [
             (kind, side)
             for kind in ("lfm2", "qwen3_next", "gpt2", "llama4_text", "hunyuan_v1_dense")

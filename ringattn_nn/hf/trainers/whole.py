@@ -77,6 +77,8 @@ class WholeBatchModel:
         with replaced(self, is_running=True):
             if in_our_generate or not self.settings.shards_generation:
                 return stock_generate(*args, **options)
+            # TRL's own config always sets this, which is no request of the user's to decode without a graph.
+            options = {"disable_compile": bool(self.model.generation_config.disable_compile)} | options
             result: Any = generate(self.model, *args, **options)
         # Only rank 0's generator has moved on with the sampling, and the ranks go on to shuffle the samples alike.
         take_first_ranks_generator(self.config, getattr(result, "sequences", result).device)

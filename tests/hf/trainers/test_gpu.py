@@ -20,6 +20,7 @@ from tests.hf.trainers.runs import (
     Run,
     assert_same,
     datasets,
+    even_tokens,
     save_model,
     trl,
     weights_of,
@@ -140,3 +141,24 @@ def test_qlora_on_ranks_that_share_the_gpu(tmp_path, wrapper):
         expected, results = run(source, tmp_path / "stock"), sharded.result()
     print(f"\nerror of the update against stock: {relative_error(results[0].update, expected.update):.1e}")
     assert_same(results, expected, 2, tolerance=1e-3, but=("total_flos",))
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["weights", "adapter"])
+def test_grpo_samples_the_same_from_a_cuda_graph(tmp_path, monkeypatch, lora):
+    """With TRL's autocast and checkpointing, and with weights that change between the rounds."""
+    source, replay, replays, samples = save_model(tmp_path / "model", **WIDE), torch.cuda.CUDAGraph.replay, [], {}
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(is_off) or replay(graph))
+
+    def reward(completion_ids, **_):
+        samples.setdefault(is_off, []).extend(completion_ids)
+        return even_tokens(completion_ids)
+
+    for is_off in (False, True):
+        run = Run(
+            "GRPO", {"bf16": True, CHECKPOINTING: True}, keywords={"reward_funcs": reward}, lora=lora, device=DEVICE
+        )
+        torch.manual_seed(0)
+        trainer = run.trainer(source, tmp_path / "out", (1, 1), max_completion_length=9, max_steps=2)
+        trainer.model.generation_config.disable_compile = is_off
+        trainer.train()
+    assert samples[False] == samples[True] and set(replays) == {False}

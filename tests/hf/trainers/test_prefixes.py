@@ -77,6 +77,13 @@ def test_two_groups_of_two_match_two_stock_processes(ranks, pair, tmp_path, name
     assert_same_with_fewer_tokens(results, pair.run(run, *where)[0], but=("total_flos",))
 
 
+def test_trls_own_config_does_not_switch_the_graph_off(tmp_path, caplog):
+    trainer = Run("GRPO").trainer(save_model(tmp_path), tmp_path, (1, 1), max_steps=1)
+    with caplog.at_level("INFO", "ringattn_nn"):
+        trainer.train()
+    assert "decoding without a CUDA graph: the model is not on one CUDA device" in caplog.text
+
+
 def test_the_policy_gradient_example_takes_stocks_steps(pair, tmp_path):
     source, prompts = save_model(tmp_path / "model"), [tmp_path / name for name in "ab"]
     for path, row in zip(prompts, long_prompts("GRPO", 2), strict=True):
