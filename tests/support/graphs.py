@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -58,10 +59,19 @@ class RecordedGraph(TorchDispatchMode):
         self.operators = None
 
 
+class NoLists(TorchFunctionMode):
+    """On the CPU these reach no operator."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (torch.Tensor.tolist, torch.Tensor.numpy):
+            raise RuntimeError(f"{function.__name__} waits for the device")
+        return function(*args, **kwargs or {})
+
+
 def capture(step, device):
     graph = RecordedGraph()
     try:
-        with graph:
+        with graph, NoLists():
             return graph, step()
     finally:  # a capture runs nothing
         for tensor, before in reversed(graph.overwritten):

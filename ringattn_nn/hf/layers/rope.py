@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ringattn_nn.config import SPConfig
 
-FIXED_FREQUENCY_TYPES = {"default", "linear", "llama3", "yarn"}
+FIXED_FREQUENCY_TYPES = {"default", "linear", "llama3", "proportional", "yarn"}
 
 
 def goes_by_length(module: nn.Module) -> bool:
