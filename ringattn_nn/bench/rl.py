@@ -131,6 +131,8 @@ def make_trainer(update: Update, shape: dict[str, Any], device: torch.device, st
         return {"prompt_ids": [prompt_ids[prompt] for prompt in prompts], "completion_ids": answers, "logprobs": None}
 
     rows = [{"prompt": text(update.prompt_tokens)} for _ in range(steps * update.prompts)]
+    arguments: dict[str, Any]
+    parts: dict[str, Any]
     if update.trainer == "GRPO":
         prompt_ids = {row["prompt"]: tokenizer(row["prompt"]).input_ids for row in rows}
         arguments = {"num_generations": update.answers, "per_device_train_batch_size": update.answers * update.prompts}

@@ -53,6 +53,7 @@ class Chunk(ABC):
 
     def __init__(self, cache: ShardedCache, positions: Tensor, device: torch.device) -> None:
         self.cache, self.config, self.positions, self.device = cache, cache.config, positions, device
+        self.paddings: list[int] = (positions == NO_TOKEN).sum(1).tolist()  # of each row
         self.attended = self.scanned = 0  # layers so far
         self._destinations: dict[Reach, Tensor] = {}
         self._lookups: dict[tuple[object, ...], tuple[SharedLookup | None, Lookup | None]] = {}
@@ -130,11 +131,10 @@ class Chunk(ABC):
 
     def resume(self, scan: Scan, tensors: Tensors, state: Tensor | None, is_step: bool) -> tuple[Tensor, Tensor]:
         """Padding must not touch a state, so rows that have any go one by one."""
-        paddings = (self.positions == NO_TOKEN).sum(1).tolist()
-        if not any(paddings):
+        if not any(self.paddings):
             return scan.resume(tensors, state, is_step)
         output, states = torch.zeros_like(tensors[scan.MAIN]), {}
-        for row, padding in enumerate(paddings):
+        for row, padding in enumerate(self.paddings):
             if padding < output.shape[1]:
                 tokens = slice(row, row + 1), slice(padding, None)
                 own = scan.per_token(tensors, itemgetter(tokens))

@@ -51,7 +51,7 @@ class CachedForward:
         if not self.history:
             self.prompt_mask = torch.ones_like(arguments["input_ids"], dtype=torch.bool) if mask is None else mask != 0
         columns = slice(-1, None) if self.history else slice(None)
-        new = {name: arguments[name][..., columns] for name in ("input_ids", "position_ids") if name in arguments}
+        new = {name: value[..., columns] for name, value in arguments.items() if name in ("input_ids", "position_ids")}
         self.history.append(new)
 
         if len(self.history) == 1:

@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-Integers, Flags = NDArray[np.int64], NDArray[np.bool_]
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 
 class Paths:
@@ -60,7 +61,8 @@ class Tree:
     """
 
     def __init__(self, paths: Paths, features: Integers, depths: Integers, is_key: Flags) -> None:
-        nodes, sources, roots, runs = np.empty_like(paths.tokens), [], [], []
+        nodes, sources, runs = np.empty_like(paths.tokens), [], []
+        roots: list[int] = []
         count, last = 0, slice(0)
         for span, common in paths.in_order(np.column_stack([features, depths, is_key])):
             own = np.arange(span.start + common, span.stop)
