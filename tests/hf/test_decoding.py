@@ -187,6 +187,11 @@ def samples_share_their_prompt(family, degrees, **changes):
         torch.cat([found, turn], 1),
         torch.cat([mask[rows], torch.ones_like(found[:, 81:]), turn_mask], 1),
     )
+    if family != "llama":
+        with pytest.raises(ValueError, match="move each row's padding to its left"):
+            hf.generate(model, later, attention_mask=later_mask, **GREEDY)
+        later_mask, order = later_mask.sort(stable=True)
+        later = later.gather(1, order)
     with counting(model) as counts:
         second = hf.generate(model, later, attention_mask=later_mask, past_key_values=cache, **GREEDY)
     assert sum(counts) <= 5 * (9 // config.size + 3)
@@ -213,6 +218,15 @@ def samples_share_their_prompt(family, degrees, **changes):
 )
 def test_a_prompt_is_read_and_kept_once_for_all_its_samples(ranks, pair, family, degrees, changes):
     (ranks if degrees == (2, 2) else pair).run(samples_share_their_prompt, family, degrees, **changes)
+
+
+@pytest.mark.parametrize(("window", "is_refused"), [(25, False), (24, True)])
+def test_padding_within_a_row_gives_stocks_result_or_is_refused(window, is_refused):
+    stock, model = both_models(ra.SPConfig(), "mistral", sliding_window=window)
+    ids, mask = tokens(2, 20), torch.ones(2, 20, dtype=torch.long)
+    mask[0, :2] = mask[1, 14:18] = 0
+    with pytest.raises(ValueError, match="padding between") if is_refused else contextlib.nullcontext():
+        assert_samples_as_stock(stock, model, ids, attention_mask=mask)
 
 
 def test_equal_rows_that_a_hook_or_dropout_sets_apart_are_not_shared():

@@ -74,10 +74,12 @@ def later_turns_equal_each_row_alone(degrees):
     ids, mask = left_padded(9, 4)
     first = hf.generate(model, ids, attention_mask=mask, past_key_values=cache, **GREEDY)
     assert first.past_key_values is cache
-    # The second row drops the end of its answer, and the first row's next turn is padded: both leave holes.
+    # The second row drops the end of its answer, and the first row's next turn is padded: their padding moves left.
     answer_mask = torch.tensor([[1] * 6, [1, 1, 0, 0, 0, 0]])
     turn, turn_mask = left_padded(3, 12)
     ids, mask = torch.cat([first.sequences, turn], 1), torch.cat([mask, answer_mask, turn_mask], 1)
+    mask, order = mask.sort(stable=True)
+    ids = ids.gather(1, order)
     fed = []
     model.get_input_embeddings().register_forward_hook(lambda _, args, out: fed.append(args[0].shape[1]))
     with pytest.MonkeyPatch.context() as patch:

@@ -50,6 +50,7 @@ class CachedForward:
         mask = arguments.pop("attention_mask", None)
         if not self.history:
             self.prompt_mask = torch.ones_like(arguments["input_ids"], dtype=torch.bool) if mask is None else mask != 0
+            self.has_interior_padding = bool((self.prompt_mask[:, :-1] > self.prompt_mask[:, 1:]).any())
         columns = slice(-1, None) if self.history else slice(None)
         new = {name: value[..., columns] for name, value in arguments.items() if name in ("input_ids", "position_ids")}
         self.history.append(new)
@@ -67,6 +68,8 @@ class CachedForward:
         if self.stock_cache is None:
             self.stock_cache = caches[0] if caches else DynamicCache(config=self.entry.module.config)
             self.stock_cache.get_seq_length = lambda *args, **kwargs: self.length
+        if self.has_interior_padding:
+            self.check_no_layer_counts_padding()
         name = next(name for name in CACHE_KEYWORDS if name in output.__dataclass_fields__)
         return type(output)(**{**output, name: self.stock_cache})
 
@@ -74,6 +77,16 @@ class CachedForward:
     def length(self) -> int:
         """The columns so far, padding included."""
         return self.prompt_mask.shape[1] + len(self.history) - 1
+
+    def check_no_layer_counts_padding(self) -> None:
+        """The cache holds only real tokens, but transformers' windows, chunks and scans also count those between."""
+        columns = max(self.length, self.prompt_mask.shape[1] + (self.generation.new_tokens or 0) - 1)
+        spans = [reach + 1 for reach in self.cache.reaches.values() if reach is not None] + [self.stock_window()]
+        if self.cache.states or any(span and span < columns for span in spans):
+            raise ValueError(
+                "attention_mask has padding between a row's tokens, which this model's windows, chunks or recurrent "
+                "layers would count; move each row's padding to its left. A kept ShardedCache still serves"
+            )
 
     def prompt(self, arguments: dict[str, Any], real: Tensor) -> Any:
         """The output for the last token of a whole conversation."""
