@@ -52,10 +52,13 @@ class Watchdog:
 
     def _reset(self) -> None:
         self._watches: deque[Watch] = deque()
+        # For `add` to drop. While CUDA loads a kernel behind a stuck exchange, freeing an event hangs, with the GIL.
+        self._taken: list[Watch] = []
         self._lock, self._running = threading.Lock(), False
 
     def add(self, watch: Watch) -> Watch:
         """Queue the watch, and return it."""
+        del self._taken[:-1]  # the thread may still name the last one
         with self._lock:
             self._watches.append(watch)
             if not self._running:
@@ -73,7 +76,7 @@ class Watchdog:
                     self._running = False
                     return
             for _ in range(count):
-                watch = self._watches.popleft()
+                self._taken.append(watch := self._watches.popleft())
                 if (wanted := watch.device) is not None and wanted != device:
                     _ask_on(device := wanted)
                 _see_out(watch)

@@ -169,7 +169,7 @@ def run_out_of_memory(on_ranks):
     config = ra.SPConfig.from_degrees(2)
     x = torch.ones(1, 256, 2, 64, device=device, dtype=torch.bfloat16)
     attend, plan = ra.RingAttention(config, causal=True), config.plan(512)
-    attend(x, x, x, plan).sum().item()
+    attend(x, x, x, plan).mean().item()
     if config.rank in on_ranks:
         failing = mock.patch.object(execute, "_attend", side_effect=torch.OutOfMemoryError("2 GiB"))
         with failing, pytest.raises(torch.OutOfMemoryError):
@@ -183,6 +183,7 @@ def test_a_rank_that_runs_out_of_memory_leaves_none_waiting():
     other, failed = run_job(gpu_ranks(2), run_out_of_memory, [1])
     assert other.status == failed.status == 1, other.stderr + failed.stderr
     assert "CommunicationError: rank 1 of the group failed inside attention" in failed.stderr
+    assert "rank 1 of the group failed inside attention (OutOfMemoryError: 2 GiB)" in other.stderr
 
 
 def test_ranks_that_all_run_out_of_memory_can_go_on():

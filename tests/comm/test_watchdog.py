@@ -57,6 +57,23 @@ def test_a_failed_library_is_reported_before_the_timeout(last_words):
     assert last_words.get(timeout=30) == "step: the library reported an error"
 
 
+def test_the_programs_own_thread_frees_what_a_watch_holds(last_words):
+    keeper, freed_by = Watchdog(), []
+
+    class Event:
+        def query(self):
+            return True
+
+        def __del__(self):
+            freed_by.append(threading.current_thread())
+
+    for _ in range(3):
+        keeper.add(watch("step", 10, Event().query))
+    join_watchdogs()
+    keeper.add(watch("step", 10, lambda: True))
+    assert freed_by == [threading.current_thread()] * 2
+
+
 class CapturingDriver(threading.local):
     """CUDA while another thread captures a graph in the default, global mode. Each thread has its own state."""
 
