@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import ringattn_nn as ra
 from ringattn_nn import hf, upstream
-from ringattn_nn.attention import placed
+from ringattn_nn.attention import plan_state
 from tests.hf.models import make_model, tokens
 from tests.hf.trainers.test_trainer import make_trainer
 from tests.support.ranks import config_of
@@ -38,7 +38,7 @@ def recording_plans():
 
     with (
         mock.patch.object(ra.SPConfig, "plan", recording(ra.SPConfig.plan)),
-        mock.patch.object(placed, "make_schedule", recording(placed.make_schedule)),
+        mock.patch.object(plan_state, "make_schedule", recording(plan_state.make_schedule)),
     ):
         yield made
 
