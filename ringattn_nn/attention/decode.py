@@ -41,8 +41,8 @@ def attend_to_own_keys(
     block = Block(keys, key_positions=key_positions)
     if scores.indices is not None:
         backend = indexed(backend, q, value_dim, [block], scores, group.deterministic)
-        scores = scores._replace(indices=backend.ordered(as_int32(scores.indices)))
-        block = block._replace(query_positions=scores.indices.new_zeros(q.shape[1]))  # only ALiBi and dropout read them
+        scores = scores._replace(indices=(indices := backend.ordered(as_int32(scores.indices))))
+        block = block._replace(query_positions=indices.new_zeros(q.shape[1]))  # only ALiBi and dropout read them
     return backend.forward(q, k, v, block, scores, so_far, final)
 
 
