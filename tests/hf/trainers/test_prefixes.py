@@ -1,6 +1,7 @@
 """TRL's trainers on rows that share their prompts, against stock TRL, and with a count of the tokens computed."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ringattn_nn.hf.prefixes.sharing import METRIC
 from tests.hf.models import relative_error
 from tests.hf.trainers.runs import CHECKPOINTING, FSDP, MOE, WORDS, Run, assert_same, datasets, save_model, weights_of
-from tests.hf.trainers.test_scripts import SCRIPTS, run_script
+from tests.hf.trainers.test_scripts import run_script
 from tests.support.sweeps import only
 
+EXAMPLE = Path(__file__).parents[3] / "examples" / "policy_gradient.py"
 PROMPT_WORDS, MOST_ANSWER_WORDS = 40, 4
 
 
@@ -89,7 +91,7 @@ def test_the_policy_gradient_example_takes_stocks_steps(pair, tmp_path):
     for path, row in zip(prompts, long_prompts("GRPO", 2), strict=True):
         path.write_text(row["prompt"])
     arguments = [source, tmp_path / "out", *prompts, "--answers=4", "--answer-tokens=12", "--learning-rate=0.1"]
-    pair.run(run_script, (SCRIPTS.parent / "policy_gradient.py").read_text(), list(map(str, arguments)))
+    pair.run(run_script, EXAMPLE.read_text(), list(map(str, arguments)))
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(source), AutoTokenizer.from_pretrained(source)
     start, optimizer = weights_of(model), torch.optim.SGD(model.parameters(), lr=0.1)
