@@ -1,7 +1,7 @@
-"""A training step of a few Llama-3-8B layers on one device, beside stock transformers with SDPA.
+"""A training step of Llama-3-8B's shape on one device, under the memory options and beside stock transformers.
 
 Run it with `python -m ringattn_nn.bench.llama`. A step is the forward and backward pass, sharding included, with no
-optimizer. Both sides use the same weights, and take turns. `--suite` measures the memory options instead.
+optimizer. Each row has its peak's estimate too.
 """
 
 from __future__ import annotations
@@ -10,102 +10,141 @@ import argparse
 import gc
 import json
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.models.llama import modeling_llama
 
-from ringattn_nn.bench.llama_steps import Measurement, Setting, make_batch, make_model, ratio, try_step
+from ringattn_nn import hf
+from ringattn_nn.bench.llama_steps import GIB, LLAMA_3_8B, TOY, Setting, make_batch, make_model, ratio, try_step
 from ringattn_nn.config import SPConfig
+from ringattn_nn.hf.enable.adapter import require_adapter
+from ringattn_nn.hf.enable.swaps import replaced
+from ringattn_nn.hf.memory import offload
+from ringattn_nn.hf.memory.advice import SLICE, flags_of
+from ringattn_nn.hf.memory.estimate import Choices, Degrees, activation_bytes, host_bytes, layer_shape
 
-LLAMA_3_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
-TOY = {
-    "vocab_size": 512,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-}
-DOCUMENTS = 16
+Rows = Iterator[dict[str, Any]]
+FEW_LAYERS, WARM_UP_LAYERS = 4, 2
+REPLACED_BY_LIGER = ("apply_rotary_pos_emb", "LlamaRMSNorm", "LlamaMLP")
 
 
-# At 32k tokens stock's logits take 47 GiB, which leaves an H100 room for two layers' activations.
-SETTINGS = (Setting(layers=4, checkpointing=True), Setting(layers=2, checkpointing=False))
+class Bench(NamedTuple):
+    """The model and the sizes that a suite measures."""
+
+    shape: dict[str, Any]
+    device: torch.device
+    repeats: int
+    tokens: int | None = None  # in the place of the suite's own
+    layers: int = 32  # whose weights and gradients are on the device
+
+    @contextmanager
+    def model(self, liger: bool = False, ligers_loss: bool = False) -> Iterator[Any]:
+        """A new model. Liger's changes to transformers are undone afterwards."""
+        gc.collect()  # an enabled model refers to itself
+        model = make_model(self.shape, Setting(self.layers, checkpointing=True), 1 << 20, self.device, torch.bfloat16)
+        with replaced(modeling_llama, **dict.fromkeys(REPLACED_BY_LIGER if liger else ())):
+            if liger:
+                from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+                apply_liger_kernel_to_llama(model=model, fused_linear_cross_entropy=ligers_loss)
+            yield model
+
+    @property
+    def runs_liger(self) -> bool:
+        """Liger's kernels need an accelerator."""
+        return self.device.type != "cpu"
+
+    def ours(self, tokens: int, choices: Choices, layers: int | None = None, warm: bool = True) -> dict[str, Any]:
+        """`layers` of them run, and the others' weights and gradients lie idle."""
+        config, batch = SPConfig(), make_batch(tokens, self.shape["vocab_size"], self.device)
+        options = {name: getattr(choices, name) for name in ("keep_attention", "offload", "mlp_slice")}
+        layers = min(layers or self.layers, self.layers)
+        with self.model(choices.fused) as model:
+            hf.enable(model, config, chunked_loss=True, **options)
+            shape, pools = layer_shape(model.config)._replace(depth=layers), require_adapter(model).saving.pools
+            if warm and choices.offload and offload.has_own_memory(model.device):
+                needed = host_bytes(shape, tokens, Degrees(), choices.keep_attention, 2)
+                pools[model.device].reserve(needed + layers * offload.PAGE_BYTES)  # the warm-up has fewer layers
+            row = {"side": "ours", "tokens": tokens, "layers": layers, "options": flags_of(choices)}
+            measured = self.measure(model, lambda: model(**hf.shard_batch(batch, config)).loss, layers, warm)
+        step = activation_bytes(shape, self.shape["vocab_size"], tokens, Degrees(), choices, 2)
+        estimated = (step + 2 * sum(weight.nbytes for weight in model.parameters())) / GIB
+        memory = {"pinned_gib": sum(pool.bytes for pool in pools.values()) / GIB, "estimated_gib": estimated}
+        return row | measured | memory | {"of_peak": ratio(estimated, measured["peak_gib"])}
+
+    def stock_with_liger(self, tokens: int) -> dict[str, Any]:
+        """The row of stock transformers, with all of Liger."""
+        batch = make_batch(tokens, self.shape["vocab_size"], self.device)
+        row = {"side": "stock", "tokens": tokens, "layers": self.layers, "options": "Liger, with its loss"}
+        with self.model(liger=True, ligers_loss=True) as model:
+            return row | self.measure(model, lambda: model(**batch).loss, self.layers, warm=True)
+
+    def measure(self, model: Any, loss_of_batch: Callable[[], Tensor], layers: int, warm: bool) -> dict[str, Any]:
+        """The figures are None if it runs out of memory."""
+        if warm:
+            model.model.config.num_hidden_layers = min(WARM_UP_LAYERS, layers)
+            try_step(model, loss_of_batch)
+        model.model.config.num_hidden_layers = layers
+        tried = [try_step(model, loss_of_batch) for _ in range(self.repeats if warm else 1)]
+        if not (steps := [step for step in tried if step is not None]):
+            return dict.fromkeys(("seconds", "loss", "gradient_norm", "peak_gib"))
+        peak = None if self.device.type == "cpu" else torch.get_device_module(self.device).max_memory_allocated() / GIB
+        return {
+            "seconds": statistics.median(step.seconds for step in steps),
+            "loss": steps[-1].loss,
+            "gradient_norm": model.model.layers[0].self_attn.k_proj.weight.grad.float().norm().item(),
+            "peak_gib": peak,
+        }
 
 
-def rows(
-    tokens: int,
-    device: torch.device,
-    shape: dict[str, Any],
-    settings: Sequence[Setting],
-    dtype: torch.dtype,
-    repeats: int,
-) -> Iterator[dict[str, Any]]:
-    """A row per setting, for one document and for packed ones. Figures of a side that ran out of memory are None."""
-    for setting in settings:
-        model = make_model(shape, setting, tokens, device, dtype)
-        for documents in (1, min(DOCUMENTS, tokens)):
-            batch = make_batch(tokens, documents, shape["vocab_size"], device)
-            yield {"tokens": tokens, **setting._asdict(), "documents": documents, **compare(model, batch, repeats)}
-        del model
-        gc.collect()  # an enabled model refers to itself, and stock needs all the room
+def length(bench: Bench) -> Rows:
+    """A first step, pinning included, at 500k tokens through four layers."""
+    choices = Choices(keep_attention=True, offload=True, mlp_slice=SLICE)
+    yield bench.ours(bench.tokens or 500_000, choices, FEW_LAYERS, warm=False)
 
 
-def compare(model: Any, batch: dict[str, Tensor], repeats: int) -> dict[str, Any]:
-    """Both sides' time, memory and loss on one batch, and how far their gradients differ."""
-    from ringattn_nn import hf
+def speed(bench: Bench) -> Rows:
+    """All layers at 32k: plain checkpointing, then with each option, then stock transformers with all of Liger."""
+    tokens = bench.tokens or 32768
+    plain = bench.ours(tokens, Choices())
+    yield plain
 
-    config = SPConfig()
-    sides: dict[str, tuple[Callable[..., Any], Callable[[], Tensor]]] = {
-        "stock": (hf.disable, lambda: model(**batch).loss),
-        "ours": (
-            partial(hf.enable, config=config, chunked_loss=True),
-            lambda: model(**hf.shard_batch(batch, config)).loss,
-        ),
-    }
-    steps: dict[str, list[Measurement]] = {name: [] for name in sides}
-    gradients = {}
-    for turn in range(repeats):
-        for name, (switch, loss_of_batch) in sides.items():
-            switch(model)
-            # The first step after `enable` also probes the model, which a job does only once.
-            is_warm = len(steps[name]) == turn and try_step(model, loss_of_batch) is not None
-            if is_warm and (step := try_step(model, loss_of_batch)) is not None:
-                steps[name].append(step)
-                gradients[name] = model.model.layers[0].self_attn.k_proj.weight.grad.to("cpu", torch.float32, copy=True)
+    def beside_plain(row: dict[str, Any]) -> dict[str, Any]:
+        return row | {"speedup": ratio(plain["seconds"], row["seconds"])}
 
-    row: dict[str, Any] = {}
-    for name, timed in steps.items():
-        row[f"{name}_seconds"] = statistics.median(step.seconds for step in timed) if timed else None
-        row[f"{name}_activation_gib"] = timed[-1].activation_gib if timed else None
-        row[f"{name}_loss"] = timed[-1].loss if timed else None
-    row["speedup"] = ratio(row["stock_seconds"], row["ours_seconds"])
-    row["memory_ratio"] = ratio(row["ours_activation_gib"], row["stock_activation_gib"])
-    row["gradient_error"] = None  # of the first layer's key projection, which every attention call reaches
-    if len(gradients) == len(sides):
-        row["gradient_error"] = float((gradients["ours"] - gradients["stock"]).norm() / gradients["stock"].norm())
-    return row
+    yield beside_plain(bench.ours(tokens, Choices(keep_attention=True)))
+    if bench.runs_liger:
+        yield beside_plain(bench.ours(tokens, Choices(keep_attention=True, fused=True)))
+        yield beside_plain(bench.stock_with_liger(tokens))
+
+
+def offloading(bench: Bench) -> Rows:
+    """At 64k, in the quickest setting, where copies have the least to hide behind. Four layers must peak as high."""
+    tokens = bench.tokens or 65536
+    choices = Choices(keep_attention=True, mlp_slice=4 * SLICE, fused=bench.runs_liger)
+    on_device = bench.ours(tokens, choices)
+    yield on_device
+    moved = bench.ours(tokens, choices._replace(offload=True))
+    yield moved | {"slowdown": ratio(moved["seconds"], on_device["seconds"])}
+    yield bench.ours(tokens, choices._replace(offload=True), FEW_LAYERS, warm=False)
+
+
+SUITES: dict[str, Callable[[Bench], Rows]] = {"length": length, "speed": speed, "offload": offloading}
 
 
 def main() -> None:
     """Read the flags, and print a line for each row."""
-    from ringattn_nn.bench import llama_memory  # it needs transformers
-
     parser = argparse.ArgumentParser(prog="python -m ringattn_nn.bench.llama", description=__doc__)
-    parser.add_argument("--suite", nargs="+", choices=llama_memory.SUITES, help="see docs/memory.md")
-    parser.add_argument("--tokens", type=int, help="default: 32768, or the suite's own")
-    parser.add_argument("--layers", type=int, default=32, help="of a suite's model")
+    parser.add_argument("--suite", nargs="+", choices=SUITES, default=["speed"])
+    parser.add_argument("--tokens", type=int, help="default: the suite's own")
+    parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--device", type=torch.device, default="cuda")
-    parser.add_argument("--repeats", type=int, default=2, help="timed steps per side, after a warm-up")
+    parser.add_argument("--repeats", type=int, default=2, help="timed steps, after a warm-up")
     parser.add_argument("--toy", action="store_true", help="a tiny model instead of Llama-3-8B's shape")
     parser.add_argument("--json", type=Path, help="write the rows here too")
     args = parser.parse_args()
@@ -113,13 +152,8 @@ def main() -> None:
         parser.error("--tokens must be at least 2, and --repeats and --layers at least 1")
     if not torch.get_device_module(args.device).is_available():
         parser.error(f"there is no {args.device} device here; try --device cpu --toy --tokens 256")
-    measured, shape = [], TOY if args.toy else LLAMA_3_8B
-    if args.suite is None:
-        coming = rows(args.tokens or 32768, args.device, shape, SETTINGS, torch.bfloat16, args.repeats)
-    else:
-        bench = llama_memory.Bench(shape, args.device, args.repeats, args.tokens, args.layers)
-        coming = (row for suite in args.suite for row in llama_memory.SUITES[suite](bench))
-    for row in coming:
+    measured, bench = [], Bench(TOY if args.toy else LLAMA_3_8B, args.device, args.repeats, args.tokens, args.layers)
+    for row in (row for suite in args.suite for row in SUITES[suite](bench)):
         rounded = {name: f"{value:.4g}" if isinstance(value, float) else value for name, value in row.items()}
         print(", ".join(f"{name} {value}" for name, value in rounded.items()), flush=True)
         measured.append(row)

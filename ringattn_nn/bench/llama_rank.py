@@ -18,8 +18,7 @@ from torch import Tensor
 from ringattn_nn.bench import meters
 from ringattn_nn.bench.cases import drawn_documents
 from ringattn_nn.bench.link import Link
-from ringattn_nn.bench.llama import LLAMA_3_8B, TOY
-from ringattn_nn.bench.llama_steps import Setting, make_model
+from ringattn_nn.bench.llama_steps import LLAMA_3_8B, TOY, Setting, make_model
 from ringattn_nn.bench.replay import one_rank_of
 from ringattn_nn.config import SPConfig
 

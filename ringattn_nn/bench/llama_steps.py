@@ -10,6 +10,20 @@ import torch
 from torch import Tensor
 
 GIB = 2**30
+LLAMA_3_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+TOY = {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
 
 
 class Setting(NamedTuple):
@@ -40,17 +54,10 @@ def make_model(shape: dict[str, Any], setting: Setting, tokens: int, device: tor
     return model
 
 
-def make_batch(tokens: int, documents: int, vocab_size: int, device: torch.device) -> dict[str, Tensor]:
-    """One row of random tokens with labels, and with positions that restart if there are several documents."""
-    generator = torch.Generator().manual_seed(0)
-    input_ids = torch.randint(vocab_size, (1, tokens), generator=generator)
-    batch = {"input_ids": input_ids, "labels": input_ids}
-    if documents > 1:
-        starts = sorted((torch.randperm(tokens - 1, generator=generator)[: documents - 1] + 1).tolist())
-        lengths = torch.tensor([0, *starts, tokens]).diff().tolist()
-        positions = torch.cat([torch.arange(length) for length in lengths])[None]
-        batch |= {"position_ids": positions, "labels": input_ids.masked_fill(positions == 0, -100)}
-    return {name: tensor.to(device) for name, tensor in batch.items()}
+def make_batch(tokens: int, vocab_size: int, device: torch.device) -> dict[str, Tensor]:
+    """One row of random tokens, with labels."""
+    input_ids = torch.randint(vocab_size, (1, tokens), generator=torch.Generator().manual_seed(0)).to(device)
+    return {"input_ids": input_ids, "labels": input_ids}
 
 
 def try_step(model: Any, loss_of_batch: Callable[[], Tensor]) -> Measurement | None:

@@ -36,7 +36,7 @@ def step(model: Any, tokens: int, *, stock: bool, labelled: int | None = None) -
     """None if it runs out of memory. Stock computes only the last `labelled` tokens' logits, if that is given."""
     from ringattn_nn import hf
 
-    batch = make_batch(tokens, 1, model.config.vocab_size, model.device)
+    batch = make_batch(tokens, model.config.vocab_size, model.device)
     if stock and labelled is not None:
         batch |= {"labels": batch["labels"][:, -labelled:], "logits_to_keep": labelled}  # type: ignore[dict-item]
 

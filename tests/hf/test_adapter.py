@@ -214,14 +214,6 @@ import ringattn_nn.hf
     assert result.stderr.strip().endswith("pip install 'ringattn_nn[hf]'"), result.stderr
 
 
-def test_the_benchmark_at_a_toy_size():
-    from ringattn_nn.bench import llama
-
-    rows = list(llama.rows(64, torch.device("cpu"), llama.TOY, [llama.Setting(1, True)], torch.float32, repeats=1))
-    assert [row["documents"] for row in rows] == [1, 16]
-    assert all(row["gradient_error"] < 1e-5 and row["speedup"] > 0 for row in rows)
-
-
 def test_sharding_in_a_loader_worker_is_an_error_and_no_stall():
     def collate(rows):
         return hf.shard_batch({"input_ids": torch.stack(rows)}, ra.SPConfig())

@@ -10,7 +10,7 @@ from transformers import LlamaConfig, TrainingArguments
 
 import ringattn_nn as ra
 from ringattn_nn import hf
-from ringattn_nn.bench import llama, llama_memory
+from ringattn_nn.bench import llama
 from ringattn_nn.cli import main
 from ringattn_nn.finetune import FinetuneOptions, finetune
 from ringattn_nn.finetune.models import with_new_adapter
@@ -153,12 +153,12 @@ def test_plan_refuses_what_it_would_ignore(flags, tmp_path, capsys, monkeypatch)
     assert "--model" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("suite", llama_memory.SUITES)
+@pytest.mark.parametrize("suite", llama.SUITES)
 def test_the_benchmarks_run_on_a_toy(suite):
-    bench = llama_memory.Bench(llama.TOY, torch.device("cpu"), 1, 32, 3)
-    plain = bench.ours(32, llama_memory.Choices())
+    bench = llama.Bench(llama.TOY, torch.device("cpu"), 1, 32, 3)
+    plain = bench.ours(32, llama.Choices())
     with offloading_on_the_cpu():
-        rows = list(llama_memory.SUITES[suite](bench))
+        rows = list(llama.SUITES[suite](bench))
     assert rows
     for row in rows:
         assert (row["loss"], row["gradient_norm"]) == pytest.approx((plain["loss"], plain["gradient_norm"]), rel=1e-2)
