@@ -81,9 +81,9 @@ def choose_exchange(load: Load, shard: int, batch: int, rates: Rates, may_relay:
         options = [()]
     elif fewest > _MOST_STEPS_TUNED:
         options = [(2, *[4] * fewest)]
-    options = [each for each in options if most * max(each, default=0) <= limit * sum(each)]
+    options = [weights for weights in options if most * max(weights, default=0) <= limit * sum(weights)]
     if dense:  # its steps were merged to save launches, which pays on a fast link
-        options = [each for each in options if len(each) == len(options[0])]
+        options = [weights for weights in options if len(weights) == len(options[0])]
     return ExchangeChoice(False, options[int(_planned_seconds(load, options, shard, batch, rates).max(1).argmin())])
 
 
