@@ -176,6 +176,7 @@ TRL_TP_SIZE = "_tp_size"  # set by its trainers' __init__, so there is no path t
 AFTER_BACKWARD = Name("torch.autograd:Variable._execution_engine.queue_callback")
 CHILDREN = Attribute("_modules", "torch.nn:Module.__init__")
 VIEW_BASE = Name("torch:Tensor._base")
+TENSOR_HOOKS = Name("torch:Tensor._backward_hooks"), Name("torch:Tensor._post_accumulate_grad_hooks")
 GLOBAL_HOOKS = tuple(
     Name(f"torch.nn.modules.module:_global_{kind}_hooks")
     for kind in ("forward_pre", "forward", "backward_pre", "backward")
@@ -233,6 +234,11 @@ def groups_that_shard(parameter: Any) -> tuple[Any, list[Any]] | None:
         return None
     dims = (dim for dim, placement in enumerate(parameter.placements) if not placement.is_replicate())
     return mesh.device_type, [mesh.get_group(dim) for dim in dims]
+
+
+def hook_tables_of(tensor: Any) -> list[dict[int, Any]]:
+    """Its hooks by their handles' ids: those on its gradient, and those that follow the accumulation."""
+    return [getattr(tensor, name.checked()) or {} for name in TENSOR_HOOKS]
 
 
 def global_hooks() -> list[Any]:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ringattn_nn.exactness import TOLERANCES, Outcome, Verification, compared, tolerance_for
 from ringattn_nn.hf.enable.adapter import require_adapter
 from ringattn_nn.hf.enable.foreign import LIBRARIES, ForeignCode, foreign_bases, foreign_code, is_foreign
 from ringattn_nn.hf.probe.verification import judged
+from ringattn_nn.hf.trainers.gradient_hooks import parameter_hooks
 from ringattn_nn.hf.trainers.piece import placeholder_ids, short_piece, token_shapes
 from ringattn_nn.hf.trainers.trial_step import TrialStep, modules_of
 from ringattn_nn.hf.trainers.whole import CallSettings
@@ -42,6 +44,7 @@ class StepCheck:
     Attributes:
         also_stock: check a step too in which all code is the libraries'.
         report: the last `Verification`, or None.
+        hooked: the parameters that have a hook of the user's, on any rank.
     """
 
     def __init__(self, trainer: Any, calls: CallSettings) -> None:
@@ -49,6 +52,7 @@ class StepCheck:
         self.also_stock = self.is_due = self.is_running = self.draws_noise = False
         self.report: Verification | None = None
         self.code: list[ForeignCode] = []
+        self.hooked: list[nn.Parameter] = []
         self.unrunnable: Unrunnable | None = None
         self.step, self.not_finite = -1, 0
         self.has_own_code = self.ranks_draw_apart = False
@@ -66,6 +70,14 @@ class StepCheck:
         self.is_due, self.has_own_code = self.trainer.replicas.on_any_rank(
             [is_due, bool(code)], self.trainer.args.device
         )
+        if self.is_due:
+            self.hooked = self.hooked_parameters()
+
+    def hooked_parameters(self) -> list[nn.Parameter]:
+        model = self.trainer.model
+        names = {code.module_name for code in parameter_hooks(model)}
+        flags = [name in names for name, _ in model.named_parameters()]
+        return list(compress(model.parameters(), self.trainer.replicas.on_any_rank(flags, self.trainer.args.device)))
 
     def end(self, loss: Tensor) -> None:
         """After each real micro-batch. Ranks that took different losses from it have read their own shards."""
@@ -93,7 +105,7 @@ class StepCheck:
         bases = foreign_bases(type(trainer))  # type: ignore[arg-type]
         of_trainer = [ForeignCode("trainer", "class", base) for base in bases]
         of_trainer += [ForeignCode("trainer", name, value) for name, value in functions.items() if is_foreign(value)]
-        return of_trainer + foreign_code(modules_of(trainer))
+        return of_trainer + foreign_code(modules_of(trainer)) + parameter_hooks(trainer.model)
 
     def on_any_rank(self, flag: bool) -> bool:
         return self.trainer.replicas.on_any_rank([flag], self.trainer.args.device)[0]

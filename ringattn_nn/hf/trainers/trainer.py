@@ -27,6 +27,7 @@ from ringattn_nn.hf.loss.head import check_chunkable
 from ringattn_nn.hf.memory.liger import leave_out_ligers_loss
 from ringattn_nn.hf.prefixes.sharing import PrefixSharing
 from ringattn_nn.hf.trainers import rollouts, towers
+from ringattn_nn.hf.trainers.gradient_hooks import averaged_before_hooks
 from ringattn_nn.hf.trainers.local_logits import with_local_logits
 from ringattn_nn.hf.trainers.options import carrying_options, with_carried_options
 from ringattn_nn.hf.trainers.outputs import ShardedSmoother, WholeOutput
@@ -280,7 +281,7 @@ class SPTrainer(Trainer):
             check.run(lambda piece: training_step(model, piece, *args, **kwargs), inputs, may_pass_on=True)
         is_replaced = check.is_due and is_foreign(self.compute_loss)  # by the user, on the instance
         checked = {"compute_loss": functools.partial(self.checked_loss, self.compute_loss)} if is_replaced else {}
-        with replaced(self, **checked):
+        with replaced(self, **checked), averaged_before_hooks(check.hooked, self.sp_config):
             loss = training_step(model, inputs, *args, **kwargs)
         check.end(loss)
         return loss

@@ -72,6 +72,13 @@ class Adversarial(Trainer):
         return loss
 
 
+def with_clipping_hooks():
+    model = make_model()
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+    return model
+
+
 WHOLE = {"options": {"chunked_loss": False}}
 EXACT = {
     "a penalty that starts at 0": {"model": partial(own.subclass, own.StaysClose), **WHOLE},
@@ -79,6 +86,7 @@ EXACT = {
     "a pooled field": {"model": partial(own.subclass, own.Pools), "trainer_class": ReadsPooledField},
     "the backbone": {"trainer_class": CallsBackbone, CHECKPOINTING: True},
     "a hook that is set later": {"trainer_class": SteeredLater},
+    "hooks that clip gradients": {"model": with_clipping_hooks},
     "a step that reads gradients": {
         "trainer_class": Adversarial,
         "lr_scheduler_type": "inverse_sqrt",
@@ -87,7 +95,9 @@ EXACT = {
 }
 
 
-@pytest.mark.parametrize("name", only(["a pooled field", "a step that reads gradients"], list(EXACT)))
+@pytest.mark.parametrize(
+    "name", only(["a pooled field", "hooks that clip gradients", "a step that reads gradients"], list(EXACT))
+)
 def test_it_matches_one_process(pair, tmp_path, name):
     losses, update = trained(tmp_path, False, **EXACT[name])
     for found in pair.run(trained, tmp_path, True, **EXACT[name]):
