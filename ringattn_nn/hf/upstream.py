@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
+import sys
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -44,8 +45,9 @@ class Attribute(NamedTuple):
 
 @functools.cache
 def checked_attribute(name: str, setter: str) -> str:
-    """Reading the source takes milliseconds, so it is done once."""
-    if name not in inspect.getsource(find(setter)):
+    """In the file of the setter's class, since others patch the setter, as torch.compile does `Module.__init__`."""
+    module, _, path = setter.partition(":")
+    if name not in inspect.getsource(sys.modules[find(f"{module}:{path.partition('.')[0]}").__module__]):
         find(f"{setter}.{name}")  # raises
     return name
 

@@ -153,6 +153,7 @@ class LargestTensor(TorchDispatchMode):
 def test_nothing_has_an_entry_for_every_query_and_key(kind, monkeypatch):
     model, ids = enabled_copy(tiny_model(kind).train(), ALONE, chunked_loss=True), text(1, 2048)
     monkeypatch.setattr(indexers, "SCORES_AT_ONCE", 2**19)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # the CPU kernels' scratch grows with the threads
     model(**hf.shard_batch(references.plain()[0], ALONE))  # the probe
     with LargestTensor() as largest:
         model(**hf.shard_batch({"input_ids": ids, "labels": ids}, ALONE)).loss.backward()

@@ -32,6 +32,11 @@ def test_a_name_that_is_gone_is_an_error_with_the_librarys_version():
         upstream.Attribute("_gone", "transformers:PreTrainedModel.__init__").checked()
 
 
+def test_a_name_is_found_though_its_setter_was_patched(monkeypatch):
+    monkeypatch.setattr(nn.Module, "__init__", lambda self: None)
+    assert upstream.checked_attribute.__wrapped__(*upstream.CHILDREN) == "_modules"
+
+
 def test_every_kind_of_hook_is_found():
     module = nn.Identity()
     module.register_forward_pre_hook(print)

@@ -44,7 +44,8 @@ def foreign_code(model: nn.Module) -> list[ForeignCode]:
     found = [ForeignCode("", "hook", hook) for hook in upstream.global_hooks() if is_foreign(hook)]
     for name, module in model.named_modules():
         # Every step asks, and most modules are done with here.
-        if "forward" in vars(module) or upstream.hooks_of(module) or not is_plain(type(module), type(module).forward):
+        module_class: Any = type(module)
+        if "forward" in vars(module) or upstream.hooks_of(module) or not is_plain(module_class, module_class.forward):
             found += [ForeignCode(name, kind, function) for kind, function in foreign_code_of(module)]
     return found
 

@@ -119,7 +119,8 @@ class WeightsKept(TorchFunctionMode):
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def is_tee(value: Any) -> bool:
