@@ -91,7 +91,9 @@ def attend_on_a_users_mesh():
         errors.append(check_cases.attention(module(config, causal=True), torch.bfloat16, device))
     dist.all_reduce(total := torch.ones(1, device=device), group=mesh.get_group("sequence"))
     theirs = nccl_settings(mesh.get_group("sequence")._get_backend(device).options)
-    return max(errors), total.item(), theirs
+    total = total.item()
+    dist.destroy_process_group()  # or this rank could end with its last message unsent
+    return max(errors), total, theirs
 
 
 def test_a_users_mesh_gets_our_settings_and_keeps_its_own(tmp_path):
@@ -169,7 +171,7 @@ def run_out_of_memory(on_ranks):
     config = ra.SPConfig.from_degrees(2)
     x = torch.ones(1, 256, 2, 64, device=device, dtype=torch.bfloat16)
     attend, plan = ra.RingAttention(config, causal=True), config.plan(512)
-    attend(x, x, x, plan).mean().item()
+    attend(x, x, x, plan).sum().item()  # so that `mean` first loads its kernel while a peer fails
     if config.rank in on_ranks:
         failing = mock.patch.object(execute, "_attend", side_effect=torch.OutOfMemoryError("2 GiB"))
         with failing, pytest.raises(torch.OutOfMemoryError):
