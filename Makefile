@@ -85,7 +85,8 @@ triton-chips: environment
 # On a real Slurm and MPICH; .ci/with-slurm says what that needs. MPICH has a folder, since Intel's MPI has an mpiexec too.
 launchers: environment
 	test -d build/mpich || $(RUN) pip install --no-deps --target build/mpich mpich
-	$(RUN) MPICH_DIR="$(CURDIR)/build/mpich" .ci/with-slurm pytest -m sweep tests/comm/test_slurm.py
+	$(RUN) MPICH_DIR="$(CURDIR)/build/mpich" .ci/with-slurm pytest -m sweep tests/comm/test_slurm.py \
+	  "tests/cli/test_run.py::test_under_each_launcher[srun]"
 
 # DeepSpeed, sentence-transformers, ms-swift and axolotl, which are large installs.
 frameworks: build

@@ -97,8 +97,10 @@ def test_bad_arguments(words, message, capsys):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("launcher", ["--nproc", "torchrun", "accelerate launch"])
+@pytest.mark.parametrize("launcher", ["--nproc", "torchrun", "accelerate launch", "srun"])
 def test_under_each_launcher(tmp_path, launcher):
+    if launcher == "srun" and "MPICH_DIR" not in os.environ:
+        pytest.skip("run `make launchers`")
     recipe, port = recipe_for(tmp_path), reserve_port()
     (tmp_path / "launch.yaml").write_text(
         "distributed_type: FSDP\nnum_processes: 2\nfsdp_config: {fsdp_version: 2, fsdp_reshard_after_forward: true,"
@@ -117,8 +119,10 @@ def test_under_each_launcher(tmp_path, launcher):
             "run",
         ],
         "accelerate launch": [*accelerate, "-m", "ringattn_nn", "run"],
+        "srun": ["ringattn_nn", "run"],
     }[launcher]
-    command = [sys.executable, "-m", *start, "-m", *recipe, tmp_path / "ours"]
+    slurm = ["srun", "--nodes=2", "--ntasks=2"] if launcher == "srun" else []
+    command = [*slurm, sys.executable, "-m", *start, "-m", *recipe, tmp_path / "ours"]
     subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True, timeout=280)
     assert_as_stock(recipe, tmp_path)
 
