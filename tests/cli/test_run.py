@@ -38,7 +38,8 @@ class Own(Trainer):
 
 assert HF_HOME == sys.argv[1] and sys.argv[2:] == ["--ring", "3"]
 trainer = Own(AutoModelForCausalLM.from_pretrained(sys.argv[1] + "/model"), TrainingArguments(sys.argv[1]))
-print(type(trainer).__name__, trainer.sp_config.ring_size, trainer.sp_config.ulysses_size, flush=True)
+# In one write, since the ranks share the pipe.
+os.write(1, f"{type(trainer).__name__} {trainer.sp_config.ring_size} {trainer.sp_config.ulysses_size};".encode())
 """
 
 
