@@ -2,12 +2,11 @@
 
 import copy
 import functools
-import os
 import sys
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
@@ -20,6 +19,7 @@ from tests.hf.references import enabled_copy, sharded_loss_and_gradient, stock_l
 from tests.hf.test_images import model_of
 from tests.hf.tiny import tiny_model
 from tests.support.ranks import config_of
+from tests.support.strategies import examples
 
 TOLERANCE = 5e-5
 # With a window, eager attention and a softcap, chunks, and positions from the mask.
@@ -89,7 +89,7 @@ def batches(draw):
     return kind, batch, draw(st.sampled_from(["auto", "zigzag", "contiguous", "striped"]))
 
 
-@settings(max_examples=int(os.environ.get("BATCH_EXAMPLES", 10)), deadline=None)
+@examples(10)
 @given(case=batches())
 def test_any_batch_is_as_in_stock(pair, case):
     pair.run(is_as_stock, *case)
