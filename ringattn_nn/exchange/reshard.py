@@ -43,7 +43,7 @@ class Resharding(NamedTuple):
             x = shard
         return x.view(*x.shape[:3], *features).detach()  # autograd forbids changing a Function's view in place
 
-    def _hops(self) -> list[tuple[Transport, list[range]]]:
+    def _hops(self) -> list[tuple[Transport, tuple[range, ...]]]:
         width = self.ulysses.size
         shares = head_shares(self.heads, self.ring.size * width)
         of_groups = [
@@ -51,7 +51,7 @@ class Resharding(NamedTuple):
         ]
         base, mine = of_groups[self.ring.rank].start, shares[self.ring.rank * width :][:width]
         hops = (self.ring, of_groups), (self.ulysses, [range(share.start - base, share.stop - base) for share in mine])
-        return [hop for hop in hops if hop[0].size > 1]
+        return [(transport, tuple(heads)) for transport, heads in hops if transport.size > 1]
 
     def _arrival_of_position(self) -> Tensor:
         """Shards arrive by Ulysses rank first, whereas ranks count by ring rank first."""

@@ -7,6 +7,7 @@ copy. A row holds that rank's heads of one or more tensors, side by side.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -28,7 +29,7 @@ class AllToAll(NamedTuple):
     phase: str
     stage: int
 
-    def to_heads(self, shards: Sequence[Tensor], heads: Sequence[range]) -> Callable[[], list[Tensor]]:
+    def to_heads(self, shards: Sequence[Tensor], heads: tuple[range, ...]) -> Callable[[], list[Tensor]]:
         """`[batch, tokens, all heads, dim]` becomes `[batch, ranks * tokens, heads[rank], dim]`."""
         (batch, tokens, *_), ranks, mine = shards[0].shape, self.transport.size, len(heads[self.transport.rank])
         counts = _counts(shards, heads)
@@ -40,12 +41,12 @@ class AllToAll(NamedTuple):
         def arrived() -> list[Tensor]:
             self._wait(pending)
             shapes = [(batch, ranks * tokens, mine, shard.shape[3]) for shard in shards]
-            return _side_by_side(receive, shapes) if len(receive) else [receive.new_empty(shape) for shape in shapes]
+            return list(_side_by_side(receive, shapes) if len(receive) else map(receive.new_empty, shapes))
 
         return arrived
 
     def to_tokens(
-        self, parts: Sequence[Tensor], heads: Sequence[range], shards: Sequence[Tensor], add: bool = False
+        self, parts: Sequence[Tensor], heads: tuple[range, ...], shards: Sequence[Tensor], add: bool = False
     ) -> Callable[[], None]:
         """The inverse, written or added to those heads of `shards`, in their dtype."""
         ranks, counts = self.transport.size, _counts(shards, heads)
@@ -74,33 +75,43 @@ class AllToAll(NamedTuple):
         traced(pending.wait, "wait", f"ulysses {self.phase}", self.stage)()
 
 
-def _counts(shards: Sequence[Tensor], heads: Sequence[range]) -> list[int]:
+def _counts(shards: Sequence[Tensor], heads: tuple[range, ...]) -> list[int]:
     batch, tokens, *_ = shards[0].shape
     of_head = batch * tokens * sum(shard.shape[3] for shard in shards)
     return [of_head * len(share) for share in heads]
 
 
-def _side_by_side(message: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+def _side_by_side(message: Tensor, shapes: Sequence[Sequence[int]]) -> Iterator[Tensor]:
     """Views of a flat message in those shapes, each `[batch, tokens, heads, dim]`."""
-    (batch, tokens, *_), widths = shapes[0], [heads * dim for _, _, heads, dim in shapes]
-    columns = message.view(tokens, batch, sum(widths)).transpose(0, 1).split_with_sizes(widths, 2)
-    return [part.view(*shape) for part, shape in zip(columns, shapes, strict=True)]
+    row, offset = sum(heads * dim for _, _, heads, dim in shapes), message.storage_offset()
+    for batch, tokens, heads, dim in shapes:
+        yield message.as_strided((batch, tokens, heads, dim), (row, batch * row, dim, 1), offset)
+        offset += heads * dim
 
 
-def _pieces(message: Tensor, shards: Sequence[Tensor], heads: Sequence[range]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Matching views of a message and of the shards. Ranks whose heads are evenly spaced share one, and so one copy."""
-    (batch, tokens, *_), count = shards[0].shape, len(heads[0])
-    spacing = heads[-1].start - heads[-2].start
+def _pieces(message: Tensor, shards: Sequence[Tensor], heads: tuple[range, ...]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Matching views of a message and of the shards, each `[ranks, batch, tokens, heads, dim]`."""
+    (batch, tokens, *_), start = shards[0].shape, message.storage_offset()
+    for ranks, share, spacing in _runs(heads):
+        row, offset = len(share) * sum(shard.shape[3] for shard in shards), start
+        for shard in shards if batch * tokens * row else ():
+            shape, strides = (ranks, batch, tokens, len(share), dim := shard.shape[3]), shard.stride()
+            yield (
+                message.as_strided(shape, (tokens * batch * row, row, batch * row, dim, 1), offset),
+                shard.as_strided(
+                    shape, (spacing * strides[2], *strides), shard.storage_offset() + share.start * strides[2]
+                ),
+            )
+            offset += len(share) * dim
+        start += ranks * tokens * batch * row
+
+
+@functools.cache
+def _runs(heads: tuple[range, ...]) -> list[tuple[int, range, int]]:
+    """Ranks whose heads are evenly spaced share one copy: how many they are, the first one's heads, and the spacing."""
+    count, spacing = len(heads[0]), heads[-1].start - heads[-2].start
     is_even = all(len(share) == count <= spacing == share.start - last.start for last, share in pairwise(heads))
-    start = 0
-    for ranks, share in [(len(heads), heads[0])] if is_even else [(1, share) for share in heads]:
-        shapes = [(batch, ranks * tokens, len(share), shard.shape[3]) for shard in shards]
-        if size := batch * ranks * tokens * len(share) * sum(shard.shape[3] for shard in shards):
-            for columns, shard in zip(_side_by_side(message[start : start + size], shapes), shards, strict=True):
-                step = spacing if is_even else len(share)
-                windows = shard[:, :, share.start : share.stop + (ranks - 1) * step].unfold(2, len(share), step)
-                yield columns.view(batch, ranks, tokens, *columns.shape[2:]), windows.permute(0, 2, 1, 4, 3)
-        start += size
+    return [(len(heads), heads[0], spacing)] if is_even else [(1, share, 0) for share in heads]
 
 
 def _copy(target: Tensor, source: Tensor) -> None:
