@@ -248,11 +248,7 @@ def global_hooks() -> list[Any]:
     return [hook for table in GLOBAL_HOOKS for hook in table.get().values()]
 
 
-def backward_hooks_of(module: nn.Module) -> list[Any]:
-    """The functions that are registered as its backward hooks."""
-    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
-
-
 def hooks_of(module: nn.Module) -> list[Any]:
     """The functions that are registered as its forward and backward hooks."""
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *backward_hooks_of(module)]
+    forward = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return [*forward, *module._backward_pre_hooks.values(), *module._backward_hooks.values()]

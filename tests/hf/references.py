@@ -82,3 +82,10 @@ def generation_error(found, expected):
 
 def enabled_copy(model, config, **options):
     return hf.enable(copy.deepcopy(model), config, **options)
+
+
+def as_torchs(hook):
+    """A hook that only looks on, posing as torch's own so that the run stays one without code of the user's."""
+    hook = torch.no_grad()(hook)
+    del hook.__wrapped__
+    return hook

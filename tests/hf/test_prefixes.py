@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import warnings
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,7 +18,7 @@ from ringattn_nn import hf
 from ringattn_nn.hf.prefixes import sharing
 from ringattn_nn.hf.prefixes.tree_call import TreeCall
 from tests.hf.models import WIDE, assert_same, gradient_of, make_model, relative_error
-from tests.hf.references import enabled_copy, error_of, text
+from tests.hf.references import as_torchs, enabled_copy, error_of, text
 from tests.hf.test_sweep import draws_noise
 from tests.hf.tiny import PAD, tiny_model
 from tests.support.ranks import config_of
@@ -104,7 +103,7 @@ def layers_see_each_prefix_once(kind, side, degrees):
     expected = stock_result(stock, batch)
     assert_same(our_result(model, batch, config), expected, 2e-5)
 
-    model.model.layers[-1].register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:2].numel()))
+    model.model.layers[-1].register_forward_pre_hook(as_torchs(lambda _, args: seen.append(args[0].shape[:2].numel())))
     assert_same(our_result(model, batch, config), expected, 2e-5)
     assert seen[-1] == -(-distinct_prefixes(ROWS) // config.size)
     our_result(model, batch, config, share_prefixes=False)
@@ -179,15 +178,6 @@ def test_a_few_common_tokens_are_shared_only_on_request():
         hf.token_logprobs(model, batch, share_prefixes="auto")
 
 
-def test_a_steering_hook_leaves_the_prefixes_shared():
-    config, batch, stock = ra.SPConfig(), batch_of(ROWS), make_model()
-    model = enabled_copy(stock, config)
-    direction = torch.linspace(-1, 1, 32)
-    for twin in (stock, model):
-        twin.model.layers[0].register_forward_hook(lambda _, args, output: output + direction.to(output))
-    assert_same(our_result(model, batch, config, share_prefixes=True), stock_result(stock, batch))
-
-
 def replace_forward(layer):
     def forward(self, hidden):
         output = type(self).__base__.forward(self, hidden)
@@ -202,9 +192,17 @@ def clip_gradient(layer):
     layer.mlp.register_full_backward_hook(lambda _, into, out: (into[0].clamp(-1e-3, 1e-3),))
 
 
+def clip_from_a_forward_hook(layer):
+    def hook(module, args, output):
+        if output.requires_grad:
+            output.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+
+    layer.mlp.register_forward_hook(hook)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [(replace_forward, "forward of its own"), (clip_gradient, "backward hook")],
+    [(replace_forward, "forward of its"), (clip_gradient, "hook of its"), (clip_from_a_forward_hook, "hook of its")],
 )
 def test_code_that_clips_gradients_gets_every_row(change, cause, caplog):
     config, batch, stock = ra.SPConfig(), batch_of(ROWS), make_model()
@@ -220,19 +218,20 @@ def test_code_that_clips_gradients_gets_every_row(change, cause, caplog):
         hf.token_logprobs(model, batch, share_prefixes=True)
 
 
-def test_a_hook_that_collects_activations_for_the_loss_gets_the_rows():
-    batch, stock, kept = batch_of(ROWS), make_model(), SimpleNamespace(inner=SimpleNamespace())
+@pytest.mark.parametrize("keep", [torch.clone, torch.Tensor.item])
+def test_a_hook_that_collects_activations_only_in_training_gets_the_rows(keep):
+    batch, stock, kept = batch_of(ROWS), make_model(), []
+
+    def collect(module, args, output):
+        if torch.is_grad_enabled():
+            kept.append(keep(output.square().mean()))
+
     model = enabled_copy(stock, ra.SPConfig())
     for twin in (stock, model):
-        twin.model.layers[0].register_forward_hook(
-            lambda _, args, out: setattr(kept.inner, "mean", out.square().mean())
-        )
+        twin.model.layers[0].register_forward_hook(collect)
     stock(**batch)
-    expected = kept.inner.mean
     hf.token_logprobs(model, batch)
-    assert_same([kept.inner.mean], [expected])
-    with pytest.raises(ValueError, match="a hook keeps activations"):
-        hf.token_logprobs(model, batch, share_prefixes=True)
+    assert_same([torch.as_tensor(kept[-1])], [torch.as_tensor(kept[0])])
 
 
 def test_each_row_gets_its_own_dropout():

@@ -5,9 +5,8 @@ from __future__ import annotations
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.adapter import Adapter
-from ringattn_nn.hf.enable.foreign import foreign_code, is_foreign
+from ringattn_nn.hf.enable.foreign import foreign_code
 from ringattn_nn.hf.enable.sharded_call import ShardedCall
 from ringattn_nn.hf.probe.traits import Traits
 from ringattn_nn.noise import has_dropout_on
@@ -34,19 +33,14 @@ def why_inexact(adapter: Adapter, traits: Traits, call: ShardedCall) -> str | No
         return "the batch has both padding and packed documents"
     if call.padding_is_read and call.averages_unseen and has_blind_queries(adapter, mask.real):
         return "eager attention spreads a query at padding over its whole row; load the model with sdpa"
-    reason = why_own_code_forbids(decoder, traits) if traits.has_foreign_code else None
+    reason = why_own_code_forbids(decoder) if traits.has_foreign_code else None
     return (reason or "another rank has a hook or forward of its own") if call.on_any_rank(bool(reason)) else None
 
 
-def why_own_code_forbids(decoder: nn.Module, traits: Traits) -> str | None:
-    """The probe has found that it treats every token alike. But its backward pass need not be linear."""
-    if own := next((code for code in foreign_code(decoder) if code.kind == "forward"), None):
-        return f"{own.module_name or 'the decoder'} has a forward of its own, and would get the rows' summed gradients"
-    if any(is_foreign(hook) for module in decoder.modules() for hook in upstream.backward_hooks_of(module)):
-        return "a backward hook would get the rows' summed gradients"
-    if traits.keeps_activations and foreign_code(decoder):
-        return "a hook keeps activations, which would be those of the tree and not of the rows"
-    return None
+def why_own_code_forbids(decoder: nn.Module) -> str | None:
+    """No trial could clear it: at any step it may keep activations, take their mean or clip their gradients."""
+    own = next((code for code in foreign_code(decoder) if code.kind != "loss_function"), None)
+    return own and f"{own.module_name or 'the decoder'} has a {own.kind} of its own, which expects to see the rows"
 
 
 def has_blind_queries(adapter: Adapter, real: Tensor) -> bool:

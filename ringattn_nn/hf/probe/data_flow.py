@@ -21,17 +21,6 @@ ROTATING |= {"view", "reshape", "flatten", "transpose", "permute", "unsqueeze", 
 ROTATING |= {"expand", "expand_as", "repeat", "repeat_interleave", "to", "type_as", "float", "copy"}
 
 
-def keeps_activations(trials: Trials) -> bool:
-    """Whether a value that was computed from the tokens outlives a pass, as if a hook collects it for a loss."""
-    ids, real = trials.varied_batch()
-    with (derived := DerivedFrom(ids)):
-        trials.run(ids, real, keeps_changes=True)
-    trials.mask = None  # it holds the call, and so the hidden states
-    is_kept = any(tensor.is_floating_point() for tensor in derived.tensors)
-    trials.state.restore()
-    return is_kept
-
-
 def only_rotates(trials: Trials) -> bool:
     """Whether positions do nothing but rotate queries and keys, so that only their distances matter.
 

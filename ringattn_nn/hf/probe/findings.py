@@ -15,7 +15,6 @@ from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.foreign import foreign_code
 from ringattn_nn.hf.enable.support import parameter_names
 from ringattn_nn.hf.probe import faults, side_effects
-from ringattn_nn.hf.probe.data_flow import keeps_activations
 from ringattn_nn.hf.probe.shards import any_among_shards
 from ringattn_nn.hf.probe.traits import Traits, traits_of
 from ringattn_nn.hf.probe.trials import Result, Trials
@@ -76,7 +75,7 @@ def probe(
             return fault, Traits()
         with quiet(trials, first.drew_noise):
             fault, counts_in = side_effects_of(trials, first, is_foreign)
-            traits = traits_of(trials)._replace(keeps_activations=is_foreign and keeps_activations(trials))
+            traits = traits_of(trials)
     return fault, traits._replace(draws_noise=first.drew_noise, has_foreign_code=is_foreign, counts_in=counts_in)
 
 

@@ -38,7 +38,6 @@ class Traits(NamedTuple):
     counts_in: str | None = None  # a buffer that sums over the tokens
     is_plainly_causal: bool = False  # a query sees all earlier tokens, or those of a window or chunk
     only_rotates: bool = False  # positions serve RoPE alone, so that only their distances matter
-    keeps_activations: bool = False  # the user's code does, beyond the pass
 
 
 def traits_of(trials: Trials) -> Traits:
