@@ -228,6 +228,11 @@ def gathers_weights_inside(module: nn.Module) -> bool:
     return any(map(is_fsdp_module, inside)) or any(hasattr(parameter, "ds_id") for parameter in module.parameters())
 
 
+def vocabulary_of(embeddings: Any) -> int:
+    """The rows of their weight, which under ZeRO-3 is empty outside their own call."""
+    return getattr(embeddings.weight, "ds_shape", embeddings.weight.shape)[0]
+
+
 def groups_that_shard(parameter: Any) -> tuple[Any, list[Any]] | None:
     """The device and the process groups over which FSDP2, tensor parallelism or ZeRO-3 has cut it up."""
     if hasattr(parameter, "ds_id"):

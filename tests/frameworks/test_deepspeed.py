@@ -18,6 +18,8 @@ from tests.support.ranks import RankPool, config_of, on_the_first_gpu
 
 pytestmark = [pytest.mark.sweep, pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")]
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+# A tiny model would stay gathered. With these, a weight is there only inside its module's call, as a large model's is.
+AS_IF_LARGE = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0, "stage3_max_live_parameters": 0}
 
 
 @pytest.fixture(scope="module")
@@ -69,8 +71,8 @@ JOBS = {
     "SFT, stage 2, offload": (ALIKE["SFT"], zero(2, **OFFLOAD)),
     "SFT, stage 3, offload": (Run("SFT", {CHECKPOINTING: True}), zero(3, **OFFLOAD)),
     "a subclass, stage 2": (Run("SFT", stock_class=Subclass), zero(2)),
-    "a subclass, stage 3": (Run("SFT", stock_class=Subclass), zero(3)),
-    "DPO, stage 3": (Run("DPO"), zero(3)),
+    "a subclass, stage 3": (Run("SFT", stock_class=Subclass), zero(3, **AS_IF_LARGE)),
+    "DPO, stage 3": (Run("DPO"), zero(3, **AS_IF_LARGE)),
 }
 
 
@@ -83,7 +85,8 @@ def test_two_groups_match_one_process(ranks, tmp_path, name):
 
 def test_grpo_samples_and_trains_as_one_process(pair, tmp_path):
     run, where = Run("GRPO", {"beta": 0.1}), (save_model(tmp_path / "model"), tmp_path / "out")
-    assert_same(pair.run(with_deepspeed, run, *where, (2, 1), deepspeed=zero(3)), run(*where), 2, but=("total_flos",))
+    results = pair.run(with_deepspeed, run, *where, (2, 1), deepspeed=zero(3, **AS_IF_LARGE))
+    assert_same(results, run(*where), 2, but=("total_flos",))
 
 
 def train(folder, degrees, resume=None, **arguments):
@@ -95,7 +98,7 @@ def train(folder, degrees, resume=None, **arguments):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_trainer_resumes_from_deepspeeds_checkpoint(pair, tmp_path, stage):
     start, expected = weights_of(make_model(tie_word_embeddings=True)), train(tmp_path / "stock", None)
-    sharded = partial(pair.run, with_deepspeed, train, deepspeed=zero(stage))
+    sharded = partial(pair.run, with_deepspeed, train, deepspeed=zero(stage, **AS_IF_LARGE))
     straight = sharded(tmp_path / "first", (2, 1), save_strategy="steps", save_steps=1)
     resumed = sharded(tmp_path / "second", (2, 1), str(tmp_path / "first" / "checkpoint-1"))
     assert relative_error(straight[0] - start, expected - start) < 1e-4

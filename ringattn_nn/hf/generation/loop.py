@@ -22,6 +22,7 @@ from ringattn_nn.hf.generation.forward import CachedForward, Generation, RunAhea
 from ringattn_nn.hf.generation.graphs import StepGraph, why_no_graph
 from ringattn_nn.hf.generation.origin import drop_if_stale, inputs_origin, model_origin
 from ringattn_nn.hf.probe.traits import Traits
+from ringattn_nn.hf.upstream import vocabulary_of
 from ringattn_nn.noise import has_dropout_on
 
 # Each with the values that leave it switched off.
@@ -60,7 +61,7 @@ def generate(model: nn.Module, input_ids: Tensor, **options: Any) -> Tensor | Ge
 
     def describe() -> dict[str, object]:
         check_model(model, inner)  # peft may have wrapped it since it was enabled
-        _check_prompt(input_ids, options.get("attention_mask"), inner.get_input_embeddings().weight.shape[0])
+        _check_prompt(input_ids, options.get("attention_mask"), vocabulary_of(inner.get_input_embeddings()))
         if not isinstance(cache, ShardedCache) or degrees(cache.config) != degrees(config):
             raise ValueError(f"past_key_values is {cache!r:.80}; it must be a ShardedCache for {config!r}")
         settings = _checked_settings(wrappers_config, options)

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from ringattn_nn import exactness
 from ringattn_nn.config import SPConfig
 from ringattn_nn.exactness import refusal, tolerance_for, uncompiled
+from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.call import Call, CallMask
 from ringattn_nn.hf.enable.foreign import foreign_code
 from ringattn_nn.hf.enable.support import decoder_of, parameter_names, required_names
@@ -58,7 +59,7 @@ class Trials:
         self.decoder, self.group, self.with_head, self.extras = decoder_of(model), group, with_head, extras
         config = self.decoder.config
         self.embeddings = self.decoder.get_input_embeddings()
-        vocabulary = cast(Tensor, self.embeddings.weight).shape[0]
+        vocabulary = upstream.vocabulary_of(self.embeddings)
         pad_id = getattr(config, "pad_token_id", None)
         self.pad_id = pad_id if pad_id is not None and 0 <= pad_id < vocabulary else None
         self.ids = [token for token in range(vocabulary // 2, vocabulary)[:8] if token != self.pad_id]
