@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import pkgutil
 from typing import Any
@@ -17,6 +18,7 @@ def find(name: str) -> Any:
         raise ImportError(f"ringattn_nn needs {name}, which {library} {version} does not have") from error
 
 
+_found = functools.cache(find)  # for names that only some builds of torch have
 DispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode")
 count_dispatch_modes = find("torch._C:_len_torch_dispatch_stack")
 dispatch_mode = find("torch._C:_get_dispatch_mode")
@@ -31,12 +33,16 @@ version_of = find("torch:Tensor._version").__get__
 assert_on_device = find("torch:_assert_async")
 profiler = find("torch.autograd:profiler")
 find("torch.autograd.profiler:_is_profiler_enabled")
-_graph_task_id = find("torch._C:_current_graph_task_id")
 call_after_backward = find("torch.autograd:Variable._execution_engine.queue_callback")
 
 
 def is_in_backward() -> bool:
-    return _graph_task_id() != -1
+    return backward_pass_id() != -1
+
+
+def current_cuda_stream(index: int) -> int:
+    """The driver's handle. Making a `torch.cuda.Stream` to ask for it takes as long as a launch."""
+    return _found("torch._C:_cuda_getCurrentRawStream")(index)
 
 
 def buffers_of(module: Any) -> dict[str, Any]:

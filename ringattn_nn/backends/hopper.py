@@ -9,6 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ringattn_nn import upstream
 from ringattn_nn.backends import abi
 from ringattn_nn.backends.contract import Intervals, RowGroups
 from ringattn_nn.backends.library import Unavailable, library_path, open_library
@@ -53,7 +54,7 @@ class HopperBackend(NativeBackend):
         return torch.cuda.get_device_name(_hopper_devices()[0])
 
     def place(self, q: Tensor) -> tuple[int, int, int]:
-        return torch.cuda.current_stream(q.device).cuda_stream, q.get_device(), 1
+        return upstream.current_cuda_stream(index := q.get_device()), index, 1
 
     def key_order(self, queries_of_key: Intervals, batch: int) -> Tensor | None:
         table = queries_of_key.table
@@ -117,8 +118,10 @@ def _suits_tma(tensor: Tensor) -> bool:
     if tensor.is_contiguous():
         return True
     *strides, element_stride = tensor.stride()
-    used = (stride for size, stride in zip(tensor.shape, strides, strict=False) if size > 1)
-    return element_stride == 1 and all(stride > 0 and stride % ALIGNMENT_ELEMENTS == 0 for stride in used)
+    for size, stride in zip(tensor.shape, strides, strict=False):
+        if size > 1 and (not stride or stride % ALIGNMENT_ELEMENTS):
+            return False
+    return element_stride == 1
 
 
 @cache

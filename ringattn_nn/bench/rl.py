@@ -11,7 +11,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -76,9 +75,8 @@ def decoding(model: Any, prompt: Tensor, cache: hf.ShardedCache, bandwidth: floa
     weights = sum(weight.nbytes for part in (model.model.layers, model.lm_head) for weight in part.parameters())
     keys = 2 * shape.num_hidden_layers * shape.num_key_value_heads * shape.head_dim * model.dtype.itemsize
     limit = bandwidth / (weights + keys * prompt.shape[1])
-    seconds = [later - earlier for earlier, later in pairwise(clock.times)]
-    rate, with_capture = 1 / statistics.median(seconds), 1 / statistics.mean(seconds)
-    return {"tokens/s": rate, "with the capture": with_capture, "limit": limit, "share of the limit": rate / limit}
+    rate = (len(clock.times) - 1) / (clock.times[-1] - clock.times[0])  # with the capture of its graph
+    return {"tokens/s": rate, "limit": limit, "share of the limit": rate / limit}
 
 
 def decoding_rows(shape: dict[str, Any], device: torch.device, divisor: int) -> Iterator[dict[str, Any]]:

@@ -31,16 +31,17 @@ class GatherStream:
         generic = device.type != "cpu" and hasattr(torch, "accelerator")
         self._streams = torch.accelerator if generic else runtime
         self._new_event = functools.partial(torch.Event, device) if generic else runtime.Event
+        self._posted = self._new_event()
         self._uploaded: dict[tuple[bytes, bool], Tensor] = {}
         self._aborting, self._aborted = threading.Lock(), False
 
     def post(self, report: bytes, waits: bool, checksums: Sequence[Tensor], label: str) -> Verdict:
         """Start the gather behind the work that is queued so far. `waits` tells the others that this rank does."""
         streams, stream = self._streams, self._stream
-        caller, posted, arrival = streams.current_stream(self.device.index), self._new_event(), self._new_event()
+        caller, arrival = streams.current_stream(self.device.index), self._new_event()
         # Without this the gather's kernel would start early, and hold a multiprocessor while it waits.
-        posted.record(caller)
-        posted.wait(stream)
+        self._posted.record(caller)
+        self._posted.wait(stream)
         streams.set_stream(stream)
         try:
             mine = self._upload(report, waits)
@@ -106,4 +107,4 @@ class Verdict:
 
     def _read(self) -> list[bytes]:
         records = self._records.numpy()
-        return [] if (records == records[0]).all() else [row.tobytes() for row in records]
+        return [] if records.tobytes() == records[0].tobytes() * len(records) else [row.tobytes() for row in records]
