@@ -64,9 +64,9 @@ def attend_on_our_groups(backend):
     return error, [nccl_settings(group._get_backend(device).options) for group in groups]
 
 
-def logs_of(size, folder, function, *args):
+def logs_of(size, folder, function, *args, **variables):
     """Each rank's result and NCCL's log."""
-    logging = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "ENV,INIT"}
+    logging = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "ENV,INIT", **variables}
     ranks = [place | logging | {"NCCL_DEBUG_FILE": str(folder / place["RANK"])} for place in gpu_ranks(size)]
     results = results_of(ranks, function, *args)
     return [(result, (folder / str(rank)).read_text()) for rank, result in enumerate(results)]
@@ -78,7 +78,23 @@ def test_nccl_takes_the_settings_of_our_groups_and_the_world_keeps_its_own(tmp_p
         assert settings == [(True, 1, 4), (True, 1, NCCL_UNSET), (False, NCCL_UNSET, NCCL_UNSET)]
         assert set(re.findall(r"Max CTAs set to (\d+)", log)) == {"4"}, log
         assert set(re.findall(r"CGA cluster size set to (\d+)", log)) == {"1"}, log
-        assert re.search(r" [24] p2p channels, [24] p2p channels per peer", log), log
+
+
+def shift_on_our_ring():
+    device = ra.init_distributed("cpu:gloo,cuda:nccl", device="cuda", timeout=50)
+    error = check_cases.ring_shifts(ra.SPConfig.from_degrees(dist.get_world_size()).ring_transport, device)
+    dist.destroy_process_group()
+    return error
+
+
+def test_with_an_adapter_of_50_gb_a_peer_gets_the_channels_that_the_link_models(tmp_path, size=2):
+    topology = tmp_path / "topology.xml"
+    logs_of(2, tmp_path, shift_on_our_ring, NCCL_TOPO_DUMP_FILE=str(topology))
+    topology.write_text(re.sub(r'(<net [^>]*speed=)"\d+"', r'\1"400000"', topology.read_text()))
+    for error, log in logs_of(size, tmp_path, shift_on_our_ring, NCCL_TOPO_FILE=str(topology)):
+        is_modelled = int(re.search(r"NCCL version 2\.(\d+)", log)[1]) >= 29
+        expected = nccl.channels([16 << 20], size, within_node=False)[0] if is_modelled else 2
+        assert error == 0 and re.findall(r"(\d+) p2p channels per peer", log) == [str(expected)], log
 
 
 def attend_on_a_users_mesh():

@@ -23,6 +23,7 @@ from transformers import (
 import ringattn_nn as ra
 from ringattn_nn import hf
 from ringattn_nn.hf.enable.call import call_among
+from ringattn_nn.hf.enable.foreign import foreign_bases
 from ringattn_nn.hf.enable.support import CACHE_KEYWORDS
 from ringattn_nn.hf.generation.cached_call import CachedCall
 from ringattn_nn.hf.prefixes.sharing import METRIC
@@ -224,10 +225,12 @@ def watch_shapes(trainer):
             generates = isinstance(call, CachedCall) or any(kwargs.get(name) is not None for name in CACHE_KEYWORDS)
             shapes.append((rows, args[0].shape[:2].numel(), generates))
 
+    if not foreign_bases(type(trainer)):  # or else its step is checked, and only a user's list forgets that trial
+        record = as_torchs(record)
     for model in (trainer.model, getattr(trainer, "ref_model", None), *getattr(trainer, "teacher_models", {}).values()):
         if model is not None:
             layer = next(module for module in model.modules() if type(module).__name__.endswith("DecoderLayer"))
-            layer.register_forward_pre_hook(as_torchs(record), with_kwargs=True)
+            layer.register_forward_pre_hook(record, with_kwargs=True)
     return shapes
 
 
