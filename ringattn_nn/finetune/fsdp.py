@@ -11,7 +11,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -96,20 +96,6 @@ def replace_parameters(model: nn.Module, change: Callable[[Tensor], Tensor]) -> 
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, name, changed(weight))
     return model
-
-
-def keeping_parameters(prepare: Callable[..., Any], *objects: Any, **options: Any) -> Any:
-    """`accelerator.prepare`, for a model that is sharded already.
-
-    accelerate finds an optimizer's parameters again by their addresses. Empty shards all have the same one, as where
-    an adapter's rank is below the number of ranks, so it would step one of them many times and save that count.
-    """
-    optimizers = [item for item in objects if isinstance(item, torch.optim.Optimizer)]
-    kept = [list(group["params"]) for optimizer in optimizers for group in optimizer.param_groups]
-    prepared = prepare(*objects, **options)
-    for group, parameters in zip(chain(*(optimizer.param_groups for optimizer in optimizers)), kept, strict=True):
-        group["params"] = parameters
-    return prepared
 
 
 def save_sharded(model: Any, folder: Path) -> None:

@@ -7,7 +7,6 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 from ringattn_nn import hf
 from ringattn_nn.finetune.data.rows import collate
 from ringattn_nn.finetune.folder import CHECKPOINT_DATA, OutputFolder
-from ringattn_nn.finetune.fsdp import keeping_parameters, save_sharded
+from ringattn_nn.finetune.fsdp import save_sharded
 from ringattn_nn.finetune.models import Pretrained
 from ringattn_nn.finetune.options import FinetuneOptions
 from ringattn_nn.finetune.plots import write_losses
@@ -78,7 +77,6 @@ class RunTrainer(SPTrainer):
         self.model_accepts_loss_kwargs = True  # every token of a step weighs the same, whatever the model's class says
         if upstream.is_fsdp_module(self.model):
             self.accelerator.state.fsdp_plugin.auto_wrap_policy = None  # it would look for layers to shard
-            self.accelerator.prepare = partial(keeping_parameters, self.accelerator.prepare)
 
     @torch.no_grad()
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:

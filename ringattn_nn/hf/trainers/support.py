@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig, PartialState
 from accelerate.utils import parse_flag_from_env, patch_environment
+from torch.distributed.tensor import DTensor
 
 from ringattn_nn.hf.trainers.parallelism import for_weights
 
@@ -70,6 +72,7 @@ def accelerator_environment(args: Any) -> AbstractContextManager[None]:
 def complete_accelerator(trainer: Any, parallelism: ParallelismConfig) -> None:
     """Lets FSDP2 and resuming work on CPUs, and gives accelerate the mesh for the weights."""
     state = trainer.accelerator.state
+    trainer.accelerator.prepare = functools.partial(keeping_empty_shards, trainer.accelerator.prepare)
     if state.device.type == "cpu":
         let_torch_load_to_numbered_cpus()
     wants_fsdp = trainer.args.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP")
@@ -88,6 +91,28 @@ def complete_accelerator(trainer: Any, parallelism: ParallelismConfig) -> None:
     reentrant = any((vars(trainer.args).get(f"{name}_kwargs") or {}).get("use_reentrant") for name in CHECKPOINTING)
     if trainer.args.ddp_find_unused_parameters is None and not reentrant:
         trainer.accelerator.ddp_handler.find_unused_parameters = True
+
+
+def keeping_empty_shards(prepare: Callable[..., Any], *objects: Any, **options: Any) -> Any:
+    """`accelerator.prepare`, also for a model that is sharded already, as by an evaluation before training.
+
+    accelerate finds an optimizer's parameters again by their addresses. Empty shards all have the same one, as where
+    an adapter's rank is below the number of ranks, so it would step one of them many times and save that count.
+    """
+    empty = [
+        (optimizer, group, index, weight)
+        for optimizer in objects
+        if isinstance(optimizer, torch.optim.Optimizer)
+        for group, settings in enumerate(optimizer.param_groups)
+        for index, weight in enumerate(settings["params"])
+        if isinstance(weight, DTensor) and not weight.to_local().numel()
+    ]
+    prepared = prepare(*objects, **options)
+    in_use = {weight for model in objects if isinstance(model, torch.nn.Module) for weight in model.parameters()}
+    for optimizer, group, index, weight in empty:
+        if weight in in_use:
+            optimizer.param_groups[group]["params"][index] = weight
+    return prepared
 
 
 @functools.cache

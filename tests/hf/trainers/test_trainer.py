@@ -194,6 +194,25 @@ def test_resume_matches_one_process(ranks, tmp_path, wrapper):
     assert_same_run(curves, tmp_path / "second", expected, tmp_path / "stock")
 
 
+def train_after_evaluating(folder, degrees, resume=None, **arguments):
+    """The evaluation shards the weights before there is an optimizer. Two of four ranks get none of a lora_A."""
+    adam = {"optimizer_cls_and_kwargs": (torch.optim.Adam, {"lr": 0.01, "eps": 1e-3})}
+    trainer = make_trainer(folder, degrees and config_of(*degrees), 4, lora=True, extra=adam, **arguments)
+    trainer.evaluate(SAMPLES[:4])
+    trainer.train(resume)
+    trained = (weight.detach() for weight in trainer.model.parameters() if weight.requires_grad)
+    return torch.cat([(weight.full_tensor() if degrees else weight).flatten() for weight in trained])
+
+
+def test_resume_with_empty_shards(ranks, tmp_path):
+    expected = train_after_evaluating(tmp_path / "stock", None)
+    options = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+    ranks.run(train_after_evaluating, tmp_path / "first", (2, 1), save_strategy="steps", save_steps=2, **options)
+    checkpoint = str(tmp_path / "first" / "checkpoint-2")
+    for weights in ranks.run(train_after_evaluating, tmp_path / "second", (2, 1), checkpoint, **options):
+        assert relative_error(weights, expected) < 1e-5
+
+
 def evaluate(folder, degrees, as_stream=False):
     extra = {"compute_metrics": lambda result: {"rows": len(result.predictions)}}
     config = degrees and config_of(*degrees)
