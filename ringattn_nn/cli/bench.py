@@ -104,6 +104,9 @@ def _chosen(args: argparse.Namespace, world: int) -> dict[str, list[Case]]:
         raise ValueError(f"{flag(given[0])} describes your own case, which needs --seq-len")
     if not chosen:
         raise ValueError(f"name a suite ({', '.join(known)}), or give --seq-len for a case of your own")
+    linked = [name for name, cases in chosen.items() if any(case.link for case in cases)]
+    if linked and (args.trace or args.peers):
+        raise ValueError(f"the suite {linked[0]} runs over a modelled link, and takes neither --trace nor --peers")
     peers = {} if args.peers is None else {"peers": tuple(args.peers)}
     return {name: [replace(case, **peers) for case in cases] for name, cases in chosen.items() if cases}  # type: ignore[arg-type]
 

@@ -46,6 +46,7 @@ def test_plan_draws_any_mask(capsys, tmp_path):
         ("plan --seq-len 100 --link-bandwidth 50", "in bytes a second"),
         ("bench", "name a suite"),
         ("bench fast", "no suite 'fast'"),
+        ("bench link --trace", "takes neither --trace nor --peers"),
         ("bench cpu --heads 4", "--heads describes your own case"),
         ("bench --seq-len 64 --replay", "--replay plays one rank"),
     ],
