@@ -1,6 +1,7 @@
 """Make `swift sft` sequence-parallel: `RING=2 swift sft --external_plugins examples/swift_plugin.py ...`.
 
-RING and ULYSSES give the degrees, and batch sizes are per group.
+RING and ULYSSES give the degrees, and batch sizes are per group. The training logs have no `token_acc`, which would
+need all logits on every rank.
 """
 
 import os
@@ -27,7 +28,7 @@ def trainer_class(args):
             return False
 
         def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
-            if "labels" in inputs and not return_outputs:  # token_acc would gather all logits, and is left out
+            if "labels" in inputs and not return_outputs:
                 inputs = {**inputs, "chunked_loss": True}
             return super().compute_loss(model, inputs, return_outputs=return_outputs, **kwargs)
 
