@@ -12,6 +12,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from tests.hf.models import WIDE, make_model, relative_error
 from tests.hf.trainers.runs import CHECKPOINTING, Run, assert_same, save_model, trl, weights_of
+from tests.hf.trainers.test_step_check import stops
 from tests.hf.trainers.test_trainer import make_trainer
 from tests.hf.trainers.test_trl import ALIKE
 from tests.support.ranks import RankPool, config_of, on_the_first_gpu
@@ -103,6 +104,13 @@ def test_trainer_resumes_from_deepspeeds_checkpoint(pair, tmp_path, stage):
     resumed = sharded(tmp_path / "second", (2, 1), str(tmp_path / "first" / "checkpoint-1"))
     assert relative_error(straight[0] - start, expected - start) < 1e-4
     assert torch.equal(resumed[0], straight[0])
+
+
+def test_a_loss_that_reads_a_shard_between_two_checks_is_never_saved(pair, tmp_path):
+    """DeepSpeed updates the weights in the backward pass, before the ranks compare their losses."""
+    options = {"deepspeed": zero(2), "save_strategy": "steps", "save_steps": 1}
+    pair.run(with_deepspeed, stops, tmp_path, "from a later step on", **options)
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-2"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -169,9 +169,9 @@ STOPPED = {
 }
 
 
-def stops(folder, name):
+def stops(folder, name, **arguments):
     message, updates, options = STOPPED[name]
-    trainer = trainer_of(folder, True, **options)
+    trainer = trainer_of(folder, True, **options, **arguments)
     with pytest.raises(ValueError, match=message):
         trainer.train()
     assert trainer.state.global_step == updates
