@@ -82,6 +82,26 @@ def test_trls_own_script_trains_the_model_that_one_process_does(ranks, tmp_path)
     assert all(status == 0 and width <= -(-widest // 2) for status, width in results)
 
 
+OPTIONS = """
+import sys
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+class Own(Trainer):
+    def __init__(self, model, args):
+        super().__init__(model, args)
+
+for kind in (Trainer, Own):
+    model, args = AutoModelForCausalLM.from_pretrained(sys.argv[1]), TrainingArguments(sys.argv[1])
+    trainer = kind(model, args, chunked_loss=False, check_own_code=False)
+    assert (trainer.sp_config.size, trainer.chunked_loss, trainer.check_own_code) == (2, False, False)
+"""
+
+
+def test_a_script_can_pass_the_options_that_errors_advise(pair, tmp_path):
+    (script := tmp_path / "train.py").write_text(OPTIONS)
+    assert pair.run(in_this_process, ["run", str(script), save_model(tmp_path / "model")]) == [(0, 0)] * 2
+
+
 def test_a_script_that_makes_no_trainer_is_an_error(tmp_path, capsys):
     (script := tmp_path / "loop.py").write_text("raise SystemExit")
     assert in_this_process(["run", str(script)])[0] == 1

@@ -78,7 +78,10 @@ def check_chunkable(model: PreTrainedModel) -> None:
 
 def unchunkable(model: nn.Module, reason: str) -> ValueError:
     """The error for a model whose loss cannot be taken in chunks."""
-    return ValueError(f"chunked_loss does not fit {type(model).__name__}: {reason}. Pass chunked_loss=False")
+    return ValueError(
+        f"chunked_loss does not fit {type(model).__name__}: {reason}. Pass chunked_loss=False to hf.enable or to the "
+        "trainer, which takes it also in a script under `ringattn-nn run`"
+    )
 
 
 def known_logits() -> Tensor:

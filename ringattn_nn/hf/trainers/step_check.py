@@ -143,7 +143,8 @@ class StepCheck:
         if self.unrunnable is not None and not self.is_running:
             raise ValueError(
                 f"the step of {type(self.trainer).__name__} cannot be checked against an unsharded one, as it fails on "
-                f"a short piece of the batch: {self.unrunnable}. To train without the check, pass check_own_code=False"
+                f"a short piece of the batch: {self.unrunnable}. To train without the check, pass check_own_code=False "
+                "to the trainer, which takes it also in a script under `ringattn-nn run`"
             ) from self.unrunnable.__cause__
 
     def pieces(self, inputs: Any) -> Iterator[Callable[[], Any]]:
