@@ -153,7 +153,7 @@ class Means(upstream.DispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operator.__name__.partition(".")[0]
-        is_inside = self.depth > 0 or upstream.backward_pass_id() >= 0
+        is_inside = self.depth > 0 or upstream.is_in_backward()
         if is_inside and name == "native_dropout":
             return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
         if not is_inside or name not in MEANS:

@@ -22,8 +22,8 @@ from transformers.models.llama import modeling_llama
 from ringattn_nn import hf
 from ringattn_nn.bench.llama_steps import GIB, LLAMA_3_8B, TOY, Setting, make_batch, make_model, ratio, try_step
 from ringattn_nn.config import SPConfig
+from ringattn_nn.exactness import replaced
 from ringattn_nn.hf.enable.adapter import require_adapter
-from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.memory import offload
 from ringattn_nn.hf.memory.advice import SLICE, flags_of
 from ringattn_nn.hf.memory.estimate import Choices, Degrees, activation_bytes, host_bytes, layer_shape

@@ -54,9 +54,7 @@ def as_loaded(config: SPConfig, batches: Sequence[dict[str, Tensor]]) -> Iterato
         yield batch
 
 
-def seconds_per_step(
-    model: Any, config: SPConfig, batches: Sequence[dict[str, Tensor]], rounds: meters.Rounds | None = None
-) -> dict[str, float]:
+def seconds_per_step(model: Any, config: SPConfig, batches: Sequence[dict[str, Tensor]]) -> dict[str, float]:
     """Of an enabled model, with a "new" plan for every batch and with "used" ones."""
     from ringattn_nn import hf
 
@@ -64,7 +62,7 @@ def seconds_per_step(
     used, new = [*map(shard, batches)], map(shard, as_loaded(config, batches))
     runs = {"new": lambda: train_on(model, islice(new, len(batches))), "used": lambda: train_on(model, used)}
     runs["used"]()
-    times = meters.alternate(runs, model.device, SPConfig(), rounds)
+    times = meters.alternate(runs, model.device, SPConfig())
     return {name: seconds / len(batches) for name, seconds in times.items()}
 
 

@@ -8,11 +8,12 @@ transformers' own form of the delta rule takes most of the time.
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
 from typing import Any
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from ringattn_nn import hf
 from ringattn_nn.bench.llama_steps import Measurement, make_batch, try_step
 from ringattn_nn.config import SPConfig
 
@@ -20,25 +21,19 @@ LAYERS = ["linear_attention"] * 3 + ["indexed_attention"]
 OPTIONS: dict[str, Any] = {"chunked_loss": True, "keep_attention": True, "offload": True, "mlp_slice": 8192}
 
 
-def make_model(device: torch.device, **changes: Any) -> Any:
-    """With random weights, and with the sizes that transformers gives Qwen4, but for `changes`."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
+def make_model(device: torch.device) -> Any:
+    """With random weights, and with the sizes that transformers gives Qwen4."""
     torch.manual_seed(0)
-    shape = {"num_hidden_layers": len(LAYERS), "layer_types": LAYERS, "use_cache": False} | changes
+    shape = {"num_hidden_layers": len(LAYERS), "layer_types": LAYERS, "use_cache": False}
     with device:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen4_text", **shape), dtype=torch.bfloat16)
     model.activation_checkpointing_enable()
     return model.train()
 
 
-def step(model: Any, tokens: int, *, stock: bool, labelled: int | None = None) -> Measurement | None:
-    """None if it runs out of memory. Stock computes only the last `labelled` tokens' logits, if that is given."""
-    from ringattn_nn import hf
-
+def step(model: Any, tokens: int, *, stock: bool) -> Measurement | None:
+    """None if it runs out of memory."""
     batch = make_batch(tokens, model.config.vocab_size, model.device)
-    if stock and labelled is not None:
-        batch |= {"labels": batch["labels"][:, -labelled:], "logits_to_keep": labelled}  # type: ignore[dict-item]
 
     @torch.autocast(model.device.type, torch.bfloat16)
     def loss() -> torch.Tensor:
@@ -47,20 +42,17 @@ def step(model: Any, tokens: int, *, stock: bool, labelled: int | None = None) -
     return try_step(model, loss)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main() -> None:
     """Print a line for each length."""
-    from ringattn_nn import hf
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", required=True)
     parser.add_argument("--stock", action="store_true")
-    parser.add_argument("--labelled", type=int, help="with --stock, take the loss of so many last tokens alone")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
     model = make_model(torch.accelerator.current_accelerator() or torch.device("cpu"))
     if not options.stock:
         hf.enable(model, SPConfig(), **OPTIONS)
     for tokens in options.tokens:
-        print(tokens, step(model, tokens, stock=options.stock, labelled=options.labelled) or "out of memory")
+        print(tokens, step(model, tokens, stock=options.stock) or "out of memory")
 
 
 if __name__ == "__main__":

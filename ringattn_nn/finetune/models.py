@@ -24,6 +24,7 @@ from ringattn_nn.finetune.rope import lengthen
 from ringattn_nn.finetune.weights import INDEX, WEIGHTS, dtypes_in
 from ringattn_nn.finetune.world import World
 from ringattn_nn.hf import upstream
+from ringattn_nn.hf.memory.advice import auto_class_for
 
 LORA_ALPHA_PER_RANK = 2
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -95,14 +96,8 @@ class Pretrained:
 
     def load_base(self, dtype: torch.dtype, **how: Any) -> Any:
         transformers.logging.disable_progress_bar()
-        is_causal_lm = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        if not is_causal_lm and type(self.config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            raise ValueError(f"--model {self.name}: {self.config.model_type} is not a causal language model")
-        auto_class: Any = (
-            transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
-        )
         with blaming(self.name):
-            model, loading = auto_class.from_pretrained(
+            model, loading = auto_class_for(self.config).from_pretrained(
                 self.base, config=self.config, dtype=dtype, output_loading_info=True, **how
             )
         if missing := sorted(loading["missing_keys"]):

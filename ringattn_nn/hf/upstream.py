@@ -175,7 +175,6 @@ TRL_TP_SIZE = "_tp_size"  # set by its trainers' __init__, so there is no path t
 
 # torch
 
-AFTER_BACKWARD = Name("torch.autograd:Variable._execution_engine.queue_callback")
 CHILDREN = Attribute("_modules", "torch.nn:Module.__init__")
 VIEW_BASE = Name("torch:Tensor._base")
 TENSOR_HOOKS = Name("torch:Tensor._backward_hooks"), Name("torch:Tensor._post_accumulate_grad_hooks")
@@ -225,7 +224,7 @@ def is_zero_parameter(parameter: Any) -> bool:
 def gathers_weights_inside(module: nn.Module) -> bool:
     """Whether FSDP2 or DeepSpeed's ZeRO-3 communicates in a call of its `forward`."""
     inside = (part for part in module.modules() if part is not module)
-    return any(map(is_fsdp_module, inside)) or any(hasattr(parameter, "ds_id") for parameter in module.parameters())
+    return any(map(is_fsdp_module, inside)) or any(map(is_zero_parameter, module.parameters()))
 
 
 def vocabulary_of(embeddings: Any) -> int:
@@ -235,7 +234,7 @@ def vocabulary_of(embeddings: Any) -> int:
 
 def groups_that_shard(parameter: Any) -> tuple[Any, list[Any]] | None:
     """The device and the process groups over which FSDP2, tensor parallelism or ZeRO-3 has cut it up."""
-    if hasattr(parameter, "ds_id"):
+    if is_zero_parameter(parameter):
         return parameter.device, [parameter.ds_process_group]
     if (mesh := getattr(parameter, "device_mesh", None)) is None:
         return None

@@ -16,8 +16,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ringattn_nn.exactness import replaced as replaced
-
 Function = Callable[..., Any]
 WRAPPERS = "ringattn_forward_wrappers"
 

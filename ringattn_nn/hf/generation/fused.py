@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
+from ringattn_nn.exactness import replaced
 from ringattn_nn.hf import upstream
-from ringattn_nn.hf.enable.swaps import functions_swapped, namespaces_of, replaced
+from ringattn_nn.hf.enable.swaps import functions_swapped, namespaces_of
 
 
 class FusedLayers:

@@ -12,10 +12,11 @@ from transformers import GenerationConfig, LogitsProcessorList, MaxTimeCriteria,
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ringattn_nn.comm.agreement import agree, fingerprint
+from ringattn_nn.exactness import replaced
 from ringattn_nn.hf.enable.adapter import Adapter, degrees, require_adapter
 from ringattn_nn.hf.enable.hook_watch import HookWatch
 from ringattn_nn.hf.enable.support import CACHE_KEYWORDS, check_model, transformers_model
-from ringattn_nn.hf.enable.swaps import StandIn, replaced
+from ringattn_nn.hf.enable.swaps import StandIn
 from ringattn_nn.hf.generation.cache import ShardedCache
 from ringattn_nn.hf.generation.consensus import FollowFirstRank, own_generator_kept, shared_criteria
 from ringattn_nn.hf.generation.forward import CachedForward, Generation, RunAhead

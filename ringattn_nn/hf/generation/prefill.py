@@ -14,12 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ringattn_nn.exactness import tensors_in
+from ringattn_nn.exactness import replaced, tensors_in
 from ringattn_nn.hf.enable.adapter import Adapter
 from ringattn_nn.hf.enable.boundary import check_mask_is_ours, cut_arguments
 from ringattn_nn.hf.enable.call import CallMask, LayerMask
 from ringattn_nn.hf.enable.patterns import Pattern
-from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.generation.cache import ShardedCache
 from ringattn_nn.hf.generation.cached_call import CachedCall
 from ringattn_nn.hf.generation.chunks import FirstChunk, chunk_of

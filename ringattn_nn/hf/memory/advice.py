@@ -49,14 +49,19 @@ def what_to_switch_on(choices: Choices, lora: bool, fsdp: bool) -> str:
     return "; ".join(remedy for remedy, helps in remedies.items() if helps)
 
 
+def auto_class_for(config: Any) -> Any:
+    """The one that loads a language model with this config, multimodal or not."""
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    raise ValueError(f"{config.model_type} is not a causal language model")
+
+
 def count_parameters(config: Any, lora_rank: int | None) -> tuple[int, int]:
     """The model's, and those of LoRA on every linear text layer but the head. No weight is read or allocated."""
-    is_causal_lm = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if not is_causal_lm and type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        raise ValueError(f"--model must be a causal language model, and {config.model_type} is none")
-    auto_class: Any = transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
     with torch.device("meta"):
-        model = auto_class.from_config(config)
+        model = auto_class_for(config).from_config(config)
     layers = (module for module in decoder_of(model).modules() if isinstance(module, (torch.nn.Linear, Conv1D)))
     widths = sum(sum(layer.weight.shape) for layer in layers if layer is not model.get_output_embeddings())
     return sum(weight.numel() for weight in model.parameters()), (lora_rank or 0) * widths

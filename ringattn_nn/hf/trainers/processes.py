@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from ringattn_nn.config import SPConfig
+from ringattn_nn.exactness import replaced
 from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.lookahead import expect
-from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.trainers.loader import dealt, seeding_by_replica
 from ringattn_nn.hf.trainers.replicas import Replicas
 

@@ -12,7 +12,7 @@ import torch
 from transformers import set_seed
 
 from ringattn_nn.config import SPConfig
-from ringattn_nn.hf.enable.swaps import replaced
+from ringattn_nn.exactness import replaced
 from ringattn_nn.hf.trainers.replicas import Replicas
 from ringattn_nn.hf.trainers.vllm import GroupSampler
 from ringattn_nn.noise import take_first_ranks_generator

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.support import decoder_of, transformers_model
 from ringattn_nn.hf.trainers.piece import media_in
 from ringattn_nn.hf.trainers.replicas import Replicas
+from ringattn_nn.upstream import call_after_backward
 
 
 def tower_modules(model: nn.Module) -> list[nn.Module]:
@@ -58,4 +58,4 @@ def fill_unused_gradients(loss: Tensor, towers: list[nn.Module], replicas: Repli
                 parameter.grad = torch.zeros_like(parameter)
 
     if parameters:  # queued first, so it runs before FSDP's own callback reduces the root unit
-        loss.register_hook(partial(lambda queue, _: queue(fill), upstream.AFTER_BACKWARD.get()))
+        loss.register_hook(lambda _: call_after_backward(fill))

@@ -17,12 +17,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ringattn_nn.attention.arguments import check_flag
 from ringattn_nn.config import SPConfig
+from ringattn_nn.exactness import replaced
 from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.adapter import adapter_of, enable, require_adapter
 from ringattn_nn.hf.enable.batch import LABEL_KEYS
 from ringattn_nn.hf.enable.foreign import is_foreign
 from ringattn_nn.hf.enable.support import head_kind, transformers_model
-from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.loss.head import check_chunkable
 from ringattn_nn.hf.memory.liger import leave_out_ligers_loss
 from ringattn_nn.hf.prefixes.sharing import PrefixSharing

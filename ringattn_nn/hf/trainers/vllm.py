@@ -15,8 +15,8 @@ import torch
 from transformers import set_seed
 
 from ringattn_nn.config import SPConfig
+from ringattn_nn.exactness import replaced
 from ringattn_nn.hf import upstream
-from ringattn_nn.hf.enable.swaps import replaced
 
 Value = TypeVar("Value")
 # For each prompt: its tokens, the completion, and where asked for the log-probabilities and the candidates.

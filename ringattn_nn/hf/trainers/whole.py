@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ringattn_nn.exactness import replaced
 from ringattn_nn.hf.enable.adapter import require_adapter
 from ringattn_nn.hf.enable.batch import shard_batch
 from ringattn_nn.hf.enable.forward import plan_of
@@ -26,7 +27,6 @@ from ringattn_nn.hf.enable.support import (
     parameter_names,
     transformers_model,
 )
-from ringattn_nn.hf.enable.swaps import replaced
 from ringattn_nn.hf.enable.whole_batch import HIDES_A_KEY
 from ringattn_nn.hf.generation.loop import generate
 from ringattn_nn.hf.prefixes.sharing import PrefixSharing
