@@ -210,8 +210,10 @@ def must_merge(options: FinetuneOptions, pretrained: Pretrained, folder: OutputF
 
 
 def head_dim_of(config: Any) -> int:
+    """For a model with no attention, such as Mamba, one that every backend takes."""
     text = config.get_text_config()
-    return vars(text).get("head_dim") or text.hidden_size // text.num_attention_heads
+    heads = getattr(text, "num_attention_heads", None)
+    return vars(text).get("head_dim") or (text.hidden_size // heads if heads else 64)
 
 
 def restore_use_cache(config: Any) -> None:

@@ -92,6 +92,11 @@ def test_hybrids_and_mixtures_of_experts_train(pair, tmp_path, family, lora):
     assert outcome.eval_losses[2] < outcome.eval_losses[0]
 
 
+@pytest.mark.sweep
+def test_a_model_with_no_attention_trains(pair, tmp_path):
+    test_hybrids_and_mixtures_of_experts_train(pair, tmp_path, "mamba", None)
+
+
 def rope_after(config, tokens, **options):
     lengthen(config, ModelOptions(**options), tokens)
     return config.get_text_config().rope_parameters, config.get_text_config().max_position_embeddings
