@@ -24,7 +24,7 @@ def why_inexact(adapter: Adapter, traits: Traits, call: ShardedCall) -> str | No
     if adapter.has_indexers:
         return "an indexer chooses the keys"
     if traits.counts_in is not None:
-        return f"the buffer {traits.counts_in} counts the tokens"
+        return f"{traits.counts_in} counts the tokens"
     others = [name for entry in adapter.entries for name in entry.extra_inputs(batch.items)]
     others += [name for name, tensor in batch.per_token().items() if tensor.is_floating_point()]
     if others := others + ["adapter_names"] * ("adapter_names" in batch.items):
