@@ -179,6 +179,8 @@ class SequencePlan:
             grid, count, number = group.grid, x.shape[2] if to_heads else heads, call_number(group)
             moves = Resharding(grid.ring, grid.ulysses, count, self.local_len, self._slot_of_position(x.device))
             there, back = (moves.to_heads, moves.to_tokens) if to_heads else (moves.to_tokens, moves.to_heads)
+            if grid.size == 1:  # plain operators, which the compiler can trace for any length
+                return there(x)
             return Permutation.apply(x, there, lambda grad: collectives.backward(group, operation, number, grad, back))
 
         return collectives.collective(group, operation, x, check, run)

@@ -51,7 +51,9 @@ def options_for(ranks: int, is_ring: bool, within_node: bool, timeout: timedelta
     # Within a node, a message gets only a rank's share of the channels, so a cap would starve it. Nothing hides
     # Ulysses' first and last all-to-all. But between nodes a few channels fill the link, and 8 peers can share them.
     if is_ring and not within_node:
-        options.config.max_ctas = min(MOST_CHANNELS, NETWORK_CHANNELS << (-(-ranks // 8) - 1).bit_length())
+        # The least too: with one rank a node NCCL would open only 4, and halve each peer's share in a longer ring.
+        count = min(MOST_CHANNELS, NETWORK_CHANNELS << (-(-ranks // 8) - 1).bit_length())
+        options.config.min_ctas = options.config.max_ctas = count
     if timeout is not None:
         upstream.set_timeout(options, timeout)  # torch warns if the two differ
     return options

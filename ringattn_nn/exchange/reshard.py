@@ -41,7 +41,7 @@ class Resharding(NamedTuple):
             shard = x.new_empty((len(x), x.shape[1] // transport.size, shares[-1].stop, x.shape[3]))
             AllToAll(transport, "to_tokens", 0).to_tokens([x], shares, [shard])()
             x = shard
-        return x.view(*x.shape[:3], *features).detach()  # autograd forbids changing a Function's view in place
+        return x.view(*x.shape[:3], *features)
 
     def _hops(self) -> list[tuple[Transport, tuple[range, ...]]]:
         width = self.ulysses.size
@@ -65,7 +65,7 @@ class Permutation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
         ctx.back = back
-        return there(x)
+        return there(x).detach()  # autograd forbids changing a Function's view in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -203,6 +203,7 @@ class WrappedTorchComm(OneCclGroup):
 @dataclass(slots=True)
 class NcclConfig:
     cga_cluster_size: int = NCCL_UNSET
+    min_ctas: int = NCCL_UNSET
     max_ctas: int = NCCL_UNSET
 
 

@@ -87,7 +87,8 @@ def shift_on_our_ring():
     return error
 
 
-def test_with_an_adapter_of_50_gb_a_peer_gets_the_channels_that_the_link_models(tmp_path, size=2):
+@pytest.mark.parametrize("size", [2, 16])
+def test_with_an_adapter_of_50_gb_a_peer_gets_the_channels_that_the_link_models(tmp_path, size):
     topology = tmp_path / "topology.xml"
     logs_of(2, tmp_path, shift_on_our_ring, NCCL_TOPO_DUMP_FILE=str(topology))
     topology.write_text(re.sub(r'(<net [^>]*speed=)"\d+"', r'\1"400000"', topology.read_text()))

@@ -43,8 +43,8 @@ def test_only_a_ring_that_leaves_the_node_has_its_channels_capped():
 
 def test_a_longer_ring_gets_the_channels_that_leave_each_peer_four():
     with mock.patch.object(dist, "ProcessGroupNCCL", SimpleNamespace(Options=NcclOptions), create=True):
-        caps = [nccl.options_for(ranks, True, False, None).config.max_ctas for ranks in (2, 8, 12, 16, 32, 1024)]
-    assert caps == [4, 4, 8, 8, 16, 32]
+        configs = [nccl.options_for(ranks, True, False, None).config for ranks in (2, 8, 12, 16, 32, 1024)]
+    assert [config.min_ctas for config in configs] == [config.max_ctas for config in configs] == [4, 4, 8, 8, 16, 32]
 
 
 def wire_over(cluster_size):

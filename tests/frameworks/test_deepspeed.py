@@ -10,7 +10,8 @@ import pytest
 import torch
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from tests.hf.models import WIDE, make_model, relative_error
+from ringattn_nn import hf
+from tests.hf.models import WIDE, make_model, relative_error, tokens
 from tests.hf.trainers.runs import CHECKPOINTING, Run, assert_same, save_model, trl, weights_of
 from tests.hf.trainers.test_step_check import stops
 from tests.hf.trainers.test_trainer import make_trainer
@@ -88,6 +89,20 @@ def test_grpo_samples_and_trains_as_one_process(pair, tmp_path):
     run, where = Run("GRPO", {"beta": 0.1}), (save_model(tmp_path / "model"), tmp_path / "out")
     results = pair.run(with_deepspeed, run, *where, (2, 1), deepspeed=zero(3, **AS_IF_LARGE))
     assert_same(results, run(*where), 2, but=("total_flos",))
+
+
+def generate_from_prompts_of_two_lengths():
+    import deepspeed
+
+    stock, model = make_model().eval(), hf.enable(make_model().eval(), config_of(2))
+    settings = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero(3, **AS_IF_LARGE)["zero_optimization"]}
+    deepspeed.initialize(model=model, config=settings)
+    ids, options = tokens(1, 1 if torch.distributed.get_rank() < 2 else 9), {"max_new_tokens": 3, "min_new_tokens": 3}
+    assert torch.equal(hf.generate(model, ids, prefill_chunk_size=3, **options), stock.generate(ids, **options))
+
+
+def test_groups_whose_prompts_take_different_numbers_of_passes(ranks):
+    ranks.run(with_deepspeed, generate_from_prompts_of_two_lengths)
 
 
 def train(folder, degrees, resume=None, **arguments):

@@ -32,7 +32,7 @@ class CachedCall(Call):
     def pattern(self, request: Mapping[str, Any]) -> Pattern:
         pattern = super().pattern(request)
         if not pattern.causal:
-            raise ValueError("generate needs causal attention, and this model's is bidirectional")
+            raise ValueError("generate needs causal attention; this model's is bidirectional, or has its own mask")
         return pattern
 
     def attend(

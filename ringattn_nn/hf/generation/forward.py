@@ -16,7 +16,8 @@ from ringattn_nn.hf.enable.support import CACHE_KEYWORDS
 from ringattn_nn.hf.generation.cache import ShardedCache
 from ringattn_nn.hf.generation.decoding import DecodingCall
 from ringattn_nn.hf.generation.graphs import StepGraph
-from ringattn_nn.hf.generation.prefill import MediaCall, PromptCall, most_among_replicas
+from ringattn_nn.hf.generation.prefill import MediaCall, PromptCall
+from ringattn_nn.hf.probe.shards import most_among_shards
 
 # Decoding makes room for this many tokens at a time. In between, windows drop their old keys, and a graph is captured.
 MOST_STEPS = 512
@@ -101,7 +102,7 @@ class CachedForward:
         # A hook that alters values must see every token of every row.
         missed = hooks.has_altered and (had_keys or self.cache.shared is not None)
         of_ranks = self.cache.config.all_gather_bytes(bytes([missed]), "checking the hooks")
-        if most_among_replicas(self.adapter, int(b"\1" in of_ranks)):
+        if most_among_shards(self.adapter.decoder, b"\1" in of_ranks)[0]:
             self.cache.reset()
             output = self.prefill(arguments, real, largest, may_share=False)
         self.cache.origin["rope"] = regime

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
-from ringattn_nn.exactness import replaced
 from ringattn_nn.hf import upstream
-from ringattn_nn.hf.enable.swaps import functions_swapped, namespaces_of
+from ringattn_nn.hf.enable.swaps import StandIn, functions_swapped, namespaces_of
 
 
 class FusedLayers:
@@ -33,7 +32,7 @@ class FusedLayers:
         """Inside, they compute the same, but round their intermediate results less often."""
         with ExitStack() as stack:
             for module in self.norms:
-                stack.enter_context(replaced(module, forward=functools.partial(norm, module)))
+                stack.enter_context(StandIn(module, functools.partial(norm, module)))
             stack.enter_context(functions_swapped(self.decoder, self.functions))
             yield
 

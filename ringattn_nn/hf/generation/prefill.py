@@ -10,7 +10,6 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -25,6 +24,7 @@ from ringattn_nn.hf.generation.chunks import FirstChunk, chunk_of
 from ringattn_nn.hf.generation.indexed import IndexedPass
 from ringattn_nn.hf.generation.store import NO_TOKEN
 from ringattn_nn.hf.probe.probe_call import ProbeCall
+from ringattn_nn.hf.probe.shards import most_among_shards
 from ringattn_nn.modules import HybridSPAttention
 from ringattn_nn.noise import independent_noise
 
@@ -58,7 +58,7 @@ class PromptCall(CachedCall):
         columns, ends = self.chunk_ends(real, tokens_in_blocks(arguments.get("attention_mask"), real))
         has_windows = bool(getattr(self.adapter.decoder.config, "sliding_window", None))
         no_logits = {"logits_to_keep": real.new_zeros(0, dtype=torch.long, device=device)} if hides_logits else {}
-        for _ in range(most_among_replicas(self.adapter, len(ends)) - len(ends)):
+        for _ in range(most_among_shards(self.adapter.decoder, len(ends))[0] - len(ends)):
             self.idle(forward)
 
         for start, end in zip([0, *ends], ends, strict=False):
@@ -107,7 +107,7 @@ class PromptCall(CachedCall):
         return columns, sorted({*range(first_end, last, step), last, last + 1} - {0})
 
     def idle(self, forward: Callable[..., Any]) -> None:
-        """A pass that only takes part in FSDP's gathering of weights."""
+        """A pass that only takes part in the gathering of sharded weights."""
         ids = self.token_ids[:1, -1:].to(self.real.device)
         call = ProbeCall(torch.ones_like(ids, dtype=torch.bool), ids.shape)
         with replaced(self.adapter, call=call):
@@ -146,17 +146,6 @@ class MediaCall(PromptCall):
     def run_decoder(self, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         check_mask_is_ours(arguments)
         return self.feed(forward, {name: value for name, value in arguments.items() if name != "logits_to_keep"})
-
-
-def most_among_replicas(adapter: Adapter, passes: int) -> int:
-    """Under FSDP2, groups with different prompts must still run the layers equally often."""
-    mesh = next((weight.device_mesh for weight in adapter.decoder.parameters() if hasattr(weight, "device_mesh")), None)
-    if mesh is None or mesh.size() <= adapter.config.size:
-        return passes
-    most = torch.tensor([passes], device=mesh.device_type)
-    for group in mesh.get_all_groups():
-        dist.all_reduce(most, dist.ReduceOp.MAX, group)
-    return int(most)
 
 
 def tokens_in_blocks(masks: Any, real: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ringattn_nn.hf.probe.shards import any_among_shards
+from ringattn_nn.hf.probe.shards import most_among_shards
 from ringattn_nn.hf.probe.trials import POSITION, Trials
 from ringattn_nn.probing import CountTracker, Trace, first_to_differ, first_to_mix, tracing
 
@@ -74,7 +74,7 @@ def why_ranks_mix(trials: Trials) -> str | None:
         return None
     trace = run_alike(trials, ACROSS_RANKS, (slice(None), trials.group.rank % ACROSS_RANKS[1]), **trials.no_logits)[1]
     culprit = first_to_mix(trace)
-    if not any_among_shards(trials.model, [culprit is not None])[0]:  # the NaNs may all go to one rank's experts
+    if not most_among_shards(trials.model, culprit is not None)[0]:  # the NaNs may all go to one rank's experts
         return None
     return (
         f"{trials.name_of(culprit)} mixes the tokens of ranks that hold different shards, as tensor parallelism does, "

@@ -15,7 +15,7 @@ from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.foreign import foreign_code
 from ringattn_nn.hf.enable.support import parameter_names
 from ringattn_nn.hf.probe import faults, side_effects
-from ringattn_nn.hf.probe.shards import any_among_shards
+from ringattn_nn.hf.probe.shards import most_among_shards
 from ringattn_nn.hf.probe.traits import Traits, traits_of
 from ringattn_nn.hf.probe.trials import Result, Trials
 from ringattn_nn.trial_runs import noise_off
@@ -49,7 +49,7 @@ class Findings:
         code = forwards, upstream.own_loss_function(module), foreign
         is_due = code != self.code or (bool(foreign) and self.calls.bit_count() == 1)
         wishes = [is_due, bool(foreign), shape is not None and shape[1] > self.longest]
-        is_due, is_foreign, is_longer = wishes if shape is None else any_among_shards(module, wishes)
+        is_due, is_foreign, is_longer = wishes if shape is None else map(bool, most_among_shards(module, *wishes))
         if is_due:
             self.fault, self.traits = probe(make_trials(False), repair, is_foreign, shape)
             self.code, self.longest = code, 0

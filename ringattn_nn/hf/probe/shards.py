@@ -9,12 +9,12 @@ from torch import nn
 from ringattn_nn.hf import upstream
 
 
-def any_among_shards(module: nn.Module, flags: list[bool]) -> list[bool]:
-    """For each flag, whether any of those ranks has it set. With whole weights, nothing is sent."""
+def most_among_shards(module: nn.Module, *counts: int) -> list[int]:
+    """The largest of each count, or flag, on those ranks. With whole weights, nothing is sent."""
     for parameter in module.parameters():
         if (groups := upstream.groups_that_shard(parameter)) is not None:
-            shared = torch.tensor(flags, dtype=torch.uint8, device=groups[0])
+            shared = torch.tensor(counts, dtype=torch.int32, device=groups[0])
             for group in groups[1]:
                 dist.all_reduce(shared, dist.ReduceOp.MAX, group)
-            return shared.bool().tolist()
-    return flags
+            return shared.tolist()
+    return list(counts)

@@ -21,6 +21,7 @@ from ringattn_nn import upstream
 from ringattn_nn.exactness import Outcome, replaced, tensors_in, uncompiled
 from ringattn_nn.hf.enable.adapter import require_adapter
 from ringattn_nn.hf.enable.foreign import foreign_code
+from ringattn_nn.hf.enable.swaps import StandIn
 from ringattn_nn.hf.trainers.processes import AcceleratorView
 from ringattn_nn.hf.trainers.snapshot import Snapshot, WeightsKept
 from ringattn_nn.hf.trainers.whole import CallSettings
@@ -93,7 +94,7 @@ class TrialStep:
             stack.enter_context(replaced(trainer, log=lambda *args, **kwargs: None))
             for module in self.modules.modules():
                 if isinstance(module, DistributedDataParallel) or module is getattr(trainer, "deepspeed", None):
-                    stack.enter_context(replaced(module, forward=partial(module.module)))
+                    stack.enter_context(StandIn(module, module.module))
             yield
             self.has_drawn |= snapshot.has_drawn()
 

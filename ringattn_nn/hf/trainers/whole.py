@@ -64,6 +64,7 @@ class WholeBatchModel:
     def in_place(self) -> Iterator[None]:
         with ExitStack() as stack:
             for module in {self.model, self.model.base_model}:
+                # No `StandIn`: its frames share their code with `enable`'s, and would use up the compiler's 8 versions.
                 forward = update_wrapper(partial(self.forward, module, module.forward), module.forward, updated=())
                 stack.enter_context(replaced(module, forward=forward))
             stack.enter_context(replaced(self.model, **{STEP_SETTINGS: self.settings}))

@@ -15,6 +15,7 @@ from transformers import (
     LlamaForTokenClassification,
     PrinterCallback,
     Trainer,
+    TrainerCallback,
     TrainingArguments,
 )
 
@@ -136,6 +137,16 @@ def test_training_matches_one_process(ranks, tmp_path, name):
     expected = train(tmp_path / "stock", None, options)
     curves = ranks.run(train, tmp_path / "sharded", degrees, options | sharded_only)
     assert_same_run(curves, tmp_path / "sharded", expected, tmp_path / "stock")
+
+
+def test_a_forward_that_is_replaced_during_training_is_not_given_a_shard(tmp_path):
+    class Replace(TrainerCallback):
+        def on_step_end(self, *args, model, **kwargs):
+            earlier = model.forward
+            model.forward = lambda **arguments: earlier(**arguments)
+
+    with pytest.raises(ValueError, match=r"replaced after hf\.enable"):
+        make_trainer(tmp_path, ra.SPConfig(), 4, extra={"callbacks": [Replace()]}).train()
 
 
 @pytest.mark.sweep
