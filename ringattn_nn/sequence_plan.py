@@ -121,7 +121,10 @@ class SequencePlan:
             }
 
         def run() -> Tensor:
-            return _Gather.apply(x, self, self._slot_of_position(x.device), dim % x.dim(), grad == "sum")
+            order = self._slot_of_position(x.device)
+            if self.config.size == 1:  # a plain operator, which the compiler can trace for any length
+                return x.index_select(dim, order)
+            return _Gather.apply(x, self, order, dim % x.dim(), grad == "sum")
 
         return collectives.collective(self.config.group, "plan.gather", x, check, run, may_be_late=False)
 
@@ -179,7 +182,7 @@ class SequencePlan:
             grid, count, number = group.grid, x.shape[2] if to_heads else heads, call_number(group)
             moves = Resharding(grid.ring, grid.ulysses, count, self.local_len, self._slot_of_position(x.device))
             there, back = (moves.to_heads, moves.to_tokens) if to_heads else (moves.to_tokens, moves.to_heads)
-            if grid.size == 1:  # plain operators, which the compiler can trace for any length
+            if grid.size == 1:  # as in `gather`
                 return there(x)
             return Permutation.apply(x, there, lambda grad: collectives.backward(group, operation, number, grad, back))
 

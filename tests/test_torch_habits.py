@@ -364,6 +364,17 @@ def test_shard_and_gather_compile_on_one_device():
     torch.testing.assert_close(compiled(module.config.plan(9)), module(*qkv))
 
 
+def test_to_heads_and_back_compiles_for_any_length_on_one_device():
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def summed(plan, x):
+        return plan.gather(plan.to_tokens(plan.to_heads(x).cumsum(1), 2))
+
+    for length in (9, 12, 14):
+        x = torch.randn(1, length, 2, 3, requires_grad=True)
+        results = summed(ra.SPConfig().plan(length), x), x.cumsum(1)
+        torch.testing.assert_close(*((y, torch.autograd.grad(y.square().sum(), x)) for y in results))
+
+
 def test_a_plan_that_met_fake_tensors_still_moves_real_ones():
     plan, x = ra.SPConfig().plan(9), torch.arange(9.0)[None]
     with FakeTensorMode(allow_non_fake_inputs=True):

@@ -52,8 +52,6 @@ def backward(group: Group, operation: str, number: int, grad: Tensor, run: Calla
             with group.grid.guard(f"{operation}'s backward pass"):
                 return locally(operation, grad, run)
 
-    if group.grid.size == 1:
-        return locally(operation, grad, run)
     return calls.outside_graph(communicate) if torch.compiler.is_compiling() else communicate()
 
 

@@ -263,6 +263,19 @@ def test_a_compiled_model_and_a_subclass_share_too(pair):
     pair.run(compiled_and_own_forward)
 
 
+def compiled_with_new_lengths(ring):
+    config, stock = config_of(ring) if ring > 1 else ra.SPConfig(), make_model()
+    compiled = torch.compile(enabled_copy(stock, config), backend="aot_eager")
+    for batch in (batch_of(ROWS), batch_of(ROWS[:4], "left"), batch_of(ROWS[1:])):
+        assert_same(our_result(compiled, batch, config, share_prefixes=True), stock_result(stock, batch), 2e-5)
+
+
+@sweep
+@pytest.mark.parametrize("ring", [1, 2])
+def test_a_compiled_model_takes_trees_of_new_sizes(pair, ring):
+    pair.run(compiled_with_new_lengths, ring)
+
+
 def only_one_group_folds():
     config, stock = config_of(2), make_model()
     model = enabled_copy(stock, config)
