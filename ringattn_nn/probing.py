@@ -133,7 +133,8 @@ class CountTracker(TorchFunctionMode):
         sources: set[nn.Module] = set()
         if func is torch.arange and len(result) == self.tokens:
             sources.add(self.stack[-1])
-        for tensor in tensors_in([args, list((kwargs or {}).values())]):
+        read = tensors_in([args, list((kwargs or {}).values())]) if self.derived else ()
+        for tensor in (tensor for tensor in read if id(tensor) in self.derived):
             if tensor.is_floating_point() or (args and tensor is args[0]) or not any(word in name for word in INDEXING):
                 sources |= self.sources(tensor)
         if sources:

@@ -37,8 +37,9 @@ class State:
     def current(self) -> Iterator[tuple[Place, Any]]:
         for module in self.modules:
             for name, value in (*vars(module).items(), *upstream.buffers_of(module).items()):
-                is_setting = name in SETTINGS or (isinstance(value, float) and is_dropout_rate(module, name))
-                if not is_setting and (value is None or isinstance(value, (int, float, Tensor))):
+                if name in SETTINGS or not (value is None or isinstance(value, (int, float, Tensor))):
+                    continue
+                if not (isinstance(value, float) and is_dropout_rate(module, name)):
                     yield (module, name), value
 
     def changes(self) -> dict[Place, Any]:
@@ -52,8 +53,9 @@ class State:
         return isinstance(value, Tensor) or isinstance(before, Tensor) or value != before
 
     @torch.no_grad()
-    def restore(self) -> None:
-        for (module, name), value in self.changes().items():
+    def restore(self, changes: dict[Place, Any] | None = None) -> None:
+        """`changes` saves a second search, if they have just been found."""
+        for (module, name), value in (self.changes() if changes is None else changes).items():
             if (module, name) in self.values:
                 if isinstance(value, bool) and self.values[module, name] is None:
                     continue

@@ -125,6 +125,8 @@ def in_slices(function: Callable[..., Any], hidden: Tensor, size: int, **ids: Te
 
     def of_slice(index: int, piece: Tensor) -> Any:
         own = {name: value.reshape(1, -1)[:, index * size :][:, :size] for name, value in ids.items()}
+        if not torch.is_grad_enabled():
+            return function(piece, **own)
         return checkpoint(partial(function, **own) if own else function, piece, use_reentrant=False)
 
     if torch.compiler.is_compiling() or not (rows.requires_grad and torch.is_grad_enabled()):

@@ -43,7 +43,8 @@ class DerivedFrom(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.follow(getattr(func, "__name__", ""), args, kwargs, result)
+        if not isinstance(result, (int, torch.Size, torch.dtype, torch.device)):  # as most calls only ask for these
+            self.follow(getattr(func, "__name__", ""), args, kwargs, result)
         return result
 
     def follow(self, name: str, args: Any, kwargs: Any, result: Any) -> list[Tensor]:

@@ -123,12 +123,10 @@ class Trials:
         with self.running(call, self.far), call.counts if tracks else nullcontext():
             output = self.forward(**arguments)
         drew_noise = not torch.equal(generator.get_state(), before)
-        changes = {
-            place: value.clone() if isinstance(value, Tensor) else value
-            for place, value in self.state.changes().items()
-        }
+        found = self.state.changes()
+        changes = {place: value.clone() if isinstance(value, Tensor) else value for place, value in found.items()}
         if not keeps_changes:
-            self.state.restore()
+            self.state.restore(found)
         if call.hidden is None:
             raise ValueError(f"it does not call its {type(self.decoder).__name__} through forward")
         candidates = call.hidden, logits_in(output) if self.with_head and "logits_to_keep" not in extra else None
