@@ -1,18 +1,19 @@
 import contextlib
-import gc
+import math
 import os
 
 import pytest
 
-from tests.support.ranks import RankPool
+from tests.support.ranks import RankPool, collect_garbage_rarely
 
 # Ranks outnumber cores here. Woken at once, gloo's thread would spin on a lock that the thread it displaced holds.
 with contextlib.suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+collect_garbage_rarely()
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or else each garbage collection, which Trainer asks for, walks all that the tests import
+    collect_garbage_rarely()
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +28,9 @@ def pair():
     """Two gloo ranks, for what four would only do twice."""
     with RankPool(2) as pool:
         yield pool
+
+
+@pytest.fixture(scope="session")
+def pool_for(ranks, pair):
+    """The smaller pool that holds a group of these degrees."""
+    return lambda degrees: pair if math.prod(degrees) <= pair.size else ranks

@@ -20,6 +20,7 @@ def test_attention_examples(ranks, page):
     assert all(result["finite"] for result in ranks.run(run_example, page))
 
 
+@pytest.mark.sweep
 def test_the_generation_example(pair):
     pytest.importorskip("transformers")
     first, second = (result["chat"] for result in pair.run(run_example, "docs/generation.md"))

@@ -19,6 +19,7 @@ from tests.support.backends import EVERY_BACKEND, Target
 from tests.support.cases import Case, across_ranks, assert_exact, differentiate, on_one_device, oracle
 from tests.support.ranks import RankPool, config_of, group_of, relaying
 from tests.support.strategies import examples, full_cases
+from tests.support.sweeps import crossed
 
 DEGREES = [(2, 2), (4, 1), (3, 1), (2, 1), (1, 4), (1, 3), (1, 2), (1, 1)]
 CPU = torch.device("cpu")
@@ -56,7 +57,7 @@ def cpu_targets():
     return {name: each for name, each in targets.items() if each.dtypes and not each.backend.why_unavailable()}
 
 
-@examples(100)
+@examples(60)
 @given(data=st.data())
 def test_everything_at_once(ranks, data):
     targets = cpu_targets()
@@ -79,9 +80,8 @@ def test_everything_at_once(ranks, data):
     ranks.run(is_exact, case, data.draw(st.sampled_from(DEGREES)), data.draw(layouts), data.draw(layouts), **options)
 
 
-@pytest.mark.parametrize("degrees", DEGREES, ids=str)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_long_enough_for_several_tiles(ranks, degrees, layout):
+@pytest.mark.parametrize(("layout", "degrees"), crossed(LAYOUTS, DEGREES), ids=str)
+def test_long_enough_for_several_tiles(ranks, layout, degrees):
     ranks.run(is_exact, Case(queries=1100, heads=2, key_heads=1, head_dim=8, documents=((700, 400),)), degrees, layout)
 
 

@@ -22,7 +22,7 @@ from ringattn_nn.plan.cost import Rates
 from ringattn_nn.plan.estimate import Shape, estimate
 from ringattn_nn.plan.masks import read_window
 from ringattn_nn.plan.traffic import VisibleKeys
-from tests.support.ranks import config_of, group_of, relaying
+from tests.support.ranks import config_of, relaying
 
 CPU = torch.device("cpu")
 
@@ -254,9 +254,7 @@ def holdings():
 
 
 def growth_over(steps, heads):
-    if not (config := group_of(2, 1)):
-        return None
-    weight = torch.randn(16, 16, requires_grad=True)
+    config, weight = config_of(2), torch.randn(16, 16, requires_grad=True)
     optimizer, module = torch.optim.SGD([weight], lr=1e-3), ra.RingAttention(config, causal=True, dropout=0.1)
     for step in range(100 + steps):
         if step == 100:
@@ -270,7 +268,7 @@ def growth_over(steps, heads):
 
 
 @pytest.mark.parametrize(("steps", "heads"), [(250, 32), pytest.param(1000, 8, marks=pytest.mark.sweep)])
-def test_training_steps_leak_nothing(ranks, steps, heads):
-    for resident, objects, *threads_and_handles in ranks.run(growth_over, steps, heads)[:2]:
+def test_training_steps_leak_nothing(pair, steps, heads):
+    for resident, objects, *threads_and_handles in pair.run(growth_over, steps, heads):
         assert resident < 4 << 20 and objects < 200  # one tensor of a step, kept each time, would be 16 MB
         assert all(count <= 0 for count in threads_and_handles)

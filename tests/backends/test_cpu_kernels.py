@@ -19,6 +19,7 @@ from tests.comm.jobs import results_of
 from tests.support import emulated_amx
 from tests.support.cases import Case, assert_exact, on_one_device, oracle, padding_mask
 from tests.support.strategies import HEAD_DIMS, cases, examples
+from tests.support.sweeps import only
 
 KINDS = (OpenMpBackend, SyclCpuBackend)
 CPU = torch.device("cpu")
@@ -122,8 +123,14 @@ def test_the_amx_build_is_exact(backend, tmp_path):
     results_of([{}], check_amx, type(backend), tmp_path)
 
 
-@pytest.mark.parametrize("isa", [isa for isa in INSTRUCTION_SETS if isa != "amx"])
-def test_each_build_is_exact(backend, isa):
+BUILDS = [(kind, isa) for kind in KINDS for isa in INSTRUCTION_SETS if isa != "amx"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "isa"), only([build for build in BUILDS if build != (SyclCpuBackend, "portable")], BUILDS)
+)
+def test_each_build_is_exact(kind, isa):
+    backend = available(kind())
     if isa not in usable_instruction_sets():
         pytest.skip(f"this processor does not run {isa}")
     if backend.name == "openmp":

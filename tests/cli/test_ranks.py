@@ -129,7 +129,7 @@ def killed_afterwards(*pids):
     ("victim", "how", "status", "message"),
     [
         ("rank", signal.SIGKILL, 1, "rank 1 died of signal 9"),
-        ("parent", signal.SIGINT, 130, "interrupted"),
+        pytest.param("parent", signal.SIGINT, 130, "interrupted", marks=pytest.mark.sweep),
         ("parent", signal.SIGKILL, -signal.SIGKILL, ""),
     ],
     ids=["a rank is killed", "Ctrl-C", "the parent is killed"],

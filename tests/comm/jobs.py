@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ringattn_nn.comm.launchers import LOOPBACK
-from tests.support.ranks import CONTEXT, reserve_port
+from tests.support.ranks import CONTEXT, collect_garbage_rarely, reserve_port
 
 JOB_SECONDS = 60
 
@@ -28,6 +28,7 @@ def torchrun_variables(size):
 
 def _rank_main(variables, folder, function, args):
     os.dup2(os.open(folder / "stderr", os.O_WRONLY), 2)
+    collect_garbage_rarely()
     os.environ.update(variables)
     torch.set_num_threads(1)
     try:

@@ -132,7 +132,7 @@ def test_every_split_gives_the_same_curves_and_the_held_out_loss_is_the_stock_mo
     (tmp_path / "held.txt").write_text("\n".join(held_out := [sentence(number) for number in (20, 22, 23, 25, 28)]))
     options = replace(options, overwrite=True, eval_data=tmp_path / "held.txt", seq_len=24)
     ring = run(ranks, options, batch_size=2)
-    fsdp = run(ranks, options, ring=1, ulysses=2, fsdp=True, mlp_slice=3, activation_checkpointing=True)
+    fsdp = run(ranks, options, ring=1, ulysses=2, fsdp=True, mlp_slice=8, activation_checkpointing=True)
     assert fsdp.losses == pytest.approx(ring.losses, rel=1e-4)
     assert fsdp.eval_losses == pytest.approx(ring.eval_losses, rel=1e-4)
     assert run(ranks, options, ring=1, ulysses=2, fsdp=True, overwrite=False, resume=True) == fsdp

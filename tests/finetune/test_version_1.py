@@ -39,7 +39,7 @@ def test_every_flag_still_works(ranks, tmp_path):
     assert json.loads((out / "adapter_config.json").read_text())["r"] == 16
     assert sorted(path.name for path in out.glob("checkpoint-*")) == ["checkpoint-3", "checkpoint-4"]
 
-    second = "--steps 1 --batch-size 2 --lr 0.1 --fsdp --activation-checkpointing --mlp-slice 2 --dtype fp32 --ring 2"
+    second = "--steps 1 --batch-size 2 --lr 0.1 --fsdp --activation-checkpointing --mlp-slice 4 --dtype fp32 --ring 2"
     printed = ranks.run(run_command, *command, *second.split(), "--overwrite", "--no-checkpoints")[0]
     assert "2 replica(s)" in printed and len(losses(out)) == 1 and (out / "model.safetensors").exists()
     assert not [*out.glob("checkpoint-*"), *out.glob("adapter_*")]

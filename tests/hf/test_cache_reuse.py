@@ -131,5 +131,5 @@ def rope_that_switches():
     assert_as_stock(model, torch.cat([ids, text(1, 8)], 1), cache)
 
 
-def test_phi3_across_the_switch_of_its_rope(ranks):
-    ranks.run(rope_that_switches)
+def test_phi3_across_the_switch_of_its_rope(pair):
+    pair.run(rope_that_switches)

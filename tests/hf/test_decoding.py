@@ -216,8 +216,8 @@ def samples_share_their_prompt(family, degrees, **changes):
     ],
     ids=["llama", "gpt_oss", "hybrid"],
 )
-def test_a_prompt_is_read_and_kept_once_for_all_its_samples(ranks, pair, family, degrees, changes):
-    (ranks if degrees == (2, 2) else pair).run(samples_share_their_prompt, family, degrees, **changes)
+def test_a_prompt_is_read_and_kept_once_for_all_its_samples(pool_for, family, degrees, changes):
+    pool_for(degrees).run(samples_share_their_prompt, family, degrees, **changes)
 
 
 @pytest.mark.parametrize(("window", "is_refused"), [(25, False), (24, True)])

@@ -50,8 +50,9 @@ def trains_and_generates_as_stock(kind, degrees):
 
 
 @pytest.mark.parametrize("mechanism", MECHANISMS)
-def test_padded_packed_and_generating(ranks, mechanism):
-    ranks.run(trains_and_generates_as_stock, *MECHANISMS[mechanism])
+def test_padded_packed_and_generating(pool_for, mechanism):
+    kind, degrees = MECHANISMS[mechanism]
+    pool_for(degrees).run(trains_and_generates_as_stock, kind, degrees)
 
 
 def recomputes_the_same_operators(kind, degrees):
@@ -158,8 +159,8 @@ def scans_see_a_share_of_the_heads():
     assert calls == [((batch["input_ids"].numel(), stock.config.linear_num_value_heads // 2), True)]
 
 
-def test_an_installed_kernel_gets_all_documents_of_its_heads_in_one_call(ranks):
-    ranks.run(scans_see_a_share_of_the_heads)
+def test_an_installed_kernel_gets_all_documents_of_its_heads_in_one_call(pair):
+    pair.run(scans_see_a_share_of_the_heads)
 
 
 def saved_bytes(config):
@@ -184,9 +185,9 @@ def test_a_hybrid_keeps_its_share_of_the_activations(ranks):
     assert max(ranks.run(share_of_saved_bytes)) < 0.28
 
 
-def router_loss_is_exact(kind):
-    config, stock = config_of(2, 2), tiny_model(kind, output_router_logits=True, router_aux_loss_coef=0.5).train()
-    model = enabled_copy(stock, config, mlp_slice=3)
+def router_loss_is_exact(degrees):
+    stock = tiny_model("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.5).train()
+    model = enabled_copy(stock, config := config_of(*degrees), mlp_slice=8)
     for batch, chunked_loss in ((references.left_padded()[0], False), (references.plain()[0], True)):
         stock.zero_grad()
         expected = stock(**batch, use_cache=False)
@@ -205,12 +206,12 @@ def other_router_loss_is_exact():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(namespace, "load_balancing_loss_func", squared)
-        router_loss_is_exact("qwen3_moe")
+        router_loss_is_exact((2, 1))
 
 
-def test_router_loss(ranks):
-    ranks.run(router_loss_is_exact, "qwen3_moe")
-    ranks.run(other_router_loss_is_exact)
+def test_router_loss(ranks, pair):
+    ranks.run(router_loss_is_exact, (2, 2))
+    pair.run(other_router_loss_is_exact)
 
 
 def masks_that_say_more():
@@ -225,8 +226,8 @@ def masks_that_say_more():
     assert_same(sharded_loss_and_gradient(model, holes, config), stock_loss_and_gradient(stock, [holes]))
 
 
-def test_a_mask_that_numbers_documents_or_has_a_hole(ranks):
-    ranks.run(masks_that_say_more)
+def test_a_mask_that_numbers_documents_or_has_a_hole(pair):
+    pair.run(masks_that_say_more)
 
 
 def verify_gives_stock_the_users_batch():
@@ -235,8 +236,8 @@ def verify_gives_stock_the_users_batch():
     assert report.ok and report.stock_loss == pytest.approx(stock_loss_and_gradient(stock, calls)[0].item(), rel=1e-6)
 
 
-def test_verify_with_positions_from_the_mask(ranks):
-    ranks.run(verify_gives_stock_the_users_batch)
+def test_verify_with_positions_from_the_mask(pair):
+    pair.run(verify_gives_stock_the_users_batch)
 
 
 @pytest.mark.parametrize("family", ["mistral", pytest.param("llama", marks=pytest.mark.sweep)])

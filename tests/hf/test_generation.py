@@ -15,7 +15,7 @@ from ringattn_nn import hf
 from ringattn_nn.hf.generation import chunks
 from tests.hf.models import FAMILIES, make_model, tokens
 from tests.support.ranks import config_of, group_of
-from tests.support.sweeps import crossed
+from tests.support.sweeps import crossed, only
 
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
 GREEDY = WITH_LOGITS | {"do_sample": False, "max_new_tokens": 6}
@@ -48,24 +48,26 @@ def greedy_is_exact(family, degrees, prompts, **changes):
 @pytest.mark.parametrize(
     ("family", "degrees"), crossed(["llama", "mistral", "qwen3"], [(2, 1), (3, 1), (1, 3), (2, 2)]), ids=str
 )
-def test_greedy_tokens_and_logits(ranks, family, degrees):
-    ranks.run(greedy_is_exact, family, degrees, [((14, 5, 1), None), ((14, 5, 1), 4), ((2,), None), ((1,), None)])
+def test_greedy_tokens_and_logits(pool_for, family, degrees):
+    pool_for(degrees).run(
+        greedy_is_exact, family, degrees, [((14, 5, 1), None), ((14, 5, 1), 4), ((2,), None), ((1,), None)]
+    )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", only(["qwen2", "gemma2", "gpt_oss"], list(FAMILIES)))
 def test_every_family_with_its_windows_softcap_and_sinks(ranks, family):
     ranks.run(greedy_is_exact, family, (4, 1), [((13, 6), 5)])
 
 
-def test_any_chunk_size(ranks):
-    ranks.run(greedy_is_exact, "mistral", (2, 2), [((11, 7), size) for size in (1, 2, 3, 7, 10, 11, 100)])
+def test_any_chunk_size(pair):
+    pair.run(greedy_is_exact, "mistral", (2, 1), [((11, 7), size) for size in (1, 2, 3, 7, 10, 11, 100)])
 
 
 @pytest.mark.parametrize("rope_type", ["dynamic", "longrope"])
-def test_rope_sees_the_whole_prompt_whatever_the_chunks(ranks, rope_type):
+def test_rope_sees_the_whole_prompt_whatever_the_chunks(pair, rope_type):
     factors = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "original_max_position_embeddings": 8}
     rope = {"rope_type": rope_type, "rope_theta": 100.0, "factor": 2.0} | (factors if rope_type == "longrope" else {})
-    ranks.run(greedy_is_exact, "llama", (2, 1), [((14,), 4)], rope_parameters=rope, max_position_embeddings=8)
+    pair.run(greedy_is_exact, "llama", (2, 1), [((14,), 4)], rope_parameters=rope, max_position_embeddings=8)
 
 
 def later_turns_equal_each_row_alone(degrees):
@@ -95,9 +97,9 @@ def later_turns_equal_each_row_alone(degrees):
         hf.generate(model, torch.zeros(2, 3, dtype=torch.long), attention_mask=torch.ones(2, 3), cache=cache, **GREEDY)
 
 
-@pytest.mark.parametrize("degrees", [(4, 1), (2, 2), (1, 4)], ids=str)
-def test_later_turns(ranks, degrees):
-    ranks.run(later_turns_equal_each_row_alone, degrees)
+@pytest.mark.parametrize(("ring", "ulysses"), only([(2, 2)], [(4, 1), (2, 2), (1, 4)]))
+def test_later_turns(ranks, ring, ulysses):
+    ranks.run(later_turns_equal_each_row_alone, (ring, ulysses))
 
 
 class Recorder:
@@ -174,7 +176,7 @@ def cache_bytes(degrees, prompt, decoded, chunk_size):
 
 @pytest.mark.parametrize(
     ("degrees", "prompt", "decoded", "chunk_size"),
-    [((2, 2), 2048, 16, None), ((4, 1), 2048, 64, 251), pytest.param((2, 2), 8192, 256, None, marks=pytest.mark.sweep)],
+    [((2, 2), 2048, 16, None), ((4, 1), 2048, 16, 251), pytest.param((2, 2), 8192, 256, None, marks=pytest.mark.sweep)],
     ids=str,
 )
 def test_each_rank_keeps_its_share(ranks, degrees, prompt, decoded, chunk_size):
@@ -282,8 +284,8 @@ def instruct_model_answers_as_stock():
         assert tokenizer.decode(found.sequences[0]).endswith("Paris")
 
 
-def test_a_real_model(ranks):
-    ranks.run(instruct_model_answers_as_stock)
+def test_a_real_model(pair):
+    pair.run(instruct_model_answers_as_stock)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")

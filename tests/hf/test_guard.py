@@ -138,8 +138,8 @@ def window_of_its_own_is_exact(ahead):
 
 
 @pytest.mark.parametrize("ahead", [0, 2, 99])
-def test_a_window_that_only_the_mask_function_knows(ranks, ahead):
-    ranks.run(window_of_its_own_is_exact, ahead)
+def test_a_window_that_only_the_mask_function_knows(pair, ahead):
+    pair.run(window_of_its_own_is_exact, ahead)
 
 
 def test_positions_of_an_unknown_kind_must_be_given():

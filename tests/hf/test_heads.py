@@ -23,6 +23,7 @@ from tests.hf.models import assert_same, gradient_of, padded_batch, stock_result
 from tests.hf.references import enabled_copy, sharded_loss_and_gradient, stock_loss_and_gradient, text
 from tests.hf.tiny import PAD, tiny_config, tiny_model
 from tests.support.ranks import config_of
+from tests.support.sweeps import crossed
 
 ENCODER = {"is_decoder": False}
 MODERNBERT = {"classifier_pooling": "mean", "cls_token_id": 2, "sep_token_id": 3}
@@ -44,8 +45,8 @@ def right_padded(auto, num_labels):
     return batch | {"labels": torch.tensor([0.5, -1.0] if num_labels == 1 else [1, 0])}
 
 
-def head_is_exact(kind, auto, changes):
-    config, stock = config_of(2, 2), tiny_model(kind, auto, **changes).train()
+def head_is_exact(degrees, kind, auto, changes):
+    config, stock = config_of(*degrees), tiny_model(kind, auto, **changes).train()
     model, batch = enabled_copy(stock, config), right_padded(auto, stock.config.num_labels)
     expected = stock(**batch)
     expected.loss.backward()
@@ -62,9 +63,9 @@ def head_is_exact(kind, auto, changes):
     assert hf.verify(model, batch)
 
 
-@pytest.mark.parametrize("name", HEADS)
-def test_loss_logits_and_gradient(ranks, name):
-    ranks.run(head_is_exact, *HEADS[name])
+@pytest.mark.parametrize(("name", "degrees"), crossed(HEADS, [(2, 2), (2, 1), (1, 2)]), ids=str)
+def test_loss_logits_and_gradient(pool_for, name, degrees):
+    pool_for(degrees).run(head_is_exact, degrees, *HEADS[name])
 
 
 def heads_that_read_padding():

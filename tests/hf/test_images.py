@@ -132,8 +132,8 @@ def trains_and_generates_as_stock(kind, degrees):
     ],
     ids=str,
 )
-def test_images(ranks, kind, degrees):
-    ranks.run(trains_and_generates_as_stock, kind, degrees)
+def test_images(pool_for, kind, degrees):
+    pool_for(degrees).run(trains_and_generates_as_stock, kind, degrees)
 
 
 def given_positions_and_token_types():

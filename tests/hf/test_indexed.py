@@ -58,8 +58,8 @@ CASES = [(kind, *placement) for kind in KINDS for placement in PLACEMENTS]
 
 
 @pytest.mark.parametrize(("kind", "degrees", "layout"), only(CASES[:1], CASES), ids=str)
-def test_padded_and_packed(ranks, kind, degrees, layout):
-    ranks.run(trains_as_stock, kind, degrees, layout)
+def test_padded_and_packed(pool_for, kind, degrees, layout):
+    pool_for(degrees).run(trains_as_stock, kind, degrees, layout)
 
 
 @pytest.mark.sweep
@@ -101,14 +101,14 @@ CASES = [(kind, degrees) for kind in KINDS for degrees in ((2, 1), (1, 3))]
 @pytest.mark.parametrize(
     ("kind", "degrees"), only([("deepseek_v4", (2, 1)), ("minimax_m3_vl_text", (2, 1))], CASES), ids=str
 )
-def test_generating(ranks, kind, degrees):
-    ranks.run(generates_as_stock, kind, degrees)
+def test_generating(pool_for, kind, degrees):
+    pool_for(degrees).run(generates_as_stock, kind, degrees)
 
 
 def with_every_option(kind, reentrant):
     config = config_of(2)
     stock = peft.get_peft_model(tiny_model(kind).train(), peft.LoraConfig(**LORA))
-    model = enabled_copy(stock, config, chunked_loss=True, keep_attention=True, mlp_slice=3)
+    model = enabled_copy(stock, config, chunked_loss=True, keep_attention=True, mlp_slice=12)
     inner = model.get_base_model()
     inner.activation_checkpointing_enable({"use_reentrant": reentrant})
     inner.enable_input_require_grads()

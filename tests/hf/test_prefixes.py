@@ -121,8 +121,8 @@ TREES = [
 @pytest.mark.parametrize(
     ("kind", "side", "degrees"), only([("llama", "left", (2, 2)), ("mistral", "packed", (2, 1))], TREES), ids=str
 )
-def test_the_layers_see_each_prefix_once(ranks, kind, side, degrees):
-    ranks.run(layers_see_each_prefix_once, kind, side, degrees)
+def test_the_layers_see_each_prefix_once(pool_for, kind, side, degrees):
+    pool_for(degrees).run(layers_see_each_prefix_once, kind, side, degrees)
 
 
 def shares_exactly(kind, side):

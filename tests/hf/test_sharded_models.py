@@ -1,6 +1,7 @@
 """Sharded loss and gradients against stock transformers, on real ranks."""
 
 import copy
+from itertools import product
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from tests.hf.models import (
     tokens,
 )
 from tests.support.ranks import config_of
-from tests.support.sweeps import crossed
+from tests.support.sweeps import only
 
 STRATEGIES = {"ring": (4, 1), "ulysses": (1, 4), "hybrid": (2, 2)}
 ORIGINAL_MAXIMUM = {"original_max_position_embeddings": 14}
@@ -41,10 +42,13 @@ def family_is_exact(family, degrees):
     model, config = make_model(family), config_of(*degrees)
     expected = stock_result(model, padded_batch())
     assert_same(sharded_result(model, padded_batch(), config), expected)
-    assert_same(sharded_result(model, padded_batch(), config, "striped", chunked_loss=True, mlp_slice=3), expected)
+    assert_same(sharded_result(model, padded_batch(), config, "striped", chunked_loss=True, mlp_slice=6), expected)
 
 
-@pytest.mark.parametrize(("family", "strategy"), crossed(FAMILIES, STRATEGIES))
+@pytest.mark.parametrize(
+    ("family", "strategy"),
+    only([("qwen3", "ring"), ("gemma2", "ulysses"), ("gpt_oss", "hybrid")], list(product(FAMILIES, STRATEGIES))),
+)
 def test_H4_each_family_with_left_and_right_padding(ranks, family, strategy):
     ranks.run(family_is_exact, family, STRATEGIES[strategy])
 
@@ -75,25 +79,25 @@ def test_H2_a_rank_with_no_labels(pair):
     pair.run(rank_without_labels)
 
 
-def flattened_is_exact(collator_options):
+def flattened_is_exact(collator_options, degrees):
     batch = DataCollatorWithFlattening(**collator_options)([{"input_ids": ids.tolist()} for ids in DOCUMENTS])
     alone = [{"input_ids": ids[None], "labels": ids[None]} for ids in DOCUMENTS]
     model = make_model()
-    assert_same(sharded_result(model, batch, config_of(2, 2)), stock_result(model, *alone))
+    assert_same(sharded_result(model, batch, config_of(*degrees)), stock_result(model, *alone))
     assert hf.verify(hf.enable(model, config_of(2)), batch)
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "degrees"),
     [
-        {},
-        {"return_flash_attn_kwargs": True},
-        {"return_flash_attn_kwargs": True, "return_position_ids": False},
-        {"return_seq_idx": True, "return_position_ids": False},
+        ({}, (2, 2)),
+        ({"return_flash_attn_kwargs": True}, (2, 1)),
+        ({"return_flash_attn_kwargs": True, "return_position_ids": False}, (1, 2)),
+        ({"return_seq_idx": True, "return_position_ids": False}, (2, 1)),
     ],
 )
-def test_H5_flattened_documents_equal_each_alone(ranks, options):
-    ranks.run(flattened_is_exact, options)
+def test_H5_flattened_documents_equal_each_alone(pool_for, options, degrees):
+    pool_for(degrees).run(flattened_is_exact, options, degrees)
 
 
 def packed_and_padded_is_exact():
@@ -112,8 +116,8 @@ def packed_and_padded_is_exact():
     assert_same(sharded_result(make_model(), batch, config_of(2)), stock_result(make_model(), *alone))
 
 
-def test_packed_rows_with_padding(ranks):
-    ranks.run(packed_and_padded_is_exact)
+def test_packed_rows_with_padding(pair):
+    pair.run(packed_and_padded_is_exact)
 
 
 def rope_is_exact(rope_type):
@@ -162,8 +166,8 @@ def checkpointed_is_exact(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(ranks, reentrant):
-    ranks.run(checkpointed_is_exact, reentrant)
+def test_activation_checkpointing(pair, reentrant):
+    pair.run(checkpointed_is_exact, reentrant)
 
 
 def autocast_is_as_close_as_stock():

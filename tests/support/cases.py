@@ -188,10 +188,10 @@ def dropout_factors(case, device):
     if not case.dropout:
         return None
     count = case.key_count
-    q = torch.zeros(case.batch, case.queries, case.heads, count, device=device)
-    v = torch.eye(count, device=device)[None, :, None].expand(case.batch, -1, case.heads, -1)
+    q = torch.zeros(case.batch, case.queries, case.heads, 1, device=device)
+    v = torch.eye(count, device=device)[None, :, None].expand(case.batch, -1, 1, -1)
     torch.manual_seed(case.seed)
-    kept = ra.attention(q, v, v, dropout=case.dropout, backend="torch") > 0
+    kept = ra.attention(q, v[..., :1], v, dropout=case.dropout, backend="torch") > 0
     return kept.transpose(1, 2).double() / (1 - case.dropout)
 
 

@@ -25,10 +25,14 @@ SECONDS_AFTER_A_FAILURE = 2
 CONTEXT = multiprocessing.get_context("forkserver")
 # Imported once instead of once per rank. transformers may start CUDA, which a forked process cannot use.
 _HUGGINGFACE = ["transformers.models.llama.modeling_llama", "transformers.trainer", "trl.trainer.sft_trainer"]
-_HUGGINGFACE += ["diffusers.models.transformers"]
-CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "pytest", "ringattn_nn", *([] if torch.version.cuda else _HUGGINGFACE)]
-)
+_HUGGINGFACE += ["diffusers.models.transformers", "ringattn_nn.hf.trainers.trainer", "ringattn_nn.finetune.job"]
+_CORE = ["torch._dynamo", "torch.distributed.checkpoint", "pytest", "hypothesis.strategies", "ringattn_nn"]
+CONTEXT.set_forkserver_preload(_CORE if torch.version.cuda else _CORE + _HUGGINGFACE)
+
+
+def collect_garbage_rarely():
+    gc.freeze()  # or else each collection, which Trainer asks for, walks and copies all that has been imported
+    gc.set_threshold(50_000)
 
 
 @functools.cache
@@ -80,7 +84,7 @@ def reserve_port():
 
 
 def _serve(pipe, variables, device):
-    gc.freeze()  # or else each collection, which Trainer asks for, walks and copies all that was preloaded
+    collect_garbage_rarely()
     os.environ.update(variables)
     torch.set_num_threads(1)
     ra.init_distributed(device=device, timeout=SECONDS_PER_CALL)

@@ -63,7 +63,7 @@ def lora_under_fsdp2():
     lora = LoraConfig(task_type="CAUSAL_LM", r=2, target_modules="all-linear", init_lora_weights=False)
     for stock in (checkpointed(), get_peft_model(checkpointed(), lora)):
         _, expected = stock_result(stock, batch)
-        model = hf.enable(stock, config, chunked_loss=True, mlp_slice=3, keep_attention=True, offload=True)
+        model = hf.enable(stock, config, chunked_loss=True, mlp_slice=6, keep_attention=True, offload=True)
         for module in (*model.get_decoder().layers, model):
             fully_shard(module)
         with offloading_on_the_cpu():

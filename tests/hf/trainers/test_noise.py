@@ -5,6 +5,7 @@ import torch
 
 from ringattn_nn import hf
 from tests.hf.models import assert_same, gradient_of, make_model, plain_batch, relative_error
+from tests.hf.references import as_torchs
 from tests.hf.trainers.test_trainer import CHECKPOINTING, make_trainer
 from tests.support.ranks import config_of
 
@@ -22,7 +23,7 @@ def dropout_masks(target, base_trains):
     model.get_base_model().training = base_trains
     dropout = next(module for module in model.modules() if isinstance(module, torch.nn.Dropout))
     model(**hf.shard_batch(plain_batch(1, 64), config))
-    dropout.register_forward_hook(lambda _, args, output: masks.extend(map(str, (output[0] == 0).tolist())))
+    dropout.register_forward_hook(as_torchs(lambda _, args, out: masks.extend(map(str, (out[0] == 0).tolist()))))
     for _ in range(2):
         model(**hf.shard_batch(plain_batch(1, 64), config))
     return masks, torch.rand(()).item()
@@ -44,8 +45,8 @@ def gradient_under_dropout(checkpointed):
     return gradient_of(model)
 
 
-def test_checkpointing_replays_the_ranks_own_noise(ranks):
-    for replayed, kept in zip(*(ranks.run(gradient_under_dropout, flag) for flag in (True, False)), strict=True):
+def test_checkpointing_replays_the_ranks_own_noise(pair):
+    for replayed, kept in zip(*(pair.run(gradient_under_dropout, flag) for flag in (True, False)), strict=True):
         assert relative_error(replayed, kept) < 1e-6
 
 
@@ -62,8 +63,8 @@ def with_layerdrop(sharded):
     return *(map(config.all_reduce, results) if sharded else results), torch.rand(1)
 
 
-def test_all_ranks_drop_the_layers_that_one_process_drops(ranks):
-    for result, expected in zip(*(ranks.run(with_layerdrop, flag) for flag in (True, False)), strict=True):
+def test_all_ranks_drop_the_layers_that_one_process_drops(pair):
+    for result, expected in zip(*(pair.run(with_layerdrop, flag) for flag in (True, False)), strict=True):
         assert_same(result, expected)
 
 
@@ -83,8 +84,8 @@ def neftune_noise(folder):
     return torch.cat(noise)
 
 
-def test_neftune_has_the_whole_sequences_scale(ranks, tmp_path):
-    first, second, *_ = ranks.run(neftune_noise, tmp_path)
+def test_neftune_has_the_whole_sequences_scale(pair, tmp_path):
+    first, second = pair.run(neftune_noise, tmp_path)
     for of_call in first.split(31):
         assert of_call.abs().max() == pytest.approx(5 / (63 * 32) ** 0.5, rel=6e-3)
     assert not torch.allclose(first, second, atol=1e-3)

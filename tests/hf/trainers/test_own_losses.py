@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from itertools import product
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.hf.models import VOCABULARY, assert_same, gradient_of, make_model, to
 from tests.hf.tiny import tiny_model
 from tests.hf.trainers.test_trainer import EVEN_SAMPLES, FSDP, assert_same_run, make_trainer
 from tests.support.ranks import config_of
+from tests.support.sweeps import only
 
 SAMPLES = [{"input_ids": tokens(20, seed=index)} for index in range(12)]
 
@@ -91,23 +93,14 @@ def train(folder, degrees, loss, **arguments):
     return [*losses, [trainer.evaluate(SAMPLES[:8])["eval_loss"]] * len(steps)]
 
 
-@pytest.mark.parametrize(
-    ("loss", "options"),
-    [
-        (models_loss, {}),
-        (loss_and_logits, {}),
-        *(
-            pytest.param(loss, options, marks=pytest.mark.sweep)
-            for loss in (logits_alone, last_logits, hidden_states, with_token_logprobs, distilled)
-            for options in ({}, FSDP)
-        ),
-        pytest.param(models_loss, FSDP, marks=pytest.mark.sweep),
-        pytest.param(loss_and_logits, FSDP, marks=pytest.mark.sweep),
-    ],
-)
-def test_it_is_sharded_and_exact(ranks, tmp_path, loss, options):
+LOSSES = (models_loss, loss_and_logits, logits_alone, last_logits, hidden_states, with_token_logprobs, distilled)
+QUICK = [(models_loss, {}, 1), (loss_and_logits, {}, 2)]
+
+
+@pytest.mark.parametrize(("loss", "options", "replicas"), only(QUICK, [QUICK[0], *product(LOSSES, ({}, FSDP), [2])]))
+def test_it_is_sharded_and_exact(pair, ranks, tmp_path, loss, options, replicas):
     expected = train(tmp_path / "stock", None, loss)
-    curves = ranks.run(train, tmp_path / "sharded", (2, 1), loss, **options)
+    curves = (ranks if replicas == 2 else pair).run(train, tmp_path / "sharded", (2, 1), loss, **options)
     assert_same_run(curves, tmp_path / "sharded", expected, tmp_path / "stock")
 
 

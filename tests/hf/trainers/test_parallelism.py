@@ -1,6 +1,7 @@
 """accelerate's `parallelism_config` and transformers' `DistributedConfig`, against the stock trainer in one process."""
 
 import os
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -12,12 +13,14 @@ from transformers.distributed import DistributedConfig
 from ringattn_nn import hf
 from ringattn_nn.hf.trainers.parallelism import Degrees, group_config
 from tests.hf.models import make_model, relative_error
+from tests.hf.references import as_torchs
 from tests.hf.trainers.runs import FSDP, MOE, weights_of
 from tests.hf.trainers.test_trainer import SAMPLES, make_trainer
 from tests.support.ranks import config_of
+from tests.support.sweeps import only
 
 
-def train(folder, replicas=None, *, sizes=None, degrees=None, loading=None, variables=None, **arguments):
+def train(folder, replicas=None, *, sizes=None, degrees=None, loading=None, variables=None, is_own=False, **arguments):
     """Returns losses, the update, the degrees, and the shape of the weights' mesh. Stock without `replicas`."""
     with mock.patch.dict(os.environ, variables or {}):
         loading = {"distributed_config": DistributedConfig(**loading)} if loading else {}
@@ -28,7 +31,11 @@ def train(folder, replicas=None, *, sizes=None, degrees=None, loading=None, vari
         trainer = make_trainer(folder, None, 4 // (replicas or 1), **options, **arguments)
         start, widths = weights_of(trainer.model), []
         trainer.train()
-        with model.model.layers[0].register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1])):
+
+        def note(layer, args):
+            widths.append(args[0].shape[1])
+
+        with model.model.layers[0].register_forward_pre_hook(note if is_own else as_torchs(note)):
             losses = [entry["loss"] for entry in trainer.state.log_history[:3]]
             losses.append(trainer.evaluate(SAMPLES)["eval_loss"])
     mesh = getattr(model.model.layers[0].self_attn.q_proj.weight, "device_mesh", None)
@@ -54,16 +61,16 @@ LAYOUTS = {
     "weights sharded as they load": (2, {"degrees": (2, 1), "loading": {"fsdp_size": 4}}, (2, 1), (4,)),
     "experts": (2, {"degrees": (2, 1), "loading": {"fsdp_size": 4, "ep_size": 2}}, (2, 1), (4,)),
 }
+QUICK = [("cp_size and dp_shard_size", False), ("tp_size and cp_size", False)]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (index > 2)) for index, name in enumerate(LAYOUTS)]
-)
-def test_it_matches_one_process(ranks, tmp_path, name):
+@pytest.mark.parametrize(("name", "is_own"), only(QUICK, list(product(LAYOUTS, (False, True)))))
+def test_it_matches_one_process(ranks, tmp_path, name, is_own):
+    """With a hook of the user's own, the evaluation is also probed and checked."""
     replicas, options, degrees, mesh = LAYOUTS[name]
     make_model(**MOE if name == "experts" else {}).save_pretrained(tmp_path / "model")
     losses, update, width, *_ = train(tmp_path)
-    for found in ranks.run(train, tmp_path, replicas, **options):
+    for found in ranks.run(train, tmp_path, replicas, is_own=is_own, **options):
         assert found[0] == pytest.approx(losses, rel=1e-5)
         assert relative_error(found[1], update) < 1e-4
         assert found[2] <= 6 < width and found[3:] == (degrees, mesh)

@@ -23,6 +23,7 @@ import ringattn_nn as ra
 from ringattn_nn import hf
 from tests.hf.models import VOCABULARY, make_model, relative_error, tokens
 from tests.support.ranks import config_of
+from tests.support.sweeps import only
 
 pytest.importorskip("accelerate")
 
@@ -129,9 +130,10 @@ RUNS = {
     "compute_loss_func": ((2, 1), {"extra": {"compute_loss_func": squared_loss}}, {}),
     "own token count": ((4, 1), {"average_tokens_across_devices": False}, {}),
 }
+REPETITIONS = ("fsdp2", "lora", "hub stream")
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", only([name for name in RUNS if name not in REPETITIONS], list(RUNS)))
 def test_training_matches_one_process(ranks, tmp_path, name):
     degrees, options, sharded_only = RUNS[name]
     expected = train(tmp_path / "stock", None, options)
@@ -197,7 +199,7 @@ def test_bf16(ranks, tmp_path, wrapper):
     assert_same_run(curves, tmp_path / "sharded", expected, tmp_path / "stock", tolerance=2e-2)
 
 
-@pytest.mark.parametrize("wrapper", [{}, FSDP], ids=["ddp", "fsdp2"])
+@pytest.mark.parametrize("wrapper", [pytest.param({}, marks=pytest.mark.sweep), FSDP], ids=["ddp", "fsdp2"])
 def test_resume_matches_one_process(ranks, tmp_path, wrapper):
     expected = train(tmp_path / "stock", None, {})
     ranks.run(train, tmp_path / "first", (2, 1), {"save_strategy": "steps", "save_steps": 1} | wrapper)

@@ -14,6 +14,7 @@ from tests.hf.models import relative_error
 from tests.hf.tiny import QWEN4
 from tests.hf.trainers.runs import CHECKPOINTING, FSDP, MOE, Run, assert_same, save_model, trl
 from tests.support.ranks import config_of
+from tests.support.sweeps import only
 
 sweep = pytest.mark.sweep
 PRECOMPUTE = {"precompute_ref_log_probs": True}
@@ -123,15 +124,14 @@ def paths(tmp_path):
     return lambda run: (save_model(tmp_path / "model", **run.model), tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", ALIKE)
+@pytest.mark.parametrize("name", only(["SFT", "GRPO"], list(ALIKE)))
 def test_two_groups_of_two_match_one_process(ranks, paths, name):
     run = ALIKE[name]
     where = paths(run)
     assert_same(ranks.run(run, *where, (2, 1)), run(*where), 2, but=BY_PROCESS.get(name, ("total_flos",)))
 
 
-@sweep
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", only(["DPO", "KTO", "Reward"], list(RUNS)))
 def test_two_ranks_match_one_process(pair, paths, name):
     run = RUNS[name]
     where = paths(run)
