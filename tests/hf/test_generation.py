@@ -49,9 +49,8 @@ def greedy_is_exact(family, degrees, prompts, **changes):
     ("family", "degrees"), crossed(["llama", "mistral", "qwen3"], [(2, 1), (3, 1), (1, 3), (2, 2)]), ids=str
 )
 def test_greedy_tokens_and_logits(pool_for, family, degrees):
-    pool_for(degrees).run(
-        greedy_is_exact, family, degrees, [((14, 5, 1), None), ((14, 5, 1), 4), ((2,), None), ((1,), None)]
-    )
+    prompts = [((14, 5, 1), None), ((14, 5, 1), 4), ((2,), None), ((1,), None)]
+    pool_for(degrees).run(greedy_is_exact, family, degrees, prompts)
 
 
 @pytest.mark.parametrize("family", only(["qwen2", "gemma2", "gpt_oss"], list(FAMILIES)))
