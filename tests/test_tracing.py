@@ -17,6 +17,7 @@ from ringattn_nn.attention.remainder import FEW_KEYS
 from ringattn_nn.bench.stand_ins import Replay
 from tests.support.cases import Case, across_ranks, assert_exact, differentiate, on_one_device
 from tests.support.ranks import config_of
+from tests.support.sweeps import only
 from tests.test_torch_habits import EVERYTHING, SMALL, leaves
 
 
@@ -93,19 +94,19 @@ def test_compiled_modules_are_one_graph(ranks):
     ranks.run(compiled_modules_are_exact)
 
 
-def backward_from_a_compiled_function():
+def backward_from_a_compiled_function(degrees):
     backward = torch.compile(lambda loss: loss.backward(), backend="eager")
-    for degrees in ((4, 1), (2, 2)):
-        config, qkv = config_of(*degrees), leaves()
-        plan, attend = config.plan(9), ra.HybridSPAttention(config, causal=True)
-        losses = [plan.gather(attend(*map(plan.shard, qkv), plan)).square().sum() for _ in range(2)]
-        expected = torch.autograd.grad(losses[0], qkv)
-        backward(losses[1])
-        torch.testing.assert_close([each.grad for each in qkv], expected)
+    config, qkv = config_of(*degrees), leaves()
+    plan, attend = config.plan(9), ra.HybridSPAttention(config, causal=True)
+    losses = [plan.gather(attend(*map(plan.shard, qkv), plan)).square().sum() for _ in range(2)]
+    expected = torch.autograd.grad(losses[0], qkv)
+    backward(losses[1])
+    torch.testing.assert_close([each.grad for each in qkv], expected)
 
 
-def test_a_compiled_function_may_start_the_backward_pass_of_eager_modules(ranks):
-    ranks.run(backward_from_a_compiled_function)
+@pytest.mark.parametrize(("ring", "ulysses"), only([(2, 1)], [(2, 1), (4, 1), (2, 2)]))
+def test_a_compiled_function_may_start_the_backward_pass_of_eager_modules(pool_for, ring, ulysses):
+    pool_for((ring, ulysses)).run(backward_from_a_compiled_function, (ring, ulysses))
 
 
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])

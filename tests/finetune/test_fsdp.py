@@ -16,6 +16,7 @@ from ringattn_nn.finetune.trainer import RunTrainer
 from tests.finetune.test_inference import write_adapter
 from tests.finetune.test_models import CONFIGS
 from tests.finetune.tiny import run_command, sentence, word_tokenizer, write_model
+from tests.hf.models import ONE_LAYER
 from tests.hf.tiny import tiny_model
 from tests.support.ranks import RankPool
 from tests.support.sweeps import only
@@ -110,7 +111,8 @@ RESUMED = [
 
 @pytest.mark.parametrize("changes", only(RESUMED[:1], RESUMED), ids=str)
 def test_a_sharded_run_resumes_to_the_same_weights(pair, tmp_path, changes):
-    options = replace(options_in(tmp_path, write_model(tmp_path / "base")), fsdp=True, optimizer="adamw", lr=0.01)
+    base = write_model(tmp_path / "base", **ONE_LAYER)
+    options = replace(options_in(tmp_path, base), fsdp=True, optimizer="adamw", lr=0.01)
     options = replace(options, schedule="constant", warmup=0, resume=True, **changes)
     for name, steps in (("whole", 4), ("resumed", 2), ("resumed", 4)):
         pair.run(finetune, replace(options, output=tmp_path / name, steps=steps))

@@ -24,6 +24,7 @@ from ringattn_nn.finetune.data.corpus import Corpus
 from ringattn_nn.finetune.folder import OutputFolder
 from ringattn_nn.finetune.progress import Progress
 from tests.finetune.tiny import TEMPLATE, WORDS, losses, run_command, sentence, stock_losses, write_model
+from tests.hf.models import ONE_LAYER
 
 TEXTS = [sentence(number) for number in range(12)]
 CHAT = [{"role": "user", "content": "the fox"}, {"role": "assistant", "content": "a lazy dog"}]
@@ -31,7 +32,8 @@ CHAT = [{"role": "user", "content": "the fox"}, {"role": "assistant", "content":
 
 def tiny_options(tmp_path):
     (tmp_path / "data.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
-    places = {"model": write_model(tmp_path / "model", max_position_embeddings=16), "data": tmp_path / "data.jsonl"}
+    model = write_model(tmp_path / "model", max_position_embeddings=16, **ONE_LAYER)
+    places = {"model": model, "data": tmp_path / "data.jsonl"}
     return FinetuneOptions(
         **places, output=tmp_path / "out", seq_len=16, steps=2, lr=0.01, device="cpu", backend="openmp"
     )

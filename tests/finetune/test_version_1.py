@@ -10,10 +10,11 @@ from pyarrow import parquet
 
 from ringattn_nn.finetune.data import version_1
 from tests.finetune.tiny import losses, run_command, write_model
+from tests.hf.models import ONE_LAYER
 
 
 def test_every_flag_still_works(ranks, tmp_path):
-    model, out = write_model(tmp_path / "model"), tmp_path / "out"
+    model, out = write_model(tmp_path / "model", **ONE_LAYER), tmp_path / "out"
     (tmp_path / "a.csv").write_bytes("id,Body\n1,the café fox\n2,a lazy dog\n".encode("cp1252"))
     (tmp_path / "b.txt").write_text("the quick\nbrown fox\n\njumps over\n")
     command = ["finetune", "--model", model, "--data", tmp_path / "a.csv", tmp_path / "b.txt", "--output", out]

@@ -22,6 +22,7 @@ SHAPE = {
     "initializer_range": 0.2,  # large enough that attention is far from uniform
 }
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
+ONE_LAYER = {"num_hidden_layers": 1}  # for what happens round the layers; it saves a third of the time
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 4},

@@ -19,6 +19,7 @@ from tests.hf.references import enabled_copy, sharded_loss_and_gradient, stock_l
 from tests.hf.tiny import PAD, tiny_model
 from tests.support.operators import Operators, assert_same_operators
 from tests.support.ranks import config_of, group_of
+from tests.support.sweeps import only
 
 TOLERANCE = 5e-5  # a scan's chunks are summed in another order once documents are cut apart
 MECHANISMS = {
@@ -49,7 +50,7 @@ def trains_and_generates_as_stock(kind, degrees):
         assert references.generation_error(found, stock.generate(**options)) <= TOLERANCE
 
 
-@pytest.mark.parametrize("mechanism", MECHANISMS)
+@pytest.mark.parametrize("mechanism", only([name for name in MECHANISMS if "Kimi" not in name], list(MECHANISMS)))
 def test_padded_packed_and_generating(pool_for, mechanism):
     kind, degrees = MECHANISMS[mechanism]
     pool_for(degrees).run(trains_and_generates_as_stock, kind, degrees)

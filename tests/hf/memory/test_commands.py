@@ -19,7 +19,7 @@ from ringattn_nn.hf.memory.advice import count_parameters
 from ringattn_nn.hf.trainers.trainer import CHECKPOINTING
 from tests.finetune.tiny import sentence, write_model
 from tests.hf.memory.steps import checkpointed, counting, offloading_on_the_cpu
-from tests.hf.models import make_model, tokens
+from tests.hf.models import ONE_LAYER, make_model, tokens
 from tests.hf.test_images import model_of
 from tests.hf.tiny import tiny_model
 
@@ -92,7 +92,7 @@ def finetune_with_and_without(folder):
 
 
 def test_finetune_takes_the_options_and_says_which_to_switch_on(ranks, tmp_path):
-    write_model(tmp_path / "model", max_position_embeddings=16)
+    write_model(tmp_path / "model", max_position_embeddings=16, **ONE_LAYER)
     (tmp_path / "data.jsonl").write_text("".join(json.dumps({"text": sentence(each)}) + "\n" for each in range(12)))
     ranks.run(finetune_with_and_without, tmp_path)
 

@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ringattn_nn.exactness import tensors_in
 from ringattn_nn.hf.trainers.local_logits import LocalLogits
+from tests.hf.models import ONE_LAYER
 from tests.hf.trainers.runs import FSDP, Run, assert_same, save_model
 from tests.support.ranks import config_of
 from tests.support.sweeps import only
@@ -49,7 +50,7 @@ def largest_logits(run, *where):
 
 @pytest.mark.parametrize("name", only(["ORPO"], list(RUNS)))
 def test_two_ranks_match_one_process_with_half_the_logits(pair, tmp_path, name):
-    run, where = RUNS[name], (save_model(tmp_path / "model", vocab_size=VOCABULARY), tmp_path / "out")
+    run, where = RUNS[name], (save_model(tmp_path / "model", vocab_size=VOCABULARY, **ONE_LAYER), tmp_path / "out")
     assert_same(pair.run(run, *where, (2, 1)), run(*where), 2)
     assert 0 < max(pair.run(largest_logits, run, *where, (2, 1))) <= 0.55 * largest_logits(run, *where, None)
 

@@ -71,7 +71,7 @@ def test_all_ranks_drop_the_layers_that_one_process_drops(pair):
 def neftune_noise(folder):
     samples = [{"input_ids": torch.ones(63, dtype=torch.long)}] * 4
     trainer = make_trainer(
-        folder, config_of(2), 2, extra={"train_dataset": samples}, neftune_noise_alpha=5, max_steps=1
+        folder, config_of(2), 2, extra={"train_dataset": samples}, layers=1, neftune_noise_alpha=5, max_steps=1
     )
     clean, noise = trainer.model.get_input_embeddings().weight[1].detach().clone(), []
 

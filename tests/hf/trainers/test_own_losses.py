@@ -94,12 +94,12 @@ def train(folder, degrees, loss, **arguments):
 
 
 LOSSES = (models_loss, loss_and_logits, logits_alone, last_logits, hidden_states, with_token_logprobs, distilled)
-QUICK = [(models_loss, {}, 1), (loss_and_logits, {}, 2)]
+QUICK = [(models_loss, {}, 1), (loss_and_logits, {"layers": 1}, 2)]
 
 
-@pytest.mark.parametrize(("loss", "options", "replicas"), only(QUICK, [QUICK[0], *product(LOSSES, ({}, FSDP), [2])]))
+@pytest.mark.parametrize(("loss", "options", "replicas"), only(QUICK, [*QUICK, *product(LOSSES, ({}, FSDP), [2])]))
 def test_it_is_sharded_and_exact(pair, ranks, tmp_path, loss, options, replicas):
-    expected = train(tmp_path / "stock", None, loss)
+    expected = train(tmp_path / "stock", None, loss, layers=options.get("layers", 2))
     curves = (ranks if replicas == 2 else pair).run(train, tmp_path / "sharded", (2, 1), loss, **options)
     assert_same_run(curves, tmp_path / "sharded", expected, tmp_path / "stock")
 

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ringattn_nn.hf.prefixes.sharing import METRIC
-from tests.hf.models import relative_error
+from tests.hf.models import ONE_LAYER, relative_error
 from tests.hf.trainers.runs import CHECKPOINTING, FSDP, MOE, WORDS, Run, assert_same, datasets, save_model, weights_of
 from tests.hf.trainers.test_scripts import run_script
 from tests.support.sweeps import only
@@ -50,6 +50,7 @@ RUNS = {
     "DPO, convolutions": run_of("DPO", model={"family": "lfm2", "layer_types": ["conv", "full_attention"]}),
     "KTO": run_of("KTO", streams=True),  # it would shuffle a Dataset
     "GRPO": run_of("GRPO", {"beta": 0.1}),
+    "GRPO, one layer": run_of("GRPO", {"beta": 0.1}, ONE_LAYER),
     "RLOO": run_of("RLOO"),
     "ORPO": run_of("ORPO", {"remove_unused_columns": False}),
     "Reward": run_of("Reward"),
@@ -71,7 +72,7 @@ def test_two_ranks_match_one_process(pair, tmp_path, name):
 
 @pytest.mark.parametrize(
     ("name", "wrapper"),
-    only([("GRPO", "ddp")], [*((name, "ddp") for name in RUNS), ("DPO", "fsdp2"), ("GRPO", "fsdp2")]),
+    only([("GRPO, one layer", "ddp")], [*((name, "ddp") for name in RUNS), ("DPO", "fsdp2"), ("GRPO", "fsdp2")]),
 )
 def test_two_groups_of_two_match_two_stock_processes(ranks, pair, tmp_path, name, wrapper):
     run, where = RUNS[name], (save_model(tmp_path / "model", **RUNS[name].model), tmp_path / "out")

@@ -13,7 +13,7 @@ from transformers import Trainer, TrainerCallback
 from ringattn_nn import hf
 from ringattn_nn.hf.trainers.trial_step import TrialStep
 from tests.hf import test_own_code as own
-from tests.hf.models import make_model, relative_error, tokens
+from tests.hf.models import ONE_LAYER, make_model, relative_error, tokens
 from tests.hf.trainers.runs import CHECKPOINTING, FSDP, Run, assert_same, save_model, trl, weights_of
 from tests.hf.trainers.test_trainer import make_trainer
 from tests.support.ranks import config_of
@@ -73,7 +73,7 @@ class Adversarial(Trainer):
 
 
 def with_clipping_hooks():
-    model = make_model()
+    model = make_model(**ONE_LAYER)
     for parameter in model.parameters():
         parameter.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
     return model
@@ -91,6 +91,7 @@ EXACT = {
         "trainer_class": Adversarial,
         "lr_scheduler_type": "inverse_sqrt",
         "warmup_steps": 1,
+        "layers": 1,
     },
 }
 
@@ -155,7 +156,7 @@ ONE_SHARD = "different losses.*output_hidden_states.*the class"
 STOPPED = {
     "activations from a hook": (f"step 1.*{ONE_SHARD} ReadsHook", 0, {"trainer_class": ReadsHook}),
     "in bf16 under FSDP2": (ONE_SHARD, 0, {"trainer_class": ReadsHook, "bf16": True, **FSDP}),
-    "from a later step on": (f"step 3.*{ONE_SHARD}", 2, {"trainer_class": ReadsHookLater}),
+    "from a later step on": (f"step 3.*{ONE_SHARD}", 2, {"trainer_class": ReadsHookLater, "layers": 1}),
     "NaN on every piece": ("cannot be checked.*not finite", 1, {"trainer_class": NanInTrials}),
     "in a training_step": (ONE_SHARD, 0, {"trainer_class": OwnStep}),
     "a length, in bf16": ("its loss is", 0, {"trainer_class": ScalesByLength, "bf16": True}),
@@ -184,7 +185,7 @@ def test_it_stops_before_a_wrong_update(pair, tmp_path, name):
 
 def evaluation_stops(folder):
     with pytest.raises(ValueError, match=ONE_SHARD):
-        trainer_of(folder, True, ReadsHook).evaluate(SAMPLES)
+        trainer_of(folder, True, ReadsHook, layers=1).evaluate(SAMPLES)
 
 
 def test_an_evaluation_is_checked_too(pair, tmp_path):
@@ -235,7 +236,7 @@ class KeepsState(Trainer):
 
 
 def state_after(folder, check_own_code, **arguments):
-    noisy = partial(make_model, attention_dropout=0.3)
+    noisy = partial(make_model, attention_dropout=0.3, **ONE_LAYER)
     trainer = trainer_of(folder, True, KeepsState, noisy, {"check_own_code": check_own_code}, **arguments)
     trainer.train()
     assert (trainer.step_check.report is not None) == check_own_code
@@ -266,7 +267,8 @@ class WatchesOnOneRank(TrainerCallback):
 
 
 def steps_with_trials(folder):
-    trainer, steps, run = trainer_of(folder, True, max_steps=9, gradient_accumulation_steps=1), [], TrialStep.run
+    trainer = trainer_of(folder, True, layers=1, max_steps=9, gradient_accumulation_steps=1)
+    steps, run = [], TrialStep.run
     trainer.train_dataset = SAMPLES[::3]
     trainer.add_callback(WatchesOnOneRank())
     with mock.patch.object(TrialStep, "run", lambda *args: steps.append(trainer.state.global_step + 1) or run(*args)):

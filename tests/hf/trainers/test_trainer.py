@@ -63,10 +63,10 @@ def make_data(kind):
 
 
 def make_trainer(
-    folder, config, rows, *, lora=False, data="list", extra=None, trainer_class=None, model=None, **arguments
+    folder, config, rows, *, lora=False, data="list", extra=None, trainer_class=None, model=None, layers=2, **arguments
 ):
     """`rows` at a time over all replicas; the stock Trainer if there is no config."""
-    model = model or make_model(tie_word_embeddings=True)
+    model = model or make_model(tie_word_embeddings=True, num_hidden_layers=layers)
     if lora:
         import peft
 
@@ -124,11 +124,11 @@ RUNS = {
     "fsdp2": ((2, 1), {}, FSDP),
     "lora": ((1, 2), {"lora": True}, {}),
     "lora, fsdp2": ((2, 1), {"lora": True}, FSDP),
-    "stream": ((2, 1), {"data": "stream"}, {}),
+    "stream": ((2, 1), {"data": "stream", "layers": 1}, {}),
     "hub stream": ((2, 1), {"data": "hub stream"}, {}),
-    "label smoothing": ((2, 1), {"label_smoothing_factor": 0.2}, {}),
-    "compute_loss_func": ((2, 1), {"extra": {"compute_loss_func": squared_loss}}, {}),
-    "own token count": ((4, 1), {"average_tokens_across_devices": False}, {}),
+    "label smoothing": ((2, 1), {"label_smoothing_factor": 0.2, "layers": 1}, {}),
+    "compute_loss_func": ((2, 1), {"extra": {"compute_loss_func": squared_loss}, "layers": 1}, {}),
+    "own token count": ((4, 1), {"average_tokens_across_devices": False, "layers": 1}, {}),
 }
 REPETITIONS = ("fsdp2", "lora", "hub stream")
 
@@ -194,16 +194,16 @@ def test_classifiers_match_one_process(ranks, tmp_path, model_class):
 
 @pytest.mark.parametrize("wrapper", [pytest.param({}, marks=pytest.mark.sweep), FSDP], ids=["ddp", "fsdp2"])
 def test_bf16(ranks, tmp_path, wrapper):
-    expected = train(tmp_path / "stock", None, {"bf16": True})
-    curves = ranks.run(train, tmp_path / "sharded", (2, 1), {"bf16": True} | wrapper)
+    expected = train(tmp_path / "stock", None, {"bf16": True, "layers": 1})
+    curves = ranks.run(train, tmp_path / "sharded", (2, 1), {"bf16": True, "layers": 1} | wrapper)
     assert_same_run(curves, tmp_path / "sharded", expected, tmp_path / "stock", tolerance=2e-2)
 
 
 @pytest.mark.parametrize("wrapper", [pytest.param({}, marks=pytest.mark.sweep), FSDP], ids=["ddp", "fsdp2"])
 def test_resume_matches_one_process(ranks, tmp_path, wrapper):
-    expected = train(tmp_path / "stock", None, {})
-    ranks.run(train, tmp_path / "first", (2, 1), {"save_strategy": "steps", "save_steps": 1} | wrapper)
-    curves = ranks.run(train, tmp_path / "second", (2, 1), wrapper, str(tmp_path / "first" / "checkpoint-1"))
+    expected, options = train(tmp_path / "stock", None, {"layers": 1}), wrapper | {"layers": 1}
+    ranks.run(train, tmp_path / "first", (2, 1), {"save_strategy": "steps", "save_steps": 1} | options)
+    curves = ranks.run(train, tmp_path / "second", (2, 1), options, str(tmp_path / "first" / "checkpoint-1"))
     assert_same_run(curves, tmp_path / "second", expected, tmp_path / "stock")
 
 
@@ -229,7 +229,7 @@ def test_resume_with_empty_shards(ranks, tmp_path):
 def evaluate(folder, degrees, as_stream=False):
     extra = {"compute_metrics": lambda result: {"rows": len(result.predictions)}}
     config = degrees and config_of(*degrees)
-    trainer = make_trainer(folder, config, 4, extra=extra, per_device_eval_batch_size=2)
+    trainer = make_trainer(folder, config, 4, extra=extra, layers=1, per_device_eval_batch_size=2)
     samples = Stream(EVEN_SAMPLES) if as_stream else EVEN_SAMPLES
     metrics, predicted = trainer.evaluate(samples), trainer.predict(EVEN_SAMPLES[:2])
     trainer.compute_metrics = None
@@ -262,6 +262,7 @@ def one_epoch_in_workers(folder):
         config_of(2),
         2,
         extra=extra,
+        layers=1,
         max_steps=-1,
         num_train_epochs=1,
         dataloader_num_workers=2,

@@ -10,7 +10,7 @@ from ringattn_nn import hf
 from ringattn_nn.hf.trainers.replicas import Replicas
 from ringattn_nn.hf.trainers.rollouts import count_generations_by_replica
 from tests.hf import test_images
-from tests.hf.models import relative_error
+from tests.hf.models import ONE_LAYER, relative_error
 from tests.hf.tiny import QWEN4
 from tests.hf.trainers.runs import CHECKPOINTING, FSDP, MOE, Run, assert_same, save_model, trl
 from tests.support.ranks import config_of
@@ -120,8 +120,9 @@ BY_PROCESS = {"SFT": ("total_flos", "eval_loss")}
 
 
 @pytest.fixture
-def paths(tmp_path):
-    return lambda run: (save_model(tmp_path / "model", **run.model), tmp_path / "out")
+def paths(request, tmp_path):
+    depth = {} if request.node.get_closest_marker("sweep") else ONE_LAYER
+    return lambda run: (save_model(tmp_path / "model", **depth | run.model), tmp_path / "out")
 
 
 @pytest.mark.parametrize("name", only(["SFT", "GRPO"], list(ALIKE)))

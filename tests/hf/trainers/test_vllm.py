@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.hf.models import ONE_LAYER
 from tests.hf.trainers.runs import FSDP, Run, assert_same, save_model
 from tests.hf.trainers.vllm_stand_in import installed, serving
 
@@ -25,7 +26,7 @@ def with_stand_in(run, *args, **arguments):
 )
 def test_a_server_gets_what_stock_sends_it(ranks, pair, tmp_path, kind, lora, wrapper):
     run = Run(kind, VLLM | {"vllm_mode": "server"}, lora=lora, evaluates=bool(lora is None))
-    where = save_model(tmp_path / "model"), tmp_path / "out"
+    where = save_model(tmp_path / "model", **ONE_LAYER), tmp_path / "out"
     with serving() as ours, serving() as stock:
         results = ranks.run(with_stand_in, run, *where, (2, 1), vllm_server_base_url=ours.url, **wrapper)
         expected = pair.run(with_stand_in, run, *where, vllm_server_base_url=stock.url)[0]
@@ -38,7 +39,7 @@ def test_a_server_gets_what_stock_sends_it(ranks, pair, tmp_path, kind, lora, wr
 @pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
 def test_colocated_engines_match_stock(ranks, pair, tmp_path, kind):
     run = Run(kind, VLLM | {"vllm_mode": "colocate"}, evaluates=False)
-    where = save_model(tmp_path / "model"), tmp_path / "out"
+    where = save_model(tmp_path / "model", **ONE_LAYER), tmp_path / "out"
     assert_same(ranks.run(with_stand_in, run, *where, (2, 1)), pair.run(with_stand_in, run, *where)[0], 2)
 
 
@@ -58,7 +59,7 @@ def completions_of_drawing_engines(source, folder, **arguments):
 
 @pytest.mark.parametrize("tensor_parallel", [1, pytest.param(2, marks=sweep), pytest.param(4, marks=sweep)])
 def test_colocated_engines_share_the_work_and_draw_different_samples(ranks, tmp_path, tensor_parallel):
-    where = save_model(tmp_path / "model"), tmp_path / "out"
+    where = save_model(tmp_path / "model", **ONE_LAYER), tmp_path / "out"
     arguments = {"num_generations": 4, "vllm_tensor_parallel_size": tensor_parallel}
     results = ranks.run(completions_of_drawing_engines, *where, **arguments)
     assert results[0] == results[1] and results[2] == results[3]
