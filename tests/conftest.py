@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import math
 import os
 
@@ -14,6 +15,10 @@ collect_garbage_rarely()
 
 def pytest_collection_finish():
     collect_garbage_rarely()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or else Triton reports its objects as leaks
 
 
 @pytest.fixture(scope="session")
