@@ -7,9 +7,10 @@ string(TOUPPER ${DTYPE} dtype)
 
 # icpx gives up its PTX only as a by-product of a link, which --entry keeps short. The two switches after the
 # architecture keep each kernel's parameters as they are written, which is how the host passes them. The SLP vectorizer
-# has nothing to gain on a GPU, and takes up to a minute on the accumulators.
+# has nothing to gain on a GPU, and takes up to a minute on the accumulators. Most of SYCL's templates need no parsing.
 execute_process(
   COMMAND ${ICPX} -fsycl -std=c++20 -O3 -fp-model=precise -fno-strict-aliasing ${HOST_FLAGS}
+          -fdelayed-template-parsing -Wno-delayed-template-parsing-in-cxx20
           -fsycl-targets=nvptx64-nvidia-cuda --cuda-path=${CUDA_PREFIX} -Xsycl-target-backend --cuda-gpu-arch=sm_90a
           -fno-sycl-dead-args-optimization -mllvm -enable-global-offset=false -mllvm -vectorize-slp=false
           -fsycl-device-code-split=off -fsycl-link -fPIC -save-offload-code=${work} -Xcuda-ptxas --entry=_ZTS8SumParts
