@@ -19,7 +19,7 @@ from tests.support.backends import EVERY_BACKEND, Target
 from tests.support.cases import Case, across_ranks, assert_exact, differentiate, on_one_device, oracle
 from tests.support.ranks import RankPool, config_of, group_of, relaying
 from tests.support.strategies import examples, full_cases
-from tests.support.sweeps import crossed
+from tests.support.sweeps import crossed, only
 
 DEGREES = [(2, 2), (4, 1), (3, 1), (2, 1), (1, 4), (1, 3), (1, 2), (1, 1)]
 CPU = torch.device("cpu")
@@ -57,7 +57,7 @@ def cpu_targets():
     return {name: each for name, each in targets.items() if each.dtypes and not each.backend.why_unavailable()}
 
 
-@examples(60)
+@examples(50)
 @given(data=st.data())
 def test_everything_at_once(ranks, data):
     targets = cpu_targets()
@@ -166,7 +166,7 @@ class TestLongRings:
         errors = eight_ranks.run(errors_by_ring_size, (1, 2, 4, 8), relay)[0]
         assert all(error <= 1.5 * errors[1][name] for each in errors.values() for name, error in each.items()), errors
 
-    @pytest.mark.parametrize("size", [5, 7, 8])
+    @pytest.mark.parametrize("size", only([5, 8], [5, 7, 8]))
     def test_key_gradients_pass_through_busy_and_idle_ranks(self, eight_ranks, size):
         for case, layout in ((Case(40), "zigzag"), (Case(40), "contiguous"), (Case(40, window=(22, 0)), "contiguous")):
             eight_ranks.run(is_exact, case, (size, 1), layout)

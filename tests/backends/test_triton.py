@@ -13,6 +13,7 @@ import torch
 from ringattn_nn.backends import BACKENDS, agree_on_backend
 from ringattn_nn.backends.triton import backend, tiles
 from tests.support import triton_interpreter
+from tests.support.sweeps import only
 
 pytestmark = pytest.mark.skipif(triton_interpreter.IS_ON, reason="these need Triton's compiler")
 ROOT, GPU, TRITON = Path(__file__).parents[2], torch.device("cuda:0"), BACKENDS["triton"]
@@ -46,6 +47,8 @@ INTERPRETED = {
         "test_no_block_gives_no_gradient[triton]",
     ],
 }
+# The rest of those are left to `make sweeps`.
+QUICK = re.compile(r"K2_no_keys|K5|small_case|_rows|half-128-plain|half-24-77")
 
 
 def python(*arguments, **variables):
@@ -109,9 +112,11 @@ def test_the_cpu_never_imports_triton():
     assert "triton" not in python("-c", program).split()
 
 
-def test_a_part_of_the_suite_in_the_interpreter():
+@pytest.mark.parametrize("is_quick", only([True], [True, False]))
+def test_a_part_of_the_suite_in_the_interpreter(is_quick):
     pytest.importorskip("triton", minversion="3.4")
     tests = [f"tests/backends/{file}::{name}" for file, names in INTERPRETED.items() for name in names]
+    tests = [test for test in tests if bool(QUICK.search(test)) == is_quick]
     report = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, TRITON_INTERPRET="1")
     assert re.search(rf"^{len(tests)} passed", report, re.MULTILINE), report
 

@@ -18,6 +18,7 @@ from ringattn_nn.comm.gloo import GlooCollectivesWire
 from ringattn_nn.comm.pending import PendingWork, Purpose, Route
 from tests.comm.jobs import results_of, run_job, torchrun_variables
 from tests.comm.stand_ins import ROUTES, group_of
+from tests.support.sweeps import only
 
 TIMEOUT = 2.0  # the groups' own is far longer than a job may take, so only this one can end it
 SECONDS_TO_EXIT = 6.0  # on a busy machine
@@ -47,7 +48,7 @@ def on_every_route():
     return results
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", only([3], [2, 3]))
 def test_attention_is_exact_over_sends_that_block(size):
     expected = attend(ra.SPConfig())
     for results in results_of(torchrun_variables(size), on_every_route):

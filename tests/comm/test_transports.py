@@ -18,6 +18,7 @@ from tests.comm.stand_ins import (
     group_of,
     transport_of,
 )
+from tests.support.sweeps import only
 
 
 def on_ranks(size, function, *args):
@@ -91,7 +92,7 @@ def every_route():
     return transport.rank
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("size", only([2, 3], [2, 3, 4]))
 def test_every_library_moves_the_right_data(size):
     assert on_ranks(size, every_route) == list(range(size))
 

@@ -74,7 +74,10 @@ def recomputes_the_same_operators(kind, degrees):
             assert_same_operators(first, second)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "nemotron_h", "lfm2", "llama4_text", "gemma3"])
+@pytest.mark.parametrize(
+    "kind",
+    only(["qwen3_5_text", "llama4_text", "gemma3"], ["qwen3_5_text", "nemotron_h", "lfm2", "llama4_text", "gemma3"]),
+)
 def test_selective_checkpointing_finds_the_same_operators_in_a_recomputed_layer(pair, kind):
     pair.run(recomputes_the_same_operators, kind, (2, 1))
 

@@ -3,6 +3,7 @@
 import copy
 import random
 import time
+from itertools import product
 
 import peft
 import pytest
@@ -15,7 +16,7 @@ from ringattn_nn import hf
 from ringattn_nn.hf.generation import chunks
 from tests.hf.models import FAMILIES, make_model, tokens
 from tests.support.ranks import config_of, group_of
-from tests.support.sweeps import crossed, only
+from tests.support.sweeps import only
 
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
 GREEDY = WITH_LOGITS | {"do_sample": False, "max_new_tokens": 6}
@@ -46,14 +47,19 @@ def greedy_is_exact(family, degrees, prompts, **changes):
 
 
 @pytest.mark.parametrize(
-    ("family", "degrees"), crossed(["llama", "mistral", "qwen3"], [(2, 1), (3, 1), (1, 3), (2, 2)]), ids=str
+    ("family", "degrees"),
+    only(
+        [("llama", (2, 2)), ("mistral", (2, 1)), ("qwen3", (1, 3))],
+        list(product(["llama", "mistral", "qwen3"], [(2, 1), (3, 1), (1, 3), (2, 2)])),
+    ),
+    ids=str,
 )
 def test_greedy_tokens_and_logits(pool_for, family, degrees):
     prompts = [((14, 5, 1), None), ((14, 5, 1), 4), ((2,), None), ((1,), None)]
     pool_for(degrees).run(greedy_is_exact, family, degrees, prompts)
 
 
-@pytest.mark.parametrize("family", only(["qwen2", "gemma2", "gpt_oss"], list(FAMILIES)))
+@pytest.mark.parametrize("family", only(["gemma2", "gpt_oss"], list(FAMILIES)))
 def test_every_family_with_its_windows_softcap_and_sinks(ranks, family):
     ranks.run(greedy_is_exact, family, (4, 1), [((13, 6), 5)])
 
@@ -283,6 +289,7 @@ def instruct_model_answers_as_stock():
         assert tokenizer.decode(found.sequences[0]).endswith("Paris")
 
 
+@pytest.mark.sweep
 def test_a_real_model(pair):
     pair.run(instruct_model_answers_as_stock)
 

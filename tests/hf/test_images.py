@@ -113,7 +113,8 @@ def trains_and_generates_as_stock(kind, degrees):
     ("kind", "degrees"),
     [
         ("qwen3_vl", (2, 1)),
-        ("gemma3", (2, 2)),
+        ("gemma3", (2, 1)),
+        pytest.param("gemma3", (2, 2), marks=pytest.mark.sweep),
         ("llava", (1, 2)),
         *(
             pytest.param(kind, (2, 2), marks=pytest.mark.sweep)

@@ -98,7 +98,7 @@ def keys_of_steps(schedules, rank, batch):
         yield block.view(batch, -1), came
 
 
-@examples(60)
+@examples(30)
 @given(
     full_cases([torch.float32], [1], 300, pad_cross_queries=True),
     st.sampled_from([*LAYOUTS, BY_WORK, "auto"]),

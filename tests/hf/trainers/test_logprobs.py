@@ -45,10 +45,10 @@ def compare_with_stock(name, family, degrees):
 
 @pytest.mark.parametrize(
     ("name", "family", "degrees"),
-    [*((name, "llama", (2, 2)) for name in BATCHES), ("ids alone", "gemma2", (2, 1))],
+    [*((name, "llama", (2, 2) if name == "labels" else (2, 1)) for name in BATCHES), ("ids alone", "gemma2", (2, 1))],
 )
-def test_values_and_gradients_are_stocks(ranks, name, family, degrees):
-    ranks.run(compare_with_stock, name, family, degrees)
+def test_values_and_gradients_are_stocks(ranks, pair, name, family, degrees):
+    (pair if (family, degrees) == ("llama", (2, 1)) else ranks).run(compare_with_stock, name, family, degrees)
 
 
 def test_bad_arguments():
