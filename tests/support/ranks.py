@@ -32,7 +32,8 @@ CONTEXT.set_forkserver_preload(_CORE if torch.version.cuda else _CORE + _HUGGING
 
 def collect_garbage_rarely():
     gc.freeze()  # or else each collection, which Trainer asks for, walks and copies all that has been imported
-    gc.set_threshold(50_000)
+    if not torch.version.cuda:  # there, the models of earlier tests would fill the GPU
+        gc.set_threshold(50_000)
 
 
 @functools.cache
