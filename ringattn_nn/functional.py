@@ -59,7 +59,7 @@ def attention(
     check_flag("heads_first", heads_first)
     options = causal, window, scale, softcap, dropout, heads_first, return_lse
     masks = MaskArguments(attention_mask, document_ids, cu_seqlens, block_ids, mask)
-    given = entry.Arguments(q, k, v, alibi_slopes, sinks, indices, *options, masks=masks)
+    given = entry.Arguments(q, k, v, alibi_slopes, sinks, indices, *options, None, None, masks)
     if not entry.is_traced(q):
         return entry.attend(one_device(backend, deterministic), given)
     if torch.compiler.is_dynamo_compiling() and not is_operand(mask):

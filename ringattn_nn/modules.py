@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from ringattn_nn.attention import entry
 from ringattn_nn.attention.arguments import Options, check_flag, read_options
 from ringattn_nn.config import SPConfig
-from ringattn_nn.plan.masks import Window
+from ringattn_nn.plan.masks import MaskArguments, Window
 from ringattn_nn.sequence_plan import SequencePlan
+
+_NO_MASKS = MaskArguments()  # but those of the plans
 
 
 class HybridSPAttention(nn.Module):
@@ -80,8 +82,8 @@ class HybridSPAttention(nn.Module):
             This rank's output, with the shape of q and the head size of v; or `(output, lse)`.
         """
         options = self.causal, self.window, self.scale, self.softcap, self.dropout if self.training else 0.0
-        plans = plan, None if kv_plan is plan else kv_plan
-        given = entry.Arguments(q, k, v, alibi_slopes, sinks, indices, *options, self.heads_first, return_lse, *plans)
+        masks = plan, None if kv_plan is plan else kv_plan, _NO_MASKS
+        given = entry.Arguments(q, k, v, alibi_slopes, sinks, indices, *options, self.heads_first, return_lse, *masks)
         if entry.is_traced(q):
             return entry.attend_as_operator(self.config, given)
         return entry.attend(self.config.group, given)

@@ -181,8 +181,8 @@ def _attend_here(
             q = pad(q, (0, 0, 0, 1))
     if causal:  # SDPA lines the first query up with the first key, and we the last with the last
         options["window"] = None, q.shape[2] - keys
-    options.update(backend=config.backend, deterministic=config.deterministic, heads_first=True, return_lse=return_lse)
-    result: Any = attention(q, k, v, **options)
+    options["backend"], options["deterministic"] = config.backend, config.deterministic
+    result: Any = attention(q, k, v, heads_first=True, return_lse=return_lse, **options)
     return (result[0][:, :, :queries], result[1][:, :, :queries]) if return_lse else (result[:, :, :queries], None)
 
 

@@ -114,7 +114,8 @@ class SequencePlan:
                 raise ValueError(f"grad is {grad!r}; choose from 'slice', 'sum'")
             along = _sequence_dim(x, dim, self.local_len, "the plan's local_len")
             # Only that backward pass communicates.
-            return self._describe(x) | {
+            return {
+                **self._describe(x),
                 "dim": along,
                 "grad": grad,
                 "requires_grad": grad == "sum" and wants_gradient(x),
@@ -176,7 +177,7 @@ class SequencePlan:
             if not to_heads and x.shape[2] != (own := len(self.own_heads(heads))):
                 raise ValueError(f"x has {x.shape[2]} heads, but of {heads} heads this rank has {own}")
             shape = [len(x), self.local_len, x.shape[2] if to_heads else int(heads), *x.shape[3:]]
-            return self._describe(x) | {"shape": shape, "requires_grad": wants_gradient(x)}
+            return {**self._describe(x), "shape": shape, "requires_grad": wants_gradient(x)}
 
         def run() -> Tensor:
             grid, count, number = group.grid, x.shape[2] if to_heads else heads, call_number(group)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ringattn_nn.attention import calls, operators, tape
-from ringattn_nn.attention.arguments import check_indices, is_dtensor, read_inputs, read_options
+from ringattn_nn.attention.arguments import Inputs, check_indices, is_dtensor, read_inputs, read_options
 from ringattn_nn.attention.autograd import Attention
 from ringattn_nn.attention.dtensors import HeadSplit, read_dtensors
 from ringattn_nn.attention.group import Group
@@ -36,9 +36,9 @@ class Arguments(NamedTuple):
     dropout: float
     heads_first: bool
     return_lse: bool
-    plan: Any = None
-    kv_plan: Any = None
-    masks: MaskArguments = MaskArguments()
+    plan: Any
+    kv_plan: Any
+    masks: MaskArguments  # no default, which torch 2.5 could not compile
 
 
 def is_traced(q: object) -> bool:
@@ -77,7 +77,7 @@ def _read(given: Arguments) -> Call:
         inputs, split = read_inputs(*tensors, given.heads_first), None
     if given.indices is not None:
         check_indices(given.indices, inputs.q)
-        inputs = inputs._replace(indices=given.indices)
+        inputs = Inputs(*inputs[:-1], given.indices)  # torch 2.5 cannot compile `_replace`
     backward = wants_gradient(inputs.q, inputs.k, inputs.v, inputs.sinks)
     plan, kv_plan = _placed("plan", given.plan), _placed("kv_plan", given.kv_plan)
     return Call(inputs, options, plan, kv_plan, backward, bool(given.return_lse), split)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from ringattn_nn.exchange.ulysses import AllToAll
 
 
 def head_shares(heads: int, ranks: int) -> list[range]:
-    return [range(*ends) for ends in pairwise(rank * heads // ranks for rank in range(ranks + 1))]
+    return [range(rank * heads // ranks, (rank + 1) * heads // ranks) for rank in range(ranks)]
 
 
 class Resharding(NamedTuple):

@@ -147,7 +147,9 @@ BAD_MASKS = {
     ],
     r"must be \[batch or 1, 8, keys\]": [lambda: torch.ones(8, 8).bool(), lambda: torch.ones(1, 4, 8).bool()],
     "must be boolean": [lambda: torch.zeros(1, 8, 8), lambda: torch.zeros(1, 8, 1, 2).int()],
-    "covers 9 keys": [lambda: torch.ones(1, 8, 9).bool(), lambda: create_block_mask(noop_mask, 1, 1, 8, 9, "cpu")],
+    "covers 9 keys": [lambda: torch.ones(1, 8, 9).bool(), lambda: create_block_mask(noop_mask, 1, 1, 8, 9, "cpu")][
+        : 1 + (torch.__version__ >= "2.6")
+    ],
     "covers 7 queries": [lambda: window_with_first_tokens(7, 2)],
     "rows": [lambda: torch.ones(3, 8, 8).bool(), lambda: ra.KeyRanges(torch.zeros(3, 8, 1, 2).int())],
     "does not cover 1 rows of 8 queries and 8 keys": [lambda: lambda b, h, q, kv: torch.ones(5).bool()[kv]],

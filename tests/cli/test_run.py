@@ -59,7 +59,7 @@ def in_this_process(words):
         mock.patch.dict(os.environ),
         mock.patch.multiple(sys, argv=words, path=list(sys.path)),
         mock.patch.object(datasets.config, "HF_HUB_OFFLINE", True),
-        mock.patch.object(Trainer, "end"),
+        mock.patch.object(Trainer, "end", create=True),
         mock.patch.object(cli.ranks, "leave_world"),
         mock.patch.object(LlamaMLP, "__call__", autospec=True, side_effect=LlamaMLP.__call__) as calls,
     ):

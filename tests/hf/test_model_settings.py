@@ -83,6 +83,7 @@ def parallel_on_the_rings_ranks(folder):
             hf.generate(model, text(1, 8), max_new_tokens=1)
 
 
+@pytest.mark.skipif(not hasattr(DistributedConfig, "ep_size"), reason="needs a newer transformers")
 def test_tensor_and_expert_parallelism_on_the_rings_own_ranks_are_refused(pair, tmp_path):
     for name in ("llama", "qwen3_moe"):
         tiny_model(name, vocab_size=64).save_pretrained(tmp_path / name)

@@ -1,5 +1,7 @@
 """The other libraries' private names that `hf` relies on."""
 
+from importlib.util import find_spec
+
 import pytest
 import transformers
 from torch import nn
@@ -17,11 +19,15 @@ NAMES = {
     for name in tree_leaves([value for label, value in vars(upstream).items() if label.isupper()], is_name)
     if is_name(name)
 }
+OF_INDEXERS = [upstream.SELECTION_MASK, *upstream.INDEXED_ATTENTION]
+OF_INDEXERS += [name for name in upstream.MODEL_FUNCTIONS if name.path.endswith(upstream.INDEX_KEY_FUNCTIONS)]
 
 
 @pytest.mark.parametrize("label", NAMES)
 def test_each_name_exists(label):
     pytest.importorskip(label.partition(":")[0].partition(".")[0])
+    if NAMES[label] in OF_INDEXERS and not find_spec("transformers.models.qwen4"):
+        pytest.skip("this transformers has no indexed attention that we take")
     assert label.endswith(NAMES[label].checked())
 
 

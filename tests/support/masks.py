@@ -62,7 +62,7 @@ class MaskCase(NamedTuple):
         def mask_mod(b, h, q, kv):
             return dense[b, q, kv] if self.per_row else dense[0][q, kv]
 
-        if self.form == "mask_mod":
+        if self.form == "mask_mod" or torch.__version__ < "2.6":  # whose BlockMask rounds its lengths up
             return mask_mod
         from torch.nn.attention.flex_attention import create_block_mask
 

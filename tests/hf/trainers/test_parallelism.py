@@ -68,7 +68,11 @@ QUICK = [("cp_size and dp_shard_size", False), ("tp_size and cp_size", False)]
 def test_it_matches_one_process(ranks, tmp_path, name, is_own):
     """With `is_own` there are two layers, and a hook of the user's has the evaluation probed and checked."""
     replicas, options, degrees, mesh = LAYOUTS[name]
-    make_model(**MOE if name == "experts" else {}, num_hidden_layers=1 + is_own).save_pretrained(tmp_path / "model")
+    if name == "experts" and not hasattr(DistributedConfig, "ep_size"):
+        pytest.skip("needs a newer transformers")
+    make_model(vocab_size=64, **MOE if name == "experts" else {}, num_hidden_layers=1 + is_own).save_pretrained(
+        tmp_path / "model"
+    )
     losses, update, width, *_ = train(tmp_path)
     for found in ranks.run(train, tmp_path, replicas, is_own=is_own, **options):
         assert found[0] == pytest.approx(losses, rel=1e-5)

@@ -90,6 +90,7 @@ class Engine:
         transformers.set_seed(seed)
         self.prompts = []
         runner = SimpleNamespace(reload_weights=lambda weights_iterator, **_: list(weights_iterator))
+        runner.model = SimpleNamespace(load_weights=list)  # for TRL 1.20
         executor = SimpleNamespace(driver_worker=SimpleNamespace(model_runner=runner))
         self.llm_engine = SimpleNamespace(model_executor=executor, reset_encoder_cache=lambda: None)
 
