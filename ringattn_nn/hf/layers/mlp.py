@@ -12,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from ringattn_nn.hf.enable.swaps import ForwardWrapper
+from ringattn_nn.hf.probe.shards import gathered_by_parts, most_among_holders
 
 # The classes of gated norms and of the mixers of several residual streams, which save many times their input.
 GATES = ("RMSNormGated", "GatedResidual", "HyperConnection")
@@ -78,11 +79,28 @@ class SlicedForward(ForwardWrapper):
     def __init__(self, module: nn.Module, tokens: int) -> None:
         super().__init__(module)
         self.tokens = tokens
+        self.gathered: list[nn.Parameter] = []
+
+    @torch.compiler.assume_constant_result
+    def parts_gather(self) -> bool:
+        """The weights are kept as first seen, since FSDP2 may have put whole ones in their place by a recomputation."""
+        found = gathered_by_parts(self.module)
+        self.gathered = found and (self.gathered or found)
+        return bool(self.gathered)
+
+    def sizes(self, rows: int, size: int) -> int | list[int]:
+        """For `split`. Where each slice gathers weights, all ranks take as many as the one with the longest batch."""
+        return self.sizes_in_step(rows, size) if self.parts_gather() else size
+
+    @torch.compiler.disable
+    def sizes_in_step(self, rows: int, size: int) -> int | list[int]:
+        [count] = most_among_holders(self.gathered, -(-rows // size))
+        return size if count <= 1 else [(rows + index) // count for index in reversed(range(count))]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or any(getattr(ids, "shape", None) != args[0].shape[:-1] for ids in kwargs.values()):
             raise ValueError("mlp_slice needs an MLP that takes the hidden states alone, by position; leave it off")
-        return in_slices(self.stock, args[0], self.tokens, **kwargs)
+        return in_slices(self.stock, args[0], self.sizes(args[0].shape[:-1].numel(), self.tokens), **kwargs)
 
 
 class SlicedNorm(SlicedForward):
@@ -108,23 +126,24 @@ class SlicedGate(SlicedForward):
             return self.stock(*args, **kwargs)
         dim = int(args[0].ndim > 2)
         size = self.tokens if dim else self.tokens * max(1, self.hidden_size // args[0].shape[1])
-        if args[0].shape[dim] <= size:
+        sizes = self.sizes(args[0].shape[dim], size)
+        if not isinstance(sizes, list) and args[0].shape[dim] <= sizes:
             return self.stock(*args)
-        pieces = zip(*(value.split(size, dim) for value in args), strict=True)
+        pieces = zip(*(value.split(sizes, dim) for value in args), strict=True)
         results = [checkpoint(self.stock, *piece, use_reentrant=False) for piece in pieces]
         if isinstance(results[0], Tensor):
             return torch.cat(results, dim)
         return tuple(torch.cat(parts, dim) for parts in zip(*results, strict=True))
 
 
-def in_slices(function: Callable[..., Any], hidden: Tensor, size: int, **ids: Tensor) -> Any:
+def in_slices(function: Callable[..., Any], hidden: Tensor, size: int | list[int], **ids: Tensor) -> Any:
     """`function(hidden, **ids)`, computed for `size` rows at a time. `ids` have one number for each row."""
-    if hidden.shape[:-1].numel() <= size:
+    if not isinstance(size, list) and hidden.shape[:-1].numel() <= size:
         return function(hidden, **ids)
     rows = hidden.reshape(1, -1, hidden.shape[-1])
 
     def of_slice(index: int, piece: Tensor) -> Any:
-        own = {name: value.reshape(1, -1)[:, index * size :][:, :size] for name, value in ids.items()}
+        own = {name: value.reshape(1, -1).split(size, dim=1)[index] for name, value in ids.items()}
         if not torch.is_grad_enabled():
             return function(piece, **own)
         return checkpoint(partial(function, **own) if own else function, piece, use_reentrant=False)
@@ -151,7 +170,7 @@ class SavedWhole(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, size: int) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, size: int | list[int]) -> Tensor:
         ctx.save_for_backward(rows)
         ctx.size, ctx.slices = size, {}
         return rows.view_as(rows)

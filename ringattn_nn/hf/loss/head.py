@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from ringattn_nn.hf.enable.foreign import is_foreign
 from ringattn_nn.hf.enable.support import decoder_of, head_kind
 from ringattn_nn.hf.enable.swaps import StandIn
 from ringattn_nn.hf.loss.chunked import LogitTransform, chunks_of, linear_loss, token_losses
+from ringattn_nn.hf.probe.shards import gathered_by_parts, most_among_holders
 
 # The first shows a scale, and the last a softcap.
 KNOWN_LOGITS = (2.0**-20, -40.0, -3.0, 0.0, 1.0, 12.0, 90.0, 2.0**40)
@@ -33,12 +34,14 @@ class PerToken:
     def __init__(self, function: Callable[[Tensor, Tensor], Tensor], where: Tensor | None = None) -> None:
         self.function, self.where = function, where
 
-    def over(self, hidden: Tensor, logits_of: LogitsOf) -> Tensor:
+    def over(self, hidden: Tensor, logits_of: LogitsOf, gathered: Sequence[nn.Parameter] = ()) -> Tensor:
+        """`gathered` are the weights that each call of `logits_of` gathers. Their ranks take equally many chunks."""
         flat = hidden.flatten(0, -2)
         wanted = flat.new_ones(len(flat), dtype=torch.bool) if self.where is None else self.where.flatten()
         if len(wanted) != len(flat):
             raise ValueError(f"the head got {len(flat)} tokens, but there are {len(wanted)} labels")
         chunks = chunks_of(wanted.to(flat.device))
+        chunks += [chunks[0][:0]] * (most_among_holders(gathered, len(chunks))[0] - len(chunks))
         places = torch.cat(chunks)
         pieces = flat[places].split([len(rows) for rows in chunks])
 
@@ -58,13 +61,15 @@ class Wanted(NamedTuple):
     targets: Tensor | None
     per_token: PerToken | None
 
-    def over(self, hidden: Tensor, logits_of: LogitsOf) -> tuple[Tensor | None, Tensor | None]:
+    def over(
+        self, hidden: Tensor, logits_of: LogitsOf, gathered: Sequence[nn.Parameter] = ()
+    ) -> tuple[Tensor | None, Tensor | None]:
         loss = None
         if self.targets is not None:
             targets = self.targets.flatten().to(hidden.device)
             losses = PerToken(lambda logits, rows: token_losses(logits, targets[rows]), targets != IGNORE_INDEX)
-            loss = losses.over(hidden, logits_of).sum()
-        return loss, None if self.per_token is None else self.per_token.over(hidden, logits_of)
+            loss = losses.over(hidden, logits_of, gathered).sum()
+        return loss, None if self.per_token is None else self.per_token.over(hidden, logits_of, gathered)
 
 
 def check_chunkable(model: PreTrainedModel) -> None:
@@ -139,7 +144,7 @@ def inside_the_head(head: nn.Module, call_model: Callable[[], Any], wanted: Want
             return transform.apply(stock(piece))
 
         if not is_plain or wanted.targets is None or wanted.targets.shape != hidden.shape[:-1]:
-            return wanted.over(hidden, logits_of)
+            return wanted.over(hidden, logits_of, gathered_by_parts(head))
         weight: Any = head.weight
         bias: Any = head.bias
         loss = linear_loss(hidden.flatten(0, -2), weight, bias, wanted.targets.flatten().to(hidden.device), transform)
@@ -190,4 +195,4 @@ def through_the_model(
             ids = token_ids.flatten()[rows.to(token_ids.device)][None]
             return forward(input_ids=ids, **as_dict).logits[0, :count]
 
-    return output, *wanted.over(hidden, logits_of)
+    return output, *wanted.over(hidden, logits_of, list(filter(upstream.is_zero_parameter, model.parameters())))
