@@ -10,6 +10,7 @@ import functools
 import gc
 import inspect
 import sys
+from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -219,6 +220,11 @@ def is_fsdp_module(module: nn.Module) -> bool:
 def is_zero_parameter(parameter: Any) -> bool:
     """Whether DeepSpeed's ZeRO-3 has cut it up."""
     return hasattr(parameter, "ds_id")
+
+
+def is_zeros_walk(frame: FrameType) -> bool:
+    """Whether it is ZeRO-3 that goes through a module's output, which it does by key, to hook each tensor."""
+    return frame.f_globals.get("__name__") == "deepspeed.runtime.zero.utils"
 
 
 def gathers_weights_inside(module: nn.Module) -> bool:

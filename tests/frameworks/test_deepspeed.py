@@ -11,8 +11,9 @@ import torch
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ringattn_nn import hf
+from ringattn_nn.hf.trainers.outputs import Shard
 from tests.hf.models import WIDE, make_model, relative_error, tokens
-from tests.hf.trainers.runs import CHECKPOINTING, Run, assert_same, save_model, trl, weights_of
+from tests.hf.trainers.runs import CHECKPOINTING, MOE, Run, assert_same, peft, save_model, trl, weights_of
 from tests.hf.trainers.test_step_check import stops
 from tests.hf.trainers.test_trainer import make_trainer
 from tests.hf.trainers.test_trl import ALIKE
@@ -91,18 +92,19 @@ def test_grpo_samples_and_trains_as_one_process(pair, tmp_path):
     assert_same(results, run(*where), 2, but=("total_flos",))
 
 
-def generate_from_prompts_of_two_lengths():
+def generate_from_prompts_of_two_lengths(changes, options):
     import deepspeed
 
-    stock, model = make_model().eval(), hf.enable(make_model().eval(), config_of(2))
+    stock, model = make_model(**changes).eval(), hf.enable(make_model(**changes).eval(), config_of(2), **options)
     settings = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero(3, **AS_IF_LARGE)["zero_optimization"]}
     deepspeed.initialize(model=model, config=settings)
     ids, options = tokens(1, 1 if torch.distributed.get_rank() < 2 else 9), {"max_new_tokens": 3, "min_new_tokens": 3}
     assert torch.equal(hf.generate(model, ids, prefill_chunk_size=3, **options), stock.generate(ids, **options))
 
 
-def test_groups_whose_prompts_take_different_numbers_of_passes(ranks):
-    ranks.run(with_deepspeed, generate_from_prompts_of_two_lengths)
+@pytest.mark.parametrize(("changes", "options"), [({}, {}), (MOE, {"mlp_slice": 1})])
+def test_groups_whose_prompts_take_different_numbers_of_passes(ranks, changes, options):
+    ranks.run(with_deepspeed, generate_from_prompts_of_two_lengths, changes, options)
 
 
 def train(folder, degrees, resume=None, **arguments):
@@ -119,6 +121,39 @@ def test_trainer_resumes_from_deepspeeds_checkpoint(pair, tmp_path, stage):
     resumed = sharded(tmp_path / "second", (2, 1), str(tmp_path / "first" / "checkpoint-1"))
     assert relative_error(straight[0] - start, expected - start) < 1e-4
     assert torch.equal(resumed[0], straight[0])
+
+
+def train_in_pieces(folder, degrees, kind, **arguments):
+    model = make_model()
+    if kind == "a hook on the head":
+        model.lm_head.register_forward_hook(lambda _, args, logits: logits / 2)
+    if kind == "an adapter on the head":
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["lm_head"], init_lora_weights=False))
+    extra = {"mlp_slice": 3} if kind == "mlp_slice" and degrees else {}
+    start = weights_of(model)
+    return train(folder, degrees, model=model, extra=extra, **arguments) - start
+
+
+@pytest.mark.parametrize("kind", ["mlp_slice", "an adapter on the head", "a hook on the head"])
+def test_ranks_whose_batches_make_different_numbers_of_pieces(ranks, tmp_path, kind):
+    expected = train_in_pieces(tmp_path, None, kind)
+    for update in ranks.run(with_deepspeed, train_in_pieces, tmp_path, (2, 1), kind, deepspeed=zero(3, **AS_IF_LARGE)):
+        assert relative_error(update, expected) < 1e-4
+
+
+class ReadsTheLossAlone(hf.SPTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        output = model(**inputs, num_items_in_batch=num_items_in_batch)
+        assert "logits" in output and (isinstance(dict(output.items())["logits"], Shard) or self.step_check.is_running)
+        return output.loss * self.accelerator.num_processes
+
+
+def test_stage_3_gathers_no_logits_that_nobody_reads(pair, tmp_path):
+    start, expected = weights_of(make_model(tie_word_embeddings=True)), train(tmp_path, None)
+    options = {"trainer_class": ReadsTheLossAlone, "deepspeed": zero(3, **AS_IF_LARGE)}
+    assert (
+        relative_error(pair.run(with_deepspeed, train, tmp_path, (2, 1), **options)[0] - start, expected - start) < 1e-4
+    )
 
 
 def test_a_loss_that_reads_a_shard_between_two_checks_is_never_saved(pair, tmp_path):

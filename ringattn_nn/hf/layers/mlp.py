@@ -52,6 +52,12 @@ def join_router_logits(decoder: nn.Module, args: Any, output: Any) -> None:
         output["router_logits"] = torch.cat(logits).split(output[0].shape[:2].numel())
 
 
+def with_router_logits_joined(decoder: nn.Module, forward: Callable[..., Any], /, **arguments: Any) -> Any:
+    """A sharded call may move them between ranks before the decoder's hooks run, as it does for shared prefixes."""
+    join_router_logits(decoder, (), output := forward(**arguments))
+    return output
+
+
 class Slices:
     """One of an adapter's changes."""
 

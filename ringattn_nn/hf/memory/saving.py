@@ -15,7 +15,7 @@ from ringattn_nn.attention.entry import is_traced
 from ringattn_nn.attention.tape import Tape
 from ringattn_nn.config import SPConfig
 from ringattn_nn.hf import upstream
-from ringattn_nn.hf.layers.mlp import Slices
+from ringattn_nn.hf.layers.mlp import Slices, with_router_logits_joined
 from ringattn_nn.hf.memory import offload
 from ringattn_nn.hf.memory.estimate import FP32, Degrees, host_bytes, layer_shape
 from ringattn_nn.hf.memory.host import check_host_memory
@@ -41,6 +41,8 @@ class Saving:
         """The decoder's forward, for the call that is about to run."""
         if self.slices is not None or self.keep_attention:
             self.renew()
+        if self.slices is not None and self.slices.mlps:
+            forward = partial(with_router_logits_joined, self.decoder, forward)
         return partial(self.offloaded, forward) if self.offloads and torch.is_grad_enabled() else forward
 
     @torch.compiler.assume_constant_result  # so that it runs while torch.compile traces, outside the graph

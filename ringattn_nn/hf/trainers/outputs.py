@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 from collections import OrderedDict
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,6 +18,7 @@ from torch.nn.functional import pad
 from transformers.trainer_pt_utils import LabelSmoother
 from transformers.utils import ModelOutput
 
+from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.batch import IGNORE_INDEX
 from ringattn_nn.hf.enable.shares import group_sum
 from ringattn_nn.hf.trainers.local_logits import LocalLogits
@@ -82,6 +84,8 @@ class WholeOutput(ModelOutput):
             names = list(self)[key]
             return self[names] if isinstance(names, str) else tuple(self[name] for name in names)
         if isinstance(value := OrderedDict.__getitem__(self, key), Shard):
+            if not torch.compiler.is_compiling() and upstream.is_zeros_walk(sys._getframe(1)):
+                return value
             self[key] = value = value.whole()
         return value
 

@@ -15,7 +15,7 @@ from ringattn_nn.hf.trainers.parallelism import Degrees, group_config
 from tests.hf.models import make_model, relative_error
 from tests.hf.references import as_torchs
 from tests.hf.trainers.runs import FSDP, MOE, weights_of
-from tests.hf.trainers.test_trainer import SAMPLES, make_trainer
+from tests.hf.trainers.test_trainer import CHECKPOINTING, SAMPLES, make_trainer
 from tests.support.ranks import config_of
 from tests.support.sweeps import only
 
@@ -27,6 +27,7 @@ def train(folder, replicas=None, *, sizes=None, degrees=None, loading=None, vari
         model = AutoModelForCausalLM.from_pretrained(folder / "model", **loading)
         arguments |= {"parallelism_config": ParallelismConfig(**sizes)} if sizes else {}
         extra = {"sp_config": config_of(*degrees)} if degrees else {}
+        extra |= {"mlp_slice": arguments.pop("mlp_slice")} if "mlp_slice" in arguments else {}
         options = {"trainer_class": replicas and hf.SPTrainer, "model": model, "extra": extra}
         trainer = make_trainer(folder, None, 4 // (replicas or 1), **options, **arguments)
         start, widths = weights_of(trainer.model), []
@@ -45,7 +46,7 @@ def train(folder, replicas=None, *, sizes=None, degrees=None, loading=None, vari
 
 LAUNCHER = {"ACCELERATE_USE_PARALLELISM_CONFIG": "true", "PARALLELISM_CONFIG_CP_SIZE": "2"}
 LAUNCHER |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
-TP = {"tp_size": 2, "fsdp_size": 2}
+TP, EP = {"tp_size": 2, "fsdp_size": 2}, {"fsdp_size": 4, "ep_size": 2}
 # replicas, options, the degrees that result, and the mesh
 LAYOUTS = {
     "cp_size and dp_shard_size": (2, {"sizes": {"cp_size": 2, "dp_shard_size": 2}, **FSDP}, (2, 1), (4,)),
@@ -59,7 +60,8 @@ LAYOUTS = {
     "sp_size under DDP": (2, {"sizes": {"sp_size": 2, "dp_replicate_size": 2}}, (1, 2), None),
     "accelerate launch's file": (2, {"variables": LAUNCHER}, (2, 1), (4,)),
     "weights sharded as they load": (2, {"degrees": (2, 1), "loading": {"fsdp_size": 4}}, (2, 1), (4,)),
-    "experts": (2, {"degrees": (2, 1), "loading": {"fsdp_size": 4, "ep_size": 2}}, (2, 1), (4,)),
+    "experts": (2, {"degrees": (2, 1), "loading": EP}, (2, 1), (4,)),
+    "experts in slices": (2, {"degrees": (2, 1), "loading": EP, "mlp_slice": 3, CHECKPOINTING: True}, (2, 1), (4,)),
 }
 QUICK = [("cp_size and dp_shard_size", False), ("tp_size and cp_size", False)]
 
@@ -68,9 +70,9 @@ QUICK = [("cp_size and dp_shard_size", False), ("tp_size and cp_size", False)]
 def test_it_matches_one_process(ranks, tmp_path, name, is_own):
     """With `is_own` there are two layers, and a hook of the user's has the evaluation probed and checked."""
     replicas, options, degrees, mesh = LAYOUTS[name]
-    if name == "experts" and not hasattr(DistributedConfig, "ep_size"):
+    if "experts" in name and not hasattr(DistributedConfig, "ep_size"):
         pytest.skip("needs a newer transformers")
-    make_model(vocab_size=64, **MOE if name == "experts" else {}, num_hidden_layers=1 + is_own).save_pretrained(
+    make_model(vocab_size=64, **MOE if "experts" in name else {}, num_hidden_layers=1 + is_own).save_pretrained(
         tmp_path / "model"
     )
     losses, update, width, *_ = train(tmp_path)

@@ -1,6 +1,7 @@
 """TRL's trainers on rows that share their prompts, against stock TRL, and with a count of the tokens computed."""
 
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,12 @@ def test_two_groups_of_two_match_two_stock_processes(ranks, pair, tmp_path, name
     run, where = RUNS[name], (save_model(tmp_path / "model", **RUNS[name].model), tmp_path / "out")
     results = ranks.run(run, *where, (2, 1), **FSDP if wrapper == "fsdp2" else {})
     assert_same_with_fewer_tokens(results, pair.run(run, *where)[0], but=("total_flos",))
+
+
+@pytest.mark.sweep
+def test_a_router_in_slices(pair, tmp_path):
+    run, where = RUNS["DPO, router"], (save_model(tmp_path / "model", **MOE), tmp_path / "out")
+    assert_same_with_fewer_tokens(pair.run(replace(run, keywords={"mlp_slice": 8}), *where, (2, 1)), run(*where))
 
 
 def test_trls_own_config_does_not_switch_the_graph_off(tmp_path, caplog):
