@@ -31,9 +31,10 @@ build: tools
 	@$(MAKE) --no-print-directory --jobs 2 environment compile
 
 # Compiles what changed, and puts the libraries in the tree, from which the package runs. With make's flags,
-# ninja would keep to its two jobs.
+# ninja would keep to its two jobs. It would also leave the longest one, xmx, for the end, when a core is idle.
 compile: tools
 	$(CONFIGURE) -B build/kernels -DPython_EXECUTABLE="$(BIN)/python"
+	test -f build/kernels/xmx.missing || $(RUN) MAKEFLAGS= cmake --build build/kernels --target kernels/xmx/all
 	$(RUN) MAKEFLAGS= cmake --build build/kernels
 	rm -rf ringattn_nn/lib
 	$(RUN) cmake --install build/kernels --prefix . >/dev/null

@@ -135,6 +135,7 @@ def bytes_and_balance(seed):
     return planned / sum(sent), int((plan.indices - starts + 1).sum())
 
 
+@pytest.mark.sweep
 def test_packed_documents_send_a_fifth_of_a_ring_with_the_work_level(ranks):
     batches = [list(zip(*ranks.run(bytes_and_balance, seed), strict=True)) for seed in range(8)]
     assert sum(max(shares) for shares, _ in batches) / len(batches) <= 0.2  # one batch is mostly one document
@@ -267,7 +268,8 @@ def growth_over(steps, heads):
     return [after - earlier for after, earlier in zip(holdings(), before, strict=True)]
 
 
-@pytest.mark.parametrize(("steps", "heads"), [(250, 32), pytest.param(1000, 8, marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize(("steps", "heads"), [(250, 32), (1000, 8)])
 def test_training_steps_leak_nothing(pair, steps, heads):
     for resident, objects, *threads_and_handles in pair.run(growth_over, steps, heads):
         assert resident < 4 << 20 and objects < 200  # one tensor of a step, kept each time, would be 16 MB

@@ -77,6 +77,7 @@ def test_bench_writes_figures_plots_and_a_timeline(capsys, tmp_path):
     assert {f"ringattn_nn.{name} forward 0" for name in ("compute", "exchange", "wait")} <= names
 
 
+@pytest.mark.sweep
 def test_a_replay_over_a_link_is_checked_and_waits_for_its_messages(monkeypatch):
     monkeypatch.setattr(runner, "DRAWN_BATCHES", 1)
     monkeypatch.setattr(meters, "CPU_ROUNDS", (1, 0.01))

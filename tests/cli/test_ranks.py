@@ -70,6 +70,7 @@ def torchrun():
     ]
 
 
+@pytest.mark.sweep
 def test_check_passes_under_mpirun():
     installed = shutil.which("ringattn-nn", path=Path(sys.executable).parent)
     out, err, status = run(*mpirun(), *([installed] if installed else COMMAND), *CHECK)
@@ -130,7 +131,7 @@ def killed_afterwards(*pids):
     [
         ("rank", signal.SIGKILL, 1, "rank 1 died of signal 9"),
         pytest.param("parent", signal.SIGINT, 130, "interrupted", marks=pytest.mark.sweep),
-        ("parent", signal.SIGKILL, -signal.SIGKILL, ""),
+        pytest.param("parent", signal.SIGKILL, -signal.SIGKILL, "", marks=pytest.mark.sweep),
     ],
     ids=["a rank is killed", "Ctrl-C", "the parent is killed"],
 )

@@ -78,8 +78,8 @@ def lose_rank_one(library, strategy, ring_exchange, how):
     [
         ("gloo", "ring_group", "auto", signal.SIGKILL),
         ("gloo", "ring_group", "auto", signal.SIGSTOP),
-        ("gloo", "ring_group", "all_to_all", signal.SIGSTOP),
-        ("gloo", "ulysses_group", "auto", signal.SIGSTOP),
+        pytest.param("gloo", "ring_group", "all_to_all", signal.SIGSTOP, marks=pytest.mark.sweep),
+        pytest.param("gloo", "ulysses_group", "auto", signal.SIGSTOP, marks=pytest.mark.sweep),
         ("xccl", "ring_group", "send_recv", signal.SIGSTOP),
         ("torchcomms", "ulysses_group", "auto", signal.SIGKILL),
     ],

@@ -64,6 +64,7 @@ def test_every_family_with_its_windows_softcap_and_sinks(ranks, family):
     ranks.run(greedy_is_exact, family, (4, 1), [((13, 6), 5)])
 
 
+@pytest.mark.sweep
 def test_any_chunk_size(pair):
     pair.run(greedy_is_exact, "mistral", (2, 1), [((11, 7), size) for size in (1, 2, 3, 7, 10, 11, 100)])
 

@@ -199,7 +199,8 @@ def test_bf16(ranks, tmp_path, wrapper):
     assert_same_run(curves, tmp_path / "sharded", expected, tmp_path / "stock", tolerance=2e-2)
 
 
-@pytest.mark.parametrize("wrapper", [pytest.param({}, marks=pytest.mark.sweep), FSDP], ids=["ddp", "fsdp2"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("wrapper", [{}, FSDP], ids=["ddp", "fsdp2"])
 def test_resume_matches_one_process(ranks, tmp_path, wrapper):
     expected, options = train(tmp_path / "stock", None, {"layers": 1}), wrapper | {"layers": 1}
     ranks.run(train, tmp_path / "first", (2, 1), {"save_strategy": "steps", "save_steps": 1} | options)

@@ -125,7 +125,7 @@ def paths(request, tmp_path):
     return lambda run: (save_model(tmp_path / "model", **depth | run.model), tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", only(["SFT", "GRPO"], list(ALIKE)))
+@pytest.mark.parametrize("name", only(["SFT"], list(ALIKE)))
 def test_two_groups_of_two_match_one_process(ranks, paths, name):
     run = ALIKE[name]
     where = paths(run)
