@@ -23,7 +23,7 @@ from transformers import (
 import ringattn_nn as ra
 from ringattn_nn import hf
 from ringattn_nn.hf.enable.call import call_among
-from ringattn_nn.hf.enable.foreign import foreign_bases
+from ringattn_nn.hf.enable.foreign import foreign_bases, is_foreign
 from ringattn_nn.hf.enable.support import CACHE_KEYWORDS
 from ringattn_nn.hf.generation.cached_call import CachedCall
 from ringattn_nn.hf.prefixes.sharing import METRIC
@@ -225,7 +225,8 @@ def watch_shapes(trainer):
             generates = isinstance(call, CachedCall) or any(kwargs.get(name) is not None for name in CACHE_KEYWORDS)
             shapes.append((rows, args[0].shape[:2].numel(), generates))
 
-    if not foreign_bases(type(trainer)):  # or else its step is checked, and only a user's list forgets that trial
+    # With code of the user's the step is checked, and only a user's list forgets that trial.
+    if not (foreign_bases(type(trainer)) or is_foreign(trainer.compute_loss_func)):
         record = as_torchs(record)
     for model in (trainer.model, getattr(trainer, "ref_model", None), *getattr(trainer, "teacher_models", {}).values()):
         if model is not None:

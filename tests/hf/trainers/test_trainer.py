@@ -177,7 +177,8 @@ def classify(folder, degrees, model_class):
         return batch | {"labels": classes if model_class is LlamaForTokenClassification else classes[:, 0]}
 
     config, extra = degrees and config_of(*degrees), {"data_collator": with_classes}
-    trainer = make_trainer(folder, config, 4, model=model, extra=extra, gradient_accumulation_steps=1)
+    arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1}
+    trainer = make_trainer(folder, config, 4, model=model, extra=extra, **arguments)
     trainer.train()
     trainer.save_model()
     predicted = trainer.predict(EVEN_SAMPLES[:6])
@@ -186,8 +187,9 @@ def classify(folder, degrees, model_class):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("model_class", [LlamaForSequenceClassification, LlamaForTokenClassification])
-def test_classifiers_match_one_process(ranks, tmp_path, model_class):
-    expected = classify(tmp_path / "stock", None, model_class)
+def test_two_groups_train_a_classifier_as_two_stock_processes(ranks, pair, tmp_path, model_class):
+    """Not as one: Trainer multiplies by the number of processes a loss that these heads have already averaged."""
+    expected, _ = pair.run(classify, tmp_path / "stock", None, model_class)
     curves = ranks.run(classify, tmp_path / "sharded", (2, 1), model_class)
     assert_same_run(curves, tmp_path / "sharded", expected, tmp_path / "stock")
 
