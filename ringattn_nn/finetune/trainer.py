@@ -74,7 +74,8 @@ class RunTrainer(SPTrainer):
         # Only --fsdp decides. accelerate would set this for good, and shard this process's next run too.
         with patch_environment(ACCELERATE_USE_FSDP="false"):
             super().__init__(sp_config=world.config, data_collator=collate, **arguments)
-        self.model_accepts_loss_kwargs = True  # every token of a step weighs the same, whatever the model's class says
+        # Every token of a step weighs the same, whatever the model's class says or its forward does.
+        self.model_accepts_loss_kwargs = self._calls.always_divides = True
         if upstream.is_fsdp_module(self.model):
             self.accelerator.state.fsdp_plugin.auto_wrap_policy = None  # it would look for layers to shard
 

@@ -60,7 +60,7 @@ def test_the_language_model_trains_and_the_towers_stay(pair, tmp_path, family, l
         model=base, data=tmp_path / "a.txt", output=tmp_path / "out", device="cpu", backend="openmp"
     )
     options = replace(options, seq_len=32, steps=2, lr=0.001, lora=lora, merge=bool(lora), no_checkpoints=True)
-    if lora is None:  # two micro-batches with unequal numbers of tokens
+    if lora is None:  # two micro-batches of unequal token counts, which Qwen3-VL ignores in transformers 5.16
         options = replace(options, seq_len=20, accumulate=2)
     outcome = pair.run(call, options)[0]
 

@@ -28,6 +28,8 @@ def test_each_name_exists(label):
     pytest.importorskip(label.partition(":")[0].partition(".")[0])
     if NAMES[label] in OF_INDEXERS and not find_spec("transformers.models.qwen4"):
         pytest.skip("this transformers has no indexed attention that we take")
+    if ".kimi_linear." in label and not find_spec("transformers.models.kimi_linear"):
+        pytest.skip("this transformers has no Kimi Linear")
     assert label.endswith(NAMES[label].checked())
 
 

@@ -117,7 +117,7 @@ def keeping_empty_shards(prepare: Callable[..., Any], *objects: Any, **options: 
 
 @functools.cache
 def let_torch_load_to_numbered_cpus() -> None:
-    """transformers 5.17 resumes a CPU rank's optimizer to "cpu:0", which torch.load does not know."""
+    """transformers 5.16 resumes a CPU rank's optimizer to "cpu:0", which torch.load does not know."""
     torch.serialization.register_package(
         AFTER_TORCHS_OWN_DEVICES,
         tagger=lambda storage: None,

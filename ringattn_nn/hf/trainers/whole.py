@@ -43,6 +43,7 @@ class CallSettings:
     layout: str
     sharing: PrefixSharing
     shards_generation: bool = False
+    always_divides: bool = False  # by num_items_in_batch, even a loss that the stock model takes as its batch's mean
     chunked_loss: bool = False  # the caller is transformers' own compute_loss, which reads nothing but the loss
     drops_outputs: bool = False  # an evaluation asks for them, and keeps the loss alone
     gathers_at_once: bool = False  # the caller iterates over the output
@@ -117,7 +118,8 @@ class WholeBatchModel:
         chunked_loss = call.pop("chunked_loss")
         is_fused = call.get("fused_lm_head", False)
         batch = with_shifted_ids(call) if is_fused else call
-        local = shard_whole(batch, self.config, layout=self.settings.layout, model=module)
+        count = call.get("num_items_in_batch") if self.settings.always_divides else None
+        local = shard_whole(batch, self.config, layout=self.settings.layout, num_items_in_batch=count, model=module)
         plan = local["sp_plan"]
         pools = module is self.model and head_kind(module) == "whole"
         local["attention_mask"].only_targets_are_read = is_fused

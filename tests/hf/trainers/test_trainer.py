@@ -221,6 +221,7 @@ def train_after_evaluating(folder, degrees, resume=None, **arguments):
 
 
 def test_resume_with_empty_shards(ranks, tmp_path):
+    pytest.importorskip("accelerate", minversion="1.16")  # earlier ones cannot evaluate under FSDP2 before training
     expected = train_after_evaluating(tmp_path / "stock", None)
     options = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
     ranks.run(train_after_evaluating, tmp_path / "first", (2, 1), save_strategy="steps", save_steps=2, **options)
