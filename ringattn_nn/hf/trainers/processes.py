@@ -53,7 +53,9 @@ class Processes:
                 self.accelerator, num_processes=self.replicas.count, process_index=self.replicas.index
             )
             vars(shown)["backward"] = partial(trainer.group_backward, self.accelerator.backward)
-            no_tp = {upstream.TP_SIZE.checked(): lambda: 1, upstream.TRL_TP_SIZE: 1}  # its ranks are in one replica
+            # Tensor-parallel ranks are in one replica, so no code may divide the count of processes by them again.
+            vars(shown)["parallelism_config"] = None
+            no_tp = {upstream.TP_SIZE.checked(): lambda: 1, upstream.TRL_TP_SIZE: 1}
             stack.enter_context(replaced(trainer, accelerator=shown, **no_tp))
             yield
 

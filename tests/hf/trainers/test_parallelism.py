@@ -34,6 +34,7 @@ def train(folder, replicas=None, *, sizes=None, degrees=None, loading=None, vari
         trainer.train()
 
         def note(layer, args):
+            assert trainer.accelerator.parallelism_config is None  # transformers 5.18 divides the loss by its tp_size
             widths.append(args[0].shape[1])
 
         with model.model.layers[0].register_forward_pre_hook(note if is_own else as_torchs(note)):
