@@ -71,8 +71,8 @@ QUICK = [("cp_size and dp_shard_size", False), ("tp_size and cp_size", False)]
 def test_it_matches_one_process(ranks, tmp_path, name, is_own):
     """With `is_own` there are two layers, and a hook of the user's has the evaluation probed and checked."""
     replicas, options, degrees, mesh = LAYOUTS[name]
-    if "tp_size" in name:
-        pytest.importorskip("transformers", minversion="5.18")  # earlier ones load for tp_size only on the whole world
+    if "loading" in options:
+        pytest.importorskip("transformers", minversion="5.18" if "tp_size" in name else "5.19")
     if "experts" in name and not hasattr(DistributedConfig, "ep_size"):
         pytest.skip("needs a newer transformers")
     make_model(vocab_size=64, **MOE if "experts" in name else {}, num_hidden_layers=1 + is_own).save_pretrained(
