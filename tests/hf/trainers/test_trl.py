@@ -1,6 +1,7 @@
 """TRL's trainers on groups, against stock TRL."""
 
 import os
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -143,9 +144,11 @@ def test_two_ranks_match_one_process(pair, paths, name):
 @pytest.mark.parametrize("name", [name for name in RUNS if "precomputed" not in name])
 def test_two_groups_of_two_match_two_stock_processes(ranks, pair, paths, name):
     """Everything that is logged, also what depends on how a batch is cut, and the very samples of GRPO."""
-    run = RUNS[name]
+    # Its 9 rows leave a round of evaluation short, and there stock processes count some twice.
+    run = replace(RUNS[name], evaluates=False) if name == "SFT, wrapped" else RUNS[name]
     where = paths(run)
-    assert_same(ranks.run(run, *where, (2, 1)), pair.run(run, *where)[0], 2)
+    stock = partial(run, ddp_find_unused_parameters=True) if "indexer" in name else run  # that gets no gradient
+    assert_same(ranks.run(run, *where, (2, 1)), pair.run(stock, *where)[0], 2)
 
 
 @sweep
