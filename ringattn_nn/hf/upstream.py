@@ -65,7 +65,10 @@ NONE_FOR_A_MISSING_FILE = {  # arguments of `cached_file`, which raises without 
 
 
 def keep_4_bit_weights_trainable(model: nn.Module) -> None:
-    """On a CPU with AVX512-BF16, an evaluation makes bitsandbytes repack them in a form that has no backward pass."""
+    """On a CPU with AVX512-BF16, an evaluation makes bitsandbytes repack them in a form that has no backward pass.
+
+    FSDP2 would also gather them again in the first form, and they would be read as the second.
+    """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             vars(module)["support_avx512bf16_for_cpu"] = False

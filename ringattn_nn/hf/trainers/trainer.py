@@ -173,6 +173,7 @@ class SPTrainer(Trainer):
         earlier = {name: getattr(adapter, name) for name in ("chunked_loss", *self.enable_options) if adapter}
         given = {name: value for name, value in self.enable_options.items() if value is not None and value is not False}
         enable(model, self.sp_config, **self.enable_options | earlier | given)
+        upstream.keep_4_bit_weights_trainable(model)
         if any(vars(self.args).get(name) for name in CHECKPOINTING):
             require_adapter(model).saving.slice_norms()
         self._enabled.add(transformers_model(model))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from importlib import import_module
+from unittest import mock
 
 import huggingface_hub.constants
 import pytest
@@ -160,7 +161,9 @@ class Run:
         model = source
         if self.quantization is not None:
             quantized = {"quantization_config": BitsAndBytesConfig(**self.quantization), "device_map": self.device}
-            model = AutoModelForCausalLM.from_pretrained(source, **quantized)
+            # With AVX512-BF16, stock's evaluation would round to bf16. Ours must not, whatever this CPU has.
+            with mock.patch("bitsandbytes.nn.modules.has_avx512bf16", lambda: config is not None):
+                model = AutoModelForCausalLM.from_pretrained(source, **quantized)
         trainer = trainer_class(model, args=args, processing_class=AutoTokenizer.from_pretrained(source), **keywords)
         if "optim" not in self.arguments:
             trainer.optimizer_cls_and_kwargs = (torch.optim.SGD, {"lr": 0.05, "momentum": 0.5})
