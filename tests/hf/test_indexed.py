@@ -151,13 +151,14 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("kind", only(["glm_moe_dsa"], KINDS))
 def test_nothing_has_an_entry_for_every_query_and_key(kind, monkeypatch):
-    model, ids = enabled_copy(tiny_model(kind).train(), ALONE, chunked_loss=True), text(1, 2048)
+    length = 2560  # the bound must pass the kernels' scratch, which is 1.2 MB at any length with AVX-512
+    model, ids = enabled_copy(tiny_model(kind).train(), ALONE, chunked_loss=True), text(1, length)
     monkeypatch.setattr(indexers, "SCORES_AT_ONCE", 2**19)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # the CPU kernels' scratch grows with the threads
     model(**hf.shard_batch(references.plain()[0], ALONE))  # the probe
     with LargestTensor() as largest:
         model(**hf.shard_batch({"input_ids": ids, "labels": ids}, ALONE)).loss.backward()
-    assert largest.elements <= 2048 * 2048 / 4
+    assert largest.elements <= length * length / 4
 
 
 def test_what_an_indexer_cannot_take_is_refused_by_name():
