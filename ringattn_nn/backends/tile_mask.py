@@ -86,7 +86,7 @@ def _by_batch_row(starts: Tensor, row_tiles: int) -> Tensor:
     return starts.unfold(0, row_tiles + 1, row_tiles).int().contiguous()
 
 
-def _row_tile_of_entries(mask: TileMask) -> Tensor:
+def row_tile_of_entries(mask: TileMask) -> Tensor:
     """Counted through all batch rows. An unused entry gets the number after the last."""
     entries = torch.arange(len(mask.tiles), dtype=torch.int32, device=mask.tiles.device)
     return torch.searchsorted(mask.starts[:, 1:].flatten().contiguous(), entries, right=True)
@@ -95,14 +95,14 @@ def _row_tile_of_entries(mask: TileMask) -> Tensor:
 def _grid(mask: TileMask) -> Tensor:
     """As `from_grid` takes it."""
     grid = mask.tiles.new_full((len(mask.starts) * count_tiles(mask.rows) + 1, count_tiles(mask.columns)), EMPTY)
-    grid[_row_tile_of_entries(mask), mask.tiles] = mask.patterns
+    grid[row_tile_of_entries(mask), mask.tiles] = mask.patterns
     return grid[:-1].unflatten(0, (len(mask.starts), -1))
 
 
 def _transpose(mask: TileMask) -> TileMask:
     """The host never waits for the device here."""
     batch, row_tiles, column_tiles = len(mask.starts), count_tiles(mask.rows), count_tiles(mask.columns)
-    source = _row_tile_of_entries(mask)
+    source = row_tile_of_entries(mask)
     target = (source // row_tiles * column_tiles + mask.tiles).clamp_(max=batch * column_tiles)
     target, order = target.sort(stable=True)
     starts = torch.searchsorted(target, torch.arange(batch * column_tiles + 1, device=target.device))

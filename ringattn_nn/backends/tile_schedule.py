@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringattn_nn.backends.tile_mask import TileMask
+from ringattn_nn.backends.tile_mask import TileMask, row_tile_of_entries
 
 # Lists whose lengths differ by less keep their order, since neighbours read the same data from L2.
 _CLASSES_PER_DOUBLING = 4
@@ -72,8 +72,7 @@ def _lists(mask: TileMask, leads: Tensor) -> Tensor:
 
 def _owners(mask: TileMask) -> tuple[Tensor, Tensor]:
     """Each entry's batch row and row tile. An unused entry gets the batch row after the last."""
-    entries = torch.arange(len(mask.tiles), dtype=torch.int32, device=mask.tiles.device)
-    owner, row_tiles = torch.searchsorted(mask.starts[:, 1:].flatten(), entries, right=True), mask.starts.shape[1] - 1
+    owner, row_tiles = row_tile_of_entries(mask), mask.starts.shape[1] - 1
     return owner // row_tiles, owner % row_tiles
 
 

@@ -53,6 +53,16 @@ def test_schedules_hold_the_mask_and_turns_follow_the_order_of_work(kinds, unuse
             earlier.append(ordered.tiles[entry])
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_batch_with_one_tile_of_keys_is_scheduled_without_a_warning():
+    mask = tile_mask_of(torch.ones(2, 3 * TILE, TILE, dtype=torch.bool))
+    torch.set_warn_always(True)  # or else it warns once in a process
+    try:
+        assert walked(deterministic_schedule(mask)) == [[(0, range(3))], [(0, range(3, 6))]]
+    finally:
+        torch.set_warn_always(False)
+
+
 def test_lists_that_contain_one_another_begin_with_the_same_steps():
     tile = torch.arange(8 * TILE) // TILE
     clean_keys_up_to_own = (tile < 4) & (tile <= tile[:, None] % 4)
