@@ -97,8 +97,9 @@ class Pretrained:
     def load_base(self, dtype: torch.dtype, **how: Any) -> Any:
         transformers.logging.disable_progress_bar()
         with blaming(self.name):
+            # The Hub's kernels are fetched at the first step, and a node without network would fail there.
             model, loading = auto_class_for(self.config).from_pretrained(
-                self.base, config=self.config, dtype=dtype, output_loading_info=True, **how
+                self.base, config=self.config, dtype=dtype, output_loading_info=True, use_kernels=False, **how
             )
         if missing := sorted(loading["missing_keys"]):
             raise ValueError(f"--model {self.name} lacks {len(missing)} weight(s), such as {missing[0]}")

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from ringattn_nn.finetune import FinetuneOptions, finetune
+from ringattn_nn.finetune.models import Pretrained
 from ringattn_nn.finetune.options import ModelOptions
 from ringattn_nn.finetune.rope import lengthen
 from tests.finetune.tiny import WORDS, sentence, stock_losses, word_tokenizer
@@ -95,6 +96,12 @@ def test_hybrids_and_mixtures_of_experts_train(pair, tmp_path, family, lora):
 @pytest.mark.sweep
 def test_a_model_with_no_attention_trains(pair, tmp_path):
     test_hybrids_and_mixtures_of_experts_train(pair, tmp_path, "mamba", None)
+
+
+def test_no_kernel_is_fetched_from_the_hub(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    word_tokenizer().save_pretrained(tmp_path)
+    assert not Pretrained.find(tmp_path, ModelOptions()).load_base(torch.float32).train().use_kernels
 
 
 def rope_after(config, tokens, **options):

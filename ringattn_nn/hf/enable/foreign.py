@@ -7,11 +7,14 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.utils import is_kernels_available
 
 from ringattn_nn.hf import upstream
 from ringattn_nn.hf.enable.swaps import WRAPPERS
+from ringattn_nn.upstream import find
 
 LIBRARIES = frozenset(
     {"abc", "builtins", "contextlib", "typing", "ringattn_nn", "torch", "transformers", "accelerate", "peft", "trl"}
@@ -28,7 +31,7 @@ class ForeignCode(NamedTuple):
 
 
 def is_foreign(function: Any) -> bool:
-    """Whether a callable, or any that it wraps, was written outside `LIBRARIES`. False for None."""
+    """Whether a callable, or any that it wraps, was written outside the known libraries. False for None."""
     if function is None:
         return False
     if isinstance(function, functools.partial):
@@ -36,7 +39,15 @@ def is_foreign(function: Any) -> bool:
     function = getattr(function, "__func__", function)
     # Not a function's `__module__`, which functools.wraps copies from the one that it wraps.
     origin = function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
-    return origin.partition(".")[0] not in LIBRARIES or is_foreign(getattr(function, "__wrapped__", None))
+    return not is_library(origin.partition(".")[0]) or is_foreign(getattr(function, "__wrapped__", None))
+
+
+@torch.compiler.assume_constant_result
+def is_library(package: str) -> bool:
+    """The Hub's kernels count, which `from_pretrained` puts into a model by default. Each build has its own name."""
+    if package in LIBRARIES or not is_kernels_available():
+        return package in LIBRARIES
+    return any(kernel.module.__name__ == package for kernel in find("kernels:get_loaded_kernels")())
 
 
 def foreign_code(model: nn.Module) -> list[ForeignCode]:

@@ -10,6 +10,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextvars import copy_context
 from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
@@ -84,8 +85,10 @@ class Scan(ABC):
             return self.run(tensors)[0]
         outputs, state, bare = [], None, copy.copy(self)
         bare.tensors = {}  # a checkpoint holds its function until the backward pass
+        context = copy_context()  # it chooses the layer's kernel from the Hub, and the backward pass would have none
         for piece in self.split(tensors, size):
-            output, state = checkpoint(bare.resume_from, list(piece), state, *piece.values(), use_reentrant=False)
+            arguments = list(piece), state, *piece.values()
+            output, state = checkpoint(context.run, bare.resume_from, *arguments, use_reentrant=False)
             outputs.append(output)
         return torch.cat(outputs, 1)
 
