@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +23,9 @@ DEVICE_TYPE_OF_LIBRARY = {"gloo": "cpu", "nccl": "cuda", "xccl": "xpu"}
 ALONE = Launch("none", rank=0, size=1, local_rank=0, local_size=1)
 # How long ranks wait for each other at the start when no timeout is given. Large jobs import slowly.
 MEETING_SECONDS = 600.0
+# gloo's threads free a collective's tensors just after it ends, and abort the process if Python is shutting down by
+# then. They outlive `destroy_process_group` while anything refers to a group, and nothing can wait for them.
+SECONDS_BEFORE_EXIT = 0.1
 
 
 def init_distributed(
@@ -62,6 +67,7 @@ def init_distributed(
         raise LaunchError(
             f"rank {launch.rank} of {launch.size} could not connect over {backend}.{hint} torch said: {error}"
         ) from error
+    atexit.register(time.sleep, SECONDS_BEFORE_EXIT)
     return chosen
 
 

@@ -29,6 +29,21 @@ with unittest.mock.patch("torch.distributed.destroy_process_group"):
         runpy.run_path(path)
 runpy.run_path(sys.argv[-1])
 """
+# The threads that run gloo's collectives get the core only while the main thread waits.
+END_AHEAD_OF_GLOO = """
+import ctypes, os, pathlib, ringattn_nn, torch.distributed as dist
+ringattn_nn.init_distributed(device="cpu")
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
+cores = sorted(os.sched_getaffinity(0))
+for thread in pathlib.Path("/proc/self/task").iterdir():
+    os.sched_setaffinity(int(thread.name), {cores[dist.get_rank() % len(cores)]})
+    if "gloo_runloop" in (thread / "comm").read_text():
+        os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+for _ in range(3):
+    dist.broadcast_object_list(["done"])
+dist.destroy_process_group()
+"""
 reads_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -91,6 +106,15 @@ def test_the_examples_run(launcher, tmp_path):
     out, err, status = run(*launcher(), str(script), *examples)
     assert status == 0, out + err
     assert out.count("the same result as on one device") == len(examples) > 0
+
+
+@pytest.mark.sweep
+@reads_proc
+def test_a_job_that_ends_right_after_a_collective_does_not_abort(tmp_path):
+    (script := tmp_path / "job.py").write_text(END_AHEAD_OF_GLOO)
+    for _ in range(10):
+        out, err, status = run(*torchrun(), str(script))
+        assert status == 0, out + err
 
 
 def test_ranks_run_the_parents_package_and_their_error_is_printed_once(tmp_path):

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from transformers.models.hunyuan_v1_dense import modeling_hunyuan_v1_dense
+from transformers.utils import is_kernels_available
 
 import ringattn_nn as ra
 from ringattn_nn import hf
@@ -19,6 +20,7 @@ from tests.hf.tiny import tiny_model
 from tests.support.ranks import config_of
 
 kernels = pytest.importorskip("kernels", minversion="0.19")
+pytestmark = pytest.mark.skipif(not is_kernels_available(), reason="this transformers wants another version of kernels")
 LAYERS = {"RMSNorm": "RMSNorm", "rotary_pos_emb": "Rotary", "chunk_gated_delta_rule": "DeltaRule"}
 FOLDER = Path(__file__).with_name("hub_kernel")
 
