@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringattn_nn.backends.tile_mask import FULL, TileMask
+from ringattn_nn.backends.tile_mask import FULL, TileMask, row_tile_of_entries
 
 TABLE_FIELDS = 4
 
@@ -24,10 +24,8 @@ class TileLists(NamedTuple):
 
 def tile_lists(mask: TileMask) -> TileLists:
     """For `TileMask.derived`. The host never waits for the device here."""
-    begins, ends, device = mask.starts[:, :-1], mask.starts[:, 1:].contiguous(), mask.starts.device
-    entries = torch.arange(len(mask.tiles), dtype=torch.int32, device=device)
-    row_tiles = torch.searchsorted(ends.flatten(), entries, right=True, out_int32=True)
-    runs, order = (2 * row_tiles + (mask.patterns == FULL)).sort(stable=True)
+    begins, ends, device = mask.starts[:, :-1], mask.starts[:, 1:], mask.starts.device
+    runs, order = (2 * row_tile_of_entries(mask).int() + (mask.patterns == FULL)).sort(stable=True)
     full_runs = torch.arange(1, 2 * ends.numel(), 2, dtype=torch.int32, device=device).view(ends.shape)
     first_full = torch.searchsorted(runs, full_runs, out_int32=True)
     longest_first = (begins - ends).argsort(dim=1, stable=True).int()
