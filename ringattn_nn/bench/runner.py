@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import statistics
 import textwrap
@@ -9,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -41,7 +43,7 @@ def run_case(case: Case, options: SPConfig, device: torch.device, trace_folder: 
         return _over_a_link(case, options, device)
     problem = slowest_rank(case, options, device) if case.replay else Problem(case, _real_group(case, options), device)
     group = SPConfig() if case.replay else problem.config
-    results, peak_bytes = _checked_run(problem)
+    results = _checked_run(problem)
     steps, absent = _peers(problem, results)
     results.clear()
     runs: dict[str, meters.Run] = {OURS: problem.ours(), **steps}
@@ -53,7 +55,8 @@ def run_case(case: Case, options: SPConfig, device: torch.device, trace_folder: 
     if "unsharded" in times:
         times["unsharded"] /= case.ranks
 
-    row: Row = _row(problem, times, operations(case) / case.ranks) | {"peak_bytes": peak_bytes, "absent": absent}
+    row = _row(problem, times, operations(case) / case.ranks)
+    row |= {"peak_bytes": _peak_bytes(problem), "absent": absent}
     if case.queries == 1:
         row["share_of_copy_bandwidth"] = 2 * problem.k.nbytes / row["seconds"] / meters.copy_bandwidth(device)
     if trace_folder is not None:
@@ -61,29 +64,41 @@ def run_case(case: Case, options: SPConfig, device: torch.device, trace_folder: 
     return row
 
 
-def _checked_run(problem: Problem) -> tuple[list[Tensor], int]:
-    """The results and the peak bytes of one run."""
-    step, results = problem.ours(), list[Tensor]()
+def _checked_run(problem: Problem) -> list[Tensor]:
     if problem.case.replay:
         problem.prepare_replay()
-    peak_bytes = meters.peak_bytes(lambda: results.extend(step()), problem.device)
+    results = list(problem.ours()())
     problem.check(results)
-    return results, peak_bytes
+    return results
+
+
+def _peak_bytes(problem: Problem) -> int:
+    """Of a run after the timed ones, which have made the plan's tables and a replay's noise.
+
+    Not of the checked run: it frees the messages that were prepared for it, which would hide as much of its own memory.
+    """
+    with contextlib.ExitStack() as stack:
+        for wire in (problem.config.ring_transport, problem.config.ulysses_transport):
+            if isinstance(wire, Replay):
+                stack.enter_context(mock.patch.object(wire, "copies", True))
+        return meters.peak_bytes(problem.ours(), problem.device)
 
 
 def _over_a_link(case: Case, options: SPConfig, device: torch.device) -> Row:
-    """Means over the drawn batches. The ratio to "unsharded" is the share of the ideal."""
+    """Mean times and the highest peak of the drawn batches. The ratio to "unsharded" is the share of the ideal."""
     batches = [case]
     if case.mean_document:
         drawn = (drawn_documents(case.mean_document, case.queries, seed) for seed in range(DRAWN_BATCHES))
         batches = [dataclasses.replace(case, documents=lengths) for lengths in drawn]
-    on_a_gpu, times = _ROUNDS_PER_BATCH if case.mean_document else _ROUNDS_OVER_A_LINK, []
-    rounds = None if device.type == "cpu" else on_a_gpu
+    on_a_gpu = _ROUNDS_PER_BATCH if case.mean_document else _ROUNDS_OVER_A_LINK
+    rounds, times, peaks = None if device.type == "cpu" else on_a_gpu, [], []
     for batch in batches:
         problem = slowest_rank(batch, options, device)
-        if batch is batches[0]:  # a replay of Ulysses gets noise for the other ranks' tokens, so it cannot be checked
-            peak_bytes = _checked_run(problem)[1] if case.ulysses == 1 else meters.peak_bytes(problem.ours(), device)
+        # A replay of Ulysses gets noise for the other ranks' tokens, so it cannot be checked.
+        if batch is batches[0] and case.ulysses == 1:
+            _checked_run(problem)
         times.append(seconds_per_layer(problem, _baseline(problem, "unsharded"), rounds))
+        peaks.append(_peak_bytes(problem))
     means = {name: statistics.mean(of_batch[name] for of_batch in times) for name in times[0]}
     planning = means.pop("planning")
     row = _row(problem, means, statistics.mean(map(operations, batches)) / case.ranks)
@@ -91,7 +106,7 @@ def _over_a_link(case: Case, options: SPConfig, device: torch.device) -> Row:
     row["peers"]["unsharded"]["ratio"] = statistics.mean(shares)
     ahead = statistics.mean(of_batch["unsharded"] / (of_batch[OURS] - of_batch["planning"]) for of_batch in times)
     row |= {"shares_of_ideal": shares, "planning_seconds": planning, "share_without_planning": ahead}
-    return row | {"peak_bytes": peak_bytes, "absent": {}}
+    return row | {"peak_bytes": max(peaks), "absent": {}}
 
 
 def _row(problem: Problem, times: dict[str, float], share: float) -> Row:

@@ -8,13 +8,16 @@ import ringattn_nn as ra
 from ringattn_nn.bench import meters, runner
 from ringattn_nn.bench.cases import Case
 from ringattn_nn.bench.problem import Problem, operations
+from ringattn_nn.bench.replay import replayed
 from ringattn_nn.bench.runner import run_case
+from ringattn_nn.bench.stand_ins import Replay
 from ringattn_nn.cli import main
 from tests.support.ranks import config_of
 
 CPU = torch.device("cpu")
 TORCHS_RING = "torch.distributed.tensor.experimental._context_parallel"  # a peer that an older torch lacks
 SMALL = {"heads": 4, "key_heads": 4, "head_dim": 16, "dtype": torch.float32}
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 PNG = b"\x89PNG"
 
 
@@ -87,6 +90,20 @@ def test_a_replay_over_a_link_is_checked_and_waits_for_its_messages(monkeypatch)
     assert row["shares_of_ideal"] == [row["peers"]["unsharded"]["ratio"]]
     without_planning = row["peers"]["unsharded"]["seconds"] / (row["seconds"] - row["planning_seconds"])
     assert row["share_without_planning"] == pytest.approx(without_planning)
+
+
+@pytest.mark.parametrize("device", [CPU, pytest.param(torch.device("cuda"), marks=NEEDS_GPU)], ids=str)
+@pytest.mark.parametrize(("ring", "ulysses", "link"), [(4, 1, 0), (1, 4, 1e9)], ids=["ring", "ulysses"])
+def test_a_replays_peak_counts_what_it_receives(device, ring, ulysses, link, monkeypatch):
+    monkeypatch.setattr(meters, f"{'CPU' if device == CPU else 'GPU'}_ROUNDS", (1, 0.01))
+    monkeypatch.setattr(runner, "slowest_rank", lambda case, options, device: replayed(case, ring - 1, options, device))
+    case = Case("", 1024, **SMALL, ring=ring, ulysses=ulysses, replay=True, link=link, window=(500, 0))
+    wires = (Replay(size - 1, size) if size > 1 else None for size in (ring, ulysses))
+    into_its_own_buffers = Problem(case, ra.SPConfig(*wires), device).ours()
+    results = sum(result.nbytes for result in into_its_own_buffers())
+    expected = meters.peak_bytes(into_its_own_buffers, device)
+    assert run_case(case, ra.SPConfig(), device)["peak_bytes"] == pytest.approx(expected, rel=0.02)
+    assert expected > results
 
 
 def test_a_wrong_result_is_not_timed():
